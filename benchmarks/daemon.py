@@ -1,0 +1,91 @@
+"""Run `h5feed serve` as a user would: a config file, a subprocess, a socket in a private folder."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5feed
+from benchmarks import usage
+
+H5FEED = str(Path(sys.executable).with_name("h5feed"))
+WORKERS = 2
+NAME = "data"
+
+
+@dataclass(frozen=True)
+class Daemon:
+    pid: int
+    address: str
+
+    def connect(self) -> "h5feed.Dataset":
+        return h5feed.connect(NAME, self.address)
+
+    def cpu_seconds(self) -> float:
+        return usage.cpu_seconds(*usage.family(self.pid))
+
+    def memory_bytes(self) -> int:
+        return usage.memory_bytes(*usage.family(self.pid))
+
+
+def toml(value: object) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key} = {toml(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def write_config(path: Path, dataset: Mapping[str, Any], server: Mapping[str, Any]) -> None:
+    path.write_text(f"server = {toml(server)}\ndatasets = {toml({NAME: dataset})}\n")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serve(
+    dataset: Mapping[str, Any], *, tcp: str = "", prefix: Sequence[str] = (), **server: Any
+) -> Iterator[Daemon]:
+    """A daemon that serves `dataset` as `NAME` and has answered once.
+
+    `server` holds `[server]` keys, `tcp` is a second address to listen on, and `prefix` is a
+    command that execs the daemon, such as `prlimit`.
+    """
+    with tempfile.TemporaryDirectory(prefix="h5feed-") as name:
+        folder = Path(name)
+        address = f"ipc://{folder}/feed.sock"
+        listen = [address, tcp] if tcp else [address]
+        write_config(folder / "feed.toml", dataset, {"listen": listen, "workers": WORKERS} | server)
+        with (folder / "log").open("w") as log:
+            command = [*prefix, H5FEED, "serve", str(folder / "feed.toml")]
+            process = subprocess.Popen(command, stdout=log, stderr=log)
+        try:
+            _await_answer(process, address)
+            yield Daemon(process.pid, address)
+        except Exception as error:
+            error.add_note(f"The daemon's log:\n{(folder / 'log').read_text()[-3000:]}")
+            raise
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+            process.kill()
+            process.wait()
+
+
+def _await_answer(process: subprocess.Popen[bytes], address: str) -> None:
+    # Short tries, so that a daemon that refuses its config is noticed at once.
+    for _ in range(900):
+        if process.poll() is not None:
+            raise RuntimeError(f"h5feed serve ended with status {process.returncode}")
+        with contextlib.suppress(h5feed.ServerUnavailable):
+            h5feed.connect(NAME, address, timeout=1).close()
+            return
+    raise TimeoutError(f"h5feed serve never answered at {address}")
