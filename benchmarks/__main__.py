@@ -13,9 +13,7 @@ import traceback
 from pathlib import Path
 
 from benchmarks import cases, results
-from benchmarks.harness import CASES, Bench, Unavailable, title
-
-HEADLINE = ["images", "features", "table", "gzip-rows"]
+from benchmarks.harness import CASES, HEADLINE, Bench, Unavailable, title
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -39,10 +37,11 @@ def run(name: str, bench: Bench, json_file: Path | None) -> None:
     print(f"\n{name}: {title(CASES[name])}", flush=True)
     start = time.perf_counter()
     figures = []
-    for figure in CASES[name](bench):
-        figures.append(figure)
-        remarks = "  ".join(filter(None, [figure.target, figure.verdict, figure.note]))
-        print(f"  {figure.name:<52}{figure.amount:>22}  {remarks}".rstrip(), flush=True)
+    with bench.held:
+        for figure in CASES[name](bench):
+            figures.append(figure)
+            remarks = "  ".join(filter(None, [figure.target, figure.verdict, figure.note]))
+            print(f"  {figure.name:<52}{figure.amount:>22}  {remarks}".rstrip(), flush=True)
     print(f"  ({time.perf_counter() - start:.0f} s)", flush=True)
     if json_file:
         results.record(json_file, name, title(CASES[name]), bench, figures)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +24,16 @@ NAME = "data"
 class Daemon:
     pid: int
     address: str
+    start_seconds: float
 
     def connect(self) -> "h5feed.Dataset":
         return h5feed.connect(NAME, self.address)
+
+    @contextlib.contextmanager
+    def shuffled(self, batch_size: int, **options: Any) -> Iterator["h5feed.Loader"]:
+        """A shuffling loader on a connection of its own."""
+        with self.connect() as dataset:
+            yield h5feed.Loader(dataset, batch_size, shuffle=True, **options)
 
     def cpu_seconds(self) -> float:
         return usage.cpu_seconds(*usage.family(self.pid))
@@ -53,7 +61,7 @@ def free_port() -> int:
 def serve(
     dataset: Mapping[str, Any], *, tcp: str = "", prefix: Sequence[str] = (), **server: Any
 ) -> Iterator[Daemon]:
-    """A daemon that serves `dataset` as `NAME` and has answered once.
+    """A daemon that serves `dataset` as `NAME` and has finished starting.
 
     `server` holds `[server]` keys, `tcp` is a second address to listen on, and `prefix` is a
     command that execs the daemon, such as `prlimit`.
@@ -65,10 +73,13 @@ def serve(
         write_config(folder / "feed.toml", dataset, {"listen": listen, "workers": WORKERS} | server)
         with (folder / "log").open("w") as log:
             command = [*prefix, H5FEED, "serve", str(folder / "feed.toml")]
+            start = time.perf_counter()
             process = subprocess.Popen(command, stdout=log, stderr=log)
         try:
             _await_answer(process, address)
-            yield Daemon(process.pid, address)
+            daemon = Daemon(process.pid, address, time.perf_counter() - start)
+            usage.await_idle(process.pid)  # Workers may still be importing.
+            yield daemon
         except Exception as error:
             error.add_note(f"The daemon's log:\n{(folder / 'log').read_text()[-3000:]}")
             raise

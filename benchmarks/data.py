@@ -87,6 +87,12 @@ class Stack:
     def config(self, bench: Bench) -> dict[str, Any]:
         return {"files": self.path(bench), "fields": self.fields}
 
+    def warmed(self, bench: Bench) -> Self:
+        """This file at the bench's scale, made and in the page cache."""
+        stack = self.at(bench)
+        bench.warm(stack.path(bench))
+        return stack
+
     def _write(self, path: Path) -> None:
         with h5py.File(path, "w") as file:
             file["y"] = np.arange(self.rows)
@@ -121,3 +127,6 @@ AUTO_CHUNKS = Stack(
     gzip=9,
     arrays=("x", "target"),
 )
+MANY_IMAGES = replace(IMAGES.with_rows(20_000), batch_size=32)
+LONG = Stack("long", (100_000_000, 4), "u1", 4096)
+TINY_CHUNKS = Stack("tiny-chunks", (200_000, 256), "f4", 256, chunks=(1, 256), gzip=4)

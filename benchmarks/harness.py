@@ -4,13 +4,16 @@ A case is a generator of figures. Machines differ and drift, so a case races its
 turns within one run, and targets are ratios of their medians.
 """
 
+import contextlib
 import shutil
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from benchmarks import pagecache
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Figure:
     at_least: float | None = None
     at_most: float | None = None
     note: str = ""
+    curve: Sequence[tuple[float, float]] = ()  # How the value came about, for a plot.
 
     @property
     def amount(self) -> str:
@@ -67,6 +71,7 @@ class Bench:
     data: Path
     scale: float
     runs: int
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # Until a case ends.
 
     def scaled(self, count: int, multiple: int = 1) -> int:
         """`count` at this scale, rounded to a positive multiple of `multiple`."""
@@ -94,10 +99,19 @@ class Bench:
             partial.rename(path)
         return path
 
+    def warm(self, path: Path) -> Path:
+        """Keep a file or folder in the page cache for the rest of the case."""
+        self.held.enter_context(pagecache.pinned(path))
+        return path
+
     def race(self, contenders: Mapping[str, Callable[[], float]]) -> dict[str, float]:
         """Each contender's median over the runs. They take turns, so drift hits all alike."""
-        rounds = [{name: run() for name, run in contenders.items()} for _ in range(self.runs)]
-        return {name: statistics.median(seen[name] for seen in rounds) for name in contenders}
+        return self.medians(lambda: {name: run() for name, run in contenders.items()})
+
+    def medians(self, run: Callable[[], Mapping[str, float]]) -> dict[str, float]:
+        """The same for a run that measures several things at once."""
+        rounds = [run() for _ in range(self.runs)]
+        return {name: statistics.median(seen[name] for seen in rounds) for name in rounds[0]}
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -109,6 +123,7 @@ def timed(work: Callable[[], object]) -> float:
 
 Case = Callable[[Bench], Iterator[Figure]]
 CASES: dict[str, Case] = {}
+HEADLINE = ["images", "features", "table", "gzip-rows"]
 
 
 def case(function: Case) -> Case:

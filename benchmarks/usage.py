@@ -6,6 +6,7 @@ are the page cache's, and would count shared memory once for each process.
 
 import contextlib
 import threading
+import time
 from pathlib import Path
 from typing import Self
 
@@ -20,6 +21,16 @@ def cpu_seconds(*pids: int) -> float:
     """Summed over live threads, from the scheduler's clock: /proc/PID/stat ticks only at 100 Hz."""
     threads = (stat for pid in pids for stat in Path(f"/proc/{pid}/task").glob("*/schedstat"))
     return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e9
+
+
+def await_idle(pid: int, limit: float = 10) -> None:
+    """Wait until a process family has stopped working, or for `limit` seconds."""
+    deadline = time.monotonic() + limit
+    while time.monotonic() < deadline:
+        before = cpu_seconds(*family(pid))
+        time.sleep(0.05)
+        if cpu_seconds(*family(pid)) - before < 0.005:
+            return
 
 
 def memory_bytes(*pids: int) -> int:

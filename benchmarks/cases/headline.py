@@ -1,0 +1,124 @@
+"""The four headline shapes, warm and shuffled: h5feed beside every other loader, and the limit.
+
+Each peer runs at the set-up that won a short trial. All are started before the race, so that only
+steady reading is timed. The exception is a first epoch, for which each run gets a new daemon.
+"""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping
+
+from benchmarks import data
+from benchmarks.daemon import serve
+from benchmarks.harness import Bench, Figure, case, ratio
+from benchmarks.peers import bare, dataloader, grain, spdl
+from benchmarks.peers.readers import CachedRows, Rows, RowsInMemory
+from benchmarks.trainer import SetUp, best, endless, epoch_rate, rate
+
+TRIAL = 0.25
+RUN = 0.5
+OF_LIMIT = 0.85
+IN_RAM = "DataLoader, array in RAM"
+CACHED = "DataLoader, all chunks cached"
+
+
+def _peers(bench: Bench, stack: data.Stack, in_ram: RowsInMemory) -> dict[str, dict[str, SetUp]]:
+    reader = Rows(stack.path(bench), stack.fields)
+    peers = {
+        "DataLoader": dataloader.set_ups(reader, stack.batch_size),
+        IN_RAM: dataloader.set_ups(in_ram, stack.batch_size),
+    }
+    for name, peer in {"Grain": grain, "SPDL": spdl}.items():
+        if importlib.util.find_spec(name.lower()):
+            peers[name] = peer.set_ups(reader, stack.batch_size)
+        else:
+            print(f"  {name} is not installed")
+    return peers
+
+
+def _race(
+    bench: Bench,
+    stack: data.Stack,
+    peers: Mapping[str, Mapping[str, SetUp]],
+    others: Mapping[str, Callable[[], float]],
+) -> dict[str, Figure]:
+    with contextlib.ExitStack() as running:
+        streams, notes = {}, {}
+        for name, set_ups in peers.items():
+            notes[name], streams[name] = running.enter_context(best(set_ups, bench.seconds(TRIAL)))
+        daemon = running.enter_context(serve(stack.config(bench)))
+        loader = running.enter_context(daemon.shuffled(stack.batch_size))
+        epoch_rate(loader)
+        streams = {"h5feed": endless(loader)} | streams
+        steady = {
+            name: functools.partial(rate, stream, bench.seconds(RUN))
+            for name, stream in streams.items()
+        }
+        rates = bench.race(steady | dict(others))
+    return {
+        name: Figure(name, seen, "samples/s", note=notes.get(name, ""))
+        for name, seen in rates.items()
+    }
+
+
+def _over(
+    rates: Mapping[str, Figure], name: str, base: str, at_least: float | None = None
+) -> Figure:
+    return ratio(f"{name} over {base}", rates[name].value, rates[base].value, at_least=at_least)
+
+
+def _uncompressed(bench: Bench, stack: data.Stack, at_least: float) -> Iterator[Figure]:
+    stack = stack.warmed(bench)
+    path = stack.path(bench)
+    limit = functools.partial(bare.from_file, path, stack.batch_size, bench.seconds(RUN))
+    peers = _peers(bench, stack, RowsInMemory(path, stack.fields))
+    rates = _race(bench, stack, peers, {"bare gather": limit})
+    yield from rates.values()
+    yield _over(rates, "h5feed", "DataLoader", at_least)
+    yield _over(rates, "h5feed", "bare gather", OF_LIMIT)
+
+
+@case
+def images(bench: Bench) -> Iterator[Figure]:
+    """Images of 256 x 256 x 3 bytes, a chunk each, in batches of 64"""
+    return _uncompressed(bench, data.IMAGES, at_least=4)
+
+
+@case
+def features(bench: Bench) -> Iterator[Figure]:
+    """Features of 36 x 2048 floats, contiguous, in batches of 64"""
+    return _uncompressed(bench, data.FEATURES, at_least=2.3)
+
+
+@case
+def table(bench: Bench) -> Iterator[Figure]:
+    """A table of 32 floats a row, contiguous, in batches of 4,096"""
+    return _uncompressed(bench, data.TABLE, at_least=40)
+
+
+@case
+def gzip_rows(bench: Bench) -> Iterator[Figure]:
+    """Rows of 2 x 128 x 128 floats, a gzip chunk each, in batches of 32"""
+    stack = data.GZIP_ROWS.warmed(bench)
+    path, batch_size, seconds = stack.path(bench), stack.batch_size, bench.seconds(RUN)
+    cached, in_ram = CachedRows(path, stack.fields), RowsInMemory(path, stack.fields)
+    peers = _peers(bench, stack, in_ram) | {CACHED: dataloader.set_ups(cached, batch_size)}
+
+    def first_epoch() -> float:
+        with serve(stack.config(bench)) as daemon, daemon.shuffled(batch_size) as loader:
+            return epoch_rate(loader)
+
+    first, later = "h5feed, first epoch", "h5feed"
+    others = {
+        first: first_epoch,
+        "bare inflate": functools.partial(bare.from_file, path, batch_size, seconds),
+        "bare gather": functools.partial(bare.from_memory, in_ram.arrays, batch_size, seconds),
+    }
+    rates = _race(bench, stack, peers, others)
+    yield from rates.values()
+    yield _over(rates, first, "DataLoader", 2.6)
+    yield _over(rates, first, "bare inflate", OF_LIMIT)
+    yield _over(rates, later, "DataLoader", 20)
+    yield _over(rates, later, "bare gather", OF_LIMIT)
+    yield _over(rates, later, CACHED)
