@@ -51,15 +51,16 @@ def main() -> int:
     for module in pkgutil.iter_modules(cases.__path__):
         importlib.import_module(f"{cases.__name__}.{module.name}")
     arguments = parse_arguments()
+    names = list(dict.fromkeys([*HEADLINE, *CASES]))
     if arguments.list:
-        for name, function in CASES.items():
-            print(f"{name:<18}{title(function)}")
+        for name in names:
+            print(f"{name:<18}{title(CASES[name])}")
         return 0
 
     bench = Bench(arguments.data.resolve(), arguments.scale, arguments.runs)
     print(results.hardware())
     failed = []
-    for name in CASES if "all" in arguments.cases else arguments.cases or HEADLINE:
+    for name in names if "all" in arguments.cases else arguments.cases or HEADLINE:
         try:
             run(name, bench, arguments.json)
         except Unavailable as reason:
