@@ -1,0 +1,8 @@
+"""Writing HDF5 that is fast to shuffle: samples → arrays → a draft → the finished file.
+
+This package loads h5py, so `h5feed` imports it on first use only.
+"""
+
+from h5feed._writer.writer import Writer
+
+__all__ = ["Writer"]

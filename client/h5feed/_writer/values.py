@@ -1,0 +1,84 @@
+"""A caller's values as rows of a field. A conversion either keeps every value or is refused."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5feed._writer.arrays import Rows
+from h5feed_protocol.text import quoted
+
+_TEXT = h5py.string_dtype()
+_BLOB = h5py.vlen_dtype(np.uint8)
+_NUMBERS = "biufc"
+
+
+def as_rows(name: str, values: Any) -> Rows:
+    """A C-contiguous array with a row for each value. Text and blobs get h5py's object types."""
+    # NumPy would make fixed-width strings of these, which lose their trailing zeros.
+    if isinstance(values, list | tuple) and values and type(values[0]) in (str, bytes):
+        return _variable(name, values, (len(values),))
+    try:
+        rows = np.asarray(values, order="C")
+    except ValueError:
+        problem = f"the values of {quoted(name)} differ in shape; pad, crop or resize them"
+        raise ValueError(problem) from None
+    if rows.ndim == 0:
+        raise ValueError(f"{quoted(name)} is a single value; a batch has one for each sample")
+    return _variable(name, rows.ravel().tolist(), rows.shape) if rows.dtype.kind in "OTU" else rows
+
+
+def _variable(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> Rows:
+    if all(isinstance(value, str) for value in values):
+        if any("\0" in value for value in values):
+            raise ValueError(f"{quoted(name)} holds a NUL, which HDF5's strings cannot; pass bytes")
+        texts = [value.encode(errors="surrogateescape") for value in values]
+        return np.array(texts, _TEXT).reshape(shape)
+    if all(isinstance(value, bytes) for value in values):
+        blobs = np.empty(len(values), _BLOB)
+        for index, value in enumerate(values):
+            blobs[index] = np.frombuffer(value, np.uint8)
+        return blobs.reshape(shape)
+    kinds = " and ".join(sorted({type(value).__name__ for value in values}))
+    raise ValueError(f"{quoted(name)} holds {kinds}; a field is an array, a number, str or bytes")
+
+
+def file_type(name: str, rows: Rows) -> h5py.h5t.TypeID:
+    """The HDF5 type of a field that starts with these rows."""
+    if not rows.nbytes:
+        raise ValueError(f"{quoted(name)} has the shape {rows.shape[1:]}, which holds nothing")
+    try:
+        if rows.dtype.names and rows.dtype.hasobject:
+            raise TypeError
+        return h5py.h5t.py_create(rows.dtype, logical=True)
+    except TypeError:
+        problem = f"HDF5 has no type for {quoted(name)}, which is {rows.dtype}; cast it to numbers"
+        raise ValueError(problem) from None
+
+
+def conform(name: str, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
+    """The rows in the type of a field whose samples have this shape."""
+    if rows.shape[1:] != shape:
+        raise ValueError(
+            f"{quoted(name)} has the shape {rows.shape[1:]} but the first sample's is {shape}; "
+            "pad, crop or resize the samples to one shape"
+        )
+    given = rows.dtype
+    if given == dtype and (given.kind != "O" or given.metadata == dtype.metadata):
+        return rows
+    if (given.kind in _NUMBERS and dtype.kind in _NUMBERS) or given.kind == dtype.kind == "S":
+        with np.errstate(all="ignore"):
+            cast = (rows if dtype.kind == "c" else rows.real).astype(dtype)
+        if np.array_equal(cast, rows, equal_nan=dtype.kind in "fc"):
+            return cast
+    raise ValueError(
+        f"{quoted(name)} is {_describe(given)} with values that do not fit {_describe(dtype)}, "
+        "the first sample's type; give all samples one type"
+    )
+
+
+def _describe(dtype: np.dtype[Any]) -> str:
+    if dtype.kind == "O":
+        return "str" if h5py.check_string_dtype(dtype) else "bytes"
+    return str(dtype)

@@ -1,0 +1,197 @@
+"""The public `Writer`: samples in, one array a field out.
+
+A sample is checked as a whole before any of it is written, so the fields are always equally long.
+"""
+
+import operator
+import os
+from collections.abc import Mapping, MutableMapping
+from typing import Any, Literal, NoReturn, Self
+
+import numpy as np
+
+from h5feed._writer.arrays import Array, Rows, create_array
+from h5feed._writer.compression import Gzip
+from h5feed._writer.draft import Draft
+from h5feed._writer.values import as_rows, conform, file_type
+from h5feed_protocol.text import listing, quoted
+
+_PLAIN = (np.ndarray, int, float, np.generic)
+
+
+class Writer:
+    """Writes samples to an HDF5 file that is fast to shuffle, in constant memory.
+
+        with h5feed.Writer("train.h5") as writer:
+            for image, label in samples:
+                writer.append({"image": image, "label": label})
+
+    The first sample sets the fields, with their shapes and types. The file appears at `close()`,
+    whole. An exception in the `with` block, or a failed write, leaves nothing behind.
+
+    Args:
+        path: The file to make.
+        length: The number of samples, if known. Uncompressed fields are then contiguous.
+        compression: `"gzip"` compresses each sample by itself, on all cores.
+        level: From 1, the fastest, to 9, the smallest. The default is 4.
+        overwrite: Replace an existing file, once the new one is whole.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        length: int | None = None,
+        compression: Literal["gzip"] | None = None,
+        level: int | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        if compression not in (None, "gzip"):
+            raise ValueError(f'compression is {compression!r}; choose "gzip" or None')
+        if compression is None and level is not None:
+            raise ValueError('level needs compression="gzip"')
+        if length is not None and operator.index(length) < 0:
+            raise ValueError(f"length is {length}; give the number of samples, or None")
+        self._length = length
+        self._count = 0
+        self._fields: dict[str, Array] = {}
+        self._gzip = Gzip(level) if compression else None
+        self._draft = Draft(path, overwrite=overwrite)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.discard()
+
+    def __len__(self) -> int:
+        """The number of samples so far."""
+        return self._count
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """The attributes of the file's root, as in h5py."""
+        self._check_open()
+        attributes: MutableMapping[str, Any] = self._draft.file.attrs
+        return attributes
+
+    def append(self, sample: Mapping[str, Any]) -> None:
+        """Add one sample: field → array, number, `str` or `bytes`.
+
+        A sample that is refused with `ValueError` leaves the writer as it was.
+        """
+        rows = self._ready(sample)
+        if rows is None:
+            self._check_names(sample)
+            self.extend({name: [value] for name, value in sample.items()})
+            return
+        try:
+            for array, row in rows:
+                array.append(row)
+            self._draft.check()
+            self._count += 1
+        except BaseException:
+            self._abandon()
+
+    def extend(self, batch: Mapping[str, Any]) -> None:
+        """Add several samples: field → array or list, with the samples along its first axis."""
+        self._check_names(batch)
+        rows = {name: as_rows(name, values) for name, values in batch.items()}
+        count, *others = {len(values) for values in rows.values()}
+        if others:
+            counts = ", ".join(f"{quoted(name)} has {len(rows[name])}" for name in rows)
+            raise ValueError(f"the fields of a batch must have equally many samples, but {counts}")
+        if count:
+            self._add(rows, count)
+
+    def close(self) -> None:
+        """Finish the file and give it its name. A second call does nothing."""
+        if self._draft.closed:
+            return
+        try:
+            with self._draft:
+                if self._length not in (None, self._count):
+                    raise ValueError(
+                        f"length is {self._length} but {self._count} samples came, so the file "
+                        "was not written; leave length out if it is not certain"
+                    )
+                for array in self._fields.values():
+                    array.finish()
+        finally:
+            self.discard()
+
+    def discard(self) -> None:
+        """Close without making the file. After `close()` it does nothing."""
+        self._draft.close()
+        self._fields.clear()
+        if self._gzip:
+            self._gzip.close()
+
+    def _ready(self, sample: Mapping[str, Any]) -> list[tuple[Array, Rows]] | None:
+        """Each array with its row, in the usual case that the sample can be written as it is."""
+        fields = self._fields
+        if type(sample) is not dict or len(sample) != len(fields) or self._count == self._length:
+            return None
+        rows = []
+        for name, array in fields.items():
+            value = sample.get(name)
+            if not isinstance(value, _PLAIN):
+                return None
+            row = np.asarray(value, order="C")
+            if row.shape != array.shape or row.dtype != array.dtype or row.dtype.hasobject:
+                return None
+            rows.append((array, row))
+        return rows or None
+
+    def _check_open(self) -> None:
+        if self._draft.closed:
+            raise ValueError(f"the Writer of {quoted(self._draft.path)} is closed")
+
+    def _check_names(self, values: Mapping[str, Any]) -> None:
+        self._check_open()
+        if type(values) is not dict and not isinstance(values, Mapping):
+            raise ValueError(f'expected a dict such as {{"x": x}}, not {type(values).__name__}')
+        if self._fields:
+            if values.keys() != self._fields.keys():
+                raise ValueError(
+                    f"sample {self._count} has the fields {listing(values)} but the first has "
+                    f"{listing(self._fields)}; all samples need the same fields"
+                )
+            return
+        if not values:
+            raise ValueError("a sample needs at least one field")
+        for name in values:
+            if not isinstance(name, str) or "\0" in name or {"", "."} & set(name.split("/")):
+                raise ValueError(f'{name!r} cannot name a field; use "image" or "obs/image", say')
+            if any(str(other).startswith(f"{name}/") for other in values):
+                raise ValueError(f"{quoted(name)} is both a field and a group of fields")
+
+    def _add(self, batch: dict[str, Rows], count: int) -> None:
+        if self._length is not None and self._count + count > self._length:
+            raise ValueError(f"length is {self._length}, and more samples than that came")
+        kinds = {} if self._fields else {name: file_type(name, batch[name]) for name in batch}
+        for name, array in self._fields.items():
+            batch[name] = conform(name, batch[name], array.shape, array.dtype)
+        try:
+            for name, kind in kinds.items():
+                shape, dtype = batch[name].shape[1:], batch[name].dtype
+                self._fields[name] = create_array(
+                    self._draft.file, name, kind, shape, dtype, length=self._length, gzip=self._gzip
+                )
+            for name, array in self._fields.items():
+                array.extend(batch[name])
+            self._draft.check()
+            self._count += count
+        except BaseException:
+            self._abandon()
+
+    def _abandon(self) -> NoReturn:
+        """Some fields may have a sample that others lack, so the file can never be right."""
+        try:
+            self._draft.check()  # After a failed write, any other error is only its consequence.
+            raise
+        finally:
+            self.discard()
