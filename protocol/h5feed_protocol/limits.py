@@ -1,0 +1,20 @@
+"""The stated limits. Each lies well above real use, and what is past one is refused at once."""
+
+MAX_MESSAGE = 32 << 20
+"""Bytes in one message to the daemon."""
+MAX_BATCH = 1 << 20
+"""Samples in one request."""
+MAX_PREFETCH = 256
+"""Unanswered requests of one client."""
+MAX_VIEWS = 8
+"""Slots that one client may keep views of. Further batches are copied."""
+MAX_PENDING_SAMPLES = 1 << 23
+"""Samples in all unanswered requests of one client, and ranges in all its leases."""
+MAX_LEASES = 1024
+"""Shuffle windows that one client has announced and not yet passed."""
+MAX_SAMPLES = 1 << 56
+"""Samples in a dataset."""
+MAX_GROUPS = 1 << 20
+"""Groups in a shuffle plan."""
+MAX_ITEMS_LISTED = 4096
+"""Items in one answer."""

@@ -1,0 +1,263 @@
+"""Every message of the protocol. docs/protocol.md says how they follow each other."""
+
+from typing import TYPE_CHECKING, Annotated, Any, get_args
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol import codec, errors, limits
+from h5feed_protocol.order import Plan
+
+if TYPE_CHECKING:
+    from h5feed_protocol.permutation import Indices
+else:
+    Indices = np.ndarray  # msgspec checks a class, not a parametrised alias.
+
+VERSION = 1
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+Name = Annotated[str, msgspec.Meta(max_length=1024)]
+BatchSize = Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_BATCH)]
+Seed = Annotated[int, msgspec.Meta(ge=0)]
+
+_MAX_REQUEST_LIST = 1 << 14
+
+
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
+    pass
+
+
+# From the client.
+
+
+class Hello(Message, frozen=True):
+    version: int
+    nonce: bytes = b""
+    """What the daemon sent on the slot socket. Without it, batches come as frames."""
+
+
+class Definition(msgspec.Struct, frozen=True):
+    """The arguments of `h5feed.open`. A daemon refuses them: only a private server takes them."""
+
+    keys: dict[str, Any]
+    folder: str
+    search_path: tuple[str, ...] = ()
+    pickled: bytes = b""
+    """The transform and its arguments."""
+
+
+class Open(Message, frozen=True):
+    name: Name = ""
+    definition: Definition | None = None
+    stamp: Name = ""
+    """Asks for the version that the client knows, should the daemon have loaded a newer one."""
+
+
+class Start(Message, frozen=True):
+    """What all of this client's batches have in common."""
+
+    plan: Plan
+    batch_size: BatchSize | None = None
+    """None where sizes are not known ahead, as in direct access."""
+    shuffle: bool = False
+    seed: Seed = 0
+    fields: list[Name] | None = None
+    meta: bool = False
+    prefetch: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PREFETCH)] | None = None
+    trainer: Name = ""
+    """How `h5feed status` names this client."""
+
+
+class Lease(Message, frozen=True):
+    """Announces a shuffle window, as ranges of samples, so that its blocks are kept."""
+
+    number: Count
+    epoch: Count
+    starts: Indices
+    stops: Indices
+
+
+class Read(Message, frozen=True):
+    """Asks for `count` samples: the `indices`, or else those from position `start` on."""
+
+    id: Count
+    count: BatchSize
+    epoch: Count = 0
+    start: Count = 0
+    indices: Indices | None = None
+    draws: Indices | None = None
+    """How often each of the `indices` was drawn before. It varies crops and `rng`."""
+    repeats: Count = 0
+    """How many samples at the end only pad a last step."""
+    leases: tuple[tuple[Count, BatchSize], ...] = ()
+    """The batch cut at shuffle windows: a lease's number and its count of samples, in order."""
+    free: tuple[Count, ...] = ()
+    rank: Count = 0
+    waited: Count = 0
+    """Microseconds that the trainer has spent waiting since its last request."""
+
+
+class Release(Message, frozen=True):
+    free: tuple[Count, ...] = ()
+    """Slots that may be rewritten."""
+    retired: tuple[Count, ...] = ()
+    """Slots that must never be rewritten."""
+
+
+class Cancel(Message, frozen=True):
+    """Withdraws every unanswered request and every lease."""
+
+
+class ListItems(Message, frozen=True):
+    start: Count
+
+
+class Status(Message, frozen=True):
+    pass
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
+class Bye(Message, frozen=True):
+    pass
+
+
+# From the daemon.
+
+
+class Welcome(Message, frozen=True):
+    version: int
+
+
+class FieldInfo(msgspec.Struct, frozen=True):
+    name: str
+    shape: tuple[Count | None, ...]
+    dtype: Any
+    """None for variable-length strings."""
+    listed: bool = False
+    """Whether a batch holds this field as a list."""
+
+
+class Opened(Message, frozen=True):
+    name: str
+    items: Count
+    fields: list[FieldInfo]
+    plan: Plan
+    fingerprint: str
+    """Equal for copies of the same files under the same config."""
+    origin: str
+    """Equal for the same paths on the same host."""
+    stamp: str
+    """Changes with the fingerprint, and whenever a file is written to."""
+    random: bool = False
+    """Whether `draws` make a difference."""
+    run: Count = 0
+    """Samples that an unshuffled loader should lease at a time, or 0."""
+    warnings: tuple[str, ...] = ()
+    mixing: str = ""
+    """A warning for loaders that shuffle."""
+
+
+class Started(Message, frozen=True):
+    prefetch: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PREFETCH)]
+
+
+class Batch(Message, frozen=True):
+    id: Count
+    slot: Count
+    layout: bytes
+    lent: bool = False
+    """Whether the client may keep views. If not, it copies and frees the slot at once."""
+
+
+class Dropped(Message, frozen=True):
+    """The daemon has closed this slot, and the client should unmap it when it is done."""
+
+    slot: Count
+
+
+class Items(Message, frozen=True):
+    files: list[str]
+    paths: list[str]
+    bounds: list[Count]
+    """Each item's first sample, and then the end of the last."""
+
+
+class Report(Message, frozen=True):
+    status: dict[str, Any]
+
+
+class Notice(Message, frozen=True):
+    warning: str
+
+
+class Pong(Message, frozen=True):
+    pass
+
+
+class Unknown(Message, frozen=True):
+    """The daemon has had no hello on this connection. It has probably been restarted."""
+
+
+class Failure(Message, frozen=True):
+    error: str
+    message: str
+    id: Count = 0
+    """The request that failed, or 0 for any other message."""
+
+    @classmethod
+    def of(cls, error: Exception, id: int = 0) -> "Failure":
+        return cls(type(error).__name__, str(error), id)
+
+    def exception(self) -> Exception:
+        return _ERRORS.get(self.error, errors.Error)(self.message)
+
+
+Request = Hello | Open | Start | Lease | Read | Release | Cancel | ListItems | Status | Ping | Bye
+Reply = (
+    Welcome
+    | Opened
+    | Started
+    | Batch
+    | Dropped
+    | Items
+    | Report
+    | Notice
+    | Pong
+    | Unknown
+    | Failure
+)
+
+_REQUESTS: dict[str, type[Request]] = {kind.__name__.lower(): kind for kind in get_args(Request)}
+_REPLIES: dict[str, type[Reply]] = {kind.__name__.lower(): kind for kind in get_args(Reply)}
+_ERRORS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (errors.ConfigError, errors.DataError, errors.ProtocolError, IndexError, ValueError)
+}
+
+
+def decode_request(data: bytes) -> Request:
+    plain = codec.unpack(data, _MAX_REQUEST_LIST)
+    return codec.convert(plain, _kind(plain, _REQUESTS))
+
+
+def decode_reply(data: bytes) -> Reply:
+    plain = codec.unpack(data)
+    return codec.convert(plain, _kind(plain, _REPLIES))
+
+
+def version_mismatch(client: int, daemon: int) -> errors.ProtocolError:
+    older = "the trainer's" if client < daemon else "the daemon's"
+    return errors.ProtocolError(
+        f"the client speaks protocol {client} and the daemon speaks protocol {daemon}; "
+        f"upgrade h5feed on {older} side"
+    )
+
+
+def _kind(plain: Any, kinds: dict[str, type[codec.T]]) -> type[codec.T]:
+    name = plain.get("type") if isinstance(plain, dict) else None
+    if not isinstance(name, str) or name not in kinds:
+        raise errors.ProtocolError("a message is of no known type")
+    return kinds[name]

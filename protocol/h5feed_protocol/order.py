@@ -1,0 +1,111 @@
+"""The order of an epoch: a pure function of plan, seed, epoch and position.
+
+Samples form consecutive groups. An epoch permutes the groups, deals them into shuffle windows
+and permutes the samples of each window. With one group that is a full permutation. Saved states
+depend on this order, so it never changes.
+"""
+
+import zlib
+from typing import Annotated, Self
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol.limits import MAX_GROUPS, MAX_SAMPLES
+from h5feed_protocol.permutation import Indices, Purpose, mix, permute
+
+_PAGE = 8192
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """How a dataset is shuffled. It is complete in itself, so a state can carry it."""
+
+    samples: Annotated[int, msgspec.Meta(ge=1, le=MAX_SAMPLES)]
+    groups: bytes = b""
+    """The groups' sizes as deflated little-endian int64. Empty where samples are cheap."""
+    window: Annotated[int, msgspec.Meta(ge=1, le=MAX_GROUPS)] = 1
+    """The most groups in a shuffle window."""
+
+    @classmethod
+    def of_groups(cls, sizes: Indices, window: int) -> Self:
+        return cls(int(sizes.sum()), zlib.compress(sizes.astype("<i8").tobytes()), window)
+
+    def sizes(self) -> Indices:
+        """The samples in each group. Raises ValueError unless they add up to `samples`."""
+        if not self.groups:
+            return np.array([self.samples])
+        inflater = zlib.decompressobj()
+        try:
+            sizes = np.frombuffer(inflater.decompress(self.groups, 8 * MAX_GROUPS + 1), "<i8")
+        except zlib.error as error:
+            raise ValueError(f"the plan's groups are damaged ({error})") from None
+        ends = np.cumsum(sizes)
+        if not (inflater.eof and sizes.size and ends[-1] == self.samples):
+            raise ValueError("the plan's groups do not add up to its samples")
+        if sizes.min() < 1 or ends.min() < 1:  # The second is how an overflow shows.
+            raise ValueError("the plan has a group of impossible size")
+        return sizes.astype(np.int64)
+
+
+class Shuffle:
+    """One epoch's order of `range(sum(sizes))`, in memory that follows the groups alone."""
+
+    def __init__(self, sizes: Indices, window: int, seed: int, epoch: int) -> None:
+        count = len(sizes)
+        self._key = mix(Purpose.WINDOW, seed, epoch)
+        self._groups = permute(np.arange(count), count, mix(Purpose.GROUPS, seed, epoch))
+        self._edges = np.concatenate([[0], np.cumsum(sizes[self._groups])])
+        self._shifts = (np.cumsum(sizes) - sizes)[self._groups] - self._edges[:-1]
+        # Groups are dealt evenly, or the last window could be one group and not mix at all.
+        windows = -(-count // window)
+        self._first_groups = np.arange(windows + 1) * count // windows
+        self.bounds: Indices = self._edges[self._first_groups]
+        """The position at which each window begins, and then the epoch's length."""
+        self._page_start = 0
+        self._page: Indices = np.empty(0, np.int64)
+
+    def groups(self, window: int) -> Indices:
+        """The groups that a window mixes."""
+        return np.sort(self._groups[self._first_groups[window] : self._first_groups[window + 1]])
+
+    def take(self, start: int, stop: int) -> Indices:
+        """What stands at these positions. The result must not be written to."""
+        if stop - start > _PAGE // 4:
+            return self._compute(start, stop)
+        # NumPy's cost per call dwarfs its cost per element, so small batches share a page.
+        if start < self._page_start or stop > self._page_start + len(self._page):
+            self._page_start = start - start % (_PAGE // 2)
+            page_stop = min(self._page_start + _PAGE, int(self.bounds[-1]))
+            self._page = self._compute(self._page_start, page_stop)
+        return self._page[start - self._page_start : stop - self._page_start]
+
+    def _compute(self, start: int, stop: int) -> Indices:
+        runs = []
+        window = int(self.bounds.searchsorted(start, "right")) - 1
+        while start < stop:
+            low, high = self.bounds[window : window + 2].tolist()
+            within = np.arange(start - low, min(stop, high) - low)
+            runs.append(low + permute(within, high - low, mix(self._key, window)))
+            start, window = high, window + 1
+        places = np.concatenate(runs)
+        if len(self._groups) > 1:
+            places += self._shifts[self._edges.searchsorted(places, "right") - 1]
+        return places
+
+
+class Order:
+    """The order of a whole dataset in any epoch, shuffled or not."""
+
+    def __init__(self, plan: Plan, seed: int, shuffle: bool) -> None:
+        self._plan, self._seed, self._shuffle = plan, seed, shuffle
+        self._sizes = plan.sizes()
+        self._recent: dict[int, Shuffle] = {}
+
+    def samples(self, epoch: int, start: int, stop: int) -> Indices:
+        if not self._shuffle:
+            return np.arange(start, stop)
+        if epoch not in self._recent:
+            if len(self._recent) == 2:  # Prefetch reaches from one epoch into the next.
+                del self._recent[next(iter(self._recent))]
+            self._recent[epoch] = Shuffle(self._sizes, self._plan.window, self._seed, epoch)
+        return self._recent[epoch].take(start, stop)

@@ -1,0 +1,86 @@
+"""Keyed hashes, and a permutation that is computed from positions.
+
+Saved states depend on every bit of these functions, so they never change. That is also why they
+owe nothing to NumPy's random streams, which may differ between its releases.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Hashes = NDArray[np.uint64]
+
+_MASK = 2**64 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+_FIRST = 0xBF58476D1CE4E5B9
+_SECOND = 0x94D049BB133111EB
+_ROUNDS = 6
+_SORTED_UP_TO = 4096
+
+
+class Purpose(IntEnum):
+    """Keeps the uses of one seed and epoch independent of each other."""
+
+    GROUPS = 1
+    WINDOW = 2
+    WEIGHTS = 3
+    SAMPLE = 4
+    ORIGIN = 5
+
+
+def mix(*values: int) -> int:
+    """One 64-bit key from several numbers, by SplitMix64's finaliser. Their order matters."""
+    key = 0
+    for value in values:
+        key = ((key ^ value) + _GOLDEN) & _MASK
+        key = ((key ^ key >> 30) * _FIRST) & _MASK
+        key = ((key ^ key >> 27) * _SECOND) & _MASK
+        key ^= key >> 31
+    return key
+
+
+def hashed(values: Indices | Hashes, key: int | Hashes) -> Hashes:
+    """The step of `mix`, on arrays. Distinct values under one key give distinct hashes."""
+    result: Hashes = (values.astype(np.uint64) ^ np.asarray(key, np.uint64)) + np.uint64(_GOLDEN)
+    result = (result ^ result >> np.uint64(30)) * np.uint64(_FIRST)
+    result = (result ^ result >> np.uint64(27)) * np.uint64(_SECOND)
+    return result ^ result >> np.uint64(31)
+
+
+def uniform(count: int, key: int) -> NDArray[np.float64]:
+    """Numbers in [0, 1)."""
+    return (hashed(np.arange(count), key) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def permute(positions: Indices, size: int, key: int) -> Indices:
+    """Where a keyed permutation of `range(size)` sends the positions. `size` is below 2**60."""
+    if size <= _SORTED_UP_TO:
+        # A Feistel network on a few bits is visibly uneven, and sorting so few hashes is cheap.
+        return np.argsort(hashed(np.arange(size), key))[positions]
+    result = _feistel(positions, size, key)
+    # The network permutes a slightly larger range. Walking on from an overshoot ends inside.
+    while (outside := np.flatnonzero(result >= size)).size:
+        result[outside] = _feistel(result[outside], size, key)
+    return result
+
+
+def _feistel(values: Indices, size: int, key: int) -> Indices:
+    """A permutation of the cells of a nearly square table that holds `size` cells or a few more."""
+    bits = (size - 1).bit_length() // 2
+    rows = np.uint32(-(-size >> bits))
+    row = (values >> bits).astype(np.uint32)
+    column = (values & (1 << bits) - 1).astype(np.uint32)
+    for turn in range(_ROUNDS):
+        turn_key = mix(key, turn)
+        noise = (column if turn % 2 else row) + np.uint32(turn_key >> 32)
+        noise *= np.uint32(0x7FEB352D)
+        noise ^= noise >> np.uint32(15)
+        noise *= np.uint32(0x846CA68B)
+        if turn % 2:
+            row += noise >> np.uint32(1)
+            row -= row // rows * rows  # NumPy vectorises division by a scalar, but not `%`.
+        else:
+            column ^= noise >> np.uint32(32 - bits)
+    return row.astype(np.int64) << bits | column
