@@ -1,0 +1,57 @@
+"""Many strings in two arrays, and the order in which people expect to find them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol.columns import Bytes
+from h5feed_protocol.permutation import Indices
+
+_DIGITS = re.compile(r"[0-9]+")
+
+
+def natural(name: str) -> str:
+    """A sort key under which demo_2 comes before demo_10."""
+
+    def by_length(digits: re.Match[str]) -> str:
+        number = digits[0].lstrip("0")
+        return f"{len(number):04}{number}"
+
+    return f"{_DIGITS.sub(by_length, name).replace('/', chr(1))}\0{name}"
+
+
+def encode(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
+
+
+def decode(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+class Names(msgspec.Struct, frozen=True):
+    data: Bytes
+    edges: Indices
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> Self:
+        encoded = list(map(encode, names))
+        edges = np.cumsum([0, *map(len, encoded)])
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), edges)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Names"]) -> Self:
+        edges = np.cumsum(np.concatenate([[0], *(np.diff(part.edges) for part in parts)]))
+        return cls(np.concatenate([part.data for part in parts]), edges)
+
+    def cut(self, start: int, stop: int) -> "Names":
+        edges = self.edges[start : stop + 1]
+        return Names(self.data[edges[0] : edges[-1]], edges - edges[0])
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __getitem__(self, index: int) -> str:
+        return decode(self.data[self.edges[index] : self.edges[index + 1]].tobytes())

@@ -1,0 +1,152 @@
+"""Counts each item's samples, once its fields are known to agree with each other."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.limits import MAX_SAMPLES
+from h5feed_protocol.text import quoted
+from h5feed_server.catalog.model import Catalog, Field, Items, Source
+from h5feed_server.columns import Column, pick, picks, product, settled, spread
+from h5feed_server.config.model import Dataset, DatasetConfig
+
+SAMPLE_KEYS = ("_index", "_item", "_row", "_origin", "_valid", "_file", "_path")
+WINDOW_MASK = "window_mask"
+
+
+def count_samples(
+    dataset: Dataset, items: Items, sources: Sequence[Source], fields: Sequence[Field]
+) -> Catalog:
+    config = dataset.config
+    _check_names(config, fields)
+    rows = _rows(config, items, sources, fields)
+    padded = rows + sum(config.window_pad)
+    steps = np.maximum((padded - (config.window or 1)) // config.stride + 1, 0) * (rows > 0)
+    steps = spread(settled(steps), len(items))
+    extents = _crop_extents(config, items, sources, fields, steps > 0)
+    crops = product(tile_counts(config, extents)) if config.crop_stride else config.crops_per_sample
+    if (steps * np.asarray(crops, float)).sum() > MAX_SAMPLES:
+        raise ConfigError("there are more than 2**56 samples; take fewer crops")
+    return Catalog(
+        name=dataset.name,
+        config=config,
+        transform=dataset.transform,
+        items=items,
+        sources=tuple(sources),
+        fields=tuple(fields),
+        rows=rows,
+        crop_extents=extents,
+        crops=settled(np.maximum(crops, 1)),
+        bounds=np.concatenate([[0], np.cumsum(steps * crops)]),
+        warnings=_empty_items(config, items, spread(rows, len(items)), steps == 0),
+    )
+
+
+def tile_counts(config: DatasetConfig, extents: Sequence[Column]) -> list[Column]:
+    """The tiles along each cropped axis. The last one is flush with the edge."""
+    axes = zip(extents, config.crop or (), config.crop_stride or (), strict=True)
+    return [-((crop - extent) // step) + 1 for extent, crop, step in axes]
+
+
+def _check_names(config: DatasetConfig, fields: Sequence[Field]) -> None:
+    taken = {f"{field.name}_shape" for field in fields if field.pad_value is not None}
+    taken |= {WINDOW_MASK} if any(config.window_pad) else set()
+    taken |= set(SAMPLE_KEYS) if config.transform else set()
+    for field in fields:
+        if field.name in taken:
+            raise ConfigError(
+                f"the field {quoted(field.name)} has a name that h5feed itself gives here; "
+                'choose another, as in fields = { other = "path" }'
+            )
+
+
+def _rows(
+    config: DatasetConfig, items: Items, sources: Sequence[Source], fields: Sequence[Field]
+) -> Column:
+    if config.sample == "item":
+        return 1
+    counted = [
+        (
+            sources[field.source],
+            items.per_item(sources[field.source], field.extents[field.row_axis]),
+        )
+        for field in fields
+        if field.row_axis is not None
+    ]
+    if not counted:
+        raise ConfigError('no field has rows; add one that has, or set sample = "item"')
+    first, rows = counted[0]
+    for source, others in counted:
+        if np.any(unequal := others != rows):
+            item = int(np.argmax(unequal))
+            raise ConfigError(
+                f"{_place(items, source, item)} has {pick(others, item)} rows but "
+                f"{_place(items, first, item)} has {pick(rows, item)}; the fields of a dataset "
+                "must be equally long"
+            )
+    return rows
+
+
+def _crop_extents(
+    config: DatasetConfig,
+    items: Items,
+    sources: Sequence[Source],
+    fields: Sequence[Field],
+    used: Column,
+) -> tuple[Column, ...]:
+    if not config.crop:
+        return ()
+    cropped = []
+    for field in filter(lambda field: field.crop_axes, fields):
+        source = sources[field.source]
+        extents = [items.per_item(source, field.cuts[axis].count) for axis in field.crop_axes]
+        cropped.append((source, extents))
+    if not cropped:
+        raise ConfigError(
+            f"crop {list(config.crop)} cuts no field: none has samples of {len(config.crop)} "
+            'axes; for whole volumes, set sample = "item"'
+        )
+    first, common = cropped[0]
+    for source, extents in cropped:
+        for extent, other, crop in zip(extents, common, config.crop, strict=True):
+            if not np.any(wrong := ((extent != other) | (extent < crop)) & used):
+                continue
+            item = int(np.argmax(wrong))
+            found = f"{_place(items, source, item)} measures {picks(extents, item)}"
+            if pick(extent, item) == pick(other, item):
+                raise ConfigError(
+                    f"{found}, less than the crop {list(config.crop)}; take a smaller crop, or "
+                    "leave that item out"
+                )
+            raise ConfigError(
+                f"{found} on the cropped axes but {_place(items, first, item)} measures "
+                f"{picks(common, item)}; set crop_axes, to [] for a field that stays whole"
+            )
+    return tuple(common)
+
+
+def _empty_items(
+    config: DatasetConfig, items: Items, rows: Column, empty: Column
+) -> tuple[str, ...]:
+    if empty.all():
+        longest = int(rows.argmax())
+        if not rows[longest]:
+            raise ConfigError(f"there are no samples: {items.item_place(0)} has no rows")
+        raise ConfigError(
+            f"there are no samples: the window has {config.window} rows, and the longest item, "
+            f"{items.item_place(longest)}, has {rows[longest]}; shorten window or set window_pad"
+        )
+    if not empty.any():
+        return ()
+    reason = (
+        f"are shorter than the window of {config.window} rows" if config.window else "are empty"
+    )
+    return (
+        f"{empty.sum()} of {len(items)} items {reason} and give no samples, the first being "
+        f"{items.item_place(int(empty.argmax()))}",
+    )
+
+
+def _place(items: Items, source: Source, item: int) -> str:
+    return items.place(source, items.array_of(source, item))

@@ -1,0 +1,250 @@
+"""Turns a config file, bare files, flags or the arguments of `h5feed.open` into a config.
+
+Shorthands are spelled out first, so that one schema checks them all.
+"""
+
+import posixpath
+import re
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from h5feed_protocol import addresses
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.messages import Definition
+from h5feed_protocol.text import printable, quoted, suggestion
+from h5feed_server.config import host
+from h5feed_server.config.model import (
+    MAX_WORKERS,
+    Config,
+    Dataset,
+    DatasetConfig,
+    FieldConfig,
+    Server,
+    ServerConfig,
+    Transform,
+)
+from h5feed_server.config.sizes import parse_size
+
+T = TypeVar("T")
+Keys = tuple[str, ...]
+
+MAX_CONFIG = 16 << 20
+
+_TARGET = re.compile(r"[\w.]+:[\w.]+")
+_LISTS = ("listen", "files", "items", "crop", "crop_stride", "crop_axes")
+_SIZES = ("memory", "shuffle_buffer")
+_NUMBERS_AS_TEXT = ("socket_mode", "select")
+
+
+class _Invalid(Exception):
+    def __init__(self, keys: Keys, reason: object) -> None:
+        super().__init__(f"{printable('.'.join(keys))}: {reason}" if keys else str(reason))
+        self.keys = keys
+
+
+def is_config(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
+
+
+def load(paths: Sequence[Path], flags: Mapping[str, Any] | None = None) -> Config:
+    """The config in one TOML file, or one that makes a dataset of each HDF5 file."""
+    paths = [path.expanduser().absolute() for path in paths]
+    if not any(map(is_config, paths)):
+        return Config(server_settings(flags or {}), _bare(paths))
+    if len(paths) > 1:
+        raise ConfigError("give one config file, or else only HDF5 files")
+    path = paths[0]
+    text = _text(path)
+    try:
+        tables = tomllib.loads(text)
+        _refuse_unknown(tables, ("server", "datasets"), ())
+        named = _table(tables.get("datasets", {}), ("datasets",))
+        if not named:
+            raise _Invalid((), 'there is no dataset; add a [datasets.NAME] table with files = "…"')
+        server = _server(tables.get("server", {}), path.parent, flags or {})
+        datasets = {
+            name: _dataset(name, table, path.parent, ("datasets", name))
+            for name, table in named.items()
+        }
+    except _Invalid as error:
+        raise ConfigError(f"{printable(path)}{_line(text, error.keys)}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"{printable(path)} is not valid TOML: {printable(error)}; text needs straight "
+            "quotes, and a path with backslashes needs single ones"
+        ) from None
+    return Config(server, datasets)
+
+
+def server_settings(flags: Mapping[str, Any]) -> Server:
+    try:
+        return _server({}, Path.cwd(), flags)
+    except _Invalid as error:
+        raise ConfigError(str(error)) from None
+
+
+def defined(definition: Definition) -> Dataset:
+    """The dataset that a call of `h5feed.open` describes."""
+    try:
+        config = _dataset_config(definition.keys, ())
+    except _Invalid as error:
+        raise ConfigError(str(error)) from None
+    transform = None
+    if config.transform:
+        transform = Transform(config.transform, {}, definition.search_path, definition.pickled)
+    return Dataset(Path(config.files[0]).stem, Path(definition.folder), config, transform)
+
+
+def _text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_CONFIG:
+            raise ConfigError(f"{printable(path)} is larger than 16 MiB, so it is no config")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read the config {printable(path)}: {error.strerror}; check the path"
+        ) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(
+            f"{printable(path)}, line {line}: the text is not UTF-8; save the file as UTF-8"
+        ) from None
+
+
+def _line(text: str, keys: Keys) -> str:
+    """Where the keys are written, as far as they can be followed. tomllib keeps no positions."""
+    position = None
+    for key in keys:
+        written = re.compile(rf"(?:^|[\[.{{,])[ \t]*+[\"']?({re.escape(key)})[\"']?\s*[=.\]]", re.M)
+        if found := written.search(text, position or 0):
+            position = found.end(1)
+    return "" if position is None else f", line {len(text[:position].splitlines())}"
+
+
+def _bare(paths: Sequence[Path]) -> dict[str, Dataset]:
+    datasets: dict[str, Dataset] = {}
+    for path in paths:
+        if path.stem in datasets:
+            raise ConfigError(
+                f"two files would both be the dataset {quoted(path.stem)}; name them in a config"
+            )
+        datasets[path.stem] = Dataset(path.stem, path.parent, DatasetConfig((str(path),)))
+    return datasets
+
+
+def _server(table: object, folder: Path, flags: Mapping[str, Any]) -> Server:
+    given = {key: value for key, value in flags.items() if value not in (None, [])}
+    _convert(given, ServerConfig, ())
+    config = _convert({**_table(table, ("server",)), **given}, ServerConfig, ("server",))
+
+    def resolved(key: str, resolve: Callable[[Path], T]) -> T:
+        try:
+            return resolve(Path.cwd() if key in given else folder)
+        except ValueError as error:
+            raise _Invalid((key,) if key in given else ("server", key), error) from None
+
+    listen = resolved("listen", lambda base: [addresses.parse(a, base) for a in config.listen])
+    token_file = resolved(
+        "token_file", lambda base: base / Path(config.token_file or "").expanduser()
+    )
+    return Server(
+        listen=tuple(dict.fromkeys(listen)) or (addresses.default(),),
+        socket_mode=int(config.socket_mode, 8),
+        workers=config.workers or min(host.usable_cores(), MAX_WORKERS),
+        memory=config.memory or host.usable_memory() // 2,
+        token_file=token_file if config.token_file else None,
+        encrypt=config.encrypt,
+        insecure=config.insecure,
+        metrics=resolved("metrics", lambda _: _host_and_port(config.metrics)),
+        max_clients=config.max_clients,
+        task_timeout=config.task_timeout,
+    )
+
+
+def _host_and_port(text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    name, _, port = text.rpartition(":")
+    if not (name and port.isdecimal() and int(port) < 65536):
+        raise ValueError(f'{quoted(text)} is not host:port; write for example "127.0.0.1:9555"')
+    return name.strip("[]"), int(port)
+
+
+def _dataset(name: str, table: object, folder: Path, keys: Keys) -> Dataset:
+    config = _dataset_config(table, keys)
+    if not config.transform:
+        return Dataset(name, folder, config)
+    if not _TARGET.fullmatch(config.transform):
+        reason = f'{quoted(config.transform)} is not of the form "module:function"'
+        raise _Invalid((*keys, "transform"), reason)
+    transform = Transform(config.transform, config.transform_args, (str(folder),))
+    return Dataset(name, folder, config, transform)
+
+
+def _dataset_config(table: object, keys: Keys) -> DatasetConfig:
+    table = dict(_table(table, keys))
+    if table.get("fields") is not None:
+        table["fields"] = _fields(table["fields"], (*keys, "fields"))
+    return _convert(table, DatasetConfig, keys)
+
+
+def _fields(fields: object, keys: Keys) -> dict[str, FieldConfig]:
+    if isinstance(fields, str):
+        fields = [fields]
+    if isinstance(fields, list | tuple):
+        if not all(isinstance(path, str) for path in fields):
+            raise _Invalid(keys, "a list of fields holds HDF5 paths only; use a table of names")
+        named = {posixpath.basename(path.rstrip("/")): path for path in fields}
+        if len(named) < len(fields):
+            raise _Invalid(keys, 'two paths end alike; name them, as in { x = "a/v", y = "b/v" }')
+        fields = named
+    tables = {}
+    for name, field in _table(fields, keys).items():
+        table = {"path": field} if isinstance(field, str) else _table(field, (*keys, name))
+        if isinstance(table.get("static"), str) and "path" not in table:
+            table = {**table, "path": table["static"], "static": True}
+        tables[name] = _convert(table, FieldConfig, (*keys, name))
+    return tables
+
+
+def _table(value: object, keys: Keys) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise _Invalid(keys, f"expected a table of keys, but found {quoted(value)[:80]}")
+    return value
+
+
+def _refuse_unknown(table: Mapping[str, Any], known: Sequence[str], keys: Keys) -> None:
+    for key in table:
+        if key not in known:
+            raise _Invalid((*keys, key), f"unknown key; {suggestion(key, known)}")
+
+
+def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
+    _refuse_unknown(table, kind.__struct_fields__, keys)  # type: ignore[attr-defined]
+    spelled = {}
+    for key, value in table.items():
+        if key in _LISTS and isinstance(value, str | int):
+            value = [value]
+        elif key in _NUMBERS_AS_TEXT and type(value) is int:
+            value = str(value)
+        elif key in _SIZES and value is not None:
+            try:
+                value = parse_size(value)
+            except ValueError as error:
+                raise _Invalid((*keys, key), error) from None
+        spelled[key] = value
+    try:
+        return msgspec.convert(spelled, kind)
+    except msgspec.ValidationError as error:
+        reason, _, place = str(error).partition(" - at `$.")
+        key = re.split(r"\W", place)[0]
+        if not key:
+            raise _Invalid(
+                keys, reason.replace("Object missing required field", "add the key")
+            ) from None
+        reason = reason.replace(" | null", "").replace("Expected", "expected")
+        raise _Invalid((*keys, key), f"{quoted(table[key])[:80]} is not valid: {reason}") from None

@@ -1,0 +1,61 @@
+"""Parses `select`: NumPy indexing as text. Nothing is evaluated."""
+
+import re
+from types import EllipsisType
+
+from h5feed_protocol.text import quoted
+
+Term = int | slice | tuple[int, ...] | EllipsisType
+
+MAX_LENGTH = 1 << 16
+
+_NUMBER = r"[+-]?[0-9]{1,15}"
+_BOUND = rf"\s*+({_NUMBER})?\s*+"
+_TERM = re.compile(
+    rf"\s*+(?:(\.\.\.)|\[([^\[\]]*+)\]|{_BOUND}:{_BOUND}(?::{_BOUND})?|({_NUMBER}))\s*+(?:,|\Z)"
+)
+_ENTRY = re.compile(_NUMBER)
+
+
+def parse_selection(text: str) -> tuple[Term, ...]:
+    """Raises ValueError for anything but integers, slices, one `...` and one list."""
+    if len(text) > MAX_LENGTH:
+        raise ValueError(f"select is longer than {MAX_LENGTH} characters")
+    try:
+        return _terms(text.strip())
+    except ValueError as error:
+        raise ValueError(
+            f"select {quoted(text[:80])} {error}; write integers, slices, ... and at most one "
+            'list, as in "[0, 4, 7], ::2"'
+        ) from None
+
+
+def _terms(text: str) -> tuple[Term, ...]:
+    terms: list[Term] = []
+    position = 0
+    while position < len(text) or not terms:
+        found = _TERM.match(text, position)
+        if not found:
+            raise ValueError(f"cannot be read from character {position + 1} on")
+        ellipsis, entries, start, stop, step, number = found.groups()
+        if ellipsis:
+            terms.append(...)
+        elif entries is not None:
+            terms.append(_entries(entries))
+        elif number:
+            terms.append(int(number))
+        elif step and not int(step):
+            raise ValueError("has a step of zero")
+        else:
+            terms.append(slice(*(int(bound) if bound else None for bound in (start, stop, step))))
+        position = found.end()
+    if terms.count(...) > 1 or sum(isinstance(term, tuple) for term in terms) > 1:
+        raise ValueError("has a second list or a second ...")
+    return tuple(terms)
+
+
+def _entries(text: str) -> tuple[int, ...]:
+    entries = [entry.strip() for entry in text.strip().removesuffix(",").split(",")]
+    if not all(map(_ENTRY.fullmatch, entries)):
+        raise ValueError("has a list that is empty or holds something other than integers")
+    return tuple(map(int, entries))
