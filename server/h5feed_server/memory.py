@@ -1,0 +1,87 @@
+"""Shared memory that no file system bounds and no crash leaks, and mappings of it or of files."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import tempfile
+import weakref
+
+import numpy as np
+
+from h5feed_protocol.columns import Bytes
+
+SEALABLE = hasattr(os, "memfd_create")
+"""Without it, memory is shared only within the daemon, and local clients get frames."""
+
+HUGE_PAGE = 2 << 20
+
+_MAP_FIXED, _MADV_COLLAPSE, _PUNCH_HOLE = 0x10, 25, 3
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def create(name: str, size: int, sealed: bool = False) -> int:
+    """A descriptor of zeroed memory, which takes none until it is written."""
+    if SEALABLE:
+        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    if sealed and SEALABLE:
+        # A client that could shrink its slot could kill the worker that writes to it.
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+    return descriptor
+
+
+def view(descriptor: int, size: int, writable: bool = True) -> Bytes:
+    """A mapping that lasts while anything refers to it.
+
+    Python's own would keep a descriptor open for each, and cannot be aligned for huge pages.
+    """
+    room = size + (HUGE_PAGE if size >= HUGE_PAGE else 0)
+    reserved = _map(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = reserved + (-reserved % HUGE_PAGE if room > size else 0)
+    owner = _Mapping(address, size, writable)
+    weakref.finalize(owner, _libc.munmap, reserved, room).atexit = False
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    _map(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
+    return np.asarray(owner)
+
+
+def back_with_huge_pages(mapping: Bytes, start: int, stop: int) -> None:
+    """Asks for the huge pages that begin in a range, where the kernel has them.
+
+    One is several times quicker to get, and to map in each further process, than its small pages.
+    """
+    if SEALABLE:
+        for page in range(
+            start + -start % HUGE_PAGE, min(stop, len(mapping) - HUGE_PAGE + 1), HUGE_PAGE
+        ):
+            mapping[page]  # The kernel collapses only a range that has a page already.
+            if _libc.madvise(mapping.ctypes.data + page, HUGE_PAGE, _MADV_COLLAPSE):
+                return
+
+
+def discard(descriptor: int, start: int, size: int) -> None:
+    """Gives a range back to the system. It reads as zeros afterwards, in every process."""
+    if SEALABLE:
+        _libc.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))
+
+
+class _Mapping:
+    def __init__(self, address: int, size: int, writable: bool) -> None:
+        data = address, not writable
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
+
+
+def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    result: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    if result == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result

@@ -1,0 +1,87 @@
+"""Chooses how a dataset is shuffled, from its files and its config alone.
+
+Nothing about the host may enter here, or ranks on unequal hosts would disagree on the order.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from h5feed_protocol.limits import MAX_GROUPS
+from h5feed_protocol.order import Plan
+from h5feed_protocol.permutation import Indices
+from h5feed_protocol.text import size
+from h5feed_server.catalog.model import Catalog
+from h5feed_server.columns import Column, expand, pick
+from h5feed_server.config.sizes import setting
+from h5feed_server.plan.blocks import Blocks
+from h5feed_server.plan.cost import CHEAP, Cost
+from h5feed_server.plan.samples import spans
+
+GOOD_MIX = 16
+"""With fewer groups in a window, sorted data trains visibly worse."""
+
+_SMALL_SHARE, _ALWAYS_SMALL = 1 / 20, 64 << 20
+
+
+def plan_shuffle(
+    catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, Blocks]
+) -> tuple[Plan, str]:
+    """The plan, and a warning where it is a poor one."""
+    buffer, least = catalog.config.shuffle_buffer, sum(cost.least for cost in costs)
+    if not costly or sum(cost.alone for cost in costs) <= CHEAP * least:
+        return Plan(catalog.samples), ""
+    small = min(least * _SMALL_SHARE, max(buffer, _ALWAYS_SMALL))
+    deciding = {number: blocks for number, blocks in costly.items() if blocks.cost.total > small}
+    decoded = sum(blocks.cost.total for blocks in deciding.values())
+    if decoded <= buffer:
+        return Plan.of_groups(np.array([catalog.samples]), 1), ""
+    leader = max(deciding, key=lambda number: deciding[number].cost.alone)
+    sizes = group_sizes(catalog, leader, deciding[leader])
+    group = int(sum(group_bytes(catalog, *source, sizes) for source in deciding.items()).max())  # type: ignore[union-attr]
+    if group > buffer and catalog.config.crop:
+        # A crop's cost is bounded by its own size, so a huge volume can still be read.
+        waste = sum(cost.alone for cost in costs) / sum(cost.wanted for cost in costs)
+        return Plan(catalog.samples), (
+            f"{catalog.name}: one item decodes to {size(group)}, more than shuffle_buffer, so "
+            f"crops that miss the cache decode {waste:.0f} times their bytes; set shuffle_buffer "
+            f"= {setting(group * min(GOOD_MIX, len(sizes)))} and memory above that, or rewrite "
+            "the data with `h5feed pack`"
+        )
+    window = max(buffer // group, 1)
+    if window >= min(GOOD_MIX, len(sizes)):
+        return Plan.of_groups(sizes, min(window, len(sizes))), ""
+    return Plan.of_groups(sizes, window), (
+        f"{catalog.name}: the chunks allow only a poor shuffle: a batch draws on {window} of "
+        f"{len(sizes)} blocks of {size(group)}, each up to {sizes.max()} consecutive samples, "
+        "which harms training if the file is sorted; set shuffle_buffer = "
+        f"{setting(min(group * GOOD_MIX, int(decoded)))} and memory above that, or rewrite the "
+        "data with `h5feed pack`"
+    )
+
+
+def group_sizes(catalog: Catalog, number: int, blocks: Blocks) -> Indices:
+    """The samples whose first row lies in each run of blocks, in the order of the samples."""
+    bounds, config = catalog.bounds, catalog.config
+    starts = bounds[:-1]
+    if blocks.by_rows:
+        rows: Column = catalog.items.per_item(
+            catalog.sources[number], blocks.grid.unit[blocks.lead]
+        )
+        runs = np.broadcast_to(-(-catalog.rows // rows), len(starts))
+        joined = -(-int(runs.sum()) // MAX_GROUPS)
+        item, run = expand(-(-runs // joined))
+        step = -(-(run * pick(rows, item) * joined + config.window_pad[0]) // config.stride)
+        starts = np.minimum(
+            starts[item] + (run > 0) * step * pick(catalog.crops, item), bounds[item + 1]
+        )
+    starts = np.unique(starts[starts < catalog.samples])
+    return np.diff(starts[:: -(-len(starts) // MAX_GROUPS)], append=catalog.samples)
+
+
+def group_bytes(catalog: Catalog, number: int, blocks: Blocks, sizes: Indices) -> Indices:
+    """The size of one source's blocks that each group touches."""
+    stops = np.cumsum(sizes)
+    runs = spans(catalog, stops - sizes, stops)
+    touched = blocks.bytes_under(catalog, catalog.sources[number], runs)
+    return np.bincount(runs.range, touched, len(sizes)).astype(np.int64)
