@@ -1,0 +1,39 @@
+"""What the scheduler asks of the dispatcher. All are carried out before the next task is sent."""
+
+from typing import NamedTuple
+
+from h5feed_protocol.messages import Batch, Failure, Notice
+from h5feed_protocol.permutation import Indices
+
+
+class Send(NamedTuple):
+    stream: int
+    message: Batch | Failure | Notice
+    size: int = 0
+    """A batch's bytes."""
+
+
+class CloseSlot(NamedTuple):
+    stream: int
+    slot: int
+    unused: bool
+    """Whether it is certain that the client has no view of it."""
+
+
+class Publish(NamedTuple):
+    """Enters blocks in the table, in the arena, from which the workers learn their addresses."""
+
+    table: int
+    length: int
+    blocks: Indices
+    addresses: Indices
+
+
+class Discard(NamedTuple):
+    """Gives a range of the arena back to the system."""
+
+    start: int
+    size: int
+
+
+Action = Send | CloseSlot | Publish | Discard

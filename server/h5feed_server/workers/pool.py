@@ -1,0 +1,220 @@
+"""The dispatcher's side of the workers: who has what to do, and what happens when one dies.
+
+Work that was sent to a worker is handed back only after that worker has been reaped, so nothing
+can still be writing to its destination.
+"""
+
+import contextlib
+import logging
+import os
+import selectors
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from h5feed_protocol.errors import Error
+from h5feed_protocol.text import printable
+from h5feed_server.workers import tasks
+from h5feed_server.workers.process import Process, spawn
+from h5feed_server.workers.tasks import Death
+
+log = logging.getLogger("h5feed")
+
+_STOPPED_FOR = 2.0
+_BOOT_WITHIN = 120.0
+_BOOT_TRIES = 10
+_SHORT, _LONG, _DEEPEST = 0.002, 0.03, 4
+"""Seconds of queued work below which a worker may be given several more tasks, or just one."""
+
+
+class Shared(NamedTuple):
+    number: int
+    share: tasks.Share
+    descriptor: int | None = None
+
+
+class Assignment(NamedTuple):
+    seconds: float
+    """An estimate."""
+    done: Callable[[tasks.Done], None]
+    lost: Callable[[Death | None], None]
+    """Gets the worker's death if it was at this task, and None if the task only waited."""
+
+
+class _Worker:
+    def __init__(self, process: Process) -> None:
+        self.child, self.pipe = process
+        self.booted = self.ready = False
+        self.known: set[int] = set()
+        self.assigned: deque[Assignment] = deque()
+        self.load = 0.0
+        self.silent = 0.0
+        self.stopped: float | None = None
+        self.sample: int | None = None
+        self.verdict = ""
+        self.backlog = False
+
+
+class Pool:
+    def __init__(
+        self, started: Iterable[Process], selector: selectors.BaseSelector, task_timeout: float
+    ) -> None:
+        self._selector, self._task_timeout = selector, task_timeout
+        self._workers: list[_Worker] = []
+        self._failed_boots = 0
+        self.restarts = 0
+        for process in started:
+            self._adopt(process)
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def pids(self) -> list[int]:
+        return [worker.child.pid for worker in self._workers]
+
+    def available(self) -> _Worker | None:
+        """The least busy worker, if it should get another task now.
+
+        A task in reserve hides the dispatcher's latency. More would delay whoever comes next.
+        """
+        best = None
+        for worker in self._workers:
+            if worker.ready and not worker.assigned:
+                return worker
+            if worker.ready and (best is None or worker.load < best.load):
+                best = worker
+        if (
+            best
+            and len(best.assigned) < (_DEEPEST if best.load < _SHORT else 2)
+            and best.load < _LONG
+        ):
+            return best
+        return None
+
+    def send(
+        self, worker: _Worker, task: tasks.Task, needs: Iterable[Shared], assignment: Assignment
+    ) -> None:
+        for shared in needs:
+            if shared.number not in worker.known:
+                worker.known.add(shared.number)
+                self._send(worker, tasks.Learn(shared.number, shared.share), shared.descriptor)
+        worker.assigned.append(assignment)
+        worker.load += assignment.seconds
+        self._send(worker, task)
+
+    def forget(self, shared: Shared) -> None:
+        for worker in self._workers:
+            if shared.number in worker.known and worker.ready:
+                worker.known.remove(shared.number)
+                self._send(worker, tasks.Forget(shared.number))
+
+    def tick(self, seconds: float) -> None:
+        """Kills workers that are frozen. `seconds` leaves out any time that the daemon was."""
+        for worker in list(self._workers):
+            worker.silent = worker.silent + seconds if worker.assigned or not worker.ready else 0.0
+            pid, status = os.waitpid(worker.child.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if pid and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+                worker.child.returncode = os.waitstatus_to_exitcode(status)
+                self._replace(worker)
+                continue
+            if pid:
+                worker.stopped = 0.0 if os.WIFSTOPPED(status) else None
+            elif worker.stopped is not None:
+                worker.stopped += seconds
+            limit = self._task_timeout if worker.ready else _BOOT_WITHIN
+            if (worker.stopped or 0.0) >= _STOPPED_FOR:
+                self._kill(worker, "was frozen")
+            elif worker.silent > limit:
+                self._kill(worker, f"gave no answer for {limit:g} s")
+
+    def close(self) -> None:
+        """Workers hold nothing that must be saved."""
+        for worker in self._workers:
+            self._kill(worker, "")
+        for worker in self._workers:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.child.wait(2)
+            worker.pipe.close()
+
+    def _adopt(self, process: Process) -> None:
+        worker = _Worker(process)
+        self._workers.append(worker)
+        self._selector.register(
+            worker.pipe.socket, selectors.EVENT_READ, lambda: self._serve(worker)
+        )
+
+    def _send(self, worker: _Worker, message: object, descriptor: int | None = None) -> None:
+        self._watch(worker, backlog=not worker.pipe.send(message, descriptor))
+
+    def _watch(self, worker: _Worker, backlog: bool) -> None:
+        if backlog != worker.backlog and worker.ready:
+            worker.backlog = backlog
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if backlog else 0)
+            self._selector.modify(worker.pipe.socket, events, lambda: self._serve(worker))
+
+    def _serve(self, worker: _Worker) -> None:
+        if worker.backlog:
+            self._watch(worker, backlog=not worker.pipe.flush())
+        self._hear(worker, self._receive(worker))
+        if worker.pipe.socket.fileno() < 0:
+            # One that is stuck in the kernel is left to `tick`.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.child.wait(0.05)
+                self._replace(worker)
+
+    def _receive(self, worker: _Worker) -> list[object]:
+        try:
+            return worker.pipe.receive()
+        except EOFError:
+            self._hang_up(worker)
+            return []
+
+    def _hang_up(self, worker: _Worker) -> None:
+        worker.ready = False
+        if worker.pipe.socket.fileno() >= 0:
+            self._selector.unregister(worker.pipe.socket)
+            worker.pipe.close()
+
+    def _hear(self, worker: _Worker, messages: list[object]) -> None:
+        for message in messages:
+            worker.silent = 0.0
+            if isinstance(message, tasks.Done):
+                assignment, worker.sample = worker.assigned.popleft(), None
+                worker.load = worker.load - assignment.seconds if worker.assigned else 0.0
+                assignment.done(message)
+            elif isinstance(message, tasks.Progress):
+                worker.sample = message.sample
+            elif isinstance(message, tasks.Ready):
+                worker.booted, worker.ready, self._failed_boots = True, not worker.verdict, 0
+            else:
+                raise Error(f"a worker cannot start: {printable(message)}; mend the installation")
+
+    def _kill(self, worker: _Worker, verdict: str) -> None:
+        worker.verdict, worker.ready = verdict, False
+        if worker.child.returncode is None:
+            os.kill(worker.child.pid, signal.SIGKILL)
+
+    def _replace(self, worker: _Worker) -> None:
+        while worker.pipe.socket.fileno() >= 0 and (messages := self._receive(worker)):
+            self._hear(worker, messages)
+        self._hang_up(worker)
+        self._workers.remove(worker)
+        code = worker.child.returncode
+        how = worker.verdict or (
+            f"exited with status {code}"
+            if code >= 0
+            else f"died of signal {-code} ({signal.strsignal(-code)})"
+        )
+        if not worker.booted:
+            self._failed_boots += 1
+            if code >= 0 or self._failed_boots >= _BOOT_TRIES:
+                raise Error(
+                    f"a worker cannot start: it {how}; see its output, and check the installation and the memory limit"
+                )
+        log.warning("worker %d %s, and is replaced", worker.child.pid, how)
+        self.restarts += 1
+        self._adopt(spawn())
+        for position, assignment in reversed(list(enumerate(worker.assigned))):
+            assignment.lost(None if position else Death(how, worker.sample))

@@ -1,0 +1,120 @@
+"""A worker's loop: it learns what is shared, and answers one task at a time."""
+
+import contextlib
+import os
+import pickle
+import time
+import traceback
+from typing import Any
+
+import numpy as np
+
+from h5feed_protocol.columns import Bytes
+from h5feed_protocol.errors import DataError, Error
+from h5feed_protocol.messages import Start
+from h5feed_server import memory
+from h5feed_server.plan.recipe import Recipe
+from h5feed_server.storage.dataset import DatasetReader
+from h5feed_server.storage.files import OpenFiles
+from h5feed_server.storage.library import Library
+from h5feed_server.storage.reader import Handles, Resident
+from h5feed_server.workers import tasks
+from h5feed_server.workers.batches import BatchMaker
+from h5feed_server.workers.pipe import Pipe
+
+
+class Worker:
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._known: dict[int, Any] = {}
+        self._handles = Handles(OpenFiles(), Library(0))
+        self._arena_descriptor = -1
+        self._arena: Bytes = np.empty(0, np.uint8)
+
+    def run(self) -> None:
+        self._pipe.send(tasks.Ready())
+        with contextlib.suppress(EOFError):
+            while True:
+                for message in self._pipe.receive(with_descriptors=True):
+                    if isinstance(message, tasks.Learn):
+                        self._known[message.number] = self._learn(message.share)
+                    elif isinstance(message, tasks.Forget):
+                        self._forget(message.number)
+                    else:
+                        self._pipe.send(self._answer(message))
+
+    def _learn(self, share: tasks.Share) -> Any:
+        if isinstance(share, tasks.RecipeShare):
+            reader = self._known[share.dataset]
+            return BatchMaker(reader, Recipe(reader.planned, share.infos, share.start))
+        descriptor = self._pipe.descriptors.popleft()
+        os.set_inheritable(descriptor, False)
+        if isinstance(share, tasks.ArenaShare):
+            self._arena_descriptor = descriptor
+            self._handles = Handles(self._handles.files, Library(share.chunk_caches))
+            return None
+        mapping = memory.view(descriptor, share.size, isinstance(share, tasks.SlotShare))
+        os.close(descriptor)
+        if isinstance(share, tasks.SlotShare):
+            return mapping
+        buffers = [mapping[start:stop].data for start, stop in share.buffers]
+        return DatasetReader(pickle.loads(share.pickled, buffers=buffers), self._handles)
+
+    def _forget(self, number: int) -> None:
+        if isinstance(self._known.pop(number), DatasetReader):
+            # A deleted file keeps its disk space while it is open. The others are soon opened again.
+            self._handles.files.close()
+            self._handles.library.close()
+
+    def _answer(self, task: tasks.Task) -> tasks.Done:
+        began = time.perf_counter()
+        result, error, reader = None, None, None
+        try:
+            match task:
+                case tasks.Gather():
+                    reader = self._known[task.recipe].reader
+                    result = self._gather(task)
+                case tasks.Fill():
+                    reader = self._known[task.dataset]
+                    self._fill(reader, task)
+                case tasks.Probe():
+                    reader = self._known[task.dataset]
+                    recipe = Recipe(reader.planned, [], Start(reader.planned.plan))
+                    result = BatchMaker(reader, recipe).probe()
+                case tasks.Call():
+                    result = task.function(*task.arguments)
+        except Error as caught:
+            error = caught
+        except Exception:
+            error = DataError(f"a worker failed unexpectedly:\n{traceback.format_exc()}")
+        spent = reader.times.taken() if reader else ()
+        return tasks.Done(result, error, time.perf_counter() - began, *spent)
+
+    def _gather(self, task: tasks.Gather) -> tuple[bytes, int]:
+        maker: BatchMaker = self._known[task.recipe]
+        slot = self._known[task.slot]
+        if task.new_slot:
+            count, parts = task.read.count * task.shares, task.stop - task.start
+            first = task.start * task.shares + task.share * parts
+            memory.back_with_huge_pages(
+                slot, len(slot) * first // count, len(slot) * (first + parts) // count
+            )
+        residents = {}
+        for source, offset in task.tables.items():
+            arena = self._arena_of(task.arena_size)
+            addresses = np.ndarray(
+                len(maker.reader.planned.blocks[source]), np.int64, arena, offset
+            )
+            residents[source] = Resident(arena, addresses, task.absent.get(source))
+        report = (lambda sample: self._pipe.send(tasks.Progress(sample))) if task.suspect else None
+        return maker.make(task, slot, residents, report)
+
+    def _fill(self, reader: DatasetReader, task: tasks.Fill) -> None:
+        arena = self._arena_of(task.arena_size)
+        memory.back_with_huge_pages(arena, *task.untouched)
+        reader.fill(task.source, task.blocks, task.addresses, task.share, task.shares, arena)
+
+    def _arena_of(self, size: int) -> Bytes:
+        if len(self._arena) < size:
+            self._arena = memory.view(self._arena_descriptor, size)
+        return self._arena
