@@ -69,13 +69,13 @@ def test_the_caller_may_reuse_its_buffer(path, options):
 
 
 @pytest.mark.parametrize("count", [1, 255, 256, 257, 258, 700])
-def test_the_file_holds_as_many_samples_as_came_and_no_spare_room(path, count):
+def test_the_file_holds_as_many_samples_as_came_and_little_spare_room(path, count):
     with h5feed.Writer(path) as writer:
         for index in range(count):
             writer.append({"x": np.full(10_000, index)})
     with h5py.File(path) as file:
         assert (file["x"][:] == np.arange(count)[:, None]).all()
-    assert path.stat().st_size < count * 80_000 + 100_000
+    assert path.stat().st_size < count * 80_000 * 1.07 + 20_000
 
 
 def test_text_bytes_and_attributes_are_kept(path):

@@ -7,6 +7,7 @@ array keeps a reference to its caller's memory.
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from typing import Any
 
 import h5py
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed._writer.compression import Gzip
+from h5feed._writer.draft import Draft
 
 Rows = NDArray[Any]
 
@@ -24,6 +26,7 @@ _LARGEST_COMPRESSED = 1 << 31
 _SMALLEST_WRITE = 64 << 10
 _GZIP_TASK = 512 << 10
 _VARIABLE_RUN = 64
+_MOST_CLAIMED = 8 << 20
 # Growing a dataset costs as much as writing a chunk, so it grows by many runs at a time.
 _GROWTH = 256
 
@@ -74,11 +77,14 @@ class Array(ABC):
 
     def _flush(self, rows: Rows) -> None:
         end = self._stored + len(rows)
-        if end > self._extent:
-            self._extent = end + _GROWTH * self._height
-            self._id.set_extent((self._extent, *self.shape))
+        self._grow(end)
         self._store(self._stored, rows)
         self._stored, self._collected = end, 0
+
+    def _grow(self, rows: int) -> None:
+        if rows > self._extent:
+            self._extent = rows + _GROWTH * self._height
+            self._id.set_extent((self._extent, *self.shape))
 
     @abstractmethod
     def _store(self, start: int, rows: Rows) -> None:
@@ -93,14 +99,29 @@ class _Contiguous(Array):
 
 
 class _Chunked(Array):
+    """HDF5 says where the next chunks lie, and each then costs one system call."""
+
+    def __init__(self, dataset: h5py.Dataset, dtype: np.dtype[Any], height: int, draft: Draft):
+        super().__init__(dataset, dtype, height)
+        self._draft = draft
+        self._size = self._run.nbytes
+        self._offsets: deque[int] = deque()
+
     def _store(self, start: int, rows: Rows) -> None:
         height = self._height
-        if len(rows) <= height:
-            chunk = rows if len(rows) == height else self._run
-            self._id.write_direct_chunk((start, *self._origin), chunk)
-        else:
+        if len(rows) > height:
             for first in range(0, len(rows), height):
                 self._store(start + first, rows[first : first + height])
+            return
+        if not self._offsets:
+            # Chunks that are claimed and never used leave a gap, so a short array claims few.
+            count = 1 + min(start // height // 16, _MOST_CLAIMED // self._size)
+            firsts = range(start, start + count * height, height)
+            self._grow(firsts.stop)
+            origins = [(first, *self._origin) for first in firsts]
+            self._offsets.extend(self._draft.claim(self.dataset, origins, self._size))
+        chunk = rows if len(rows) == height else self._run
+        self._draft.write_at(self._offsets.popleft(), chunk, self._size)
 
 
 class _Compressed(Array):
@@ -132,7 +153,7 @@ class _Variable(Array):
 
 
 def create_array(
-    group: h5py.Group,
+    draft: Draft,
     name: str | bytes,
     kind: h5py.h5t.TypeID,
     shape: tuple[int, ...],
@@ -152,7 +173,7 @@ def create_array(
         if length is None or layout:
             layout |= {"chunks": (height, *shape), "maxshape": (length, *shape)}
         extent = (length or 0, *shape)
-        return group.create_dataset(
+        return draft.file.create_dataset(
             name, extent, h5py.Datatype(kind), track_order=track_order, **layout
         )
 
@@ -162,4 +183,6 @@ def create_array(
     if gzip and SMALLEST_COMPRESSED <= width <= _LARGEST_COMPRESSED:
         compressed = dataset(1, shuffle=dtype.itemsize > 1, compression=gzip.level)
         return _Compressed(compressed, dtype, rows_in(_GZIP_TASK), gzip)
-    return (_Chunked if length is None else _Contiguous)(dataset(height), dtype, height)
+    if length is None:
+        return _Chunked(dataset(height), dtype, height, draft)
+    return _Contiguous(dataset(height), dtype, height)

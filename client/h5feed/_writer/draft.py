@@ -6,16 +6,20 @@ what follows, and the draft raises that failure from outside the library.
 """
 
 import contextlib
+import ctypes
 import errno
 import functools
 import os
 import secrets
+import sys
 import warnings
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import h5py
+import numpy as np
 
 from h5feed_protocol.text import quoted
 
@@ -23,6 +27,9 @@ from h5feed_protocol.text import quoted
 _FORMATS = ("v108", "latest")
 # Appending revisits only the edge of a chunk index. Left alone, the cache would keep all of it.
 _METADATA_CACHE = 256 << 10
+# Tells a chunk that only holds a place from the metadata that HDF5 may write beside it.
+_CLAIM = secrets.token_bytes(16)
+_LIBC = ctypes.CDLL(None)
 
 
 class _Disk:
@@ -31,6 +38,7 @@ class _Disk:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.failure: BaseException | None = None
+        self.claimed: list[int] | None = None
         self._position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
@@ -42,13 +50,17 @@ class _Disk:
     def read(self, size: int) -> bytes:
         return os.pread(self.descriptor, size, self._position).ljust(size, b"\0")
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: Any) -> None:
+        if self.claimed is not None and bytes(data[: len(_CLAIM)]) == _CLAIM:
+            self.claimed.append(self._position)
+        else:
+            self.write_at(self._position, data, len(data))
+
+    def write_at(self, offset: int, data: Any, size: int) -> None:
         try:
-            rest = memoryview(data)
-            while rest and self.failure is None:
-                written = os.pwrite(self.descriptor, rest, self._position)
-                self._position += written
-                rest = rest[written:]
+            done = 0 if self.failure else os.pwrite(self.descriptor, data, offset)
+            while done < size and not self.failure:
+                done += os.pwrite(self.descriptor, np.frombuffer(data, "u1")[done:], offset + done)
         except BaseException as failure:  # Ctrl-C too, which most often arrives here.
             self.failure = failure.with_traceback(None)
 
@@ -61,6 +73,13 @@ class _Disk:
 
     def flush(self) -> None:
         """Nothing is buffered."""
+
+
+def _preallocate(descriptor: int, offset: int, size: int) -> None:
+    """A hint, which spares each write the search for free blocks. A write reports any failure."""
+    # Not os.posix_fallocate: where a file system lacks the call, that writes to every block.
+    if sys.platform == "linux" and size > 0:
+        _LIBC.fallocate(descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 def _destroy(file: h5py.File, disk: _Disk, partial: Path, owner: int, lost: Path | None) -> None:
@@ -105,8 +124,8 @@ class Draft:
             _destroy, self.file, self._disk, self._partial, os.getpid()
         )
         self._forgotten = weakref.finalize(self, self._destroy, lost=self.path)
-        self._disk.seek(0)
-        self._disk.write(user_block)
+        self.write_at = self._disk.write_at
+        self.write_at(0, user_block, len(user_block))
         cache = self.file.id.get_mdc_config()
         cache.set_initial_size = True
         cache.min_size = cache.initial_size = cache.max_size = _METADATA_CACHE
@@ -125,6 +144,29 @@ class Draft:
     @property
     def closed(self) -> bool:
         return not self._forgotten.alive
+
+    def claim(
+        self, dataset: h5py.Dataset, origins: Sequence[tuple[int, ...]], size: int
+    ) -> list[int]:
+        """Enter unfiltered chunks in the index, and return their offsets for `write_at`.
+
+        HDF5 does this much faster in one tight loop than between writes, each of which empties the
+        processor's caches.
+        """
+        placeholder = np.empty(size, np.uint8)
+        placeholder[: len(_CLAIM)] = list(_CLAIM)
+        offsets: list[int] = []
+        self._disk.claimed = offsets
+        try:
+            write = dataset.id.write_direct_chunk
+            for origin in origins:
+                write(origin, placeholder)
+        finally:
+            self._disk.claimed = None
+        assert len(offsets) == len(origins)
+        if not self._disk.failure:
+            _preallocate(self._disk.descriptor, offsets[0], offsets[-1] + size - offsets[0])
+        return offsets
 
     def check(self) -> None:
         """Raise whatever made a write fail."""

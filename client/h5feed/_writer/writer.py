@@ -179,7 +179,7 @@ class Writer:
             for name, kind in kinds.items():
                 shape, dtype = batch[name].shape[1:], batch[name].dtype
                 self._fields[name] = create_array(
-                    self._draft.file, name, kind, shape, dtype, length=self._length, gzip=self._gzip
+                    self._draft, name, kind, shape, dtype, length=self._length, gzip=self._gzip
                 )
             for name, array in self._fields.items():
                 array.extend(batch[name])

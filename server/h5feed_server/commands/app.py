@@ -1,0 +1,42 @@
+"""Lists the subcommands, and turns what they raise into a message and an exit status."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from h5feed_protocol.errors import Error
+from h5feed_protocol.text import printable
+from h5feed_server.commands.pack import pack
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (pack,):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"h5feed {version('h5feed')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Shuffled, resumable batches from HDF5 files, for any number of trainers."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="h5feed")
+    except (Error, OSError, MemoryError) as error:
+        lines = (str(error) or "there is not enough memory").split("\n")
+        sys.exit("h5feed: " + "\n".join(map(printable, lines)))
+    except KeyboardInterrupt:
+        sys.exit(130)

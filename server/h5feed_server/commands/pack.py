@@ -1,0 +1,133 @@
+"""`h5feed pack`: its options, its progress bar, and an end by signal that leaves nothing behind."""
+
+import contextlib
+import enum
+import re
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Compression(enum.StrEnum):
+    NONE = "none"
+    GZIP = "gzip"
+
+
+class Color(enum.StrEnum):
+    RGB = "rgb"
+    GRAY = "gray"
+    RGBA = "rgba"
+
+
+def pack(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="An HDF5 file, a .toml config, .npy files, or a folder of images or .npy files.",
+        ),
+    ],
+    output: Annotated[Path, typer.Argument(metavar="OUT.h5", help="The file to write.")],
+    compression: Annotated[
+        Compression,
+        typer.Option(case_sensitive=False, help="gzip compresses each sample by itself."),
+    ] = Compression.NONE,
+    level: Annotated[
+        int | None, typer.Option(min=1, max=9, help="1 is the fastest.", show_default="4")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace OUT.h5 if it exists.")] = False,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="The most memory for decoded chunks.",
+            show_default="half of the host's",
+        ),
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of a config's datasets.")
+    ] = None,
+    resize: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="Scale images to cover 256, or 240x320 (height by width), and keep the middle.",
+        ),
+    ] = None,
+    color: Annotated[
+        Color, typer.Option(case_sensitive=False, help="The channels that every image gets.")
+    ] = Color.RGB,
+    skip_unreadable: Annotated[
+        bool, typer.Option("--skip-unreadable", help="Leave out a folder's damaged files.")
+    ] = False,
+) -> None:
+    """Write HDF5 that is fast to shuffle."""
+    from h5feed_server.config.load import server_settings
+    from h5feed_server.pack import job
+    from h5feed_server.pack.images import Decoder
+    from h5feed_server.pack.target import Target
+
+    if level is not None and compression is Compression.NONE:
+        raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
+    decoder = Decoder(None if resize is None else _image_size(resize), color.value)
+    # By default these signals end a process on the spot, and the unfinished file would stay.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+    with _progress() as progress:
+        target = Target(
+            output.expanduser(),
+            compression="gzip" if compression is Compression.GZIP else None,
+            level=level,
+            force=force,
+            memory=server_settings({"memory": memory}).memory,
+            progress=progress,
+        )
+        lines = job.run(
+            [source.expanduser() for source in sources],
+            target,
+            dataset=dataset,
+            decoder=decoder,
+            skip_unreadable=skip_unreadable,
+        )
+    print(*lines, sep="\n")
+
+
+def _image_size(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*([1-9][0-9]{0,3})\s*(?:[xX\u00d7,]\s*([1-9][0-9]{0,3})\s*)?", text)
+    if not found:
+        raise typer.BadParameter("write 256, or 240x320 for height by width", param_hint="--resize")
+    return int(found[1]), int(found[2] or found[1])
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[int, int], object]]:
+    """A bar on a terminal. A log gets a line for each tenth, once the job has proved slow."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task, logged = bar.add_task("", total=None), 0
+
+        def update(done: int, total: int) -> None:
+            nonlocal logged
+            bar.update(task, completed=done, total=total)
+            tenths = 10 * done // max(total, 1)
+            if bar.disable and tenths > logged and (bar.tasks[0].elapsed or 0) > 5:
+                logged = tenths
+                print(f"{10 * tenths}% packed", file=sys.stderr, flush=True)
+
+        yield update

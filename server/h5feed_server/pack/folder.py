@@ -1,0 +1,151 @@
+"""A folder as the source: each image or .npy file is a sample, labelled by its first subfolder.
+
+The order and the labels follow from the names alone, so every host packs a folder alike.
+"""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from h5feed._writer.arrays import Rows
+from h5feed_protocol.errors import ConfigError, DataError
+from h5feed_protocol.text import listing, printable, quoted
+from h5feed_server.catalog.names import encode, natural
+from h5feed_server.config.host import usable_cores
+from h5feed_server.pack import images
+from h5feed_server.pack.npy_files import is_npy, map_npy
+from h5feed_server.pack.report import Report, counted
+from h5feed_server.pack.target import Target
+
+_NO_LABEL = -1
+
+
+@dataclass
+class _Listing:
+    """Paths from the folder, as text: there may be millions."""
+
+    images: list[str] = field(default_factory=list)
+    arrays: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+
+    def add(self, folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> None:
+        real = os.path.realpath(folder)
+        if real in above:  # A link leads back up.
+            return
+        with os.scandir(folder) as scan:
+            entries = sorted(((entry.name, entry.is_dir()) for entry in scan), key=_by_name)
+        for name, is_folder in entries:
+            path = prefix + name
+            # Hidden files include the "._photo.jpg" that macOS leaves beside each photo.
+            if name.startswith(".") or name == "__MACOSX":
+                self.others.append(path)
+            elif is_folder:
+                self.add(os.path.join(folder, name), f"{path}/", (*above, real))
+            elif os.path.splitext(name)[1].lower() in images.SUFFIXES:
+                self.images.append(path)
+            else:
+                (self.arrays if is_npy(name) else self.others).append(path)
+
+
+def _by_name(entry: tuple[str, bool]) -> tuple[object, str]:
+    return natural(entry[0]), entry[0]
+
+
+def pack_folder(
+    folder: Path, target: Target, decoder: images.Decoder, skip_unreadable: bool
+) -> Report:
+    found = _Listing()
+    found.add(str(folder))
+    read: Callable[[Path], Rows]
+    if found.images:
+        name, paths, strays, read = "image", found.images, found.arrays + found.others, decoder
+        remedy = "give all one size with --resize, as in --resize 256"
+    elif found.arrays:
+        if decoder != images.Decoder():
+            raise ConfigError(f"--resize and --color are for images; {printable(folder)} has none")
+        name, paths, strays, read = "data", found.arrays, found.others, map_npy
+        remedy = "if each file is a whole array and not a sample, name the files themselves"
+    else:
+        raise ConfigError(
+            f"{printable(folder)} holds no images and no .npy files; check the path, or describe "
+            "a folder of HDF5 files in a config"
+        )
+    target.protect(folder / path for path in paths)
+    # Plain sorting, which gives the numbers that torchvision and Keras give the same folder.
+    classes = sorted({path.partition("/")[0] for path in paths if "/" in path})
+    labels = {f"{one}/": label for label, one in enumerate(classes)}
+    unreadable: list[str] = []
+    first: Rows | None = None
+    with (
+        target.writer(None if skip_unreadable else len(paths)) as writer,
+        contextlib.closing(_ahead(read, folder, paths)) as results,
+    ):
+        if classes:
+            writer.attrs["classes"] = np.array(list(map(encode, classes)), h5py.string_dtype())
+        for done, (path, result) in enumerate(zip(paths, results, strict=True), 1):
+            try:
+                values = result.result()
+            except DataError as error:
+                if not skip_unreadable:
+                    raise DataError(f"{error}; replace it, or pass --skip-unreadable") from None
+                unreadable.append(path)
+                continue
+            first = values if first is None else first
+            if values.shape != first.shape:
+                raise DataError(
+                    f"{quoted(path)} has the shape {values.shape} but the files before it have "
+                    f"{first.shape}; {remedy}"
+                )
+            sample: dict[str, object] = {name: values, "file": path}
+            if classes:
+                sample["label"] = labels.get(path[: path.find("/") + 1], _NO_LABEL)
+            try:
+                writer.append(sample)
+            except ValueError as error:
+                raise DataError(f"cannot pack {quoted(path)}: {error}") from None
+            target.progress(done * values.nbytes, len(paths) * values.nbytes)
+        if first is None:
+            raise DataError(
+                f"no file in {printable(folder)} can be read; see why without --skip-unreadable"
+            )
+    loose = [path for path in paths if "/" not in path] if classes else []
+    verb = "opens and decodes" if found.images else "opens"
+    notes = list(_notes(classes, loose, strays, unreadable))
+    return Report(f"{verb} {counted(len(paths), 'file')}", notes)
+
+
+def _ahead(
+    read: Callable[[Path], Rows], folder: Path, paths: Sequence[str]
+) -> Generator[Future[Rows]]:
+    """The files in order, with the next few being read meanwhile. Pillow releases the GIL."""
+    cores = usable_cores()
+    pool = ThreadPoolExecutor(cores, "h5feed-decode")
+    started: deque[Future[Rows]] = deque()
+    try:
+        for path in paths:
+            started.append(pool.submit(read, folder / path))
+            if len(started) > 4 * cores:
+                yield started.popleft()
+        yield from started
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _notes(
+    classes: list[str], loose: list[str], strays: list[str], unreadable: list[str]
+) -> Iterator[str]:
+    if classes:
+        yield f"{counted(len(classes), 'label')}, from 0: {listing(classes, 5)}"
+    if loose:
+        yield f"Label -1 for {counted(len(loose), 'file')} in no subfolder: {listing(loose, 3)}"
+    if strays:
+        yield f"Skipped {counted(len(strays), 'hidden or other file')}: {listing(strays, 3)}"
+    if unreadable:
+        yield f"Skipped {counted(len(unreadable), 'unreadable file')}: {listing(unreadable, 3)}"

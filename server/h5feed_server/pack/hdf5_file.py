@@ -1,0 +1,152 @@
+"""An HDF5 file as the source. Only the layout of its arrays changes: paths, types and values stay.
+
+Virtual arrays and external storage become ordinary arrays. Links stay links.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+
+from h5feed._writer.arrays import create_array
+from h5feed._writer.compression import Gzip
+from h5feed._writer.draft import Draft
+from h5feed_protocol.errors import DataError
+from h5feed_protocol.text import listing, printable
+from h5feed_server.catalog import hdf5
+from h5feed_server.catalog.externals import externals_of
+from h5feed_server.catalog.model import place
+from h5feed_server.catalog.names import encode
+from h5feed_server.pack import attributes
+from h5feed_server.pack.objects import Kind, Layout, Tree, keeps_order
+from h5feed_server.pack.report import Report, row_cost
+from h5feed_server.pack.rows import RowReader, opaque
+from h5feed_server.pack.target import Target
+
+
+def pack_hdf5(source: Path, target: Target) -> Report:
+    target.protect([source])
+    with hdf5.open_file(str(source), many_objects=True) as file:
+        with _reading(source, "/"):
+            tree = Tree(file)
+        job = _Job(source, tree, target)
+        with source.open("rb") as raw:
+            user_block = raw.read(file.userblock_size)
+        with (
+            target.draft(user_block, keeps_order(tree.root)) as (draft, gzip),
+            RowReader(str(source), target.memory) as reader,
+        ):
+            job.copy(draft, gzip, reader)
+    foreign = [path for path, kind in tree.links if kind is Kind.FOREIGN]
+    notes = [f"Left out user-defined links: {listing(foreign, 3)}"] if foreign else []
+    return Report(row_cost(job.layouts.values()), notes)
+
+
+@contextlib.contextmanager
+def _reading(source: Path, path: str) -> Iterator[None]:
+    try:
+        yield
+    except hdf5.FAULTS as error:
+        raise DataError(
+            f"cannot copy {place(str(source), path)}: {printable(error)}; if the file is not "
+            "damaged, pack the arrays that you need through a config"
+        ) from None
+
+
+class _Job:
+    """Surveys the whole source first, so that what cannot work fails before anything is written."""
+
+    def __init__(self, source: Path, tree: Tree, target: Target) -> None:
+        self._source, self._tree, self._target = source, tree, target
+        self.layouts: dict[str, Layout] = {}
+        """The arrays that are rewritten. HDF5 copies the others as they are."""
+        for path, kind in tree.links:
+            with _reading(source, path):
+                if kind is Kind.ARRAY:
+                    self._survey(path)
+                elif kind is Kind.EXTERNAL:
+                    name, _ = tree.root.links.get_val(encode(path))
+                    target.protect([source.parent / os.fsdecode(name)])
+        self._total = sum(layout.nbytes for layout in self.layouts.values())
+        self._done = 0
+
+    def copy(self, draft: Draft, gzip: Gzip | None, reader: RowReader) -> None:
+        tree, output = self._tree, draft.file
+        for path, kind in tree.links:
+            with _reading(self._source, path):
+                if path in self.layouts:
+                    self._rewrite(path, draft, gzip, reader)
+                else:
+                    self._copy(path, kind, output)
+            draft.check()
+        for path, kind in [("/", Kind.GROUP), *tree.links]:
+            with _reading(self._source, path):
+                if kind in (Kind.GROUP, Kind.ARRAY, Kind.TYPE):
+                    attributes.copy_attributes(tree, path, output)
+                copied = kind is Kind.ARRAY and path not in self.layouts
+                if copied and attributes.has_references(tree.open(path).get_type()):
+                    attributes.copy_references(tree, path, output)
+            draft.check()
+
+    def _survey(self, path: str) -> None:
+        array, where = self._tree.array(path), place(str(self._source), path)
+        externals = externals_of(array.id, str(self._source), where)
+        self._target.protect(externals.files)
+        filters = hdf5.filters_of(array.id.get_create_plist()) + externals.filters
+        missing = [number for number in filters if not hdf5.has_filter(number)]
+        if not (array.shape and array.size and attributes.is_self_contained(array.id.get_type())):
+            return
+        if missing:
+            raise DataError(
+                f"{where} needs the HDF5 filter {missing[0]}, which is not installed; put its "
+                "plugin on HDF5_PLUGIN_PATH, or pack the other arrays through a config"
+            )
+        self.layouts[path] = Layout.of(array, externals.chunk)
+
+    def _rewrite(self, path: str, draft: Draft, gzip: Gzip | None, reader: RowReader) -> None:
+        source = self._tree.array(path)
+        array = create_array(
+            draft,
+            encode(path),
+            source.id.get_type().copy(),
+            source.shape[1:],
+            opaque(source),
+            length=len(source),
+            gzip=gzip,
+            track_order=bool(source.id.get_create_plist().get_attr_creation_order()),
+        )
+        with contextlib.closing(reader.batches(path, source, self.layouts[path])) as batches:
+            for rows in batches:
+                array.extend(rows)
+                draft.check()
+                self._done += rows.nbytes
+                self._target.progress(self._done, self._total)
+        array.finish()
+
+    def _copy(self, path: str, kind: Kind, output: h5py.File) -> None:
+        tree, name = self._tree, encode(path)
+        match kind:
+            case Kind.GROUP:
+                output.create_group(name, track_order=keeps_order(tree.open(path)))
+            case Kind.ARRAY | Kind.TYPE:
+                bare = h5py.h5p.create(h5py.h5p.OBJECT_COPY)
+                bare.set_copy_object(h5py.h5o.COPY_WITHOUT_ATTR_FLAG)
+                h5py.h5o.copy(tree.root, name, output.id, name, bare)
+            case Kind.ALIAS:
+                first = tree.path_of(tree.open(path))
+                assert first is not None
+                output.id.links.create_hard(name, output.id, encode(first))
+            case Kind.SOFT:
+                output.id.links.create_soft(name, tree.root.links.get_val(name))
+            case Kind.EXTERNAL:
+                file, inside = tree.root.links.get_val(name)
+                output.id.links.create_external(name, self._from_output(file), inside)
+
+    def _from_output(self, file: bytes) -> bytes:
+        """A linked file's name, which HDF5 looks for beside the file that holds the link."""
+        linked = self._source.parent / os.fsdecode(file)
+        if os.path.isabs(file) or not linked.exists():
+            return file
+        return os.fsencode(os.path.relpath(linked.resolve(), self._target.path.resolve().parent))

@@ -1,0 +1,52 @@
+"""An image file as an array of height, width and channels, upright as a viewer would show it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from h5feed._writer.arrays import Rows
+from h5feed_protocol.errors import ConfigError, DataError
+from h5feed_protocol.text import printable
+
+SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff"}
+SUFFIXES |= {".pbm", ".pgm", ".pnm", ".ppm", ".webp"}
+Color = Literal["rgb", "gray", "rgba"]
+_MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
+
+
+@dataclass(frozen=True)
+class Decoder:
+    size: tuple[int, int] | None = None
+    """Height and width. An image is scaled to cover them, and its middle is kept."""
+    color: Color = "rgb"
+
+    def __call__(self, path: Path) -> Rows:
+        try:
+            from PIL import Image, ImageOps
+        except ImportError:
+            raise ConfigError('images need Pillow; run: pip install "h5feed[images]"') from None
+        try:
+            with Image.open(path) as opened:
+                if self.size:
+                    # JPEG decodes several times faster at a reduced scale. Twice the size is left,
+                    # whichever way the image is turned, for the better filter to work on.
+                    opened.draft(None, (2 * max(self.size),) * 2)
+                ImageOps.exif_transpose(opened, in_place=True)
+                image: Image.Image = opened
+                if image.mode == "F":
+                    raise ValueError("its pixels are floats, which have no 8-bit scale")
+                if image.mode.startswith("I"):
+                    # Pillow would clip 16-bit grey at 255, and make nearly all of it white.
+                    image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype("u1"))
+                if "transparency" in image.info:
+                    image = image.convert("RGBA")
+                image = image.convert(_MODES[self.color])
+            if self.size:
+                image = ImageOps.fit(image, self.size[::-1], Image.Resampling.BICUBIC)
+        except Exception as error:  # Pillow's decoders raise nearly every kind.
+            unknown = isinstance(error, Image.UnidentifiedImageError)
+            reason = "it is damaged or no image" if unknown else printable(error)
+            raise DataError(f"cannot read {printable(path)}: {reason}") from None
+        return np.asarray(image).reshape(image.height, image.width, -1)

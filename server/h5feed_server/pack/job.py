@@ -1,0 +1,65 @@
+"""Picks the kind of source from its paths, and refuses at once what does not go together."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import printable
+from h5feed_server.config.load import is_config
+from h5feed_server.pack.dataset import pack_dataset
+from h5feed_server.pack.folder import pack_folder
+from h5feed_server.pack.hdf5_file import pack_hdf5
+from h5feed_server.pack.images import Decoder
+from h5feed_server.pack.npy_files import is_npy, pack_npy
+from h5feed_server.pack.report import summary
+from h5feed_server.pack.target import Target
+
+
+def run(
+    sources: Sequence[Path],
+    target: Target,
+    *,
+    dataset: str | None,
+    decoder: Decoder,
+    skip_unreadable: bool,
+) -> list[str]:
+    """Pack the sources, and return the lines of the summary."""
+    _check_paths(sources, target)
+    source, began = sources[0], time.perf_counter()
+    if not source.is_dir() and (decoder != Decoder() or skip_unreadable):
+        raise ConfigError("--resize, --color and --skip-unreadable need a folder as the source")
+    if dataset is not None and not is_config(source):
+        raise ConfigError("--dataset needs a .toml config as the source")
+    if all(is_npy(path) and not path.is_dir() for path in sources):
+        report = pack_npy(sources, target)
+    elif len(sources) > 1:
+        raise ConfigError(
+            "only .npy files can be given several at once; join HDF5 files through a config, and "
+            "give images as their folder"
+        )
+    elif source.is_dir():
+        report = pack_folder(source, target, decoder, skip_unreadable)
+    elif is_config(source):
+        report = pack_dataset(source, dataset, target)
+    else:
+        report = pack_hdf5(source, target)
+    seconds = time.perf_counter() - began
+    return list(summary(report, target.path, seconds, compressed=bool(target.compression)))
+
+
+def _check_paths(sources: Sequence[Path], target: Target) -> None:
+    output = printable(target.path)
+    for source in sources:
+        if not (source.is_file() or source.is_dir()):
+            raise ConfigError(f"there is no file or folder {printable(source)}; check the path")
+    target.protect(sources)
+    # The output was forgotten, most likely, and the last source is about to be taken for it.
+    if is_npy(target.path) or is_config(target.path):
+        raise ConfigError(f"{output} is no name for HDF5; put the output last, as in OUT.h5")
+    if not target.path.parent.is_dir():
+        raise ConfigError(f"there is no folder {printable(target.path.parent)}; make it first")
+    if target.path.exists() and not target.path.is_file():
+        raise ConfigError(f"{output} is not a file; name the output itself, as in OUT.h5")
+    if target.path.exists() and not target.force:
+        raise ConfigError(f"{output} exists; pass --force to replace it")

@@ -1,0 +1,65 @@
+"""What a finished job tells its user. The figures for the output are read back from the file."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+
+from h5feed._writer.arrays import SMALLEST_COMPRESSED
+from h5feed_protocol.text import printable, size
+from h5feed_server.pack.objects import Layout, Tree
+
+IN_PLACE = "reads each sample in place, with nothing to decode"
+_MOST_ARRAYS = 12
+
+
+@dataclass(frozen=True)
+class Report:
+    """A source's own part of the summary."""
+
+    before: str
+    """What a shuffled read of the source costs."""
+    notes: Sequence[str] = ()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def decoding(wanted: float, decoded: float) -> str:
+    """The cost of an epoch that decodes so many bytes to give the wanted ones."""
+    return f"decodes {size(decoded)} for {size(wanted)} of samples ({decoded / wanted:,.1f}x)"
+
+
+def row_cost(layouts: Collection[Layout]) -> str:
+    """The cost of reading every row of these arrays by itself."""
+    if not any(layout.filtered and layout.nbytes for layout in layouts):
+        return IN_PLACE
+    decoded = sum(one.nbytes * (one.block_rows if one.filtered else 1) for one in layouts)
+    return decoding(sum(layout.nbytes for layout in layouts), decoded)
+
+
+def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Iterator[str]:
+    yield f"Wrote {printable(path)}: {size(path.stat().st_size)} in {seconds:.1f} s"
+    with h5py.File(path, "r", locking=False) as file:
+        tree = Tree(file)
+        shown = [(name, tree.array(name)) for name in tree.arrays[:_MOST_ARRAYS]]
+        for name, array in shown:
+            yield f"  {printable(name)}  {array.shape}  {_layout(array)}"
+        if more := len(tree.arrays) - len(shown):
+            yield f"  and {more:,} more"
+        if compressed and any(not array.compression for _, array in shown):
+            yield f"Samples under {size(SMALLEST_COMPRESSED)} are left uncompressed."
+        yield from report.notes
+        yield "A shuffled epoch, one sample at a time:"
+        yield f"  before  {report.before}"
+        layouts = [Layout.of(array) for array in map(tree.array, tree.arrays) if array.shape]
+        yield f"  after   {row_cost(layouts)}"
+
+
+def _layout(array: h5py.Dataset) -> str:
+    if not array.chunks:
+        return "contiguous"
+    chunks = "a chunk for each sample" if array.chunks[0] == 1 else f"chunks of {array.chunks}"
+    return f"{chunks}, {array.compression}" if array.compression else chunks

@@ -1,0 +1,78 @@
+"""Reads the arrays of an HDF5 file in order, decoding each chunk once where memory allows."""
+
+import contextlib
+from collections.abc import Generator
+
+import h5py
+import numpy as np
+
+import h5feed
+from h5feed._writer.arrays import Rows
+from h5feed_server.catalog import hdf5
+from h5feed_server.pack.objects import Layout
+from h5feed_server.pack.target import batch_rows
+
+# Smaller arrays are decoded in less time than it takes to start the workers.
+PARALLEL_FROM = 32 << 20
+_SLOTS = 96 << 20
+
+
+def budget(block: int, batch: int, limit: int) -> int:
+    """Room to decode one block while another is written. More would only keep what is done with."""
+    return min(int(2.5 * block) + max(_SLOTS, 4 * batch), max(limit, _SLOTS, 4 * batch))
+
+
+def opaque(array: h5py.Dataset) -> np.dtype[np.void]:
+    """An element as bytes, which HDF5 hands over unconverted whatever their type."""
+    return np.dtype(f"V{array.id.get_type().get_size()}")
+
+
+class RowReader(contextlib.ExitStack):
+    """Large compressed arrays go through h5feed's workers, which stay until this is closed."""
+
+    def __init__(self, file: str, memory: int) -> None:
+        super().__init__()
+        self._file = file
+        self._limit = memory
+        self._memory = 0
+
+    def batches(self, path: str, array: h5py.Dataset, layout: Layout) -> Generator[Rows]:
+        """Opaque elements, which are valid until the next batch is asked for."""
+        if layout.filtered and layout.nbytes >= PARALLEL_FROM and _is_native_to_numpy(array):
+            return self._from_workers(path, array, layout)
+        aligned = layout.block_rows * max(1, batch_rows(layout.row_bytes) // layout.block_rows)
+        return _from_library(array, min(aligned, max(1, self._limit // layout.row_bytes)))
+
+    def _from_workers(self, path: str, array: h5py.Dataset, layout: Layout) -> Generator[Rows]:
+        width, size = layout.row_bytes, batch_rows(layout.row_bytes)
+        needed = budget(layout.block_rows * width, size * width, self._limit)
+        if needed > self._memory:
+            self.close()
+        with contextlib.ExitStack() as own:
+            # Calls with one budget share a server, so the first stays open for those that follow.
+            holder = self if needed > self._memory else own
+            self._memory = max(needed, self._memory)
+            dataset = h5feed.open(self._file, fields={"rows": path}, memory=self._memory)
+            holder.enter_context(dataset)
+            for batch in h5feed.Loader(dataset, size, rank=0, world_size=1):
+                yield batch["rows"].astype(array.dtype, copy=False).view(opaque(array))
+
+
+def _is_native_to_numpy(array: h5py.Dataset) -> bool:
+    try:
+        dtype = array.dtype
+    except hdf5.FAULTS:
+        return False
+    exact = array.id.get_type().equal(h5py.h5t.py_create(dtype, logical=True))
+    return bool(exact and not dtype.shape)
+
+
+def _from_library(array: h5py.Dataset, height: int) -> Generator[Rows]:
+    buffer = np.empty((min(height, len(array)), *array.shape[1:]), opaque(array))
+    place = array.id.get_space()
+    for start in range(0, len(array), height):
+        rows = buffer[: len(array) - start]
+        rows.view(np.uint8).fill(0)  # HDF5 may leave the place of an unwritten chunk untouched.
+        place.select_hyperslab((start, *(0 for _ in array.shape[1:])), rows.shape)
+        array.id.read(h5py.h5s.create_simple(rows.shape), place, rows, array.id.get_type())
+        yield rows

@@ -1,0 +1,51 @@
+import contextlib
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from tests.daemons import Daemon
+
+
+@pytest.fixture(scope="session", autouse=True)
+def runtime_folder():
+    """Keeps the tests away from the user's own daemon. Socket paths must be short."""
+    folder = tempfile.mkdtemp(prefix="h5t-", dir="/tmp")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("H5FEED_") or name in ("RANK", "WORLD_SIZE"):
+                patch.delenv(name)
+        patch.setenv("H5FEED_RUNTIME_DIR", folder)
+        yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _daemons(folder):
+    daemons = []
+
+    def serve(datasets, *, start=True, **server):
+        daemons.append(Daemon(tempfile.mkdtemp(dir=folder), datasets, **server))
+        return daemons[-1].start() if start else daemons[-1]
+
+    try:
+        yield serve
+    finally:
+        for daemon in daemons:
+            if daemon.process:
+                daemon.kill()
+
+
+@pytest.fixture
+def serve(runtime_folder):
+    """`serve({"name": {…dataset keys}}, …server keys)` gives a running `Daemon`."""
+    with _daemons(runtime_folder) as serve:
+        yield serve
+
+
+@pytest.fixture(scope="module")
+def serve_module(runtime_folder):
+    """The same, for a daemon that a module's tests share."""
+    with _daemons(runtime_folder) as serve:
+        yield serve
