@@ -61,6 +61,11 @@ def plain(dtype: DType) -> DType:
         return np.dtype((base.base, dtype.shape + base.shape))
     if dtype.names is None or dtype.fields is None:
         return np.dtype(dtype.str)
-    formats, offsets = ([dtype.fields[name][part] for name in dtype.names] for part in (0, 1))
-    members = {"names": dtype.names, "formats": list(map(plain, formats)), "offsets": offsets}
-    return np.dtype({**members, "itemsize": dtype.itemsize})  # type: ignore[call-overload,no-any-return]
+    return np.dtype(
+        {
+            "names": dtype.names,
+            "formats": [plain(dtype.fields[name][0]) for name in dtype.names],
+            "offsets": [dtype.fields[name][1] for name in dtype.names],
+            "itemsize": dtype.itemsize,
+        }
+    )

@@ -109,7 +109,7 @@ class FieldResolver:
         return self._config.axis % rank
 
     def _one_term_an_axis(self, terms: Sequence[Term], rank: int) -> list[Term]:
-        named = [term for term in terms if term is not ...]
+        named: list[Term] = [term for term in terms if term is not ...]
         if len(named) > rank:
             raise ConfigError(
                 f"select {quoted(self._config.select)} indexes {len(named)} axes, but a sample "

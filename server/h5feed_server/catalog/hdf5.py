@@ -59,9 +59,8 @@ def open_array(file: h5py.File, path: str, chunk_cache: int, slots: int = 521) -
 
 def has_filter(number: int) -> bool:
     if not h5py.h5z.filter_avail(number):
-        importlib.import_module(
-            "hdf5plugin"
-        )  # It takes a tenth of a second, and few files need it.
+        # It takes a tenth of a second, and few files need it.
+        importlib.import_module("hdf5plugin")
     return bool(h5py.h5z.filter_avail(number))
 
 

@@ -38,7 +38,7 @@ def plan_shuffle(
         return Plan.of_groups(np.array([catalog.samples]), 1), ""
     leader = max(deciding, key=lambda number: deciding[number].cost.alone)
     sizes = group_sizes(catalog, leader, deciding[leader])
-    group = int(sum(group_bytes(catalog, *source, sizes) for source in deciding.items()).max())  # type: ignore[union-attr]
+    group = int(np.max(sum(group_bytes(catalog, *source, sizes) for source in deciding.items())))
     if group > buffer and catalog.config.crop:
         # A crop's cost is bounded by its own size, so a huge volume can still be read.
         waste = sum(cost.alone for cost in costs) / sum(cost.wanted for cost in costs)

@@ -1,1 +1,1 @@
-"""From boxes to values: files, decoders and the shared cache. h5py is the oracle for every route."""
+"""From boxes to values: files, decoders and the shared cache. h5py is every route's oracle."""

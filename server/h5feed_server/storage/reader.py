@@ -173,6 +173,7 @@ class SourceReader:
         sizes = spread(
             columns.product(picks(source.chunk, arrays)) * encoding.dtype.itemsize, count
         )
+        chunk: Buffer
         table = np.stack([arrays, cells, holders, offsets, stored, sizes], axis=1)
         for array, cell, holder, offset, length, size in table.tolist():
             if offset != IRREGULAR:

@@ -90,7 +90,7 @@ class Packer:
         shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), -1)
         padded = np.full((len(arrays), *shapes.max(axis=0)), value, arrays[0].dtype)
         for sample, array in enumerate(arrays):
-            padded[(sample, *map(slice, array.shape))] = array
+            padded[sample, ...][tuple(map(slice, array.shape))] = array
         self.dense(name, padded)
         self.dense(f"{name}_shape", shapes)
 
