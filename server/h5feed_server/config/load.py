@@ -3,6 +3,7 @@
 Shorthands are spelled out first, so that one schema checks them all.
 """
 
+import os
 import posixpath
 import re
 import tomllib
@@ -17,6 +18,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
 from h5feed_protocol.text import printable, quoted, suggestion
 from h5feed_server.config import host
+from h5feed_server.config.lines import line_of
 from h5feed_server.config.model import (
     MAX_WORKERS,
     Config,
@@ -33,11 +35,17 @@ T = TypeVar("T")
 Keys = tuple[str, ...]
 
 MAX_CONFIG = 16 << 20
+MAX_NAME = 1024
 
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
 _LISTS = ("listen", "files", "items", "crop", "crop_stride", "crop_axes")
 _SIZES = ("memory", "shuffle_buffer")
 _NUMBERS_AS_TEXT = ("socket_mode", "select")
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "[server]": ServerConfig,
+    "a [datasets.NAME] table": DatasetConfig,
+    'a field\'s table, as in fields.x = { path = "images", dtype = "float32" }': FieldConfig,
+}
 
 
 class _Invalid(Exception):
@@ -52,7 +60,7 @@ def is_config(path: Path) -> bool:
 
 def load(paths: Sequence[Path], flags: Mapping[str, Any] | None = None) -> Config:
     """The config in one TOML file, or one that makes a dataset of each HDF5 file."""
-    paths = [path.expanduser().absolute() for path in paths]
+    paths = [Path(os.path.expanduser(path)).absolute() for path in paths]
     if not any(map(is_config, paths)):
         return Config(server_settings(flags or {}), _bare(paths))
     if len(paths) > 1:
@@ -71,7 +79,8 @@ def load(paths: Sequence[Path], flags: Mapping[str, Any] | None = None) -> Confi
             for name, table in named.items()
         }
     except _Invalid as error:
-        raise ConfigError(f"{printable(path)}{_line(text, error.keys)}: {error}") from None
+        line = line_of(text, error.keys)
+        raise ConfigError(f"{printable(path)}{f', line {line}' if line else ''}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(
             f"{printable(path)} is not valid TOML: {printable(error)}; text needs straight "
@@ -115,16 +124,6 @@ def _text(path: Path) -> str:
         ) from None
 
 
-def _line(text: str, keys: Keys) -> str:
-    """Where the keys are written, as far as they can be followed. tomllib keeps no positions."""
-    position = None
-    for key in keys:
-        written = re.compile(rf"(?:^|[\[.{{,])[ \t]*+[\"']?({re.escape(key)})[\"']?\s*[=.\]]", re.M)
-        if found := written.search(text, position or 0):
-            position = found.end(1)
-    return "" if position is None else f", line {len(text[:position].splitlines())}"
-
-
 def _bare(paths: Sequence[Path]) -> dict[str, Dataset]:
     datasets: dict[str, Dataset] = {}
     for path in paths:
@@ -149,11 +148,11 @@ def _server(table: object, folder: Path, flags: Mapping[str, Any]) -> Server:
 
     listen = resolved("listen", lambda base: [addresses.parse(a, base) for a in config.listen])
     token_file = resolved(
-        "token_file", lambda base: base / Path(config.token_file or "").expanduser()
+        "token_file", lambda base: base / os.path.expanduser(config.token_file or "")
     )
     return Server(
         listen=tuple(dict.fromkeys(listen)) or (addresses.default(),),
-        socket_mode=int(config.socket_mode, 8),
+        socket_mode=resolved("socket_mode", lambda _: _mode(config.socket_mode)),
         workers=config.workers or min(host.usable_cores(), MAX_WORKERS),
         memory=config.memory or host.usable_memory() // 2,
         token_file=token_file if config.token_file else None,
@@ -163,6 +162,16 @@ def _server(table: object, folder: Path, flags: Mapping[str, Any]) -> Server:
         max_clients=config.max_clients,
         task_timeout=config.task_timeout,
     )
+
+
+def _mode(text: str) -> int:
+    # The owner's digit also catches TOML's 0o660, which arrives as 432: writable by everyone.
+    if not re.fullmatch(r"0?[67][0-7]{2}", text):
+        raise ValueError(
+            f'{quoted(text)} is not a mode that lets the owner in; write "600", "660" or "666", '
+            "with the quotes"
+        )
+    return int(text, 8)
 
 
 def _host_and_port(text: str | None) -> tuple[str, int] | None:
@@ -175,6 +184,8 @@ def _host_and_port(text: str | None) -> tuple[str, int] | None:
 
 
 def _dataset(name: str, table: object, folder: Path, keys: Keys) -> Dataset:
+    if not 0 < len(name) <= MAX_NAME:
+        raise _Invalid(keys, f"a dataset's name must have 1 to {MAX_NAME} characters")
     config = _dataset_config(table, keys)
     if not config.transform:
         return Dataset(name, folder, config)
@@ -204,6 +215,8 @@ def _fields(fields: object, keys: Keys) -> dict[str, FieldConfig]:
         fields = named
     tables = {}
     for name, field in _table(fields, keys).items():
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME):
+            raise _Invalid(keys, f"a field's name must be text of 1 to {MAX_NAME} characters")
         table = {"path": field} if isinstance(field, str) else _table(field, (*keys, name))
         if isinstance(table.get("static"), str) and "path" not in table:
             table = {**table, "path": table["static"], "static": True}
@@ -220,7 +233,10 @@ def _table(value: object, keys: Keys) -> dict[str, Any]:
 def _refuse_unknown(table: Mapping[str, Any], known: Sequence[str], keys: Keys) -> None:
     for key in table:
         if key not in known:
-            raise _Invalid((*keys, key), f"unknown key; {suggestion(key, known)}")
+            homes = (home for home, kind in _TABLES.items() if key in kind.__struct_fields__)
+            home = next(homes, None)
+            advice = f"it belongs in {home}" if home else suggestion(str(key).lower(), known)
+            raise _Invalid((*keys, str(key)), f"unknown key; {advice}")
 
 
 def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
@@ -247,4 +263,6 @@ def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
                 keys, reason.replace("Object missing required field", "add the key")
             ) from None
         reason = reason.replace(" | null", "").replace("Expected", "expected")
+        reason = re.sub(r"Invalid enum value.*", 'expected "row" or "item"', reason)
+        reason = re.sub(r"matching regex.*", "without a NUL character", reason)
         raise _Invalid((*keys, key), f"{quoted(table[key])[:80]} is not valid: {reason}") from None

@@ -127,7 +127,7 @@ class Dataset(msgspec.Struct, frozen=True):
 
 class ServerConfig(msgspec.Struct, frozen=True):
     listen: tuple[str, ...] = ()
-    socket_mode: Annotated[str, msgspec.Meta(pattern=r"^0?[0-7]{3}$")] = "600"
+    socket_mode: str = "600"
     workers: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORKERS)] | None = None
     memory: int | None = None
     token_file: _Text | None = None
@@ -135,7 +135,7 @@ class ServerConfig(msgspec.Struct, frozen=True):
     insecure: bool = False
     metrics: _Text | None = None
     max_clients: Annotated[int, msgspec.Meta(ge=1, le=65536)] = 1024
-    task_timeout: Annotated[float, msgspec.Meta(ge=1)] = 600
+    task_timeout: Annotated[float, msgspec.Meta(ge=1, le=10**6)] = 600
 
 
 class Server(msgspec.Struct, frozen=True):

@@ -1,0 +1,40 @@
+"""Finds the line on which a key is written.
+
+tomllib keeps no positions, and searching the text would be misled by comments and by equal keys in
+other tables. So the parser itself is asked how much of the text it needs to see the key.
+"""
+
+import bisect
+import contextlib
+import re
+import tomllib
+from collections.abc import Sequence
+from typing import Any
+
+_STATEMENT = re.compile(r"^[ \t]*+(?:\[|[^#\n=]++=)", re.MULTILINE)
+_ATTEMPTS = 64
+"""Lines inside a multi-line value can look like statements. So many in a row are passed over."""
+
+
+def line_of(text: str, keys: Sequence[str]) -> int | None:
+    """In valid TOML, the line of the nested key, or else of the nearest table around it."""
+    depth = _depth(tomllib.loads(text), keys)
+    if not depth:
+        return None
+    starts = [found.start() for found in _STATEMENT.finditer(text)] + [len(text)]
+
+    def is_written(statement: int) -> bool:
+        for stop in starts[statement + 1 : statement + 1 + _ATTEMPTS]:
+            with contextlib.suppress(tomllib.TOMLDecodeError):
+                return _depth(tomllib.loads(text[:stop]), keys) == depth
+        return True
+
+    first = bisect.bisect_left(range(len(starts) - 1), True, key=is_written)
+    return text.count("\n", 0, starts[first]) + 1
+
+
+def _depth(value: Any, keys: Sequence[str]) -> int:
+    """How many of the keys can be followed."""
+    if keys and isinstance(value, dict) and keys[0] in value:
+        return 1 + _depth(value[keys[0]], keys[1:])
+    return 0
