@@ -1,0 +1,109 @@
+"""Cuts samples from one h5py array, each with a single read.
+
+h5py gets the part of a selection that it accepts, and NumPy does the rest. Whatever does not
+depend on the sample is worked out once, so that h5py is not charged for this generality.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5feed_protocol.permutation import Indices
+from h5feed_server.catalog.model import Cut, Field
+from h5feed_server.catalog.names import decode
+from h5feed_server.columns import pick
+from h5feed_server.config.model import DatasetConfig
+
+Positions = range | list[int]
+
+
+class Cutter:
+    def __init__(self, config: DatasetConfig, field: Field, array: int, stored: Any) -> None:
+        self._field, self._stored = field, stored
+        self._crop = list(zip(field.crop_axes, config.crop or (), strict=False))
+        self._extents = extents = [pick(extent, array) for extent in field.extents]
+        lengths = [
+            (config.window or 1) if at == field.row_axis else n for at, n in enumerate(extents)
+        ]
+        self._positions = [
+            _positions(cut, array, length) for cut, length in zip(field.cuts, lengths, strict=True)
+        ]
+        self._rank = stored.ndim
+        self._reads = [self._split(axis, one) for axis, one in enumerate(self._positions)]
+        dropped = [axis for axis in range(len(extents)) if axis not in field.axes]
+        self._order, self._dropped = (*dropped, *field.axes), (*(0 for _ in dropped), ...)
+        uncut = not (config.crop or field.column or field.variable) and all(
+            positions == range(length)
+            for positions, length in zip(self._positions, lengths, strict=True)
+        )
+        uncut = uncut and list(field.axes) == sorted(field.axes)
+        self._whole = uncut and field.row_axis is None and not dropped
+        self._plain_rows = uncut and field.row_axis == 0 and dropped == [0]
+        self.takes_lists = self._plain_rows and not stored.chunks
+        """Whether `rows` beats a loop over `sample`. Over chunks h5py is very slow with lists."""
+
+    def rows(self, rows: Indices) -> Any:
+        return self._stored[rows].astype(self._field.dtype, copy=False)
+
+    def sample(self, row: int, origin: Sequence[int]) -> Any:
+        field = self._field
+        if self._plain_rows or self._whole:
+            return np.asarray(self._stored[row if self._plain_rows else ()], field.dtype)
+        moved = {
+            axis: self._positions[axis][start : start + size]
+            for (axis, size), start in zip(self._crop, origin, strict=False)
+        }
+        if (axis := field.row_axis) is not None:
+            moved[axis] = _shifted(moved.get(axis, self._positions[axis]), row, self._extents[axis])
+        reads = self._reads.copy()
+        for axis, positions in moved.items():
+            reads[axis] = self._split(axis, positions)
+        values = self._stored[tuple([read for read, _ in reads[: self._rank]]) or ...]
+        if field.column:
+            values = values[field.column]
+        for axis, (_, rest) in enumerate(reads):
+            if rest is not None:
+                values = values.take(rest, axis)
+        values = values.transpose(self._order)[self._dropped]
+        return (
+            _variable(values.tolist(), field) if field.variable else np.asarray(values, field.dtype)
+        )
+
+    def _split(self, axis: int, positions: Positions) -> tuple[Any, Any]:
+        """What to read along an axis, and then what to take from that."""
+        if axis >= self._rank:  # It lies inside an element, which is read whole.
+            return None, positions
+        if isinstance(positions, range) and (positions.step > 0 or not positions):
+            return slice(positions.start, positions.stop, positions.step) if positions else slice(
+                0
+            ), None
+        if self._field.cuts[axis].entries and isinstance(self._stored, h5py.Dataset):
+            return np.unique(positions, return_inverse=True)
+        low = min(positions)
+        return slice(low, max(positions) + 1), [position - low for position in positions]
+
+
+def _positions(cut: Cut, array: int, length: int) -> Positions:
+    if cut.entries:
+        return [entry % length for entry in cut.entries]
+    start = pick(cut.start, array)
+    return range(start, start + pick(cut.count, array) * cut.step, cut.step)
+
+
+def _shifted(positions: Positions, row: int, rows: int) -> Positions:
+    """A window's rows, with the first and last standing in for its padding."""
+    if isinstance(positions, range) and positions.step > 0:
+        shifted = range(positions.start + row, positions.stop + row, positions.step)
+        if not shifted or (shifted[0] >= 0 and shifted[-1] < rows):
+            return shifted
+    return [min(max(position + row, 0), rows - 1) for position in positions]
+
+
+def _variable(value: Any, field: Field) -> Any:
+    if isinstance(value, list):
+        return [_variable(entry, field) for entry in value]
+    if field.text:
+        return decode(value) if isinstance(value, bytes) else str(value)
+    return value.astype(field.dtype, copy=False)

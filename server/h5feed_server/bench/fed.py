@@ -1,0 +1,16 @@
+"""h5feed's side of a race: a trainer that does nothing but take shuffled batches."""
+
+from collections.abc import Iterator
+
+import h5feed
+
+
+def batches(dataset: h5feed.Dataset, size: int, seed: int) -> Iterator[int]:
+    loader = h5feed.Loader(dataset, size, shuffle=True, seed=seed, rank=0, world_size=1)
+    return _sizes(loader)
+
+
+def _sizes(loader: h5feed.Loader) -> Iterator[int]:
+    while True:
+        for batch in loader:
+            yield len(next(iter(batch.values())))

@@ -1,0 +1,142 @@
+"""Runs readers in processes of their own, and times their first epoch and the later ones.
+
+Only this side watches the clock, and it ends the processes, so a batch that takes minutes cannot
+make a measurement overrun its limit.
+"""
+
+import contextlib
+import math
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple, Self
+
+from h5feed_protocol.errors import DataError, Error
+from h5feed_protocol.text import printable
+from h5feed_server.workers.process import _ONE_THREAD as ONE_THREAD
+
+Reader = Callable[[], Iterator[int]]
+"""It must pickle. The call prepares, untimed. The iterator gives each batch's size, without end."""
+
+_REPORT_EVERY = 0.05
+_SHORTEST = 1.0
+"""Later epochs are timed for at least so many seconds."""
+
+
+class Lap(NamedTuple):
+    """One process's samples, and the time at which the last of them came."""
+
+    samples: int = 0
+    seconds: float = 0.0
+
+
+class Rate(NamedTuple):
+    """Of all processes together."""
+
+    samples: int
+    per_second: float
+
+    @classmethod
+    def of(cls, laps: Sequence[Lap]) -> Self:
+        rate = sum(lap.samples / lap.seconds for lap in laps if lap.samples)
+        return cls(sum(lap.samples for lap in laps), rate)
+
+
+class Result(NamedTuple):
+    first: Rate
+    later: Rate | None
+    """None where the limit cut the first epoch short."""
+
+
+def race(readers: Sequence[Reader], epoch: int, limit: float) -> Result:
+    """`epoch` is each reader's samples in one. `limit` is the seconds for each of the two rates."""
+    with contextlib.ExitStack() as stack:
+        pipes = [stack.enter_context(_process()) for _ in readers]
+        for pipe, reader in zip(pipes, readers, strict=True):
+            pipe.send((reader, epoch))
+        for pipe in pipes:
+            _receive(pipe)
+        for pipe in pipes:
+            pipe.send("go")
+        laps = {pipe: [Lap(), Lap()] for pipe in pipes}
+
+        def follow(number: int, shortest: float) -> bool:
+            """Whether every reader finishes this lap within the limit."""
+            deadline = time.monotonic() + limit
+            while any(
+                two[number].samples < epoch or two[number].seconds < shortest
+                for two in laps.values()
+            ):
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                ready = wait(pipes, min(left, 60))
+                for pipe in pipes:
+                    if pipe in ready:
+                        laps[pipe] = [Lap(*lap) for lap in _receive(pipe)]
+            return True
+
+        if finished := follow(0, 0):
+            follow(1, _SHORTEST)
+        first, later = map(Rate.of, zip(*laps.values(), strict=True))
+        return Result(first, later if finished else None)
+
+
+@contextlib.contextmanager
+def _process() -> Iterator["Connection[Any, Any]"]:
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=ONE_THREAD | dict(os.environ),
+            start_new_session=True,  # Ctrl-C is for the command, which then ends its readers.
+        )
+    with ours, child:
+        try:
+            yield ours
+        finally:
+            child.kill()
+
+
+def _receive(pipe: "Connection[Any, Any]") -> Any:
+    try:
+        message = pipe.recv()
+    except (EOFError, ConnectionError):
+        raise DataError(
+            "a reading process died; if memory ran out, lower --batch-size or --workers"
+        ) from None
+    if isinstance(message, Error):
+        raise message
+    return message
+
+
+def _run(pipe: "Connection[Any, Any]") -> None:
+    reader, epoch = pipe.recv()
+    try:
+        sizes = reader()
+        pipe.send("ready")
+        pipe.recv()
+        done: tuple[tuple[int, float], ...] = ()
+        samples, began, reported = 0, time.perf_counter(), -math.inf
+        for size in sizes:
+            samples, now = samples + size, time.perf_counter()
+            laps = (*done, (samples, now - began), (0, 0.0))[:2]
+            if not done and samples >= epoch:
+                done, samples, began, reported = laps[:1], 0, now, -math.inf
+            if now - reported >= _REPORT_EVERY:
+                pipe.send(laps)
+                reported = now
+    except Error as error:
+        pipe.send(error)
+    except (OSError, ValueError, MemoryError) as error:
+        pipe.send(DataError(f"reading failed: {type(error).__name__}: {printable(error)}"))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):  # The command has been killed.
+        _run(Connection(int(sys.argv[1])))

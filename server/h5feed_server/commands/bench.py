@@ -1,0 +1,70 @@
+"""`h5feed bench`: its options, and the dataset that they choose."""
+
+import contextlib
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.limits import MAX_BATCH
+from h5feed_protocol.text import listing, printable, quoted, suggestion
+from h5feed_server.commands.signals import exit_on_signals
+
+_METHOD = """
+h5py makes the same kind of batches in as many processes as h5feed has workers, with open
+handles and 8 MiB of chunk cache an array. It runs second, so the page cache can only help it,
+and it sends its batches to no trainer."""
+
+
+def bench(
+    source: Annotated[Path, typer.Argument(metavar="FILE.h5|CONFIG.toml")],
+    dataset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Which dataset.", show_default="the first"),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=MAX_BATCH, metavar="N", help="Samples in a batch.", show_default="up to 64"
+        ),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, metavar="S", help="The most time for each of the four rates.")
+    ] = 20,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Processes on each side.", show_default="as for serve"),
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="h5feed's budget.", show_default="as for serve"),
+    ] = None,
+) -> None:
+    """Time shuffled batches of your own data, beside plain h5py."""
+    from h5feed_server.bench.dataset import bench_dataset
+    from h5feed_server.config.load import is_config, load
+    from h5feed_server.inspection.proposals import proposed_datasets
+
+    if math.isnan(seconds):
+        raise typer.BadParameter("it is not a number", param_hint="--seconds")
+    exit_on_signals()
+    source = source.expanduser()
+    config = load([source], {"workers": workers, "memory": memory})
+    datasets = config.datasets
+    if not is_config(source):
+        datasets = {one.name: one for one in proposed_datasets([source.absolute()])}
+    name = next(iter(datasets)) if dataset is None else dataset
+    if name not in datasets:
+        raise ConfigError(
+            f"{printable(source)} has no dataset {quoted(name)}; {suggestion(name, datasets)}"
+        )
+    with contextlib.closing(
+        bench_dataset(datasets.pop(name), config.server, batch_size, seconds)
+    ) as lines:
+        for line in lines:
+            print(line, flush=True)
+    print(_METHOD)
+    if datasets and dataset is None:
+        print(f"With --dataset, this also times {listing(datasets)}.")

@@ -1,0 +1,104 @@
+"""Draws a daemon's status. All text goes through `_text`, so a name cannot drive the terminal."""
+
+import datetime
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from h5feed_protocol.errors import Error, ProtocolError
+from h5feed_protocol.text import printable, size
+from h5feed_server.daemon.status import Status
+
+_LOG_WIDTH = 200
+"""Where the output is no terminal, lines should stay whole for grep."""
+
+
+def show(reports: Iterable[dict[str, Any] | Error], live: bool) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = _LOG_WIDTH
+    if live and console.is_interactive:
+        with Live(console=console, auto_refresh=False) as screen:
+            for report in reports:
+                screen.update(_draw(report), refresh=True)
+        return
+    for report in reports:
+        console.print(_draw(report), *[""] * live)
+
+
+def _draw(report: dict[str, Any] | Error) -> RenderableType:
+    if isinstance(report, Error):
+        return _text(report, "red")
+    try:
+        return Group(*_sections(msgspec.convert(report, Status)))
+    except (msgspec.ValidationError, OverflowError, ValueError) as error:
+        raise ProtocolError(
+            f"the daemon's status is of another version of h5feed ({error}); use --json"
+        ) from None
+
+
+def _sections(status: Status) -> Iterator[RenderableType]:
+    """The trainers come last, since they are what may not fit the screen."""
+    uptime = datetime.timedelta(seconds=round(status.uptime))
+    yield _text(f"h5feed at {', '.join(status.addresses)}, pid {status.pid}, up {uptime}")
+    yield _text(status.limit.advice if status.ready else "Loading the datasets.", "bold")
+    yield ""
+    yield from map(_text, _resources(status))
+    if served := [dataset for dataset in status.datasets if dataset.error is None]:
+        yield ""
+        yield _table(
+            ["dataset", "plan"],
+            ["length", "served", "errors"],
+            [
+                (one.name, one.plan, f"{one.length:,}", size(one.bytes), f"{one.errors:,}")
+                for one in served
+            ],
+        )
+    for dataset in status.datasets:
+        if dataset.error is not None:
+            yield _text(f"{dataset.name} is not served: {dataset.error}", "red")
+    if status.trainers:
+        yield ""
+        yield _table(
+            ["trainer", "dataset", "via"],
+            ["rank", "epoch", "batch", "samples/s", "waiting"],
+            [
+                (
+                    *(one.name, one.dataset, one.transport, one.rank, one.epoch),
+                    *(one.batch_size or "-", f"{one.rate:,.{one.rate < 100:d}f}"),
+                    f"{one.waiting:.0%}",
+                )
+                for one in sorted(status.trainers, key=lambda one: (one.dataset, one.rank))
+            ],
+        )
+
+
+def _resources(status: Status) -> Iterator[str]:
+    workers, memory, hit_rate = status.workers, status.memory, status.cache.hit_rate
+    yield (
+        f"workers  {workers.count}, {workers.busy:.0%} busy (disk {workers.disk:.0%}, "
+        f"decoding {workers.decoding:.0%}, transform {workers.transform:.0%})"
+        + (f", {workers.restarts} replaced" if workers.restarts else "")
+    )
+    yield f"memory   {size(memory.used)} of {size(memory.budget)}, {size(memory.slots)} in batches"
+    yield f"cache    {size(memory.blocks)}" + ("" if hit_rate is None else f", {hit_rate:.0%} hits")
+
+
+def _table(names: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in names:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return table
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(printable(value), style)
