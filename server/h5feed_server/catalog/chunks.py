@@ -13,6 +13,8 @@ from h5feed_server.catalog.model import IRREGULAR, Encoding
 
 MAX_CHUNKS = 1 << 26
 """An array with more is read through h5py: its table would take more than 768 MiB."""
+_LONGEST_READ = 2**31 - 4096
+"""What one system call reads on Linux."""
 
 
 def can_index(space: Handle, shape: tuple[int, ...], chunk: tuple[int, ...]) -> bool:
@@ -37,7 +39,7 @@ def chunk_table(
         # A file may store its partial chunks unfiltered, and their mask does not say so.
         regular = ~(regular & (corners + chunk > shape).any(axis=1))
     regular &= (masks == 0) & (corners < shape).all(axis=1)
-    regular &= (offsets + sizes <= file_size) & (sizes < 2**32)
+    regular &= (offsets + sizes <= file_size) & (sizes <= _LONGEST_READ)
     grid = _grid(shape, chunk)
     cells = np.ravel_multi_index(tuple((corners[regular] // chunk).T), grid)
     result = np.full((2, math.prod(grid)), [[IRREGULAR], [0]], np.int64)

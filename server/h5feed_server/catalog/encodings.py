@@ -26,7 +26,7 @@ def encoding_of(array: Handle, creation: Handle) -> Encoding:
     exact = array.get_type().equal(h5py.h5t.py_create(dtype, logical=True))
     layout = creation.get_layout()
     if layout == h5py.h5d.CHUNKED and filters:
-        known = exact and set(filters) <= {DEFLATE, SHUFFLE} and filters.count(DEFLATE) < 2
+        known = exact and _can_decode(creation, filters, dtype.itemsize)
         route = Route.INFLATED if known else Route.FILTERED
     elif exact and layout == h5py.h5d.CHUNKED:
         route = Route.CHUNKS
@@ -35,6 +35,14 @@ def encoding_of(array: Handle, creation: Handle) -> Encoding:
     else:
         route = Route.LIBRARY
     return Encoding(route, plain(dtype), filters)
+
+
+def _can_decode(creation: Handle, filters: tuple[int, ...], itemsize: int) -> bool:
+    # Shuffle goes by a width that is stored with the filter, whatever the type's is.
+    return filters.count(DEFLATE) < 2 and all(
+        number == DEFLATE or (number == SHUFFLE and creation.get_filter(index)[2] == (itemsize,))
+        for index, number in enumerate(filters)
+    )
 
 
 def _variable(dtype: DType, filters: tuple[int, ...]) -> Encoding:

@@ -1,9 +1,11 @@
 """The other files that a virtual array or external storage reads.
 
-HDF5 gives fill values for a virtual source that is missing, and zeros for external storage that
-is too short, both without an error. So they are looked for here, and watched afterwards.
+HDF5 gives fill values for a virtual source that is missing, stray values for one that is too small
+and zeros for external storage that is too short, all without an error. So they are looked for
+here, and watched afterwards.
 """
 
+import collections
 import contextlib
 import itertools
 import os
@@ -68,11 +70,11 @@ def _raw_files(array: Handle, creation: Handle, holder: str, where: str) -> Iter
 
 def _sources(creation: Handle, holder: str, where: str) -> Iterator[Handle]:
     """Each source, open until the next is asked for."""
-    mappings = dict.fromkeys(
-        (creation.get_virtual_filename(index), creation.get_virtual_dsetname(index))
-        for index in range(creation.get_virtual_count())
-    )
-    for mapping in mappings:
+    mappings = collections.defaultdict(list)
+    for index in range(creation.get_virtual_count()):
+        key = creation.get_virtual_filename(index), creation.get_virtual_dsetname(index)
+        mappings[key].append(index)
+    for mapping, indices in mappings.items():
         numbered = any("%b" in part.replace("%%", "") for part in mapping)
         for number in itertools.count() if numbered else [0]:
             name, path = (_numbered(part, number) for part in mapping)
@@ -80,6 +82,11 @@ def _sources(creation: Handle, holder: str, where: str) -> Iterator[Handle]:
             with hdf5.open_file(file) if file else contextlib.nullcontext() as opened:
                 source = lookup(opened.id, path) if opened else None
                 if isinstance(source, h5py.h5d.DatasetID):
+                    if not all(_covers(source, creation, index) for index in indices):
+                        raise DataError(
+                            f"{where} is virtual, and maps more than the {source.shape} that its "
+                            f"source {place(name, path)} holds; write the virtual array again"
+                        )
                     yield source
                 elif number:  # A numbered series ends at its first gap.
                     break
@@ -88,6 +95,19 @@ def _sources(creation: Handle, holder: str, where: str) -> Iterator[Handle]:
                         f"{where} is virtual, and its source {place(name, path)} is missing; "
                         "put it beside the virtual file"
                     )
+
+
+def _covers(source: Handle, creation: Handle, index: int) -> bool:
+    """Whether a source has all that a mapping takes. An unlimited one takes what it finds."""
+    taken, given = creation.get_virtual_srcspace(index), creation.get_virtual_vspace(index)
+    if given.get_select_type() == h5py.h5s.SEL_HYPERSLABS and given.is_regular_hyperslab():
+        _, _, count, block = given.get_regular_hyperslab()
+        if h5py.h5s.UNLIMITED in count + block:
+            return True
+    if taken.get_select_type() == h5py.h5s.SEL_ALL:
+        return bool(given.get_select_npoints() == source.get_space().get_select_npoints())
+    _, last = taken.get_select_bounds() or ((), ())
+    return all(at < extent for at, extent in zip(last, source.shape or (), strict=False))
 
 
 def _numbered(name: str, number: int) -> str:

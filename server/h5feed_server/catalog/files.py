@@ -2,6 +2,7 @@
 
 import glob
 import os
+import resource
 import stat
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,11 @@ def find_files(patterns: Sequence[str], folder: Path) -> list[str]:
             )
         found += paths
     return found
+
+
+def handle_allowance() -> int:
+    """The files that one kind of handle may keep open. Transforms need some too."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
 
 
 def stamp_of(status: os.stat_result) -> Stamp:

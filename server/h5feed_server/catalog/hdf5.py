@@ -26,6 +26,11 @@ def open_file(path: str, many_objects: bool = False) -> h5py.File:
     except OSError as error:
         if error.errno:
             reason = f"{os.strerror(error.errno)}; check the path and its permissions"
+        elif "SWMR" in str(error):
+            reason = (
+                "it is marked as being written; close it in the program that writes it or, if that "
+                "has crashed, run `h5clear -s` on it"
+            )
         elif not h5py.is_hdf5(path):
             reason = "it is not an HDF5 file; check the path, or convert it with `h5feed pack`"
         else:

@@ -87,6 +87,11 @@ class Source(msgspec.Struct, frozen=True):
     def per_file(self) -> bool:
         return self.path.startswith("/")
 
+    def files_of(self, array: int) -> tuple[int, ...]:
+        """All that HDF5 opens for an array, beginning with the one that it is looked up in."""
+        own = pick(self.opened, array), pick(self.holder, array)
+        return tuple(dict.fromkeys(own + self.others.get(array, ())))
+
     def by_encoding(self, values: list[int]) -> Column:
         """A column over the arrays, from one value for each encoding."""
         if len(set(values)) == 1:
@@ -147,12 +152,6 @@ class Items(msgspec.Struct, frozen=True):
 
     def per_item(self, source: Source, column: Column) -> Column:
         return pick(column, self.file) if source.per_file else column
-
-    def item_of(self, source: Source, array: int) -> int:
-        """The first item that reads this array."""
-        if source.per_file and type(self.file) is not int:
-            return int(self.file.searchsorted(array))
-        return array
 
     def path_of(self, source: Source, array: int) -> str:
         return hdf5_path("/" if source.per_file else self.paths[array], source.path)

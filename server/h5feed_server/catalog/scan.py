@@ -15,7 +15,7 @@ from h5feed_protocol.text import listing, printable, quoted, suggestion
 from h5feed_server.catalog import chunks, hdf5
 from h5feed_server.catalog.encodings import Unservable, encoding_of, plain
 from h5feed_server.catalog.externals import externals_of
-from h5feed_server.catalog.files import Stamp, first_stamp
+from h5feed_server.catalog.files import Stamp, first_stamp, handle_allowance
 from h5feed_server.catalog.hdf5 import Handle
 from h5feed_server.catalog.items import children, open_object
 from h5feed_server.catalog.model import HANDLE, Encoding, Route, hdf5_path, place
@@ -184,6 +184,11 @@ class _Scanner:
         self, array: Handle, encoding: Encoding, holder: str, where: str
     ) -> tuple[Encoding, tuple[int, ...]]:
         files, filters, chunk = externals_of(array, holder, where)
+        if len(files) > handle_allowance():
+            raise Unservable(
+                f"reads {len(files)} other files, and HDF5 gives fill values for those that it "
+                f"cannot keep open; set `ulimit -n {4 * len(files)}`, or name these files in files"
+            )
         if files:
             self.found.others[len(self.found.ranks)] = files
             self.found.stamps |= {file: first_stamp(file) for file in files}

@@ -30,6 +30,7 @@ class DatasetReader:
         self.planned = planned
         self.times = Times()
         self._catalog = planned.catalog
+        self._library = handles.library
         self._warmth = Warmth()
         self._sources = [
             SourceReader(planned, number, handles, self._warmth, self.times)
@@ -104,6 +105,8 @@ class DatasetReader:
         items = self._catalog.items
         for file in files:
             if what := change(items.files[file], items.stamps[file]):
+                # What HDF5 opened meanwhile must not serve the file once it is restored.
+                self._library.close()
                 raise DataError(
                     f"{self._catalog.name}: {printable(items.files[file])} {what} while it was "
                     f"served{self._affected(file, arrays, samples)}; restore it, or load it anew "
@@ -114,12 +117,11 @@ class DatasetReader:
         if samples is None:
             return ""
         for number, column in arrays.items():
-            for array, sample in zip(
-                spread(column, len(samples)).tolist(), samples.index, strict=True
-            ):
-                if file in self._files({number: array}):
-                    where = self._catalog.items.place(self._catalog.sources[number], array)
-                    return f", so sample {sample} of {where} cannot be read"
+            source = self._catalog.sources[number]
+            for at, array in enumerate(spread(column, len(samples)).tolist()):
+                if file in source.files_of(array):
+                    where = self._catalog.items.place(source, array)
+                    return f", so sample {samples.index[at]} of {where} cannot be read"
         return ""
 
     def _begin(self) -> tuple[float, float, int]:

@@ -1,19 +1,13 @@
 """A worker's open files. Their number is capped, and each is what the catalog saw."""
 
 import os
-import resource
 from collections import OrderedDict
 
 from h5feed_protocol.columns import Bytes
 from h5feed_server import memory
-from h5feed_server.catalog.files import Stamp, stamp_of
+from h5feed_server.catalog.files import Stamp, handle_allowance, stamp_of
 
 _MOST_HANDLES = 4096
-
-
-def handle_allowance() -> int:
-    """The files that one kind of handle may keep open. Transforms and HDF5 need some too."""
-    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_HANDLES)
 
 
 class OpenFile:
@@ -43,7 +37,7 @@ class OpenFile:
 
 class OpenFiles:
     def __init__(self) -> None:
-        self.allowance = handle_allowance()
+        self.allowance = min(handle_allowance(), _MOST_HANDLES)
         self._open: OrderedDict[tuple[str, Stamp], OpenFile] = OrderedDict()
 
     def get(self, path: str, stamp: Stamp) -> OpenFile:

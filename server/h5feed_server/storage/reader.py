@@ -207,7 +207,7 @@ class SourceReader:
                 .reshape(-1, size)
                 .T
             )
-            if rank and all(equals(extent, 1) for extent in count):
+            if rank and not opened.virtual and all(equals(extent, 1) for extent in count):
                 parts = [opened.points(table[:, :rank])]
             else:
                 parts = [
@@ -246,7 +246,7 @@ class SourceReader:
         return self._handles.files.get(self._items.files[number], self._items.stamps[number])
 
     def _array(self, array: int, encoding: Encoding) -> OpenArray:
-        source, file = self._source, pick(self._source.opened, array)
+        source, items = self._source, self._items
         # Variable-length values never enter the block cache, so HDF5's own must serve them.
         size = (
             _REFERENCE * encoding.dtype.itemsize // HANDLE.itemsize
@@ -254,14 +254,9 @@ class SourceReader:
             else 0
         )
         cache, chunk = (size * math.prod(picks(one, array)) for one in (source.shape, source.chunk))
-        path, stamp, name = (
-            self._items.files[file],
-            self._items.stamps[file],
-            self._items.path_of(source, array),
-        )
-        return self._handles.library.array(
-            path, stamp, name, encoding.filters, cache + chunk, chunk
-        )
+        files = tuple((items.files[file], items.stamps[file]) for file in source.files_of(array))
+        name = items.path_of(source, array)
+        return self._handles.library.array(files, name, encoding.filters, cache + chunk, chunk)
 
 
 _REFERENCE = 16
@@ -310,8 +305,10 @@ def _handles_for(objects: np.ndarray[Any, Any], encoding: Encoding, to: Destinat
     if encoding.text:
         to.values.extend(decode_text(value or b"") for value in objects.flat)
     else:
+        # h5py gives the bytes in the file's order, and labels them as native whatever that is.
         empty = np.empty(0, encoding.vlen)
         to.values.extend(
-            value if isinstance(value, np.ndarray) else empty for value in objects.flat
+            value.view(empty.dtype) if isinstance(value, np.ndarray) else empty
+            for value in objects.flat
         )
     return np.arange(first, len(to.values))

@@ -42,19 +42,11 @@ class Packer:
             self._padded(info.name, values, self._padding[info.name])
         elif info.listed:
             self._ragged(info, values)
-        elif (
-            isinstance(values, np.ndarray)
-            or values[0].nbytes < _STACKED_UP_TO
-            or values[0].dtype.kind == "S"
-        ):
+        elif isinstance(values, np.ndarray) or _is_better_stacked(values[0]):
             self.dense(info.name, np.asarray(values))
         else:
-            first = values[0]
-            self._columns.append(
-                Dense(
-                    info.name, self.size, dtypes.describe(first.dtype), (len(values), *first.shape)
-                )
-            )
+            dtype, shape = dtypes.describe(values[0].dtype), (len(values), *values[0].shape)
+            self._columns.append(Dense(info.name, self.size, dtype, shape))
             self._put(values, 1)
 
     def dense(self, name: str, array: NDArray[Any]) -> None:
@@ -99,6 +91,11 @@ class Packer:
             self._pieces.append((self.size, array))
             self.size += math.ceil(array.nbytes / grain) * grain
         self.size = aligned(self.size)
+
+
+def _is_better_stacked(first: NDArray[Any]) -> bool:
+    """Stacking is quick for small arrays and evens out strings, but leaves gaps to chance."""
+    return first.dtype.kind == "S" or (first.nbytes < _STACKED_UP_TO and not first.dtype.names)
 
 
 def _flattened(values: Sequence[Any]) -> tuple[list[Any], list[tuple[int, ...]] | None]:

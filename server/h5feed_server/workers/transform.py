@@ -164,15 +164,25 @@ class Transformer:
         if isinstance(value, str):
             return value
         field = self._fields.get(name)
-        if field and field.variable and field.axes and isinstance(value, list):
+        if field and field.variable and field.axes and _is_nested(value):
             return [self._value(name, entry) for entry in value]
-        # A copy, since a transform may fill the same array for every sample.
-        array = np.array(value) if isinstance(value, np.ndarray) else np.asarray(value).copy()
+        array = np.asarray(value)
         if array.dtype.kind == "U":
             return array.tolist()
         if array.dtype.hasobject:
             raise _Misfit(f"returned {quoted(name)} as objects; return arrays, numbers or strings")
-        return array if array.dtype.isnative else array.astype(plain(array.dtype).newbyteorder("="))
+        # A copy, since a transform may fill the same array for every sample.
+        if array.dtype.names is None:
+            return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+        copy = np.zeros(array.shape, plain(array.dtype).newbyteorder("="))  # Its gaps too.
+        copy[...] = array
+        return copy
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether these are lists of strings or arrays, and not of numbers that make one array."""
+    leaf, shape = _leaf(value)
+    return bool(shape) and (isinstance(leaf, str) or np.ndim(leaf) > 0)
 
 
 def _leaf(value: Any) -> tuple[Any, tuple[int, ...]]:
