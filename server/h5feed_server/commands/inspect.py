@@ -1,0 +1,30 @@
+"""`h5feed inspect`: its options and its exit status."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from h5feed_protocol.errors import ConfigError
+
+
+def inspect(
+    paths: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE.h5... | CONFIG.toml",
+            help="HDF5 files to propose a config for, or a config to check.",
+        ),
+    ],
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Explain files or a config: the layout, the cost of a shuffled read, and the plan."""
+    from h5feed_server.inspection.as_json import as_json
+    from h5feed_server.inspection.as_text import as_text
+    from h5feed_server.inspection.report import report_on
+
+    report = report_on(paths)
+    if text := as_json(report) if json else as_text(report):
+        print(text, flush=True)
+    if report.errors:
+        raise ConfigError("\n".join(report.errors))

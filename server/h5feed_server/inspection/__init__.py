@@ -1,0 +1,6 @@
+"""Explains files and configs, and proposes a config for bare files.
+
+A file is surveyed into a `tree`. Alike files form `families`, alike members `series`, and from
+these follow the `layouts` and the `proposals`. The `figures` come from the daemon's own catalog
+and plan. `report` gathers it all, for `as_text` and `as_json`.
+"""

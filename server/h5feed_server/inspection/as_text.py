@@ -1,0 +1,150 @@
+"""A report for people. It is plain text with no markup, and every name in it is made printable."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from h5feed_protocol.text import listing, printable, size
+from h5feed_server.inspection.figures import Figures, Output, times
+from h5feed_server.inspection.report import DatasetReport, FileReport, Report
+from h5feed_server.inspection.series import series_in
+from h5feed_server.inspection.tree import Array, Group, Node, type_name
+
+_WIDTH, _MOST_ROWS, _MOST_LINES, _WIDEST_COLUMN = 100, 16, 120, 56
+
+Row = Sequence[str]
+
+
+def as_text(report: Report) -> str:
+    """The config comes last, so that it can be copied in one piece."""
+    parts = [*map(_file, report.files), *map(_dataset, report.datasets)]
+    parts += [_wrapped(f"{one[0].upper()}{one[1:]}.", "", "") for one in report.remarks]
+    text = "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
+    if report.config:
+        text += f"\n\n# Save this as feed.toml, and run: h5feed serve feed.toml\n{report.config}"
+    return text.rstrip("\n")
+
+
+def _file(file: FileReport) -> list[str]:
+    further = f", and {_counted(file.alike, 'more file')}" if file.alike else ""
+    rows = [*_details(file.tree, "  "), *_members(file.tree, "  ")]
+    if len(rows) > _MOST_LINES:
+        rows[_MOST_LINES:] = [[f"  ... and {len(rows) - _MOST_LINES:,} more lines; see --json"]]
+    return [f"{file.path} ({size(file.size)}){further}", *_aligned(rows)]
+
+
+def _members(group: Group, indent: str) -> Iterator[Row]:
+    """Each series is shown by its first member."""
+    firsts = {one.members[0]: one for one in series_in(group) if len(one.members) > 2}
+    repeats = {member for one in firsts.values() for member in one.members[1:]}
+    shown = [member for member in group.members if member not in repeats][:_MOST_ROWS]
+    left = group.count
+    for member in shown:
+        yield _row(member, indent)
+        yield from _details(member, f"{indent}  ")
+        if isinstance(member, Group):
+            yield from _members(member, f"{indent}  ")
+        left -= 1
+        if member in firsts and (len(firsts) == 1 or not group.sampled):
+            alike = firsts[member].members
+            unseen = group.count - len(group.members)
+            left -= (more := len(alike) - 1 + unseen)
+            shapes = {one.shape for one in alike if isinstance(one, Array)}
+            varied = ", of differing shapes" if len(shapes) > 1 else ""
+            seen = f" ({len(alike)} were looked at)" if unseen else ""
+            yield [f"{indent}... and {more:,} more like it{varied}{seen}"]
+    if left:
+        yield [f"{indent}... and {left:,} more"]
+
+
+def _row(node: Node, indent: str) -> Row:
+    name = f"{indent}{node.name}{'/' if isinstance(node, Group) else ''}"
+    name += f" -> {node.link}" if node.link else ""
+    if not isinstance(node, Array):
+        return [name if isinstance(node, Group) else f"{name}  {node.problem}"]
+    storage = f"chunks {node.chunks}" if node.chunks else node.storage
+    return [name, str(node.shape), type_name(node.dtype), ", ".join([storage, *node.filters])]
+
+
+def _details(node: Node, indent: str) -> Iterator[Row]:
+    if node.problem and isinstance(node, Array | Group):
+        yield [f"{indent}! {node.problem}"]
+    if isinstance(node, Array) and node.dtype.names:
+        yield [f"{indent}columns {listing(node.dtype.names, 4)}"]
+    if node.labels:
+        yield [f"{indent}attributes {listing(node.labels, 4)}"]
+
+
+def _dataset(dataset: DatasetReport) -> list[str]:
+    figures = dataset.figures
+    about = "about " if figures.estimated else ""
+    items = f" in {_counted(figures.items, 'item')}" if figures.items > figures.files else ""
+    count = f"{_counted(figures.samples, 'sample')}{items} in {_counted(figures.files, 'file')}"
+    fields: list[Row] = [
+        [*_output(one), "; ".join(one.read_paths), times(one.decoded_per_byte)]
+        for one in figures.fields[:_MOST_ROWS]
+    ]
+    if len(figures.fields) > _MOST_ROWS:
+        fields.append([f"  ... and {len(figures.fields) - _MOST_ROWS} more"])
+    facts = [("Cost", _cost(figures)), ("Plan", _plan(figures)), ("Memory", _memory(figures))]
+    if dataset.transformed:
+        results = (" ".join(_output(one)).strip() for one in dataset.transformed[:_MOST_ROWS])
+        facts.insert(0, ("Result", f"The transform gives {', '.join(results)}."))
+    facts += [("Advice", advice) for advice in dataset.advice]
+    return [
+        f"Dataset {dataset.name}{f': {dataset.layout}' if dataset.layout else ''}",
+        f"  {about}{count}, {size(figures.epoch_bytes)} an epoch",
+        *_aligned([["  Field", "Shape", "Type", "Read path", "Decoded per byte wanted"], *fields]),
+        *(line for label, fact in facts for line in _wrapped(fact, f"  {label:8}", " " * 10)),
+    ]
+
+
+def _output(output: Output) -> list[str]:
+    shape = str(output.shape).replace("None", "any")
+    return [f"  {output.name}", shape, output.dtype]
+
+
+def _cost(figures: Figures) -> str:
+    if not figures.memory.cache:
+        return "Samples are read in place, with nothing to decode."
+    alone, planned = times(figures.decoded_per_byte), times(figures.plan.decoded_per_byte)
+    if alone == planned:
+        return f"A shuffled read decodes {alone} the bytes that it wants."
+    return f"A sample read by itself decodes {alone} its bytes; under the plan, {planned}."
+
+
+def _plan(figures: Figures) -> str:
+    plan = figures.plan
+    if plan.kind == "full":
+        return "A full shuffle."
+    if plan.kind == "cached":
+        return "A full shuffle, with the data decoded once and kept in memory."
+    return (
+        f"Shuffle windows, each mixing up to {plan.groups_per_window:,} of {plan.groups:,} groups "
+        f"of consecutive samples: about {_counted(plan.samples_per_window, 'sample')}."
+    )
+
+
+def _memory(figures: Figures) -> str:
+    memory = figures.memory
+    window = f"{size(memory.window)} to shuffle, and " if memory.window else ""
+    spare = memory.cache > memory.window
+    cache = f" With {size(memory.cache)}, only the first epoch decodes." if spare else ""
+    return f"{window}{size(memory.sample)} for each sample of a few batches.{cache}"
+
+
+def _aligned(rows: Sequence[Row]) -> list[str]:
+    """Rows of one cell stand outside the columns."""
+    cells = [list(map(printable, row)) for row in rows]
+    columns = zip(*(row for row in cells if len(row) > 1), strict=True)
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in columns] or [0]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def _wrapped(text: str, first: str, further: str) -> list[str]:
+    wrapper = textwrap.TextWrapper(_WIDTH, first, further)
+    wrapper.break_long_words = wrapper.break_on_hyphens = False
+    return wrapper.wrap(printable(text))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,123 @@
+"""Sorts bare files into those that make one dataset together, and pairs label files with them."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from h5feed_server.catalog.files import find_files, first_stamp
+from h5feed_server.catalog.names import natural
+from h5feed_server.inspection.series import alike, outline
+from h5feed_server.inspection.survey import survey
+from h5feed_server.inspection.tree import Group, some_of
+from h5feed_server.inspection.words import (
+    INPUTS,
+    LABELS,
+    shared_end,
+    shared_start,
+    split_of,
+    without_numbers,
+    words,
+)
+
+_SURVEYED = 16
+
+
+@dataclass
+class Family:
+    """Files with one layout, of one split."""
+
+    name: str
+    files: list[str] = field(default_factory=list)
+    trees: dict[str, Group] = field(default_factory=dict)
+    """Of those files that were surveyed, which the first always is."""
+    partners: dict[str, "Family"] = field(default_factory=dict)
+    """By the word that marks them, label files in the same order."""
+
+    @property
+    def tree(self) -> Group:
+        return self.trees[self.files[0]]
+
+
+def families_of(paths: Sequence[Path]) -> list[Family]:
+    files = sorted({os.path.abspath(os.path.expanduser(path)) for path in paths}, key=natural)
+    for file in files:
+        first_stamp(file)
+    folder = os.path.commonpath([os.path.dirname(file) for file in files])
+    stems = {file: os.path.splitext(file[len(folder) :].lstrip("/"))[0] for file in files}
+    partners = _partners(stems)
+    paired = {file for own in partners.values() for file in own.values()}
+    by_role: dict[tuple[str, ...], list[str]] = {}
+    for file in files:
+        if file not in paired:
+            by_role.setdefault((split_of(stems[file]), *partners.get(file, ())), []).append(file)
+    families = []
+    for (split, *roles), candidates in by_role.items():
+        for family in _by_layout(candidates, max(_SURVEYED // len(by_role), 4)):
+            family.name = (split if roles or family.files[1:] else "") or _name(family.files)
+            for role in roles:
+                own = [partners[file][role] for file in family.files]
+                trees = {file: survey(file) for file in some_of(own, 2)}
+                family.partners[role] = Family(_name(own), own, trees)
+            families.append(family)
+    return families
+
+
+def _partners(stems: dict[str, str]) -> dict[str, dict[str, str]]:
+    """For "images/1" or "train_x", the "labels/1" or "train_y" beside it."""
+    alike_named: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+    for file, stem in stems.items():
+        said = words(stem)
+        role = next((word for word in reversed(said) if word in LABELS), "")
+        rest = tuple(word for word in said if word not in LABELS and word not in INPUTS)
+        alike_named.setdefault(rest, []).append((role, file))
+    partners = {}
+    for named in alike_named.values():
+        roles = dict(named)
+        if len(roles) == len(named) > 1 and "" in roles:
+            partners[roles.pop("")] = roles
+    return partners
+
+
+def _by_layout(files: list[str], most: int) -> list[Family]:
+    """A file that is not surveyed goes with the last one before it that is named alike."""
+    patterns = [without_numbers(file) for file in files]
+    firsts = dict(zip(reversed(patterns), reversed(files), strict=True))
+    surveyed = {*some_of(files, most), *(firsts.values() if len(firsts) <= 2 * most else ())}
+    families: list[Family] = []
+    by_pattern: dict[str, Family] = {}
+    family = Family("")
+    for file, pattern in zip(files, patterns, strict=True):
+        if file in surveyed:
+            tree = survey(file)
+            fitting = (one for one in families if alike(outline(one.tree), outline(tree)))
+            family = by_pattern[pattern] = next(fitting, Family(""))
+            family.trees[file] = tree
+            if not family.files:
+                families.append(family)
+        by_pattern.get(pattern, family).files.append(file)
+    return families
+
+
+def _name(files: list[str]) -> str:
+    if len(files) == 1:
+        return Path(files[0]).stem
+    shared = shared_start([Path(file).stem for file in files])
+    return re.sub(r"[\W_0-9]+$", "", shared) or Path(os.path.commonpath(files)).name or "data"
+
+
+def files_key(files: list[str]) -> str | list[str]:
+    """A glob that gives exactly these files in this order, or else their list."""
+    if len(files) == 1:
+        return files[0]
+    start = shared_start(files)
+    start, end = glob.escape(start), glob.escape(shared_end([file[len(start) :] for file in files]))
+    depth = files[0].count("/") - start.count("/") - end.count("/")
+    for middle in ("*", "[0-9]*"):
+        pattern = start + middle + "/*" * depth + end
+        # find_files refuses a glob that matches nothing.
+        if next(glob.iglob(pattern), None) and find_files([pattern], Path()) == files:
+            return pattern
+    return files

@@ -1,0 +1,141 @@
+"""What serving a dataset costs, from the catalog and the plan that the daemon would use.
+
+These types are the JSON of `h5feed inspect`: a key may be added, and never changed.
+"""
+
+import math
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol import dtypes
+from h5feed_protocol.messages import FieldInfo
+from h5feed_protocol.order import Plan
+from h5feed_protocol.text import size
+from h5feed_server.catalog.model import Catalog, Route
+from h5feed_server.columns import largest, product
+from h5feed_server.inspection.tree import type_name
+from h5feed_server.plan.dataset import Planned, plan_dataset
+from h5feed_server.plan.recipe import field_infos
+from h5feed_server.plan.shuffle import group_sizes
+
+
+class Output(msgspec.Struct, frozen=True):
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+
+
+class FieldFigures(Output, frozen=True):
+    read_paths: list[str]
+    decoded_per_byte: float
+
+
+class PlanFigures(msgspec.Struct, frozen=True):
+    kind: Literal["full", "cached", "windows"]
+    groups: int
+    groups_per_window: int
+    samples_per_window: int
+    decoded_per_byte: float
+
+
+class MemoryFigures(msgspec.Struct, frozen=True):
+    sample: int
+    window: int
+    cache: int
+
+
+class Figures(msgspec.Struct, frozen=True):
+    files: int
+    items: int
+    samples: int
+    estimated: bool
+    epoch_bytes: int
+    decoded_per_byte: float
+    fields: list[FieldFigures]
+    plan: PlanFigures
+    memory: MemoryFigures
+
+
+def shuffled_read(catalog: Catalog) -> str:
+    """The cost of an epoch that reads each sample by itself, worded to follow "the epoch"."""
+    costs = plan_dataset(catalog, 1 << 50).costs
+    if not any(cost.total for cost in costs):
+        return "reads each sample in place, with nothing to decode"
+    wanted, alone = sum(cost.wanted for cost in costs), sum(cost.alone for cost in costs)
+    return f"decodes {size(alone)} for {size(wanted)} of samples ({times(_ratio(alone, wanted))})"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
+
+
+def output_of(info: FieldInfo) -> Output:
+    dtype = "text" if info.dtype is None else type_name(dtypes.rebuild(info.dtype))
+    return Output(info.name, info.shape, dtype)
+
+
+def figures_of(planned: Planned, files: int, items: int) -> Figures:
+    """Where the catalog has fewer `items` than the dataset, the others are taken to be alike."""
+    catalog, costs = planned.catalog, planned.costs
+    scale = items / len(catalog.items)
+    wanted = sum(cost.wanted for cost in costs)
+    plan, window = _plan(planned, scale)
+    sample = sum(largest(product(field.shape)) * field.dtype.itemsize for field in catalog.fields)
+    return Figures(
+        files=files,
+        items=items,
+        samples=round(catalog.samples * scale),
+        estimated=scale != 1,
+        epoch_bytes=round(wanted * scale),
+        decoded_per_byte=_ratio(sum(cost.alone for cost in costs), wanted),
+        fields=_fields(planned),
+        plan=plan,
+        memory=MemoryFigures(sample, window, round(sum(cost.total for cost in costs) * scale)),
+    )
+
+
+def _fields(planned: Planned) -> list[FieldFigures]:
+    outputs = {info.name: output_of(info) for info in field_infos(planned.catalog)}
+    fields = []
+    for field in planned.catalog.fields:
+        output, cost = outputs[field.name], planned.costs[field.source]
+        routes = {encoding.route for encoding in planned.catalog.sources[field.source].encodings}
+        paths = [route.value for route in Route if route in routes]
+        ratio = _ratio(cost.alone, cost.wanted)
+        fields.append(FieldFigures(output.name, output.shape, output.dtype, paths, ratio))
+    return fields
+
+
+def _plan(planned: Planned, scale: float) -> tuple[PlanFigures, int]:
+    """The plan, and the memory that one of its shuffle windows takes."""
+    catalog, costs, plan = planned.catalog, planned.costs, planned.plan
+    samples, sources = round(catalog.samples * scale), range(len(costs))
+    decoded = sum(cost.least if cost.costly and plan.groups else cost.alone for cost in costs)
+    ratio = _ratio(decoded, sum(cost.wanted for cost in costs))
+    if not plan.groups:
+        return PlanFigures("full", 1, 1, samples, ratio), 0
+    groups, window, memory = len(plan.sizes()), plan.window, planned.window_bytes(plan, sources)
+    if scale != 1:
+        groups, window, memory = _windows_at_scale(planned, scale)
+    if window >= groups:
+        return PlanFigures("cached", 1, 1, samples, ratio), memory
+    mixed = samples // math.ceil(groups / window)
+    return PlanFigures("windows", groups, window, mixed, ratio), memory
+
+
+def _windows_at_scale(planned: Planned, scale: float) -> tuple[int, int, int]:
+    """Some items may fit `shuffle_buffer` where all do not. Their groups are the same, though."""
+    catalog, costs = planned.catalog, planned.costs
+    costly = [number for number in planned.blocks if costs[number].costly]
+    leader = max(costly, key=lambda number: costs[number].alone)
+    sizes = group_sizes(catalog, leader, planned.blocks[leader])
+    groups, decoded = round(len(sizes) * scale), scale * sum(costs[n].total for n in costly)
+    window = int(np.clip(catalog.config.shuffle_buffer * groups // decoded, 1, groups))
+    whole = planned.window_bytes(Plan.of_groups(sizes, len(sizes)), costly) * scale
+    return groups, window, math.ceil(whole * window / groups)
+
+
+def _ratio(decoded: float, wanted: float) -> float:
+    return round(decoded / wanted, 2) if wanted else 1.0

@@ -1,0 +1,156 @@
+"""Proposes datasets for bare files. None is proposed that the daemon's own catalog refuses.
+
+Where there are too many items to catalog at once, some stand for all.
+"""
+
+import glob
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from h5feed_protocol.errors import ConfigError, Error
+from h5feed_protocol.messages import Definition
+from h5feed_protocol.text import listing, quoted
+from h5feed_server.catalog.build import build_catalog
+from h5feed_server.catalog.model import Catalog
+from h5feed_server.config.load import defined
+from h5feed_server.config.model import Dataset
+from h5feed_server.inspection.families import Family, families_of, files_key
+from h5feed_server.inspection.fields import FieldChooser, Fields, spelled
+from h5feed_server.inspection.layouts import Layout, layouts_in
+from h5feed_server.inspection.rows import sparse_matrices
+from h5feed_server.inspection.tables import table_text
+from h5feed_server.inspection.tree import some_of
+from h5feed_server.inspection.words import split_of
+
+_MOST_ARRAYS, _MOST_FILES = 2000, 64
+"""So many are catalogued in a few tenths of a second."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    dataset: Dataset
+    table: str
+    kind: str
+    notes: list[str]
+    catalog: Catalog
+    """Of all items, or of some."""
+    files: int
+    items: int
+
+
+def proposed_datasets(paths: Sequence[Path]) -> list[Dataset]:
+    """What `h5feed inspect` proposes, the main one first. Raises ConfigError where that is none."""
+    proposals, remarks = propose(families_of(paths))
+    if not proposals:
+        raise ConfigError("; ".join([*remarks, "`h5feed inspect` shows what the files hold"]))
+    return [proposal.dataset for proposal in proposals]
+
+
+def propose(families: Sequence[Family]) -> tuple[list[Proposal], list[str]]:
+    """The proposals, and remarks on what got none."""
+    proposals: dict[str, Proposal] = {}
+    remarks = []
+    for family in sorted(
+        families, key=lambda family: not split_of(family.name).startswith("train")
+    ):
+        layouts = layouts_in(family.tree, len(family.files) > 1)
+        if sparse := [group.path for group in sparse_matrices(family.tree)]:
+            remarks.append(
+                f"sparse matrices cannot be served, and {quoted(family.files[0])} has "
+                f"{listing(sparse, 3)}; store what you need of them as dense arrays"
+            )
+        elif not layouts:
+            remarks.append(f"{quoted(family.files[0])} holds no arrays that look like samples")
+        for layout in layouts:
+            name = next(one for one in _names(family, layout, len(layouts)) if one not in proposals)
+            try:
+                proposals[name] = _proposal(name, family, layout)
+            except Error as error:
+                remarks.append(f"{quoted(name)} looks like {layout.kind}, but {error}")
+    return list(proposals.values()), remarks
+
+
+def _names(family: Family, layout: Layout, layouts: int) -> Iterator[str]:
+    own = layout.name if layouts > 1 or split_of(layout.name) else ""
+    yield (own or family.name)[:200]
+    name = "_".join(filter(None, [Path(family.files[0]).stem, own]))[:200]
+    while True:
+        yield name
+        name += "_"
+
+
+def _proposal(name: str, family: Family, layout: Layout) -> Proposal:
+    chooser = FieldChooser(family, layout)
+    stored = chooser.stored()
+    if not stored:
+        raise ConfigError("its items have no array in common; name the fields in a config")
+    paired = stored | chooser.paired(stored)
+    *richer, plainest = {
+        len(f): f for f in (paired | chooser.attributes(paired), paired, stored)
+    }.values()
+
+    def tried(fields: Fields) -> Proposal:
+        keys = _keys(family.files, layout, fields, chooser.are_default(fields))
+        table = table_text(name, keys)
+        catalog, items = _catalog(name, family, layout, fields)
+        notes = layout.notes + chooser.notes
+        kind = _kind(family, layout, fields)
+        return Proposal(_dataset(name, keys), table, kind, notes, catalog, len(family.files), items)
+
+    for fields in richer:
+        try:
+            return tried(fields)
+        except Error as error:
+            chooser.notes.append(f"Labels were left out, since {error}.")
+    return tried(plainest)
+
+
+def _kind(family: Family, layout: Layout, fields: Fields) -> str:
+    keys = {key for table in fields.values() for key in table}
+    shards = layout.kind == "rows" and len(family.files) > 1
+    labels = [
+        text for key, text in (("files", "other files"), ("attr", "attributes")) if key in keys
+    ]
+    kind = "rows in several files" if shards else layout.kind
+    return f"{kind}, with labels in {' and '.join(labels)}" if labels else kind
+
+
+def _keys(files: list[str], layout: Layout, fields: Fields, default: bool) -> dict[str, Any]:
+    keys: dict[str, Any] = {"files": files_key(files)}
+    if layout.items != ["/"]:
+        keys["items"] = layout.items if len(layout.items) > 1 else layout.items[0]
+    keys |= layout.keys
+    if not default and fields != {"data": {"path": "."}}:
+        keys["fields"] = spelled(
+            {
+                name: table | ({"files": files_key(table["files"])} if "files" in table else {})
+                for name, table in fields.items()
+            }
+        )
+    return keys
+
+
+def _catalog(name: str, family: Family, layout: Layout, fields: Fields) -> tuple[Catalog, int]:
+    """A catalog of as many items as there is time for, and how many there are in all."""
+    counts = [layout.examples(tree)[1] for tree in family.trees.values()]
+    each = max(sum(counts) / len(counts), 1)
+    affordable = int(_MOST_ARRAYS / (each * len(fields)))
+    chosen = some_of(range(len(family.files)), min(max(affordable, 1), _MOST_FILES))
+    items, examples = layout.items, layout.examples(family.tree)[0]
+    if not affordable and len(examples) < each:
+        items = [glob.escape(item.path) for item in examples]
+    tables = {
+        name: table | ({"files": [table["files"][at] for at in chosen]} if "files" in table else {})
+        for name, table in fields.items()
+    }
+    files = [family.files[at] for at in chosen]
+    keys = {"files": files, "items": items, **layout.keys, "fields": tables}
+    catalog = build_catalog(_dataset(name, keys), index_chunks=False)
+    each = len(catalog.items) / len(files) if items is layout.items else each
+    return catalog, round(each * len(family.files))
+
+
+def _dataset(name: str, keys: dict[str, Any]) -> Dataset:
+    return Dataset(name, Path("/"), defined(Definition(keys, "/")).config)

@@ -1,0 +1,110 @@
+"""Everything that `h5feed inspect` has to say about bare files or a config."""
+
+import contextlib
+import os
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from h5feed_protocol.errors import Error
+from h5feed_protocol.text import printable
+from h5feed_server.catalog.files import find_files
+from h5feed_server.config.load import is_config, load, server_settings
+from h5feed_server.config.model import Config
+from h5feed_server.inspection.advice import advice_on
+from h5feed_server.inspection.families import families_of
+from h5feed_server.inspection.figures import Figures, Output, figures_of, output_of
+from h5feed_server.inspection.proposals import Proposal, propose
+from h5feed_server.inspection.rehearsal import rehearse
+from h5feed_server.inspection.survey import survey
+from h5feed_server.inspection.tree import Group
+from h5feed_server.plan.dataset import plan_dataset
+
+
+@dataclass(frozen=True)
+class FileReport:
+    path: str
+    tree: Group
+    alike: int
+    """How many further files this one stands for."""
+
+    @property
+    def size(self) -> int:
+        return os.path.getsize(self.path)
+
+
+@dataclass(frozen=True)
+class DatasetReport:
+    name: str
+    layout: str | None
+    figures: Figures
+    transformed: list[Output] | None
+    advice: list[str]
+
+
+@dataclass
+class Report:
+    files: list[FileReport] = field(default_factory=list)
+    datasets: list[DatasetReport] = field(default_factory=list)
+    config: str | None = None
+    """The proposal for bare files."""
+    remarks: list[str] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+
+def report_on(paths: Sequence[Path]) -> Report:
+    try:
+        return _on_config(load(paths)) if any(map(is_config, paths)) else _on_files(paths)
+    except Error as error:
+        return Report(errors=[str(error)])
+
+
+def _on_files(paths: Sequence[Path]) -> Report:
+    families, memory = families_of(paths), server_settings({}).memory
+    proposals, remarks = propose(families)
+    report = Report(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
+    for family in families:
+        for one in (family, *family.partners.values()):
+            report.files.append(FileReport(one.files[0], one.tree, len(one.files) - 1))
+    for proposal in proposals:
+        planned = plan_dataset(proposal.catalog, memory)
+        figures = figures_of(planned, proposal.files, proposal.items)
+        advice = advice_on(planned, figures, memory)
+        name = proposal.dataset.name
+        report.datasets.append(DatasetReport(name, proposal.kind, figures, None, advice))
+    return report
+
+
+def _annotated(proposal: Proposal) -> str:
+    comments = [
+        f"# {line}\n" for note in proposal.notes for line in textwrap.wrap(printable(note), 98)
+    ]
+    return f"{proposal.table}\n{''.join(comments)}"
+
+
+def _on_config(config: Config) -> Report:
+    from h5feed_server.daemon.access import check_access
+
+    report = Report()
+    try:
+        check_access(config.server)
+    except Error as error:
+        report.errors.append(str(error))
+    for name, dataset in config.datasets.items():
+        files: list[str] = []
+        # The rehearsal names whatever is wrong with the files, in the daemon's words.
+        with contextlib.suppress(Error):
+            files = find_files(dataset.config.files, dataset.folder)
+            if all(shown.path != files[0] for shown in report.files):
+                report.files.append(FileReport(files[0], survey(files[0]), len(files) - 1))
+        try:
+            planned, infos = rehearse(dataset, config.server)
+        except Error as error:
+            report.errors.append(f"{name}: {str(error).removeprefix(f'{name}: ')}")
+            continue
+        figures = figures_of(planned, len(files), len(planned.catalog.items))
+        transformed = None if infos is None else list(map(output_of, infos))
+        advice = advice_on(planned, figures, config.server.memory)
+        report.datasets.append(DatasetReport(name, None, figures, transformed, advice))
+    return report

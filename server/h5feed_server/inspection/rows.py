@@ -1,0 +1,120 @@
+"""Finds the arrays whose rows belong together, and the axis along which each keeps them."""
+
+import collections
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from h5feed_protocol.text import listing, quoted
+from h5feed_server.inspection.tree import Array, Group, Node, arrays_below
+from h5feed_server.inspection.words import split_of, words
+
+
+@dataclass
+class Rows:
+    kind: str
+    axes: dict[Array, int]
+    split: str = ""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def weight(self) -> int:
+        return sum(array.size for array in self.axes)
+
+    @property
+    def groups(self) -> set[str]:
+        return {posixpath.dirname(array.path) for array in self.axes}
+
+
+def sparse_matrices(node: Node) -> Iterator[Group]:
+    if isinstance(node, Group):
+        if {"data", "indices", "indptr"} <= set(node.names):
+            yield node
+        else:
+            for member in node.members:
+                yield from sparse_matrices(member)
+
+
+def rows_of(root: Group, arrays: Sequence[Array]) -> Iterator[Rows]:
+    aliased = set(_behind_soft_links(root))
+    arrays = [array for array in arrays if array.shape and array not in aliased]
+    if any("MATLAB_class" in array.attributes for array in arrays):
+        arrays = list(filter(_is_matlab_data, arrays))
+    by_split = collections.defaultdict(list)
+    # A column "p_val" is no split, so there must be one to train on.
+    has_splits = any(split_of(array.path).startswith("train") for array in arrays)
+    for array in arrays:
+        by_split[split_of(array.path) if has_splits else ""].append(array)
+    for split, own in by_split.items():
+        if any(array.scales for array in own):
+            found = [_along_a_scale(own)]
+        elif any("MATLAB_class" in array.attributes for array in own):
+            found = [_matlab(own)]
+        else:
+            found = _equally_long(own)
+        for rows in found[:1] if split else found:
+            rows.split = split
+            yield rows
+
+
+def _behind_soft_links(node: Node) -> Iterator[Array]:
+    if node.alias:
+        yield from arrays_below(node)
+    elif isinstance(node, Group):
+        for member in node.members:
+            yield from _behind_soft_links(member)
+
+
+def _equally_long(arrays: Sequence[Array]) -> list[Rows]:
+    """The largest set of equally long arrays, and further large ones in groups of their own."""
+    by_length: dict[int, Rows] = {}
+    for array in arrays:
+        by_length.setdefault(array.shape[0], Rows("rows", {})).axes[array] = 0
+    largest, *others = sorted(by_length.values(), key=lambda rows: -rows.weight)
+    found = [largest]
+    for rows in others:
+        apart = not any(rows.groups & one.groups for one in found)
+        if apart and rows.weight >= largest.weight / 4:
+            found.append(rows)
+    return found
+
+
+def _along_a_scale(arrays: Sequence[Array]) -> Rows:
+    main = max(arrays, key=lambda array: (bool(array.scales), array.size))
+    scales = list(filter(None, main.scales))
+    if not scales:
+        return _equally_long(arrays)[0]
+    scale = next((one for one in scales if {"time", "sample"} & set(words(one))), scales[0])
+    axes = {
+        array: array.scales.index(scale)
+        for array in arrays
+        if scale in array.scales and not array.unwritten
+    }
+    notes = [f"A sample is one step along {quoted(posixpath.basename(scale))}."]
+    if fixed := [one.name for one in arrays if one not in axes and not one.unwritten]:
+        notes.append(f"To give each sample {listing(fixed, 4)}, add fields with static = true.")
+    if any({"scale_factor", "add_offset", "_FillValue"} & set(one.attributes) for one in axes):
+        notes.append(
+            "Values come as stored: apply scale_factor, add_offset and _FillValue in a transform."
+        )
+    return Rows("rows along a dimension scale", axes or {main: 0}, notes=notes)
+
+
+def _is_matlab_data(array: Array) -> bool:
+    text = array.dtype == "u2" and "MATLAB_int_decode" in array.attributes
+    return not (text or array.path.startswith("/#") or "MATLAB_empty" in array.attributes)
+
+
+def _matlab(arrays: Sequence[Array]) -> Rows:
+    """HDF5 shows MATLAB's axes reversed, so a matrix has its rows last, and a stack first."""
+    main = max(arrays, key=lambda array: array.size)
+    first, last = main.shape[0], main.shape[-1]
+    ends = (last, first) if len(main.shape) == 2 else (first, last)
+
+    def with_length(length: int) -> dict[Array, int]:
+        axes = {array: len(array.shape) - 1 for array in arrays if array.shape[-1] == length}
+        return axes | {array: 0 for array in arrays if array.shape[0] == length}
+
+    axes = max((with_length(length) for length in ends if length > 1), key=len, default={main: 0})
+    note = "A sample's axes are in the reverse of MATLAB's order; .T turns them back."
+    return Rows("MATLAB arrays", axes, notes=[note])

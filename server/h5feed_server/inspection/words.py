@@ -1,0 +1,55 @@
+"""What people mean by the names that they give to arrays and files. Every guess is made here."""
+
+import os
+import re
+from collections.abc import Sequence
+
+LABELS = {"y", "label", "labels", "target", "targets", "mask", "masks", "seg", "segmentation", "gt"}
+INPUTS = {"x", "image", "images", "img", "imgs", "data", "input", "inputs", "raw", "features"}
+FACTS = LABELS - {"y"} | {"class", "category", "task", "arrival", "magnitude", "diagnosis", "score"}
+EPISODES = {"demo", "episode", "ep", "traj", "trajectory", "action", "actions", "rewards"}
+PICTURES = {"image", "img", "picture", "photo"}
+STACKS = {"x", "images", "imgs", "masks", "frames", "slices", "samples", "inputs", "features"}
+
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W\x00-\x7f]+")
+_DIGITS = re.compile(r"[0-9]+")
+_SPLIT = re.compile(
+    r"(?:(?<![A-Za-z])|(?<=\b[xyXY])|(?<=[a-z])(?=[A-Z]))"
+    r"(?i:(train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|eval))"
+    r"(?:(?![a-z])|(?=[xy]\b))"
+)
+
+
+def words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def says(name: str, meaning: set[str]) -> bool:
+    return not meaning.isdisjoint(words(name))
+
+
+def is_numbered(name: str) -> bool:
+    return bool(_DIGITS.search(name))
+
+
+def without_numbers(name: str) -> str:
+    return _DIGITS.sub("#", name)
+
+
+def split_of(name: str) -> str:
+    """The "train" of "x_train", or "" where a name is not that of a split."""
+    found = _SPLIT.search(name)
+    return found[1].lower() if found else ""
+
+
+def without_split(name: str) -> str:
+    return re.sub(r"([_. -])[_. -]+", r"\1", _SPLIT.sub("", name)).strip("_. -/") or name
+
+
+def shared_start(names: Sequence[str]) -> str:
+    """What all begin with, short of a number that they may go on with."""
+    return os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
+
+
+def shared_end(names: Sequence[str]) -> str:
+    return shared_start([name[::-1] for name in names])[::-1]
