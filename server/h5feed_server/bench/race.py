@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.text import printable
-from h5feed_server.workers.process import _ONE_THREAD as ONE_THREAD
+from h5feed_server.workers.process import ONE_THREAD as ONE_THREAD
 
 Reader = Callable[[], Iterator[int]]
 """It must pickle. The call prepares, untimed. The iterator gives each batch's size, without end."""
