@@ -1,5 +1,47 @@
-"""Shuffled, resumable batches from HDF5 files."""
+"""Shuffled, resumable batches from HDF5 files.
 
-from h5feed_protocol.errors import ConfigError, DataError, Error
+Public are the names below, `h5feed.torch.Loader` and `h5feed.keras.Loader`. Importing this package
+loads neither h5py nor a framework.
+"""
 
-__all__ = ["ConfigError", "DataError", "Error"]
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from h5feed._dataset import Dataset
+from h5feed._entry import connect, open
+from h5feed._loader import Loader
+from h5feed_protocol.errors import (
+    AuthError,
+    ConfigError,
+    DataError,
+    Error,
+    ServerUnavailable,
+    StateError,
+)
+
+if TYPE_CHECKING:
+    from h5feed._writer import Writer
+
+__all__ = [
+    "AuthError",
+    "ConfigError",
+    "DataError",
+    "Dataset",
+    "Error",
+    "Loader",
+    "ServerUnavailable",
+    "StateError",
+    "Writer",
+    "connect",
+    "open",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Writer":
+        return importlib.import_module("h5feed._writer").Writer
+    if name in ("torch", "keras"):
+        return importlib.import_module(f"h5feed.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("h5feed")
+    raise AttributeError(f"module 'h5feed' has no attribute {name!r}")

@@ -2,10 +2,16 @@
 
 import os
 import re
+import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted
+
+NONCE_BYTES = 16
+SLOT_NUMBER = struct.Struct("<Q")
+"""A slot socket carries a nonce, and then such a number with each descriptor."""
 
 _SLOT_SUFFIX = ".fd"
 MAX_SOCKET_PATH = 107 - len(_SLOT_SUFFIX)
@@ -69,6 +75,10 @@ def default() -> Local:
     return Local(user_folder() / "feed.sock")
 
 
-def is_private(status: os.stat_result) -> bool:
-    """Whether `lstat` shows a real folder that only this user can enter."""
-    return status.st_uid == os.geteuid() and status.st_mode & 0o170077 == 0o040000
+def check_private(folder: Path, status: os.stat_result) -> None:
+    """Raises ConfigError unless `lstat` shows a real folder that only this user can enter."""
+    if status.st_uid != os.geteuid() or status.st_mode & 0o170077 != 0o040000:
+        raise ConfigError(
+            f"{quoted(folder)} must be a folder of your own with mode 700, or others could plant "
+            "a socket there; remove it, or set H5FEED_RUNTIME_DIR to another place"
+        )

@@ -1,5 +1,6 @@
 """Typed values to msgpack and back. Whatever comes in is checked here, once, and never run."""
 
+from collections.abc import Sized
 from typing import Any, TypeVar
 
 import msgpack
@@ -12,7 +13,7 @@ from h5feed_protocol.errors import ProtocolError
 T = TypeVar("T")
 
 _INDEX_TYPE = "<i8"
-_MAX_LIST = 1 << 24
+_MOST_ENTRIES = 1 << 24
 
 
 def pack(value: msgspec.Struct) -> bytes:
@@ -21,13 +22,26 @@ def pack(value: msgspec.Struct) -> bytes:
     return packed
 
 
-def unpack(data: bytes, max_list: int = _MAX_LIST) -> Any:
+def unpack(data: bytes, most_entries: int = _MOST_ENTRIES) -> Any:
+    """One byte can stand for an empty list, which takes 60, so the entries are counted."""
+    left = most_entries
+
+    def counted(container: Sized) -> Sized:
+        nonlocal left
+        left -= len(container)
+        if left < 0:
+            raise ValueError(f"it has more than {most_entries} entries")
+        return container
+
+    hook, longest = counted if len(data) > most_entries else None, min(most_entries, len(data))
     try:
         return msgpack.unpackb(
             data,
             unicode_errors="surrogateescape",
-            max_array_len=min(max_list, len(data)),
-            max_map_len=min(max_list, len(data)),
+            list_hook=hook,
+            object_hook=hook,
+            max_array_len=longest,
+            max_map_len=longest,
             max_ext_len=0,
         )
     except (ValueError, TypeError) as error:

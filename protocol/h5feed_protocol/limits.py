@@ -2,6 +2,8 @@
 
 MAX_MESSAGE = 32 << 20
 """Bytes in one message to the daemon."""
+MAX_ENTRIES = 1 << 16
+"""Entries in all lists and maps of one such message. An array of indices is one."""
 MAX_BATCH = 1 << 20
 """Samples in one request."""
 MAX_PREFETCH = 256

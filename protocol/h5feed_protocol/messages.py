@@ -20,8 +20,6 @@ Name = Annotated[str, msgspec.Meta(max_length=1024)]
 BatchSize = Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_BATCH)]
 Seed = Annotated[int, msgspec.Meta(ge=0)]
 
-_MAX_REQUEST_LIST = 1 << 14
-
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
     pass
@@ -48,7 +46,8 @@ class Definition(msgspec.Struct, frozen=True):
 
 class Open(Message, frozen=True):
     name: Name = ""
-    definition: Definition | None = None
+    definition: bytes = b""
+    """A packed `Definition`, in place of a name."""
     stamp: Name = ""
     """Asks for the version that the client knows, should the daemon have loaded a newer one."""
 
@@ -94,7 +93,7 @@ class Read(Message, frozen=True):
     free: tuple[Count, ...] = ()
     rank: Count = 0
     waited: Count = 0
-    """Microseconds that the trainer has spent waiting since its last request."""
+    """Microseconds that the trainer has spent waiting since it last said so."""
 
 
 class Release(Message, frozen=True):
@@ -117,7 +116,7 @@ class Status(Message, frozen=True):
 
 
 class Ping(Message, frozen=True):
-    pass
+    waited: Count = 0
 
 
 class Bye(Message, frozen=True):
@@ -142,6 +141,8 @@ class FieldInfo(msgspec.Struct, frozen=True):
 
 class Opened(Message, frozen=True):
     name: str
+    file: str
+    """The first of its files."""
     items: Count
     fields: list[FieldInfo]
     plan: Plan
@@ -239,7 +240,7 @@ _ERRORS: dict[str, type[Exception]] = {
 
 
 def decode_request(data: bytes) -> Request:
-    plain = codec.unpack(data, _MAX_REQUEST_LIST)
+    plain = codec.unpack(data, limits.MAX_ENTRIES)
     return codec.convert(plain, _kind(plain, _REQUESTS))
 
 

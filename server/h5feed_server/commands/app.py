@@ -7,10 +7,16 @@ import typer
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
+from h5feed_server.commands.bench import bench
+from h5feed_server.commands.demo import demo
+from h5feed_server.commands.inspect import inspect
 from h5feed_server.commands.pack import pack
+from h5feed_server.commands.serve import serve
+from h5feed_server.commands.status import status
+from h5feed_server.commands.token import token
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (pack,):
+for command in (demo, inspect, serve, status, bench, pack, token):
     app.command()(command)
 
 

@@ -11,6 +11,7 @@ class Send(NamedTuple):
     message: Batch | Failure | Notice
     size: int = 0
     """A batch's bytes."""
+    samples: int = 0
 
 
 class CloseSlot(NamedTuple):

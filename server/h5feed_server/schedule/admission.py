@@ -29,7 +29,7 @@ def sample_bytes(recipe: Recipe) -> float:
 def default_prefetch(batch_bytes: float, workers: int, remote: bool) -> int:
     """Enough to keep the workers busy and, over a network, to cover its round trip."""
     batch_bytes = max(batch_bytes, 1)
-    prefetch = min(_AHEAD_PER_WORKER * workers // batch_bytes, 2 * workers + 8)
+    prefetch = min(_AHEAD_PER_WORKER * workers // batch_bytes, 2 * workers + 8, 128)
     if remote:
         prefetch = max(prefetch, min(_IN_FLIGHT // batch_bytes, 128))
     return int(min(max(prefetch, 3), limits.MAX_PREFETCH))

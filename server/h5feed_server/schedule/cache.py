@@ -71,7 +71,7 @@ class Cache:
         self.capacity = budget
         """What the slots leave of the budget."""
         self.frames = Frames(budget, actions)
-        self.hits = self.misses = 0
+        self.hits = self.misses = 0.0
         self._least_eviction = int(budget * _LEAST_EVICTION)
         self._actions = actions
         self._images: dict[str, Image] = {}

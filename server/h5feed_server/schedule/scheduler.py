@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,27 +25,13 @@ from h5feed_server.schedule.leases import Leases
 from h5feed_server.schedule.parts import parts_of
 from h5feed_server.schedule.slots import Slots, slot_size
 from h5feed_server.schedule.streams import Job, Part, Stream, Use, Window
+from h5feed_server.schedule.work import FATAL_KILLS, Chore, Work, fatal
 from h5feed_server.workers import tasks
-
-FATAL_KILLS = 3
 
 _BATCHES, _FILLS = 0, 1
 _STARVED_FOR = 1.0
 _UNUSED_FOR = 10.0
 _HEADROOM = 1.25
-
-
-@dataclass(eq=False, slots=True)
-class Chore:
-    """Work for a catalog, whose result another thread waits for."""
-
-    task: tasks.Call | tasks.Probe
-    future: Future[Any]
-    subject: str
-    kills: int = 0
-
-
-Work = Part | FillWork | Chore
 
 
 class Scheduler:
@@ -98,6 +82,8 @@ class Scheduler:
         return stream
 
     def announce(self, stream: Stream, lease: Lease) -> None:
+        if not stream.images:
+            return
         admission.check_lease(stream, lease)
         ranges = stream.dataset, hash((lease.starts.tobytes(), lease.stops.tobytes()))
         stream.windows[lease.number] = Window(lease.epoch, ranges, lease.starts, lease.stops)
@@ -152,9 +138,10 @@ class Scheduler:
         """Decoding ahead gets only the time that nothing else wants."""
         while self._queue or self._decode_ahead():
             work = self._queue.pop()
-            if not (isinstance(work, Part) and (work.job.cancelled or work.job.error)):
+            if isinstance(work, Part) and (work.job.cancelled or work.job.error):
+                self._finish_part(work)
+            elif not (isinstance(work, Chore) and work.future.cancelled()):
                 return work
-            self._finish_part(work)
         return None
 
     def task_for(self, work: Work) -> tuple[tasks.Task, float]:
@@ -184,15 +171,15 @@ class Scheduler:
         lane, queue = self._lane_of(work)
         lane.learn(queue, done.busy)
         if isinstance(work, Part):
-            work.job.result, work.job.error = (
-                done.result or work.job.result,
-                work.job.error or done.error,
-            )
+            work.job.result = done.result or work.job.result
+            work.job.error = work.job.error or done.error
             self._finish_part(work)
         elif isinstance(work, FillWork):
             for part in self._fills.finish(work, not done.error, self._clock()):
                 self._enqueue(part)
             self._stir(work.stream)
+        elif work.future.cancelled():
+            pass
         elif done.error:
             work.future.set_exception(done.error)
         else:
@@ -201,7 +188,7 @@ class Scheduler:
     def lost(self, work: Work, death: tasks.Death | None) -> None:
         work.kills += death is not None
         if death and work.kills >= FATAL_KILLS:
-            self.done(work, tasks.Done(error=_fatal(work, death)))
+            self.done(work, tasks.Done(error=fatal(work, death)))
         else:
             self._queue.push(*self._lane_of(work), work, first=True)
 
@@ -378,9 +365,8 @@ class Scheduler:
         del stream.jobs[job.read.id]
         stream.pending -= job.read.count
         stream.active_at = self._clock()
-        self.actions.append(
-            Send(stream.number, batch or Failure.of(job.error or DataError(), job.read.id), size)
-        )
+        answer = batch or Failure.of(job.error or DataError(), job.read.id)
+        self.actions.append(Send(stream.number, answer, size, job.read.count))
 
     def _decode_ahead(self) -> bool:
         for window, stream in self.leases.leased.items():
@@ -415,22 +401,3 @@ class Scheduler:
         if isinstance(work, Chore):
             return self._chores, _FILLS
         return work.stream.lane, _BATCHES if isinstance(work, Part) else _FILLS
-
-
-def _fatal(work: Work, death: tasks.Death) -> DataError:
-    if isinstance(work, Part):
-        recipe = work.stream.recipe
-        index = recipe.samples(work.job.read).index[work.start : work.stop]
-        index = index if death.sample is None else np.array([death.sample])
-        items = np.unique(recipe.catalog.bounds.searchsorted(index, "right") - 1).tolist()
-        places = ", ".join(map(recipe.catalog.items.item_place, items[:4]))
-        which = f"sample {index[0]}" if len(index) == 1 else f"a batch with sample {index[0]}"
-        subject = (
-            f"{recipe.catalog.name}: {which}, from {places}{' and more' if items[4:] else ''},"
-        )
-    else:
-        subject = work.subject if isinstance(work, Chore) else "a block"
-    return DataError(
-        f"{subject} has ended {FATAL_KILLS} workers, the last of which {death.how}; look for a "
-        "crash or an endless wait in the transform, a damaged file, or too little RAM"
-    )

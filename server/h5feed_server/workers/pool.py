@@ -12,7 +12,7 @@ import signal
 import subprocess
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
@@ -36,10 +36,11 @@ class Shared(NamedTuple):
 
 
 class Assignment(NamedTuple):
+    work: Any
     seconds: float
     """An estimate."""
-    done: Callable[[tasks.Done], None]
-    lost: Callable[[Death | None], None]
+    done: Callable[[Any, tasks.Done], None]
+    lost: Callable[[Any, Death | None], None]
     """Gets the worker's death if it was at this task, and None if the task only waited."""
 
 
@@ -73,6 +74,10 @@ class Pool:
 
     def pids(self) -> list[int]:
         return [worker.child.pid for worker in self._workers]
+
+    def longest_task(self) -> float:
+        """For how many seconds the oldest unfinished task has run."""
+        return max(worker.silent if worker.assigned else 0.0 for worker in self._workers)
 
     def available(self) -> _Worker | None:
         """The least busy worker, if it should get another task now.
@@ -183,7 +188,7 @@ class Pool:
             if isinstance(message, tasks.Done):
                 assignment, worker.sample = worker.assigned.popleft(), None
                 worker.load = worker.load - assignment.seconds if worker.assigned else 0.0
-                assignment.done(message)
+                assignment.done(assignment.work, message)
             elif isinstance(message, tasks.Progress):
                 worker.sample = message.sample
             elif isinstance(message, tasks.Ready):
@@ -211,10 +216,11 @@ class Pool:
             self._failed_boots += 1
             if code >= 0 or self._failed_boots >= _BOOT_TRIES:
                 raise Error(
-                    f"a worker cannot start: it {how}; see its output, and check the installation and the memory limit"
+                    f"a worker cannot start: it {how}; see its output, and check the "
+                    "installation and the memory limit"
                 )
         log.warning("worker %d %s, and is replaced", worker.child.pid, how)
         self.restarts += 1
         self._adopt(spawn())
         for position, assignment in reversed(list(enumerate(worker.assigned))):
-            assignment.lost(None if position else Death(how, worker.sample))
+            assignment.lost(assignment.work, None if position else Death(how, worker.sample))

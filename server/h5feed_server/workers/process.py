@@ -3,8 +3,10 @@
 This imports little, so that a server can start its workers before it loads anything else.
 """
 
+import contextlib
 import ctypes
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -14,12 +16,23 @@ from typing import NamedTuple
 from h5feed_server.workers.pipe import Pipe
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_OPEN_FILES = 1 << 16
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_HDF5 = {"HDF5_USE_FILE_LOCKING": "FALSE", "HDF5_EXTFILE_PREFIX": "${ORIGIN}"}
+"""All opens of a file in one process must agree on these, a transform's own included."""
 
 
 class Process(NamedTuple):
     child: subprocess.Popen[bytes]
     pipe: Pipe
+
+
+def spawn_all(count: int) -> list[Process]:
+    """Also raises the limit on open files, which is often kept low only for `select`'s sake."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+    return [spawn() for _ in range(count)]
 
 
 def spawn() -> Process:
@@ -30,7 +43,7 @@ def spawn() -> Process:
             [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=_ONE_THREAD | dict(os.environ),
+            env=ONE_THREAD | dict(os.environ) | _HDF5,
             start_new_session=True,  # Ctrl-C is for the daemon, which then stops its workers.
         )
     ours.setblocking(False)

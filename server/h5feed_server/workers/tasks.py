@@ -5,11 +5,13 @@ again after its worker has died, with the same result.
 """
 
 import itertools
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
+from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
 
@@ -29,6 +31,10 @@ class DatasetShare(msgspec.Struct, frozen=True):
     pickled: bytes
     buffers: list[tuple[int, int]]
     size: int
+
+    def load(self, mapping: Bytes) -> Any:
+        buffers = [mapping[start:stop].data for start, stop in self.buffers]
+        return pickle.loads(self.pickled, buffers=buffers)
 
 
 class RecipeShare(msgspec.Struct, frozen=True):

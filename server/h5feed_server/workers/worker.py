@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import time
 import traceback
 from typing import Any
@@ -57,18 +56,18 @@ class Worker:
         os.close(descriptor)
         if isinstance(share, tasks.SlotShare):
             return mapping
-        buffers = [mapping[start:stop].data for start, stop in share.buffers]
-        return DatasetReader(pickle.loads(share.pickled, buffers=buffers), self._handles)
+        return DatasetReader(share.load(mapping), self._handles)
 
     def _forget(self, number: int) -> None:
         if isinstance(self._known.pop(number), DatasetReader):
-            # A deleted file keeps its disk space while it is open. The others are soon opened again.
+            # A deleted file keeps its disk space while it is open. The others are soon reopened.
             self._handles.files.close()
             self._handles.library.close()
 
     def _answer(self, task: tasks.Task) -> tasks.Done:
         began = time.perf_counter()
-        result, error, reader = None, None, None
+        result: object = None
+        error, reader = None, None
         try:
             match task:
                 case tasks.Gather():
@@ -82,6 +81,8 @@ class Worker:
                     recipe = Recipe(reader.planned, [], Start(reader.planned.plan))
                     result = BatchMaker(reader, recipe).probe()
                 case tasks.Call():
+                    # HDF5 knows an open file by its inode, and would describe it as it was.
+                    self._handles.library.close()
                     result = task.function(*task.arguments)
         except Error as caught:
             error = caught

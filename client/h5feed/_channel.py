@@ -1,0 +1,223 @@
+"""Requests to one dataset, answered in order by whichever daemon serves it.
+
+A batch is a pure function of its request. So after any fault, an interrupt included, the link is
+dropped, and what was not yet taken is asked for again on a new one.
+"""
+
+import itertools
+import os
+import socket
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from h5feed._dialling import dial, unavailable
+from h5feed._link import Link, Lost, R
+from h5feed._slots import Slots, drained
+from h5feed._target import Target
+from h5feed_protocol import messages
+from h5feed_protocol.addresses import Address
+from h5feed_protocol.errors import DataError
+from h5feed_protocol.messages import Batch, Failure, Lease, Open, Opened, Read, Start
+from h5feed_protocol.text import printable
+
+T = TypeVar("T")
+
+_MOST_LOSSES = 20
+"""In a row, without an answer. A daemon that dies of a request would else be asked for ever."""
+
+
+class Order(NamedTuple):
+    """A read, and the leases that the daemon should know by then."""
+
+    read: Read
+    leases: tuple[Lease, ...] = ()
+
+
+class _Session:
+    """What holds only for as long as one link does."""
+
+    def __init__(self, link: Link) -> None:
+        self.link, self.slots = link, Slots()
+        self.ids = itertools.count(1)
+        self.sent: deque[int] = deque()
+        self.arrived: dict[int, tuple[Batch | Failure, Any]] = {}
+        self.announced = -1
+
+
+class Channel:
+    def __init__(
+        self, target: Target, request: Open, known: Opened | None = None, start: Start | None = None
+    ) -> None:
+        self._target, self._request, self._known, self._start = target, request, known, start
+        self._orders: deque[Order] = deque()
+        self._session: _Session | None = None
+        self._lost: tuple[Address, Lost] | None = None
+        self.prefetch = 1
+        self.reconnects = 0
+        self.closed = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Channel, (self._target, self._request, self._known, self._start)
+
+    def another(self, start: Start | None = None) -> "Channel":
+        """To the same data, on a link of its own."""
+        other = Channel(self._target, self._request, self._known, start)
+        if self._session:  # The address that works goes first.
+            addresses = self._target.addresses
+            before = addresses[addresses.index(self._session.link.address) - 1]
+            other._lost = before, Lost("it has gone")
+        return other
+
+    def open(self) -> Opened:
+        self._retrying(lambda _: None)
+        assert self._known
+        return self._known
+
+    def ask(self, request: messages.Request, kind: type[R]) -> R:
+        return self._retrying(lambda session: session.link.ask(request, kind))
+
+    def start(self, start: Start) -> None:
+        """For a channel that was made without a start."""
+        if self._start is None:
+            self.ask(_signed(start), messages.Started)
+            self._start = start
+
+    def submit(self, order: Order) -> None:
+        """It is sent by the next `take` or `flush`."""
+        self._orders.append(order)
+
+    def take(self) -> dict[str, Any] | Exception:
+        """The answer to the oldest order. That is withdrawn only if this returns."""
+        return self._retrying(self._take)
+
+    def flush(self) -> None:
+        """Sends what is due, if that can be done without waiting."""
+        if self._session and self._session.link.usable:
+            self._attempt(self._session, self._flush)
+
+    def cancel(self) -> None:
+        self._orders.clear()
+        if self._session and self._session.link.usable:
+            self._attempt(self._session, self._cancel)
+
+    def close(self) -> None:
+        self.closed = True
+        self._drop()
+
+    def _retrying(self, action: Callable[[_Session], T]) -> T:
+        for _ in range(_MOST_LOSSES):
+            if self.closed:
+                raise ValueError("the dataset or loader is closed")
+            if not (self._session and self._session.link.usable):
+                self._session = None
+                lost, self._lost = self._lost, None
+                self._session = _Session(dial(self._target, self._greet, lost)[0])
+            if result := self._attempt(self._session, action):
+                return result[0]
+        raise unavailable(self._target, dict([self._lost] if self._lost else []))
+
+    def _attempt(self, session: _Session, action: Callable[[_Session], T]) -> tuple[T] | None:
+        try:
+            return (action(session),)
+        except Lost as lost:
+            self._drop()
+            self._lost = session.link.address, lost.with_traceback(None)
+            self.reconnects += 1
+            return None
+        except BaseException:
+            self._drop()
+            raise
+
+    def _drop(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.link.close()
+
+    def _greet(self, link: Link) -> None:
+        known = self._known
+        request = msgspec.structs.replace(self._request, stamp=known.stamp if known else "")
+        opened = link.ask(request, Opened)
+        known = self._known = known or opened
+        # A fingerprint is of a sample of the bytes, so files in the same place must be untouched.
+        rewritten = opened.origin == known.origin and opened.stamp != known.stamp
+        if rewritten or (opened.fingerprint, opened.fields) != (known.fingerprint, known.fields):
+            raise DataError(
+                f"{printable(known.name)} at {printable(link.address)} is not the data that this "
+                f"dataset was opened on: its files ({printable(opened.file)}) or its config have "
+                "changed; serve the same again, or open the dataset anew"
+            )
+        if self._start:
+            self.prefetch = link.ask(_signed(self._start), messages.Started).prefetch
+
+    def _take(self, session: _Session) -> dict[str, Any] | Exception:
+        if len(session.sent) < len(self._orders):
+            self._flush(session)
+        while session.sent[0] not in session.arrived:
+            if not session.link.ready():
+                self._flush(session)  # The daemon may be waiting for a slot.
+            self._receive(session)
+        reply, buffer = session.arrived.pop(session.sent.popleft())
+        count = self._orders[0].read.count
+        failed = isinstance(reply, Failure)
+        result = reply.exception() if failed else session.slots.unpack(reply, buffer, count)  # type: ignore[union-attr,arg-type]
+        self._orders.popleft()
+        return result
+
+    def _flush(self, session: _Session) -> None:
+        link, slots = session.link, session.slots
+        for index in range(len(session.sent), len(self._orders)):
+            read, leases = self._orders[index]
+            for lease in leases:
+                if lease.number > session.announced:
+                    session.announced = lease.number
+                    link.send(lease)
+            session.sent.append(number := next(session.ids))
+            free, waited = drained(slots.freed), link.report_wait()
+            link.send(msgspec.structs.replace(read, id=number, free=free, waited=waited))
+        if slots.freed or slots.retired:
+            link.send(messages.Release(drained(slots.freed), drained(slots.retired)))
+
+    def _receive(self, session: _Session) -> None:
+        reply, frame = session.link.receive()
+        if isinstance(reply, Batch | Failure) and reply.id:
+            buffer: Any = frame
+            if isinstance(reply, Batch) and frame is None:
+                buffer = session.slots.mapping(reply.slot, session.link)
+            if session.sent[0] <= reply.id <= session.sent[-1]:
+                session.arrived[reply.id] = reply, buffer
+            elif isinstance(reply, Batch):  # It was withdrawn.
+                session.slots.freed.append(reply.slot)
+        elif isinstance(reply, Failure):
+            raise reply.exception()
+        elif isinstance(reply, messages.Dropped):
+            session.slots.drop(reply.slot)
+        elif isinstance(reply, messages.Notice):
+            warn(reply.warning)
+
+    def _cancel(self, session: _Session) -> None:
+        for reply, _ in session.arrived.values():
+            if isinstance(reply, Batch):
+                session.slots.freed.append(reply.slot)
+        session.arrived.clear()
+        session.sent.clear()
+        session.announced = -1
+        session.link.send(messages.Cancel())
+
+
+def warn(text: str) -> None:
+    """Blames the first caller outside this package."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__package__") == "h5feed":
+        level, frame = level + 1, frame.f_back
+    warnings.warn(printable(text), stacklevel=level)
+
+
+def _signed(start: Start) -> Start:
+    script = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
+    name = f"{script[:200]} {os.getpid()}@{socket.gethostname()}"
+    return msgspec.structs.replace(start, trainer=name)

@@ -1,0 +1,182 @@
+"""A dataset as a trainer sees it: its fields, its items, and its samples by number."""
+
+import operator
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self, overload
+
+import numpy as np
+
+from h5feed._channel import Channel, Order, warn
+from h5feed._indices import checked_indices
+from h5feed_protocol import dtypes, limits, messages
+from h5feed_protocol.errors import ProtocolError
+from h5feed_protocol.messages import FieldInfo, Opened, Read, Start
+from h5feed_protocol.permutation import Indices
+from h5feed_protocol.text import listing
+
+
+class Field(NamedTuple):
+    """What one sample holds of a field."""
+
+    shape: tuple[int | None, ...]
+    """None on the axes that vary."""
+    dtype: np.dtype[Any]
+    """`object` for variable-length strings."""
+
+
+class Item(NamedTuple):
+    file: str
+    path: str
+    samples: range
+
+
+class Dataset:
+    """Made by `h5feed.connect` and `h5feed.open`. It survives pickling and forks."""
+
+    def __init__(self, channel: Channel, opened: Opened | None = None) -> None:
+        self._channel = channel
+        self._opened = opened or channel.open()
+        self._others: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._locks: dict[int, threading.Lock] = {}
+        """By process, since a fork may copy one that is held."""
+        self._pages: dict[int, messages.Items] = {}
+        for warning in () if opened else self._opened.warnings:
+            warn(warning)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._check_open()
+        return Dataset, (self._channel, self._opened)
+
+    def __repr__(self) -> str:
+        fields = listing(info.name for info in self._opened.fields)
+        return f"<h5feed.Dataset {self._opened.name!r}: {len(self)} samples of {fields}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Also closes its loaders. Batches that were handed out stay right."""
+        for channel in (self._channel, *self._others):
+            channel.close()
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return {info.name: Field(info.shape, _dtype(info)) for info in self._opened.fields}
+
+    @property
+    def items(self) -> Sequence[Item]:
+        return _Items(self._opened.items, self._list_items, self._pages)
+
+    def __len__(self) -> int:
+        return self._opened.plan.samples
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        """One sample for an integer, and a batch for a list, an array or a slice."""
+        self._check_open()
+        if isinstance(index, slice):
+            chosen = range(len(self))[index]
+            _check_count(len(chosen))
+            return self._read(checked_indices(chosen, len(self)))
+        if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
+            return self.__getitems__([index])[0]
+        if isinstance(index, tuple):
+            raise IndexError("a dataset has one axis; give several samples as a list")
+        return self._read(checked_indices(index, len(self)))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """Lets PyTorch's DataLoader fetch a batch in one request."""
+        chosen = checked_indices(indices, len(self))
+        columns = self._read(chosen).items()
+        return [{name: column[at] for name, column in columns} for at in range(len(chosen))]
+
+    def _read(self, indices: Indices) -> dict[str, Any]:
+        count = len(indices)
+        _check_count(count)
+        if not count:
+            return {info.name: _empty(info) for info in self._opened.fields}
+        read = Read(0, count, indices=indices)
+        if self._opened.random:
+            read = Read(0, count, secrets.randbits(62), indices=indices, draws=np.arange(count))
+        with self._lock():
+            channel = self._channel
+            channel.start(Start(self._opened.plan))
+            try:
+                channel.submit(Order(read))
+                result = channel.take()
+            except BaseException:
+                channel.cancel()
+                raise
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _list_items(self, start: int) -> messages.Items:
+        with self._lock():
+            return self._channel.ask(messages.ListItems(start), messages.Items)
+
+    def _lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _another_channel(self, start: Start) -> Channel:
+        self._check_open()
+        self._others.add(channel := self._channel.another(start))
+        return channel
+
+    def _check_open(self) -> None:
+        if self._channel.closed:
+            raise ValueError("the dataset is closed")
+
+
+class _Items(Sequence[Item]):
+    """Fetched a page at a time."""
+
+    def __init__(
+        self, count: int, fetch: Callable[[int], messages.Items], pages: dict[int, messages.Items]
+    ) -> None:
+        self._count, self._fetch, self._pages = count, fetch, pages
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"<{self._count} items>"
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self[one] for one in range(self._count)[index]]
+        if not -self._count <= operator.index(index) < self._count:
+            raise IndexError(f"index {index} is outside the dataset's {self._count} items")
+        number, at = divmod(index % self._count, limits.MAX_ITEMS_LISTED)
+        if number not in self._pages:
+            self._pages[number] = self._fetch(number * limits.MAX_ITEMS_LISTED)
+        page = self._pages[number]
+        if not at < len(page.files) == len(page.paths) == len(page.bounds) - 1:
+            raise ProtocolError("a list of items is incomplete")
+        return Item(page.files[at], page.paths[at], range(*page.bounds[at : at + 2]))
+
+
+def _check_count(count: int) -> None:
+    if count > limits.MAX_BATCH:
+        raise ValueError(
+            f"{count} samples were asked for at once, and the limit is {limits.MAX_BATCH}; "
+            "take them in parts"
+        )
+
+
+def _dtype(info: FieldInfo) -> np.dtype[Any]:
+    return np.dtype(object) if info.dtype is None else dtypes.rebuild(info.dtype)
+
+
+def _empty(info: FieldInfo) -> Any:
+    return [] if info.listed else np.empty((0, *(one or 0 for one in info.shape)), _dtype(info))

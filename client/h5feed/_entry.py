@@ -1,0 +1,91 @@
+"""The two ways to a dataset: `connect` and `open`."""
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from h5feed._channel import Channel
+from h5feed._dataset import Dataset
+from h5feed._private import private_target
+from h5feed._target import target_of
+from h5feed_protocol import codec
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.messages import Definition, Open
+
+Path = str | os.PathLike[str]
+
+
+def connect(
+    name: str,
+    address: str | Iterable[str] | None = None,
+    *,
+    token: str | None = None,
+    encrypt: bool | None = None,
+    timeout: float = 60,
+) -> Dataset:
+    """A dataset of a running daemon.
+
+    `address` may be a list, for failover. It, `token` and `encrypt` default to `H5FEED_ADDRESS`,
+    `H5FEED_TOKEN` and `H5FEED_ENCRYPT`. `timeout` is how long a daemon may be absent or silent.
+    """
+    if not isinstance(name, str) or len(name) > 1024:
+        raise ValueError("name must be that of one of the daemon's datasets; for a file, use open")
+    return Dataset(Channel(target_of(address, token, encrypt, timeout), Open(name)))
+
+
+def open(
+    files: Path | Iterable[Path],
+    *,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    **dataset_keys: Any,
+) -> Dataset:
+    """A dataset of these files, read by a private server that ends with its last client.
+
+    `dataset_keys` are those of a dataset's table in a config. `transform` may be the function.
+    """
+    keys = {key: value for key, value in dataset_keys.items() if value is not None}
+    pickled = _pickle_transform(keys) if "transform" in keys else b""
+    try:
+        keys = msgspec.to_builtins({"files": files, **keys}, enc_hook=_plain, str_keys=True)
+        settings = msgspec.to_builtins([workers, memory], enc_hook=_plain)
+        search_path = tuple(os.path.abspath(folder) for folder in sys.path) if pickled else ()
+        definition = codec.pack(Definition(keys, os.getcwd(), search_path, pickled))
+    except (TypeError, OverflowError) as error:
+        raise ConfigError(f"an argument of open is not valid: {error}") from None
+    return Dataset(Channel(private_target(*settings), Open(definition=definition)))
+
+
+def _pickle_transform(keys: dict[str, Any]) -> bytes:
+    """Takes the function and its arguments out of the keys, and leaves its name."""
+    import cloudpickle
+
+    transform, arguments = keys["transform"], keys.pop("transform_args", {})
+    if callable(transform):
+        keys["transform"] = getattr(transform, "__qualname__", type(transform).__name__)
+    elif not (isinstance(transform, str) and ":" in transform):
+        raise ConfigError('transform must be a function, or its name as "module:function"')
+    try:
+        pickled: bytes = cloudpickle.dumps((transform, dict(arguments)))
+    except Exception as error:
+        raise ConfigError(
+            f"the transform or its transform_args cannot be sent to the workers: {error}; let it "
+            "open files and locks itself, and give its arguments as a dict"
+        ) from None
+    return pickled
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"a {type(value).__name__} is neither text, a number, a list nor a dict")

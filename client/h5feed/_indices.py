@@ -1,0 +1,46 @@
+"""Checks the numbers that users give for samples."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from h5feed_protocol.permutation import Indices
+
+
+def checked_indices(given: Any, samples: int) -> Indices:
+    """A copy without negative numbers. A mask becomes the numbers of what it selects."""
+    listed = isinstance(given, Iterable) and not hasattr(given, "__array__")
+    try:
+        if isinstance(given, range):
+            array = np.arange(given.start, given.stop, given.step)
+        else:
+            array = np.asarray(list(given) if listed and not isinstance(given, str) else given)
+    except ValueError:
+        array = np.array(None)
+    if array.ndim == 1 and not len(array):
+        return np.empty(0, np.int64)
+    if array.shape == (samples,) and array.dtype == bool:
+        return np.flatnonzero(array)
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise IndexError(
+            f"samples are chosen by integers below {samples}, in a flat list, or by a mask of "
+            f"that length, and not by {given!r:.80}"
+        )
+    for edge in (int(array.min()), int(array.max())):
+        if not -samples <= edge < samples:
+            raise IndexError(f"index {edge} is outside the dataset's {samples} samples")
+    indices = array.astype(np.int64)
+    indices[indices < 0] += samples
+    return indices
+
+
+def occurrences(indices: Indices) -> Indices | None:
+    """How often each index has come before, or None where none repeats."""
+    order = indices.argsort(kind="stable")
+    ordered = indices[order]
+    if not (ordered[1:] == ordered[:-1]).any():
+        return None
+    counts = np.empty_like(indices)
+    counts[order] = np.arange(len(indices)) - ordered.searchsorted(ordered)
+    return counts

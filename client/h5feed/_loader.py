@@ -1,0 +1,271 @@
+"""The iterator that trainers use. It owns the cursor, and the daemon knows nothing of that."""
+
+import functools
+import operator
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import msgspec
+
+from h5feed._channel import warn
+from h5feed._dataset import Dataset
+from h5feed._epochs import Epoch, choice_of, is_ascending
+from h5feed._prefetch import Prefetcher
+from h5feed._ranks import Ranks, ranks_of, world_size_of
+from h5feed._state import FORMAT, State, restored
+from h5feed._steps import Cursor, Split, Step, planned_steps, sampled_steps
+from h5feed_protocol import limits
+from h5feed_protocol.errors import StateError
+from h5feed_protocol.messages import Start
+
+_LAST_EPOCH = 2**61
+
+
+class Loader:
+    """Batches of a dataset, as plain dicts. Each pass over it is the next epoch.
+
+    Args:
+        dataset: From `h5feed.connect` or `h5feed.open`.
+        batch_size: Samples in each rank's batch.
+        shuffle: Whether each epoch has an order of its own.
+        seed: With the epoch, decides the order, the crops and a transform's `rng`.
+        drop_last: Whether to leave out a last step that is not full.
+        fields: The fields to keep. The default is all.
+        meta: Whether to add `_index`, `_item`, `_row`, `_valid` and, with crops, `_origin`.
+        indices: The samples of an epoch, in that order unless shuffled.
+        weights: One for each sample of the dataset. An epoch is drawn with replacement.
+        batch_sampler: Lists of indices, which are followed as they are.
+        fixed_epoch: Makes every pass this epoch, as for validation.
+        rank: This trainer's. Like `world_size`, it is looked up where it is not given.
+        world_size: The number of trainers that split each epoch.
+        prefetch: Batches to ask for ahead. The default follows from their size.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        fields: Iterable[str] | None = None,
+        meta: bool = False,
+        indices: Iterable[int] | None = None,
+        weights: Iterable[float] | None = None,
+        batch_sampler: Iterable[Iterable[int]] | None = None,
+        fixed_epoch: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        prefetch: int | None = None,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise ValueError(
+                "dataset must come from h5feed.connect or h5feed.open; for a part of one, pass "
+                "indices="
+            )
+        self.dataset = dataset
+        self.batch_size = _whole("batch_size", batch_size, 1, limits.MAX_BATCH)
+        self._sampler = batch_sampler
+        self._fixed_epoch = _optional("fixed_epoch", fixed_epoch, 0, _LAST_EPOCH)
+        self._rank = _optional("rank", rank, 0, 2**31)
+        self._world_size = _optional("world_size", world_size, 1, 2**31)
+        if rank is not None and world_size is not None:
+            ranks_of(self._rank, self._world_size)
+        others = self.batch_size > 1, shuffle, drop_last, indices is not None, weights is not None
+        if batch_sampler is not None and (any(others) or not isinstance(batch_sampler, Iterable)):
+            raise ValueError(
+                "a batch_sampler is an iterable that makes the batches itself; leave out "
+                "batch_size, shuffle, drop_last, indices and weights"
+            )
+        self._choice = choice_of(indices, weights, len(dataset))
+        self._split = Split(self._choice.length, self.batch_size, bool(drop_last))
+        self._start = Start(
+            dataset._opened.plan,
+            None if batch_sampler is not None else min(self.batch_size, self._choice.length),
+            bool(shuffle) or weights is not None,
+            _whole("seed", seed, 0, 2**64 - 1),
+            _names(fields),
+            bool(meta),
+            _optional("prefetch", prefetch, 1, limits.MAX_PREFETCH),
+        )
+        self._now = self._upcoming = Cursor(self._fixed_epoch or 0)
+        """What a state would say, and where the next pass begins."""
+        self._loads = self._batches = self._samples = 0
+        self._began: float | None = None
+        self._prefetcher = self._connected(self._start)
+        self._warn_of_cost()
+
+    def __repr__(self) -> str:
+        return f"<h5feed.Loader of {self.dataset!r}, at epoch {self.epoch}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Gives its memory back now, and not when it is collected. Its batches stay right."""
+        self._prefetcher.channel.close()
+
+    def __len__(self) -> int:
+        """Batches in a whole epoch."""
+        if self._sampler is not None:
+            return len(self._sampler)  # type: ignore[arg-type]
+        return self._split.steps(world_size_of(self._world_size))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return _Pass(self)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way, or the next one once the last batch is out."""
+        return self._now.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Picks the epoch of the next pass. For one that is being resumed, keeps the position."""
+        epoch = _whole("epoch", epoch, 0, _LAST_EPOCH)
+        if self._fixed_epoch is None and epoch != self._upcoming.epoch:
+            self._upcoming = Cursor(epoch)
+        self._now = self._upcoming
+
+    def state_dict(self) -> dict[str, Any]:
+        """Counts what was handed out. It is small, ready for JSON, and the same on all ranks."""
+        return self._state().saved()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Has the next pass go on from a saved state, at any batch size and world size."""
+        length = self._split.length if self._sampler is None else None
+        state = restored(state_dict, self._state(), length)
+        if self._fixed_epoch not in (None, state.epoch):
+            raise StateError(
+                f"the state is of epoch {state.epoch}, and fixed_epoch is {self._fixed_epoch}; "
+                "load it into the loader that saved it"
+            )
+        start = msgspec.structs.replace(self._start, seed=state.seed, plan=state.plan)
+        if start != self._start:
+            old, self._prefetcher, self._start = self._prefetcher, self._connected(start), start
+            old.channel.close()
+        self._now = self._upcoming = Cursor(state.epoch, state.position)
+        self._loads += 1
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """This loader's figures since its first batch was asked for."""
+        seconds = 0.0 if self._began is None else time.perf_counter() - self._began
+        waited = self._prefetcher.waited
+        return {
+            "batches": self._batches,
+            "samples": self._samples,
+            "seconds": seconds,
+            "waited": waited,
+            "rate": self._samples / seconds if seconds else 0.0,
+            "waiting": waited / seconds if seconds else 0.0,
+            "reconnects": self._prefetcher.channel.reconnects,
+        }
+
+    def _convert(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """Where a framework's adapter makes its own arrays."""
+        return batch
+
+    def _connected(self, start: Start) -> Prefetcher:
+        channel = self.dataset._another_channel(start)
+        channel.open()
+        return Prefetcher(channel)
+
+    def _warn_of_cost(self) -> None:
+        opened, indices = self.dataset._opened, self._choice.indices
+        if self._start.shuffle:
+            if opened.mixing:
+                warn(opened.mixing)
+        elif len(opened.plan.sizes()) > opened.plan.window and (
+            self._sampler is not None or not (indices is None or is_ascending(indices))
+        ):
+            warn(
+                f"{opened.name}: an order of your own is costly on these chunks, since each "
+                "sample may decode a whole block unless memory holds them all; sort the "
+                "indices, pass shuffle=True, or rewrite the data with `h5feed pack`"
+            )
+
+    def _state(self) -> State:
+        start = self._start
+        choice = self._choice.digest if self._sampler is None else "batch_sampler"
+        return State(FORMAT, *self._now, start.seed, start.shuffle, start.plan, choice)
+
+    def _bind(self) -> tuple[Cursor, Ranks]:
+        """Begins a pass."""
+        ranks, cursor = ranks_of(self._rank, self._world_size), self._upcoming
+        if self._sampler is not None:
+            if ranks.world_size > 1:
+                raise ValueError(
+                    f"a batch_sampler is not split among the {ranks.world_size} ranks; give each "
+                    "a sampler of its own, and pass world_size=1"
+                )
+            self._prefetcher.forget()
+        elif cursor.position and not self._split.steps(ranks.world_size, cursor.position):
+            cursor = self._following(cursor)
+        self._now, self._upcoming = cursor, self._following(cursor)
+        self._began = self._began or time.perf_counter()
+        return cursor, ranks
+
+    def _following(self, cursor: Cursor) -> Cursor:
+        return Cursor(cursor.epoch + (self._fixed_epoch is None))
+
+    def _steps(self, cursor: Cursor, ranks: Ranks) -> Iterator[Step]:
+        """Holds no reference to the loader, which can so be collected at once."""
+        if self._sampler is not None:
+            return sampled_steps(self._sampler, len(self.dataset), cursor)
+        start, fixed = self._start, self._fixed_epoch is not None
+        epoch_of = functools.partial(
+            Epoch, self.dataset._opened, start.plan, self._choice, start.shuffle, start.seed
+        )
+        return planned_steps(self._split, ranks, cursor, fixed, epoch_of)
+
+
+class _Pass(Iterator[dict[str, Any]]):
+    """Takes its epoch at the first `next()`. Unlike a generator, it outlives a DataError."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._loads = loader, -1
+        self._cursor: Cursor | None = Cursor(0)
+        self._ranks = Ranks(0, 1)
+
+    def __next__(self) -> dict[str, Any]:
+        loader = self._loader
+        if self._cursor is None:
+            raise StopIteration
+        if self._loads != loader._loads:
+            (self._cursor, self._ranks), self._loads = loader._bind(), loader._loads
+        taken = loader._prefetcher.take(self._cursor, self._ranks, loader._steps)
+        self._cursor = taken[0].after if taken else None
+        loader._now = self._cursor or loader._upcoming
+        if taken is None:
+            raise StopIteration
+        step, batch = taken
+        if isinstance(batch, Exception):
+            raise batch
+        loader._batches += 1
+        loader._samples += step.order.read.count
+        return loader._convert(batch)
+
+
+def _whole(name: str, value: Any, low: int, high: int) -> int:
+    whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not (whole and low <= operator.index(value) <= high):
+        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.80}")
+    return operator.index(value)
+
+
+def _optional(name: str, value: Any, low: int, high: int) -> int | None:
+    return None if value is None else _whole(name, value, low, high)
+
+
+def _names(fields: Iterable[str] | None) -> list[str] | None:
+    if fields is None:
+        return None
+    names = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else [*fields]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise ValueError("fields must be a list of at least one of the dataset's field names")
+    return names

@@ -1,0 +1,51 @@
+"""Finds out which of how many trainers this one is.
+
+Frameworks initialise late, so this is asked again at each epoch. Slurm's variables are not read:
+a plain script in a four-task job would silently see a quarter of the data.
+"""
+
+import os
+import sys
+from typing import NamedTuple
+
+from h5feed_protocol.text import quoted
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def world_size_of(given: int | None) -> int:
+    return given or _found()[1] or 1
+
+
+def ranks_of(rank: int | None, world_size: int | None) -> Ranks:
+    """What is not given is looked up."""
+    world_size = world_size_of(world_size)
+    if rank is None:
+        rank = 0 if world_size == 1 else _found()[0]
+    if rank is None:
+        raise ValueError(
+            f"there are {world_size} trainers, but this one's rank is unknown; initialise "
+            "torch.distributed or JAX before iterating, set RANK, or pass rank="
+        )
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank {rank} is outside a world of {world_size}; ranks count from 0")
+    return Ranks(rank, world_size)
+
+
+def _found() -> tuple[int | None, int | None]:
+    torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
+    if torch and torch.is_available() and torch.is_initialized():
+        return torch.get_rank(), torch.get_world_size()
+    if jax and jax.distributed.is_initialized():
+        return jax.process_index(), jax.process_count()
+    return _number("RANK"), _number("WORLD_SIZE")
+
+
+def _number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f"{name} is {quoted(text)}; set it to a whole number, or unset it")
+    return int(text) if text else None

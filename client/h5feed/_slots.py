@@ -1,0 +1,103 @@
+"""A link's slots, and who may write to each.
+
+The daemon may rewrite a slot once it is freed, which is when the last view of its batch has died.
+A slot that was viewed during a fork is retired in place of that, since the child may still look.
+"""
+
+import fcntl
+import mmap
+import os
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from h5feed._link import Link
+from h5feed_protocol.columns import unpack_batch
+from h5feed_protocol.errors import ProtocolError
+from h5feed_protocol.limits import MAX_VIEWS
+from h5feed_protocol.messages import Batch
+
+_VIEW_FROM = 64 << 10
+"""Smaller columns are copied, so that keeping the labels does not keep the images."""
+_VIEWS_IN_A_PROCESS = 256
+"""Each keeps a descriptor open."""
+
+_views: dict[int, weakref.ref[Any]] = {}
+_forks = 0
+"""Counts up before and after each fork, so it is odd during one."""
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork, after_in_parent=_count_fork, after_in_child=_count_fork)
+
+
+class Mapping(mmap.mmap):
+    pin: object = None
+    """Whatever must be undone first. An attribute dies before the memory is unmapped."""
+
+
+class Slots:
+    def __init__(self) -> None:
+        # Views die in any thread, and appending to a deque is safe there.
+        self.freed: deque[int] = deque()
+        self.retired: deque[int] = deque()
+        self._mappings: dict[int, Mapping] = {}
+        self._viewed: set[int] = set()
+
+    def mapping(self, slot: int, link: Link) -> Mapping:
+        while slot not in self._mappings:
+            number, descriptor = link.receive_slot()
+            try:
+                # Whoever could shrink a slot could crash this process.
+                if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                    raise ProtocolError("a slot's size is not sealed")
+                self._mappings[number] = Mapping(descriptor, 0)
+            finally:
+                os.close(descriptor)
+        return self._mappings[slot]
+
+    def drop(self, slot: int) -> None:
+        self._mappings.pop(slot, None)
+
+    def unpack(self, batch: Batch, buffer: Any, samples: int) -> dict[str, Any]:
+        """`buffer` is the slot's mapping, or else the frame that the batch came in."""
+        # NumPy makes this array the base of every view, and of every view of those.
+        root = np.frombuffer(buffer, np.uint8)
+        mapped = isinstance(buffer, Mapping)
+        room = len(self._viewed) < MAX_VIEWS and len(_views) < _VIEWS_IN_A_PROCESS
+        if mapped and batch.lent and room:
+            self._lend(batch.slot, root)
+            return unpack_batch(batch.layout, root, samples, _VIEW_FROM)
+        view_from = np.inf if mapped or not root.flags.writeable else _VIEW_FROM
+        arrays = unpack_batch(batch.layout, root, samples, view_from)
+        self.freed.append(batch.slot)
+        return arrays
+
+    def _lend(self, slot: int, root: object) -> None:
+        forks, viewed, freed, retired = _forks, self._viewed, self.freed, self.retired
+
+        def give_back(reference: weakref.ref[Any]) -> None:
+            del _views[id(reference)]
+            viewed.discard(slot)
+            (freed if _forks == forks and not forks % 2 else retired).append(slot)
+
+        viewed.add(slot)
+        reference = weakref.ref(root, give_back)
+        _views[id(reference)] = reference
+
+
+def drained(slots: deque[int]) -> tuple[int, ...]:
+    return tuple([slots.popleft() for _ in range(len(slots))])
+
+
+def mapping_of(array: object) -> Mapping | None:
+    """The slot that an array of a batch is a view of, if it is one."""
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return array if isinstance(array, Mapping) else None

@@ -1,0 +1,136 @@
+"""Cuts epochs into steps, and gives one rank's request for each. There is no I/O here."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5feed._channel import Order
+from h5feed._epochs import Epoch, Windows
+from h5feed._indices import checked_indices
+from h5feed._ranks import Ranks
+from h5feed_protocol import limits
+from h5feed_protocol.errors import StateError
+from h5feed_protocol.messages import Lease, Read
+from h5feed_protocol.permutation import Indices
+
+_MOST_CUTS = 4096
+_REPEAT = 1 << 40
+"""Sets the draws of a last step's repeats apart from all others."""
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    position: int = 0
+    """The samples of the epoch that all ranks together have been handed."""
+
+
+class Step(NamedTuple):
+    at: Cursor
+    after: Cursor | None
+    """None for the last of an epoch."""
+    order: Order
+
+
+class Split(NamedTuple):
+    length: int
+    batch_size: int
+    drop_last: bool
+
+    def steps(self, world_size: int, position: int = 0) -> int:
+        whole, rest = divmod(self.length - position, self.batch_size * world_size)
+        return whole + bool(rest and not self.drop_last)
+
+
+def planned_steps(
+    split: Split, ranks: Ranks, cursor: Cursor, fixed: bool, epoch_of: Callable[[int], Epoch]
+) -> Iterator[Step]:
+    """Goes on from one epoch into the next, for as long as they have steps."""
+    number, position = cursor
+    width, first_lease = split.batch_size * ranks.world_size, 0
+    while count := split.steps(ranks.world_size, position):
+        epoch = epoch_of(number)
+        leases = _Leases(epoch.windows, number, first_lease) if epoch.windows else None
+        for left in reversed(range(count)):
+            end = min(position + width, split.length)
+            order = _order(epoch, number, position, end, ranks, leases)
+            yield Step(Cursor(number, position), Cursor(number, end) if left else None, order)
+            position = end
+        first_lease += len(epoch.windows.bounds) - 1 if epoch.windows else 0
+        number, position = number + (not fixed), 0
+
+
+def sampled_steps(sampler: Iterable[Any], samples: int, cursor: Cursor) -> Iterator[Step]:
+    """Ends with the epoch, since the user may set up the sampler anew before the next."""
+    position = 0
+    for batch, following in itertools.pairwise(itertools.chain(map(list, sampler), [None])):
+        assert batch is not None
+        if not 0 < len(batch) <= limits.MAX_BATCH:
+            raise ValueError(
+                f"the batch_sampler gave {len(batch)} indices; a batch has 1 to {limits.MAX_BATCH}"
+            )
+        at, position = Cursor(cursor.epoch, position), position + len(batch)
+        if at.position >= cursor.position:
+            indices, draws = checked_indices(batch, samples), np.arange(at.position, position)
+            read = Read(0, len(indices), cursor.epoch, indices=indices, draws=draws)
+            after = None if following is None else Cursor(cursor.epoch, position)
+            yield Step(at, after, Order(read))
+        elif position > cursor.position:
+            raise StateError(
+                "the batch_sampler does not repeat the batches that the state has counted; give "
+                "it the seed and epoch that it had"
+            )
+
+
+def _order(
+    epoch: Epoch, number: int, position: int, end: int, ranks: Ranks, leases: "_Leases | None"
+) -> Order:
+    count = -(-(end - position) // ranks.world_size)
+    start = position + ranks.rank * count
+    repeats = min(max(start + count - end, 0), count)
+    indices: Indices | None = None
+    draws: Indices | None = None
+    if repeats:
+        # Repeats come from the step itself, whose blocks are at hand.
+        rounds, places = np.divmod(np.arange(start, start + count) - position, end - position)
+        indices, draws = epoch.take(position, end)
+        indices, draws = indices[places], rounds * _REPEAT + (0 if draws is None else draws[places])
+    elif epoch.explicit:
+        indices, draws = epoch.take(start, start + count)
+    cuts, announced = leases.of(min(start, end - 1), count, end) if leases else ((), ())
+    start = start if indices is None else 0
+    read = Read(0, count, number, start, indices, draws, repeats, cuts, rank=ranks.rank)
+    return Order(read, announced)
+
+
+class _Leases:
+    """Numbers an epoch's windows from `first`."""
+
+    def __init__(self, windows: Windows, epoch: int, first: int) -> None:
+        self._windows, self._epoch, self._first = windows, epoch, first
+        self._bounds: list[int] = windows.bounds.tolist()
+        self._at = 0
+        self._announced: tuple[Lease, ...] = ()
+
+    def of(
+        self, start: int, count: int, end: int
+    ) -> tuple[tuple[tuple[int, int], ...], tuple[Lease, ...]]:
+        """A batch's cuts, and the leases for its last window and the next.
+
+        The windows before those end with this batch, so nothing is gained by leasing them now.
+        """
+        at, cuts, stop = self._at, [], min(start + count, end)
+        while self._bounds[at + 1] < stop:
+            if (inside := self._bounds[at + 1] - start) > 0:
+                cuts.append((self._first + at, inside))
+                start, count = start + inside, count - inside
+            at += 1
+        cuts.append((self._first + at, count))
+        if at != self._at or not self._announced:
+            self._at = at
+            self._announced = tuple(
+                Lease(self._first + one, self._epoch, *self._windows.ranges(one))
+                for one in range(at, min(at + 2, len(self._bounds) - 1))
+            )
+        return tuple(cuts) if len(cuts) <= _MOST_CUTS else (), self._announced

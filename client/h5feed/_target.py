@@ -1,0 +1,66 @@
+"""Where a client turns, and what it shows there."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from h5feed_protocol import addresses
+from h5feed_protocol.addresses import Address, Remote
+from h5feed_protocol.errors import AuthError
+from h5feed_protocol.text import quoted
+
+_FLAGS = {"": False, "0": False, "false": False, "no": False, "off": False}
+_FLAGS |= {"1": True, "true": True, "yes": True, "on": True}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    addresses: tuple[Address, ...]
+    timeout: float = 60.0
+    token: str = dataclasses.field(default="", repr=False)
+    encrypt: bool = False
+    settings: str | None = None
+    """For a private server, what to start it with."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickles end up in checkpoints, so a token that the environment holds stays there.
+        return vars(self) | ({"token": None} if self.token == _token_from_environment() else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        token = _token_from_environment() if state["token"] is None else state["token"]
+        vars(self).update(state, token=token)
+
+
+def target_of(
+    address: str | Iterable[str] | None, token: str | None, encrypt: bool | None, timeout: float
+) -> Target:
+    """What is not given comes from the environment."""
+    if not (isinstance(timeout, numbers.Real) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if address is None:
+        address = os.environ.get("H5FEED_ADDRESS", "").strip() or [str(addresses.default())]
+    if isinstance(address, str):
+        address = list(filter(str.strip, address.split(",")))
+    texts = list(address) if isinstance(address, Iterable) else [address]
+    found = tuple(addresses.parse(str(text)) for text in texts)
+    if not found:
+        raise ValueError("the list of addresses is empty; give one, or leave it out")
+    for one in found:
+        if isinstance(one, Remote) and ("*" in one.host or not one.port):
+            raise ValueError(f"{one} is for listening; connect to a host and a port")
+    if not isinstance(token, str | None):
+        raise ValueError("token must be the text of the token file")
+    token = _token_from_environment() if token is None else token.lstrip("\ufeff").strip()
+    if encrypt is None:
+        flag = os.environ.get("H5FEED_ENCRYPT", "")
+        if (encrypt := _FLAGS.get(flag.strip().lower())) is None:
+            raise ValueError(f"H5FEED_ENCRYPT is {quoted(flag)}; set it to 1 or 0")
+    if encrypt and not token and any(isinstance(one, Remote) for one in found):
+        raise AuthError("encrypt needs the daemon's token; pass token=, or set H5FEED_TOKEN")
+    return Target(found, float(timeout), token, bool(encrypt))
+
+
+def _token_from_environment() -> str:
+    return os.environ.get("H5FEED_TOKEN", "").lstrip("\ufeff").strip()

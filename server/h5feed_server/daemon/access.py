@@ -1,0 +1,97 @@
+"""Who may connect over TCP. Whatever is not known to be allowed is refused."""
+
+import hmac
+import ipaddress
+import socket
+
+import zmq
+from zmq.utils import z85
+
+from h5feed_protocol import credentials
+from h5feed_protocol.addresses import Remote
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import printable
+from h5feed_server.config.model import Server
+from h5feed_server.daemon.complaints import Complaints
+
+_SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 4096
+
+
+def check_access(server: Server) -> str | None:
+    """The token, if there is one. Raises ConfigError for settings that would let anybody in."""
+    if server.token_file:
+        return _read_token(server)
+    if server.encrypt:
+        raise ConfigError("encrypt needs a token_file; make one with `h5feed token FILE`")
+    for address in server.listen:
+        remote = isinstance(address, Remote) and not server.insecure
+        if remote and not ipaddress.ip_address(resolved(address).host).is_loopback:  # type: ignore[arg-type]
+            raise ConfigError(
+                f"{address} can be reached from other hosts, and there is no token; make one with "
+                "`h5feed token FILE` and set token_file, or set insecure = true"
+            )
+    return None
+
+
+def resolved(address: Remote) -> Remote:
+    """With its host as a number. ZeroMQ binds to numbers and interfaces, but not to names."""
+    host = "0.0.0.0" if address.host == "*" else address.host
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"cannot listen at {address}: {error}; give an address of this host"
+        ) from None
+    # Clients look a name up as IPv4.
+    return Remote(str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0]), address.port)
+
+
+def _read_token(server: Server) -> str:
+    assert server.token_file
+    name = printable(server.token_file)
+    try:
+        with server.token_file.open(encoding="utf-8-sig") as file:
+            token = file.read(_LONGEST_TOKEN + 1).strip()
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise ConfigError(
+            f"cannot read the token_file {name}: {reason}; make one with `h5feed token FILE`"
+        ) from None
+    if not (_SHORTEST_TOKEN <= len(token) < _LONGEST_TOKEN and token.isprintable()):
+        raise ConfigError(
+            f"the token_file {name} must hold one line of {_SHORTEST_TOKEN} characters or more; "
+            "make one with `h5feed token FILE`"
+        )
+    return token
+
+
+class Gate:
+    """Answers ZeroMQ's question, by its ZAP protocol, of whether a client holds the token."""
+
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        token: str,
+        encrypt: bool,
+        complaints: Complaints,
+    ) -> None:
+        self.socket = context.socket(zmq.REP)
+        self.socket.bind("inproc://zeromq.zap.01")
+        self._token, self._encrypt, self._complaints = token, encrypt, complaints
+        self._expected = [b"PLAIN", credentials.USER, credentials.password(token)]
+        if encrypt:
+            self._expected = [b"CURVE", z85.decode(credentials.client_keys(token).public)]
+
+    def guard(self, router: zmq.Socket[bytes]) -> None:
+        router.setsockopt(zmq.ZAP_DOMAIN, b"h5feed")
+        router.setsockopt(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        if self._encrypt:
+            router.setsockopt(zmq.CURVE_SECRETKEY, credentials.server_keys(self._token).secret)
+        router.setsockopt(zmq.CURVE_SERVER if self._encrypt else zmq.PLAIN_SERVER, 1)
+
+    def answer(self) -> None:
+        version, request, _, host, _, *given = self.socket.recv_multipart()
+        admitted = hmac.compare_digest(b"\0".join(given), b"\0".join(self._expected))
+        if not admitted:
+            self._complaints.log(f"a client at {host.decode()} gave a wrong token")
+        self.socket.send_multipart([version, request, b"200" if admitted else b"400", *[b""] * 3])

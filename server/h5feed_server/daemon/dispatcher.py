@@ -1,0 +1,114 @@
+"""Puts the parts of a server together, and turns its loop until it is told to stop."""
+
+import contextlib
+import functools
+import resource
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import zmq
+
+from h5feed_protocol.addresses import Address, Remote
+from h5feed_server.config.model import Server
+from h5feed_server.daemon.access import Gate
+from h5feed_server.daemon.claim import Claim
+from h5feed_server.daemon.complaints import Complaints
+from h5feed_server.daemon.endpoints import Router, SlotSockets
+from h5feed_server.daemon.engine import Engine
+from h5feed_server.daemon.loading import Loading
+from h5feed_server.daemon.loop import Loop
+from h5feed_server.daemon.observer import Observer
+from h5feed_server.daemon.reception import Reception
+from h5feed_server.daemon.shelf import Shelf
+from h5feed_server.workers.pool import Pool
+from h5feed_server.workers.process import Process
+
+TICK = 0.25
+
+_DESCRIPTORS_OF_A_CLIENT = 4
+_CALLERS = 64
+"""Connections beyond the limit that are let in, so that they can be told of it."""
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        stack: contextlib.ExitStack,
+        server: Server,
+        claims: Sequence[Claim],
+        workers: Sequence[Process],
+        token: str | None = None,
+        private: bool = False,
+    ) -> None:
+        """`stack` takes what must be closed."""
+        self.loop, complaints = Loop(), Complaints()
+        self._stopping = False
+        pool = Pool(workers, self.loop.selector, server.task_timeout)
+        stack.callback(pool.close)
+        # Half of the descriptors are for borrowed slots and the daemon's own needs.
+        half = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        max_clients = min(server.max_clients, half // _DESCRIPTORS_OF_A_CLIENT)
+        self.engine = Engine(pool, server.memory, half // 2, complaints)
+        self.shelf = Shelf(Loading(self.loop, self.engine), self.engine, private)
+        self.slot_sockets = SlotSockets(claims, self.loop.selector, max_clients + _CALLERS)
+        self._reception = Reception(
+            self.engine, self.shelf, self.slot_sockets, max_clients, complaints, self._report
+        )
+        context = zmq.Context()
+        stack.callback(context.destroy, 0)
+        self.addresses: list[Address] = [claim.address for claim in claims]
+        if claims:
+            self._router(context, remote=False).adopt(claims)
+        if remote := [address for address in server.listen if isinstance(address, Remote)]:
+            gate = Gate(context, token, server.encrypt, complaints) if token else None
+            if gate:
+                self.loop.watch(gate.socket, gate.answer)
+            self.addresses += self._router(context, remote=True).bind(remote, gate)
+        self._observer = Observer(self.engine, self.shelf, list(map(str, self.addresses)))
+        self.status = self._observer.observe(())
+        """Other threads may read it."""
+
+    def on_signal(self, number: int, call: Callable[[], object]) -> None:
+        signal.signal(number, lambda *_: self.loop.post(call))
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def run(self, each_tick: Callable[[], None] = lambda: None) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self.on_signal(number, self.stop)
+        turn, dispatch, ticked = self.loop.turn, self.engine.dispatch, time.monotonic()
+        while not self._stopping:
+            if (elapsed := time.monotonic() - ticked) >= TICK:
+                ticked += elapsed
+                # A longer gap means that the daemon was suspended, and its workers perhaps too.
+                self._tick(min(elapsed, 2 * TICK))
+                each_tick()
+            else:
+                turn(TICK - elapsed)
+            dispatch()
+
+    def observe(self) -> None:
+        self.status = self._observer.observe(self._reception.sessions.values())
+
+    def _router(self, context: zmq.Context[zmq.Socket[bytes]], remote: bool) -> Router:
+        router = Router(context, remote)
+        self.loop.watch(router.socket, functools.partial(self._reception.receive, router))
+        return router
+
+    def _tick(self, seconds: float) -> None:
+        self._reception.tick()
+        self.engine.tick(seconds)
+        sessions, streams = self._reception.sessions.values(), self.engine.scheduler.streams
+        opened = [session.edition.shared.number for session in sessions if session.edition]
+        self.shelf.tidy([*opened, *(stream.dataset for stream in streams.values())])
+        if not 0 <= time.time() - self.status.time < 3 * TICK:
+            self.observe()
+
+    def _report(self) -> dict[str, Any]:
+        self.observe()
+        report: dict[str, Any] = msgspec.to_builtins(self.status)
+        return report

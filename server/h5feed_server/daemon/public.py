@@ -1,0 +1,123 @@
+"""The daemon of `h5feed serve`: its start, what it says, its reloads and its end."""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from h5feed_protocol import addresses
+from h5feed_protocol.addresses import Local, Remote
+from h5feed_protocol.errors import Error
+from h5feed_protocol.text import printable, size
+from h5feed_server.config.model import Config
+from h5feed_server.daemon.access import check_access
+from h5feed_server.daemon.claim import claim
+from h5feed_server.workers.process import spawn_all
+
+if TYPE_CHECKING:
+    from h5feed_server.daemon.dispatcher import Dispatcher
+
+log = logging.getLogger("h5feed")
+
+
+def run(read_config: Callable[[], Config]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, _exit)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    config = read_config()
+    server, token = config.server, check_access(config.server)
+    with contextlib.ExitStack() as stack:
+        local = [address for address in server.listen if isinstance(address, Local)]
+        claims = [stack.enter_context(claim(address, server.socket_mode)) for address in local]
+        workers = spawn_all(server.workers)  # They boot while the rest is imported.
+        from h5feed_server.daemon.dispatcher import Dispatcher
+
+        dispatcher = Dispatcher(stack, server, claims, workers, token)
+        if server.metrics:
+            from h5feed_server.daemon.metrics import serve_metrics
+
+            stack.enter_context(serve_metrics(server.metrics, lambda: dispatcher.status))
+        dispatcher.shelf.load(
+            lambda: config.datasets, functools.partial(_ready, dispatcher, config)
+        )
+        reload = functools.partial(_reload, dispatcher, config, read_config)
+        dispatcher.on_signal(signal.SIGHUP, reload)
+        dispatcher.run()
+        _notify("STOPPING=1")
+    log.info("stopped")
+
+
+def _exit(*_: object) -> None:
+    raise SystemExit(0)
+
+
+def _ready(dispatcher: "Dispatcher", config: Config, error: Error | None) -> None:
+    if error:
+        raise error
+    server = config.server
+    _list_datasets(dispatcher)
+    log.info("%d workers, and up to %s of memory", server.workers, size(server.memory))
+    for address in dispatcher.addresses:
+        guard = "token, encrypted" if server.encrypt else "token" if server.token_file else "open"
+        guard = guard if isinstance(address, Remote) else f"mode {server.socket_mode:03o}"
+        log.info("listening at %s (%s)", printable(address), guard)
+    if server.metrics:
+        log.info("metrics at %s/metrics", str(Remote(*server.metrics)).replace("tcp", "http", 1))
+    first = dispatcher.addresses[0]
+    if isinstance(first, Remote) and first.host in ("*", "0.0.0.0", "::"):
+        first = Remote(socket.gethostname(), first.port)
+    arguments = [next(one.name for one in dispatcher.status.datasets if not one.error)]
+    arguments += [] if first == addresses.default() else [str(first)]
+    _notify("READY=1")
+    log.info("ready; in Python: h5feed.connect(%s)", ", ".join(map(_literal, arguments)))
+
+
+def _literal(text: str) -> str:
+    return repr(text) if "'" in text or '"' in text else f'"{repr(text)[1:-1]}"'
+
+
+def _list_datasets(dispatcher: "Dispatcher") -> None:
+    dispatcher.observe()
+    for dataset in dispatcher.status.datasets:
+        outcome = dispatcher.shelf.named[dataset.name]
+        if isinstance(outcome, Error):
+            log.error("not served: %s", printable(outcome))
+            continue
+        opened = outcome.opened
+        fields = ", ".join(printable(field.name) for field in opened.fields[:12])
+        name, length = printable(dataset.name), f"{dataset.length:,}"
+        log.info("%s: %s samples of %s; %s", name, length, fields, dataset.plan)
+        for warning in filter(None, (*opened.warnings, opened.mixing)):
+            log.warning("%s", printable(warning))
+
+
+def _reload(dispatcher: "Dispatcher", first: Config, read_config: Callable[[], Config]) -> None:
+    def read() -> Config:
+        config = read_config()
+        if config.server != first.server:
+            log.warning("[server] has changed, which takes a restart")
+        return config
+
+    def report(error: Error | None) -> None:
+        _notify("READY=1")
+        if error:
+            log.error("reload failed, so the datasets stay as they were: %s", printable(error))
+        else:
+            _list_datasets(dispatcher)
+            log.info("reload done")
+
+    _notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+    dispatcher.shelf.load(lambda: read().datasets, report)
+
+
+def _notify(state: str) -> None:
+    """Tells systemd, where that has asked."""
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out, contextlib.suppress(OSError):
+            name = "\0" + path[1:] if path.startswith("@") else path
+            out.sendto(state.encode(), socket.MSG_DONTWAIT, name)

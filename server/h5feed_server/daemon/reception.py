@@ -1,0 +1,151 @@
+"""Takes clients' messages, holds each to the protocol's order, and passes it on."""
+
+import functools
+import logging
+import traceback
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from h5feed_protocol import messages
+from h5feed_protocol.errors import ConfigError, Error, ProtocolError
+from h5feed_protocol.messages import Failure, Request
+from h5feed_protocol.text import printable
+from h5feed_server.daemon.complaints import Complaints
+from h5feed_server.daemon.endpoints import Router, SlotSockets
+from h5feed_server.daemon.engine import Engine
+from h5feed_server.daemon.session import Session
+from h5feed_server.daemon.shelf import Outcome, Shelf
+
+log = logging.getLogger("h5feed")
+
+_PROBE_AFTER = frozenset((4, 8, 16))
+_PROBE_EVERY = 32
+"""In ticks of silence. Only a send tells whether a client without a slot socket is still there."""
+
+
+class Reception:
+    def __init__(
+        self,
+        engine: Engine,
+        shelf: Shelf,
+        slot_sockets: SlotSockets,
+        max_clients: int,
+        complaints: Complaints,
+        status: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.sessions: dict[tuple[Router, bytes], Session] = {}
+        self._engine, self._shelf, self._slot_sockets = engine, shelf, slot_sockets
+        self._max_clients, self._complaints, self._status = max_clients, complaints, status
+
+    def receive(self, router: Router) -> None:
+        peer, data = router.receive()
+        session, request = self.sessions.get((router, peer)), None
+        try:
+            request = messages.decode_request(data)
+            if isinstance(request, messages.Hello):
+                self._greet(router, peer, request)
+            elif session and not session.gone:
+                session.quiet = 0
+                self._serve(session, request)
+            else:
+                router.send(peer, messages.Unknown())
+        except (Error, ValueError, IndexError) as error:
+            if isinstance(error, ProtocolError):
+                self._complaints.log(f"a client's message was refused: {error}")
+            failure = Failure.of(error, request.id if isinstance(request, messages.Read) else 0)
+            if not router.send(peer, failure) and session:
+                session.gone = True
+        except Exception:
+            self._complaints.log(f"a request failed: {traceback.format_exc(-1)}")
+            router.send(peer, Failure.of(Error("the daemon failed at a request; see its log")))
+            if session:
+                session.gone = True
+
+    def tick(self) -> None:
+        for session in list(self.sessions.values()):
+            session.quiet += 1
+            due = session.quiet in _PROBE_AFTER or not session.quiet % _PROBE_EVERY
+            if due and not session.slot_socket:
+                session.send(messages.Pong())
+            if session.gone:
+                self._end(session)
+
+    def _greet(self, router: Router, peer: bytes, hello: messages.Hello) -> None:
+        if hello.version != messages.VERSION:
+            raise messages.version_mismatch(hello.version, messages.VERSION)
+        if (router, peer) in self.sessions:
+            raise ProtocolError("a connection has one hello")
+        if len(self.sessions) >= self._max_clients:
+            raise ConfigError(
+                f"the daemon has {self._max_clients} clients, which is its limit; close datasets "
+                "and loaders that are done, or raise max_clients and its `ulimit -n`"
+            )
+        slot_socket = None
+        if hello.nonce:
+            slot_socket = self._slot_sockets.by_nonce.get(hello.nonce)
+            if router.remote or not slot_socket or slot_socket.on_end:
+                router.send(peer, messages.Unknown())
+                return
+        self.sessions[router, peer] = session = Session(router, peer, slot_socket)
+        if slot_socket:
+            slot_socket.on_end = functools.partial(self._end, session)
+        session.send(messages.Welcome(messages.VERSION))
+
+    def _serve(self, session: Session, request: Request) -> None:
+        stream, scheduler = session.stream, self._engine.scheduler
+        match request:
+            case messages.Read() if stream:
+                session.rank = request.rank
+                session.epochs.append(request.epoch)
+                session.waited += request.waited / 1e6
+                if request.free:
+                    scheduler.release(stream, request.free)
+                scheduler.read(stream, request)
+            case messages.Release() if stream:
+                scheduler.release(stream, request.free, request.retired)
+            case messages.Lease() if stream:
+                scheduler.announce(stream, request)
+            case messages.Cancel() if stream:
+                scheduler.cancel(stream)
+            case messages.Ping():
+                session.waited += request.waited / 1e6
+                session.send(messages.Pong())
+            case messages.Open() if not session.opening:
+                session.opening = True
+                self._shelf.find(request, functools.partial(self._opened, session))
+            case messages.Start() if session.edition and not stream:
+                session.stream = self._engine.start(session, request)
+                session.epochs = deque(maxlen=session.stream.prefetch + 1)
+                session.send(messages.Started(session.stream.prefetch))
+                log.debug("%s reads %s", *map(printable, _names(session)))
+            case messages.ListItems() if session.edition:
+                session.send(session.edition.items_from(request.start))
+            case messages.Status():
+                session.send(messages.Report(self._status()))
+            case messages.Bye():
+                self._end(session)
+            case _:
+                raise ProtocolError("messages go in the order hello, open, start, each once")
+
+    def _opened(self, session: Session, outcome: Outcome) -> None:
+        if isinstance(outcome, Error):
+            session.send(Failure.of(outcome))
+        else:
+            session.edition = outcome
+            session.send(outcome.opened)
+
+    def _end(self, session: Session) -> None:
+        if not self.sessions.pop((session.router, session.peer), None):
+            return
+        session.gone = True
+        if session.stream:
+            self._engine.stop(session.stream)
+            log.debug("%s has left %s", *map(printable, _names(session)))
+        if session.slot_socket:
+            self._slot_sockets.close(session.slot_socket)
+
+
+def _names(session: Session) -> tuple[str, str]:
+    assert session.stream
+    return session.stream.recipe.start.trainer, session.stream.recipe.catalog.name

@@ -1,0 +1,60 @@
+"""One client's connection: what it has opened, and the way by which its batches reach it."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from h5feed_protocol.columns import Bytes
+from h5feed_protocol.messages import Batch, Dropped, Reply
+from h5feed_server import memory
+from h5feed_server.daemon.editions import Edition
+from h5feed_server.daemon.endpoints import Router, SlotSocket
+from h5feed_server.schedule.streams import Stream
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    router: Router
+    peer: bytes
+    slot_socket: SlotSocket | None
+    opening: bool = False
+    edition: Edition | None = None
+    stream: Stream | None = None
+    gone: bool = False
+    """Whether something could not be sent. Nothing may follow a gap, so the session must end."""
+    quiet: int = 0
+    """The dispatcher's ticks since the client was last heard."""
+    rank: int = 0
+    epochs: deque[int] = field(default_factory=deque)
+    """Those of its latest requests. The trainer is at the first."""
+    started: float = field(default_factory=time.monotonic)
+    samples: int = 0
+    waited: float = 0.0
+    _passed: set[int] = field(default_factory=set)
+    _mapped: dict[int, Bytes] = field(default_factory=dict)
+
+    @property
+    def maps_slots(self) -> bool:
+        return memory.SEALABLE and self.slot_socket is not None
+
+    def send(self, reply: Reply, payload: Bytes | None = None) -> None:
+        self.gone = self.gone or not self.router.send(self.peer, reply, payload)
+
+    def deliver(self, batch: Batch, size: int, descriptor: int, slot_size: int) -> None:
+        if self.slot_socket and self.maps_slots:
+            if batch.slot not in self._passed:
+                self._passed.add(batch.slot)
+                self.gone |= not self.slot_socket.pass_slot(batch.slot, descriptor)
+            self.send(batch)
+            return
+        if batch.slot not in self._mapped:
+            self._mapped[batch.slot] = memory.view(descriptor, slot_size, writable=False)
+        # ZeroMQ reads the slot after `send` returns. It is reused only once the client, having
+        # received it, frees it.
+        self.send(batch, self._mapped[batch.slot][:size])
+
+    def drop(self, slot: int) -> None:
+        self._mapped.pop(slot, None)
+        if slot in self._passed:
+            self._passed.remove(slot)
+            self.send(Dropped(slot))
