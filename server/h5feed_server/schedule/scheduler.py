@@ -8,17 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 
 from h5feed_protocol import limits
+from h5feed_protocol.columns import ALIGNMENT
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.messages import Batch, Failure, Lease, Read
 from h5feed_server.plan.recipe import Recipe
-from h5feed_server.schedule import admission
+from h5feed_server.schedule import admission, holds
 from h5feed_server.schedule.actions import Action, Send
-from h5feed_server.schedule.cache import ABSENT, READY, Cache
+from h5feed_server.schedule.cache import Cache
 from h5feed_server.schedule.fills import Fills, FillWork
 from h5feed_server.schedule.lanes import FairQueue, Lane
 from h5feed_server.schedule.leases import Leases
@@ -229,16 +227,7 @@ class Scheduler:
 
     def _give_slot(self, stream: Stream, job: Job) -> bool:
         recipe, count, now = stream.recipe, job.read.count, self._clock()
-        if not job.size:
-            if recipe.staged:
-                job.size = min(
-                    math.ceil(stream.sample_bytes * count) + 64 * len(recipe.infos) + 512,
-                    self._budget // 2,
-                )
-            else:
-                job.size = recipe.layout(
-                    count, self._samples(stream, job) if recipe.ragged else None
-                ).size
+        job.size = job.size or self._expected_size(stream, job)
         if slot_size(job.size) > self._budget:
             try:
                 admission.check_fit(recipe, count, job.size, 0, self._budget, self._reserved)
@@ -260,6 +249,14 @@ class Scheduler:
             stream.parts.extend(parts)
         return True
 
+    def _expected_size(self, stream: Stream, job: Job) -> int:
+        """Exact, unless the batch is staged."""
+        recipe, count = stream.recipe, job.read.count
+        if not recipe.staged:
+            return recipe.layout(count, job.samples(recipe) if recipe.ragged else None).size
+        padding = ALIGNMENT * (len(recipe.infos) + 8)
+        return min(math.ceil(stream.sample_bytes * count) + padding, self._budget // 2)
+
     def _give_blocks(self, part: Part) -> bool:
         stream = part.stream
         if stream.images:
@@ -268,71 +265,22 @@ class Scheduler:
                 if not self.leases.acquire(stream, part.lease, now):
                     return False
                 self.leases.look_ahead(stream)
-            if not self._hold_blocks(part, now):
+            works = holds.hold(part, self.cache, self._fills, not self._blocked, now)
+            if works is None:
                 return False
+            for work in works:
+                self._queue.push(stream.lane, _FILLS, work)
         stream.under_way += 1
         if not part.awaited:
             self._enqueue(part)
         return True
 
-    def _hold_blocks(self, part: Part, now: float) -> bool:
-        stream, cache = part.stream, self.cache
-        costs = stream.recipe.planned.costs
-        for source, image in stream.images.items():
-            # A pin keeps the whole image from being evicted, so none is taken while others wait.
-            if source not in part.needs and (self._blocked or not image.whole):
-                samples = self._samples(stream, part.job).cut(part.start, part.stop)
-                part.needs[source] = stream.recipe.blocks_of(samples, source)
-        # Doing without a costly block is far worse than waiting for earlier parts to let go.
-        costly = [(stream.images[s], blocks) for s, blocks in part.needs.items() if costs[s].costly]
-        if stream.under_way and sum(i.unheld_bytes(blocks) for i, blocks in costly) > max(
-            cache.room, 0
-        ):
-            return False
-        missing = {}
-        for source, image in stream.images.items():
-            image.used_at = now
-            if source not in part.needs:
-                image.pins += 1
-                image.pinned_at = now
-                part.pinned.append(image)
-                cache.hits += part.stop - part.start
-                continue
-            blocks = part.needs[source]
-            absent = image.state[blocks] == ABSENT
-            missing[source] = blocks[absent]
-            image.hold(blocks[~absent])
-            part.held.append((image, blocks[~absent]))
-            share = len(missing[source]) / max(len(blocks), 1)
-            cache.misses += share * (part.stop - part.start)
-            cache.hits += (1 - share) * (part.stop - part.start)
-        for source, blocks in missing.items():
-            image = stream.images[source]
-            if len(blocks):
-                for work in self._fills.start(
-                    stream, source, blocks[image.state[blocks] == ABSENT], now
-                ):
-                    self._queue.push(stream.lane, _FILLS, work)
-                admitted = image.state[blocks] != ABSENT
-                image.hold(blocks[admitted])
-                part.held.append((image, blocks[admitted]))
-                part.absent[source] = blocks[~admitted]
-            self._fills.wait_for(part, image, part.needs[source])
-        return True
-
     def _enqueue(self, part: Part) -> None:
-        for source, blocks in part.needs.items():
-            failed = blocks[part.stream.images[source].state[blocks] != READY]
-            absent = np.concatenate([part.absent.pop(source, failed), failed])
-            if len(absent):
-                part.absent[source] = absent
+        holds.settle(part)
         self._queue.push(part.stream.lane, _BATCHES, part)
 
     def _finish_part(self, part: Part) -> None:
-        for image in part.pinned:
-            image.pins -= 1
-        for image, blocks in part.held:
-            image.release(blocks, self._clock())
+        holds.release(part, self._clock())
         part.stream.under_way -= 1
         self._end_part(part)
         self._stir(part.stream)
@@ -388,11 +336,6 @@ class Scheduler:
             if size > self.cache.room:
                 self.leases.revoke_all(stream, now)
                 self._blocked[stream] = None
-
-    def _samples(self, stream: Stream, job: Job) -> Any:
-        if job.samples is None:
-            job.samples = stream.recipe.samples(job.read)
-        return job.samples
 
     def _divide(self) -> None:
         self.slots.divide([stream for stream in self.streams.values() if not stream.closed])

@@ -59,7 +59,6 @@ class Job:
     """One request, from its arrival to its answer."""
 
     read: Read
-    samples: Samples | None = None
     size: int = 0
     slot: Slot | None = None
     unfinished: int = 0
@@ -68,6 +67,13 @@ class Job:
     cancelled: bool = False
     repeated: bool = False
     """Whether it has turned out too large for a slot before."""
+    _samples: Samples | None = None
+
+    def samples(self, recipe: Recipe) -> Samples:
+        """Most jobs never need them in the dispatcher."""
+        if self._samples is None:
+            self._samples = recipe.samples(self.read)
+        return self._samples
 
 
 @dataclass(eq=False, slots=True)

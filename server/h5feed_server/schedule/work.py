@@ -31,7 +31,7 @@ def fatal(work: Work, death: tasks.Death) -> DataError:
     """The error for work that kills whoever takes it."""
     if isinstance(work, Part):
         recipe = work.stream.recipe
-        index = recipe.samples(work.job.read).index[work.start : work.stop]
+        index = work.job.samples(recipe).index[work.start : work.stop]
         index = index if death.sample is None else np.array([death.sample])
         items = np.unique(recipe.catalog.bounds.searchsorted(index, "right") - 1).tolist()
         places = ", ".join(map(recipe.catalog.items.item_place, items[:4]))

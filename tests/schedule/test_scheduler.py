@@ -1,0 +1,117 @@
+import random
+
+import h5py
+import numpy as np
+import pytest
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_server.catalog.build import build_catalog
+from h5feed_server.config.model import Dataset, DatasetConfig, FieldConfig
+from h5feed_server.plan.dataset import plan_dataset
+from tests.schedule.simulation import World
+
+ROW, BLOCK_ROWS, BLOCKS = 4096, 32, 24
+BLOCK = ROW * BLOCK_ROWS
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    path = tmp_path_factory.mktemp("schedule") / "data.h5"
+    values = np.zeros((BLOCKS * BLOCK_ROWS, ROW), "u1")
+    with h5py.File(path, "w") as file:
+        file["plain"] = values
+        file.create_dataset("rows", data=values, chunks=(1, ROW), compression=1)
+        file.create_dataset("tall", data=values, chunks=(BLOCK_ROWS, ROW // 2), compression=1)
+
+    def plan(array, window=BLOCKS):
+        fields = {"x": FieldConfig(array)}
+        config = DatasetConfig((str(path),), fields=fields, shuffle_buffer=window * BLOCK)
+        return plan_dataset(build_catalog(Dataset(array, path.parent, config)), 1 << 30)
+
+    return plan
+
+
+@pytest.mark.parametrize("array", ["rows", "tall"])
+def test_data_that_fits_is_decoded_once_for_all_trainers_and_epochs(plan, array):
+    world, planned = World(2 * BLOCKS * BLOCK), plan(array)
+    for seed in range(3):
+        world.add(planned, 8, seed, epochs=2)
+    world.run()
+    assert set(world.decoded.values()) == {1}
+    assert not world.uncached
+
+
+def test_an_epoch_decodes_each_block_once_where_only_a_window_fits(plan):
+    world = World(8 * BLOCK)
+    world.add(plan("tall", window=6), 4)
+    world.run()
+    # Prefetch reaches into the next epoch's first window.
+    assert BLOCKS <= world.decoded.total() <= BLOCKS + 6
+    assert not world.uncached
+
+
+def test_loaders_whose_windows_do_not_fit_together_take_turns(plan):
+    world, planned = World(9 * BLOCK), plan("tall", window=6)
+    trainers = [world.add(planned, 4, seed) for seed in (1, 2)]
+    world.run()
+    assert world.decoded.total() <= 2 * (BLOCKS + 6)
+    assert not world.uncached
+    assert all(len(trainer.notices) == 1 for trainer in trainers)
+    assert "set memory" in trainers[0].notices[0]
+
+
+def test_ranks_of_one_job_share_their_turn(plan):
+    world, planned = World(10 * BLOCK), plan("tall", window=6)
+    for rank in range(4):
+        world.add(planned, 2, ranks=(rank, 4))
+    world.run()
+    assert world.decoded.total() <= 1.5 * BLOCKS
+
+
+def test_a_frozen_trainer_loses_its_turn_and_later_goes_on(plan):
+    world, planned = World(9 * BLOCK), plan("tall", window=6)
+    frozen = world.add(planned, 4, seed=1)
+    world.run(until=lambda: frozen.left < 150)
+    frozen.frozen, other = True, world.add(planned, 4, seed=2)
+    world.run()
+    assert (other.left, frozen.left) == (0, 149)
+    frozen.frozen = False
+    world.run()
+    assert not frozen.left
+
+
+def test_a_trainer_that_keeps_every_batch_stalls_nobody_under_a_budget_of_two_batches(plan):
+    world = World(2 * 8 * ROW)
+    trainers = [world.add(plan("plain"), 8, keeps=keeps) for keeps in (1000, 1, 0)]
+    world.run()
+    assert [trainer.left for trainer in trainers] == [0, 0, 0]
+
+
+def test_what_can_never_fit_is_refused_at_the_start_with_the_value_to_set(plan):
+    with pytest.raises(ConfigError, match=r"window takes 8\d\d.* memory is 512 KiB; set memory"):
+        World(4 * BLOCK).add(plan("tall", window=6), 4)
+    with pytest.raises(ConfigError, match=r"batch of 256 takes 1 MiB.*512 KiB; set memory"):
+        World(4 * BLOCK).add(plan("plain"), 256)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed):
+    choose = random.Random(seed).choice
+    world = World(choose([9, 12, 30]) * BLOCK, seed, choose([1, 2, 5]), deaths=choose([0, 0.05]))
+    datasets = [plan("plain"), plan("rows"), plan("tall", window=choose([1, 3, 6]))]
+    trainers = []
+    for _ in range(choose([2, 4, 7])):
+        options = {"shuffle": choose([True, True, False]), "lends": choose([True, False])}
+        size, keeps = choose([7, 16, 50]), choose([0, 1, 3, 1000])
+        trainers.append(world.add(choose(datasets), size, choose([0, 1]), keeps=keeps, **options))
+        stop = world.now + choose([0, 0.02, 0.1])
+        world.run(until=lambda stop=stop: world.now >= stop)
+        if world.trainers and choose([True, False, False, False]):
+            trainers.remove(leaver := choose(list(world.trainers.values())))
+            leaver.leave()
+    world.run()
+    world.drain()
+    assert not any(trainer.left for trainer in trainers)
+    scheduler = world.scheduler
+    assert (scheduler.streams, scheduler.slots.bytes, scheduler.leases.leased) == ({}, 0, {})
+    assert scheduler.cache.room == world.budget
