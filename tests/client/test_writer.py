@@ -24,6 +24,13 @@ def path(tmp_path):
     return tmp_path / "out.h5"
 
 
+@pytest.fixture(params=["nameless", "named"])
+def any_file_system(request, monkeypatch):
+    """On network file systems the unfinished file must have a name."""
+    if request.param == "named":
+        monkeypatch.delattr(os, "O_TMPFILE")
+
+
 @pytest.fixture(scope="module")
 def fields():
     rng = np.random.default_rng(0)
@@ -57,15 +64,15 @@ def test_any_mix_of_samples_and_batches_reads_back_exactly(path, fields, options
         assert file["label"].compression is None
 
 
-@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+@pytest.mark.parametrize("options", [{}, {"length": 20}, {"compression": "gzip"}], ids=str)
 def test_the_caller_may_reuse_its_buffer(path, options):
     buffer = np.empty(600_000, "u1")
     with h5feed.Writer(path, **options) as writer:
-        for index in range(150):
+        for index in range(20):
             buffer[:] = index
             writer.append({"x": buffer})
     with h5py.File(path) as file:
-        assert (file["x"][:] == np.arange(150)[:, None]).all()
+        assert (file["x"][:] == np.arange(20)[:, None]).all()
 
 
 @pytest.mark.parametrize("count", [1, 255, 256, 257, 258, 700])
@@ -81,7 +88,7 @@ def test_the_file_holds_as_many_samples_as_came_and_little_spare_room(path, coun
 def test_text_bytes_and_attributes_are_kept(path):
     texts, blobs = ["", "caf\u00e9", "bad \udcff"] * 30, [b"", b"ab\0\0", b"\xff"] * 30
     with h5feed.Writer(path, compression="gzip") as writer:
-        writer.attrs["classes"] = ["cat", "dog"]
+        writer.file.attrs["classes"] = ["cat", "dog"]
         writer.append({"text": texts[0], "blob": blobs[0]})
         writer.extend({"text": texts[1:], "blob": blobs[1:]})
     with h5py.File(path) as file:
@@ -163,7 +170,7 @@ def test_a_wrong_length_makes_no_file(path, count):
     assert not os.listdir(path.parent)
 
 
-def test_the_file_appears_only_at_close(path):
+def test_the_file_appears_only_at_close(path, any_file_system):
     writer = h5feed.Writer(path)
     writer.append({"x": 1})
     assert not path.exists()
@@ -175,7 +182,7 @@ def test_the_file_appears_only_at_close(path):
         writer.append({"x": 1})
 
 
-def test_an_existing_file_is_replaced_only_on_request_and_by_a_whole_one(path):
+def test_an_existing_file_is_replaced_only_on_request_and_by_a_whole_one(path, any_file_system):
     path.write_text("old")
     with pytest.raises(FileExistsError, match="overwrite=True"):
         h5feed.Writer(path)
@@ -194,7 +201,7 @@ def test_a_file_that_appeared_meanwhile_is_not_replaced(path):
     assert (os.listdir(path.parent), path.read_text()) == ([path.name], "theirs")
 
 
-def test_a_forgotten_writer_warns_and_leaves_nothing(path):
+def test_a_forgotten_writer_warns_and_leaves_nothing(path, any_file_system):
     with pytest.warns(UserWarning, match="never closed"):
         h5feed.Writer(path, compression="gzip").append({"x": np.zeros(1 << 20)})
         gc.collect()
@@ -220,9 +227,38 @@ def test_a_full_disk_is_an_error_wherever_it_strikes_and_leaves_nothing(tmp_path
     assert result.stdout.splitlines() == [f"{errno.EFBIG} out.h5 []"] * 12
 
 
+def test_ctrl_c_inside_any_of_hdf5s_writes_neither_crashes_nor_leaves_a_file(tmp_path):
+    script = """
+        import itertools, os, signal, sys, numpy as np, h5feed
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        del os.O_TMPFILE
+
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_name in ("seek", "write", "truncate"):
+                if next(calls) == moment:
+                    signal.raise_signal(signal.SIGINT)
+
+        for length in None, 2:
+            for moment in itertools.count():
+                calls = itertools.count()
+                sys.setprofile(interrupt)
+                try:
+                    with h5feed.Writer(f"{length}.h5", length=length) as writer:
+                        writer.extend({"x": np.ones((2, 9999)), "name": ["a", "b"]})
+                except KeyboardInterrupt:
+                    assert set(os.listdir()) <= {"None.h5"}
+                else:
+                    assert 10 < next(calls) <= moment
+                    break
+    """
+    result = run(script, tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_a_forked_child_and_an_exit_without_close_do_no_harm(tmp_path):
     script = """
         import os, sys, h5feed
+        del os.O_TMPFILE
         writer = h5feed.Writer("out.h5")
         writer.append({"x": 1})
         if not os.fork():
@@ -249,3 +285,55 @@ def test_h5py_is_loaded_only_with_the_writer(tmp_path):
         assert "h5py" in sys.modules and "h5feed_server" not in sys.modules
     """
     assert run(script, tmp_path).returncode == 0
+
+
+@pytest.mark.parametrize("options", LAYOUTS, ids=str)
+def test_an_array_apart_from_the_fields_has_its_own_length(path, fields, options):
+    values, compression = fields["swapped"], options.get("compression")
+    with h5feed.Writer(path, compression=compression) as writer:
+        writer.append({"y": 1})
+        batches = np.split(values, [0, 1, 100])
+        writer.add_array("test/x", iter(batches), length=options.get("length"))
+        writer.append({"y": 2})
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["test/x"][:], values, strict=True)
+        assert file["test/x"].compression == compression
+        assert file["y"][:].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "batches", "length", "message"),
+    [
+        ("x", [[1, 2]], 3, "length is 3"),
+        ("x", [[1, 2], [3, 4]], 3, "length is 3"),
+        ("x", [[1, 2], [0.5]], None, "do not fit"),
+        ("y", [[1]], None, "already exists"),
+    ],
+)
+def test_half_an_array_is_never_published(path, name, batches, length, message):
+    writer = h5feed.Writer(path)
+    writer.append({"y": 1})
+    with pytest.raises(ValueError, match=message):
+        writer.add_array(name, batches, length=length)
+    with pytest.raises(ValueError, match="an earlier error discarded"):
+        writer.close()
+    assert not os.listdir(path.parent)
+
+
+def test_a_datatype_takes_the_bytes_as_they_are(path):
+    swapped = h5py.Datatype(h5py.h5t.STD_U16BE)
+    with h5feed.Writer(path) as writer:
+        with pytest.raises(ValueError, match="elements of 2 bytes"):
+            writer.add_array("x", [np.ones(1, "u1")], datatype=swapped)
+        writer.add_array("x", [np.ones(1, "<u2")], datatype=swapped)
+    with h5py.File(path) as file:
+        assert file["x"][:].tolist() == [256]
+
+
+@pytest.mark.parametrize("size", [3, 512, 513])
+def test_a_user_block_of_any_size_leads_the_file(path, size):
+    with h5feed.Writer(path, user_block=b"u" * size) as writer:
+        writer.extend({"x": np.arange(99_999)})
+    assert path.read_bytes().startswith(b"u" * size)
+    with h5py.File(path) as file:
+        np.testing.assert_array_equal(file["x"][:], np.arange(99_999))

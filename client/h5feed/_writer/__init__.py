@@ -1,4 +1,4 @@
-"""Writing HDF5 that is fast to shuffle: samples → arrays → a draft → the finished file.
+"""Writing HDF5 that is fast to shuffle: samples → arrays → a draft → the disk.
 
 This package loads h5py, so `h5feed` imports it on first use only.
 """

@@ -16,11 +16,12 @@ from numpy.typing import NDArray
 
 from h5feed._writer.compression import Gzip
 from h5feed._writer.draft import Draft
+from h5feed_protocol.text import quoted
 
 Rows = NDArray[Any]
 
 # Below this a chunk's index entry and header, and the time to find it, cost more than gzip saves.
-SMALLEST_COMPRESSED = 1 << 10
+_SMALLEST_COMPRESSED = 1 << 10
 _LARGEST_COMPRESSED = 1 << 31
 # Smaller rows are collected up to this size, since a call to HDF5 costs as much as copying it.
 _SMALLEST_WRITE = 64 << 10
@@ -152,16 +153,23 @@ class _Variable(Array):
         self.dataset.write_direct(rows, dest_sel=np.s_[start : start + len(rows)])
 
 
+def _link(file: h5py.File, name: str, dataset: h5py.Dataset) -> None:
+    # h5py marks a str as UTF-8, and refuses one that was decoded from other bytes.
+    try:
+        file[name if name.isprintable() else name.encode(errors="surrogateescape")] = dataset
+    except OSError as error:
+        raise ValueError(f"cannot make {quoted(name)}: {error}; choose another name") from None
+
+
 def create_array(
     draft: Draft,
-    name: str | bytes,
+    name: str,
     kind: h5py.h5t.TypeID,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     *,
     length: int | None,
     gzip: Gzip | None,
-    track_order: bool = False,
 ) -> Array:
     """An array of rows of this shape, stored as `kind`. It grows as needed if `length` is None."""
     width = math.prod(shape) * dtype.itemsize
@@ -173,14 +181,16 @@ def create_array(
         if length is None or layout:
             layout |= {"chunks": (height, *shape), "maxshape": (length, *shape)}
         extent = (length or 0, *shape)
-        return draft.file.create_dataset(
-            name, extent, h5py.Datatype(kind), track_order=track_order, **layout
+        made = draft.file.create_dataset(
+            None, extent, h5py.Datatype(kind), track_order=True, **layout
         )
+        _link(draft.file, name, made)
+        return made
 
     height = rows_in(_SMALLEST_WRITE)
     if dtype.hasobject:
         return _Variable(dataset(height), dtype, _VARIABLE_RUN)
-    if gzip and SMALLEST_COMPRESSED <= width <= _LARGEST_COMPRESSED:
+    if gzip and _SMALLEST_COMPRESSED <= width <= _LARGEST_COMPRESSED:
         compressed = dataset(1, shuffle=dtype.itemsize > 1, compression=gzip.level)
         return _Compressed(compressed, dtype, rows_in(_GZIP_TASK), gzip)
     if length is None:

@@ -5,6 +5,7 @@ bytes is ever waiting.
 """
 
 import os
+import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,21 +17,18 @@ from numpy.typing import NDArray
 
 Store = Callable[[list[bytearray]], None]
 
-DEFAULT_LEVEL = 4
+_DEFAULT_LEVEL = 4
 _MOST_WAITING = 1 << 30
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Gzip:
     def __init__(self, level: int | None = None) -> None:
-        self.level = DEFAULT_LEVEL if level is None else level
+        self.level = _DEFAULT_LEVEL if level is None else level
         if self.level not in range(1, 10):
             raise ValueError(f"level is {level!r}; gzip's levels run from 1 to 9")
-        self._depth = 4 * usable_cores()
-        self._pool = ThreadPoolExecutor(usable_cores(), "h5feed-gzip")
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self._depth = 4 * cores
+        self._pool = ThreadPoolExecutor(cores, "h5feed-gzip")
         self._waiting: deque[tuple[Future[list[bytearray]], Store]] = deque()
 
     def submit(self, rows: NDArray[Any], store: Store) -> None:

@@ -44,10 +44,17 @@ def _variable(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> Rows:
     raise ValueError(f"{quoted(name)} holds {kinds}; a field is an array, a number, str or bytes")
 
 
-def file_type(name: str, rows: Rows) -> h5py.h5t.TypeID:
-    """The HDF5 type of a field that starts with these rows."""
+def file_type(name: str, rows: Rows, given: h5py.Datatype | None = None) -> h5py.h5t.TypeID:
+    """The HDF5 type of an array that starts with these rows."""
     if not rows.nbytes:
         raise ValueError(f"{quoted(name)} has the shape {rows.shape[1:]}, which holds nothing")
+    if given is not None:
+        if rows.dtype.hasobject or rows.itemsize != given.id.get_size():
+            raise ValueError(
+                f"{quoted(name)} is {_describe(rows.dtype)}, but its datatype takes elements of "
+                f"{given.id.get_size()} bytes; view the batches as such"
+            )
+        return given.id.copy()
     try:
         if rows.dtype.names and rows.dtype.hasobject:
             raise TypeError

@@ -5,9 +5,10 @@ A sample is checked as a whole before any of it is written, so the fields are al
 
 import operator
 import os
-from collections.abc import Mapping, MutableMapping
-from typing import Any, Literal, NoReturn, Self
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, Self
 
+import h5py
 import numpy as np
 
 from h5feed._writer.arrays import Array, Rows, create_array
@@ -35,6 +36,7 @@ class Writer:
         compression: `"gzip"` compresses each sample by itself, on all cores.
         level: From 1, the fastest, to 9, the smallest. The default is 4.
         overwrite: Replace an existing file, once the new one is whole.
+        user_block: Bytes to put before the HDF5 data, such as MATLAB's header.
     """
 
     def __init__(
@@ -45,18 +47,18 @@ class Writer:
         compression: Literal["gzip"] | None = None,
         level: int | None = None,
         overwrite: bool = False,
+        user_block: bytes = b"",
     ) -> None:
         if compression not in (None, "gzip"):
             raise ValueError(f'compression is {compression!r}; choose "gzip" or None')
         if compression is None and level is not None:
             raise ValueError('level needs compression="gzip"')
-        if length is not None and operator.index(length) < 0:
-            raise ValueError(f"length is {length}; give the number of samples, or None")
-        self._length = length
+        self._length = _checked_length(length)
         self._count = 0
+        self._failed = False
         self._fields: dict[str, Array] = {}
         self._gzip = Gzip(level) if compression else None
-        self._draft = Draft(path, overwrite=overwrite)
+        self._draft = Draft(path, overwrite=overwrite, user_block=user_block)
 
     def __enter__(self) -> Self:
         return self
@@ -65,18 +67,18 @@ class Writer:
         if kind is None:
             self.close()
         else:
-            self.discard()
+            self._abandon()
 
     def __len__(self) -> int:
         """The number of samples so far."""
         return self._count
 
     @property
-    def attrs(self) -> MutableMapping[str, Any]:
-        """The attributes of the file's root, as in h5py."""
+    def file(self) -> h5py.File:
+        """The unfinished file, for attributes, links and the like. Leave the fields' data alone."""
         self._check_open()
-        attributes: MutableMapping[str, Any] = self._draft.file.attrs
-        return attributes
+        self._draft.check()
+        return self._draft.file
 
     def append(self, sample: Mapping[str, Any]) -> None:
         """Add one sample: field → array, number, `str` or `bytes`.
@@ -95,6 +97,7 @@ class Writer:
             self._count += 1
         except BaseException:
             self._abandon()
+            raise
 
     def extend(self, batch: Mapping[str, Any]) -> None:
         """Add several samples: field → array or list, with the samples along its first axis."""
@@ -107,21 +110,61 @@ class Writer:
         if count:
             self._add(rows, count)
 
+    def add_array(
+        self,
+        name: str,
+        batches: Iterable[Any],
+        *,
+        length: int | None = None,
+        datatype: h5py.Datatype | None = None,
+    ) -> None:
+        """Write a whole array apart from the fields, laid out and compressed as they are.
+
+        An error while it is being written discards the file.
+
+        Args:
+            name: Its path in the file.
+            batches: Arrays or lists, each with the next rows along its first axis.
+            length: The number of rows, if known.
+            datatype: An HDF5 type that NumPy lacks. The batches' elements are stored unconverted.
+        """
+        self._check_open()
+        _check_paths([name])
+        length = _checked_length(length)
+        pieces = filter(len, (as_rows(name, batch) for batch in batches))
+        rows = next(pieces, None)
+        if rows is None:
+            raise ValueError(f"{quoted(name)} has no rows, so its shape is unknown")
+        kind, count = file_type(name, rows, datatype), 0
+        try:
+            array = self._create(name, kind, rows, length)
+            while rows is not None:
+                count += len(rows)
+                _check_room(length, count)
+                array.extend(conform(name, rows, array.shape, array.dtype))
+                self._draft.check()
+                rows = next(pieces, None)
+            _check_full(length, count)
+            array.finish()
+        except BaseException:
+            self._abandon()
+            raise
+
     def close(self) -> None:
-        """Finish the file and give it its name. A second call does nothing."""
+        """Finish the file and give it its name. After that, or `discard()`, it does nothing."""
+        if self._failed:
+            raise ValueError(f"an earlier error discarded {quoted(self._draft.path)}")
         if self._draft.closed:
             return
         try:
-            with self._draft:
-                if self._length not in (None, self._count):
-                    raise ValueError(
-                        f"length is {self._length} but {self._count} samples came, so the file "
-                        "was not written; leave length out if it is not certain"
-                    )
-                for array in self._fields.values():
-                    array.finish()
-        finally:
-            self.discard()
+            _check_full(self._length, self._count)
+            for array in self._fields.values():
+                array.finish()
+            self._draft.publish()
+        except BaseException:
+            self._abandon()
+            raise
+        self.discard()
 
     def discard(self) -> None:
         """Close without making the file. After `close()` it does nothing."""
@@ -163,35 +206,60 @@ class Writer:
             return
         if not values:
             raise ValueError("a sample needs at least one field")
-        for name in values:
-            if not isinstance(name, str) or "\0" in name or {"", "."} & set(name.split("/")):
-                raise ValueError(f'{name!r} cannot name a field; use "image" or "obs/image", say')
-            if any(str(other).startswith(f"{name}/") for other in values):
-                raise ValueError(f"{quoted(name)} is both a field and a group of fields")
+        _check_paths(values)
 
     def _add(self, batch: dict[str, Rows], count: int) -> None:
-        if self._length is not None and self._count + count > self._length:
-            raise ValueError(f"length is {self._length}, and more samples than that came")
+        _check_room(self._length, self._count + count)
         kinds = {} if self._fields else {name: file_type(name, batch[name]) for name in batch}
         for name, array in self._fields.items():
             batch[name] = conform(name, batch[name], array.shape, array.dtype)
         try:
             for name, kind in kinds.items():
-                shape, dtype = batch[name].shape[1:], batch[name].dtype
-                self._fields[name] = create_array(
-                    self._draft, name, kind, shape, dtype, length=self._length, gzip=self._gzip
-                )
+                self._fields[name] = self._create(name, kind, batch[name], self._length)
             for name, array in self._fields.items():
                 array.extend(batch[name])
             self._draft.check()
             self._count += count
         except BaseException:
-            self._abandon()
-
-    def _abandon(self) -> NoReturn:
-        """Some fields may have a sample that others lack, so the file can never be right."""
-        try:
-            self._draft.check()  # After a failed write, any other error is only its consequence.
+            self._abandon()  # Some fields may have a sample that others lack.
             raise
+
+    def _create(self, name: str, kind: h5py.h5t.TypeID, first: Rows, length: int | None) -> Array:
+        shape, dtype = first.shape[1:], first.dtype
+        return create_array(self._draft, name, kind, shape, dtype, length=length, gzip=self._gzip)
+
+    def _abandon(self) -> None:
+        """Discard, and raise a write's failure, of which any other error is only a consequence."""
+        try:
+            if not self._draft.closed:
+                self._failed = True
+                self._draft.check()
         finally:
             self.discard()
+
+
+def _check_paths(names: Collection[str]) -> None:
+    for name in names:
+        if not isinstance(name, str) or "\0" in name or {"", "."} & set(name.split("/")):
+            raise ValueError(f'{name!r} cannot name a field; use "image" or "obs/image", say')
+        if any(str(other).startswith(f"{name}/") for other in names):
+            raise ValueError(f"{quoted(name)} is both a field and a group of fields")
+
+
+def _checked_length(length: int | None) -> int | None:
+    if length is not None and operator.index(length) < 0:
+        raise ValueError(f"length is {length}; give the number of samples, or None")
+    return length
+
+
+def _check_room(length: int | None, count: int) -> None:
+    if length is not None and count > length:
+        raise ValueError(f"length is {length}, and more samples than that came")
+
+
+def _check_full(length: int | None, count: int) -> None:
+    if length not in (None, count):
+        raise ValueError(
+            f"length is {length} but {count} samples came, so the file was not written; leave "
+            "length out if it is not certain"
+        )

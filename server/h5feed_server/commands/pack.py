@@ -74,11 +74,7 @@ def pack(
     if level is not None and compression is Compression.NONE:
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
     decoder = Decoder(None if resize is None else _image_size(resize), color.value)
-    # By default these signals end a process on the spot, and the unfinished file would stay.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
-    with _progress() as progress:
+    with _orderly_exit() as exit_if_caught, _progress(exit_if_caught) as progress:
         target = Target(
             output.expanduser(),
             compression="gzip" if compression is Compression.GZIP else None,
@@ -105,7 +101,30 @@ def _image_size(text: str) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int, int], object]]:
+def _orderly_exit() -> Iterator[Callable[[], None]]:
+    """Turns signals into an exit that unwinds, and so removes the unfinished file.
+
+    Python drops an exception that strikes a finaliser, so the function given raises it again.
+    """
+    caught: list[int] = []
+
+    def exit_if_caught() -> None:
+        if caught:
+            sys.exit(128 + caught[0])
+
+    def catch(number: int, _: object) -> None:
+        caught.append(number)
+        exit_if_caught()
+
+    with contextlib.ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                restore.callback(signal.signal, number, signal.signal(number, catch))
+        yield exit_if_caught
+
+
+@contextlib.contextmanager
+def _progress(on_step: Callable[[], None]) -> Iterator[Callable[[int, int], object]]:
     """A bar on a terminal. A log gets a line for each tenth, once the job has proved slow."""
     from rich import progress
     from rich.console import Console
@@ -124,6 +143,7 @@ def _progress() -> Iterator[Callable[[int, int], object]]:
 
         def update(done: int, total: int) -> None:
             nonlocal logged
+            on_step()
             bar.update(task, completed=done, total=total)
             tenths = 10 * done // max(total, 1)
             if bar.disable and tenths > logged and (bar.tasks[0].elapsed or 0) > 5:

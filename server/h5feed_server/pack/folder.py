@@ -14,7 +14,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from h5feed._writer.arrays import Rows
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import listing, printable, quoted
 from h5feed_server.catalog.names import encode, natural
@@ -22,7 +21,7 @@ from h5feed_server.config.host import usable_cores
 from h5feed_server.pack import images
 from h5feed_server.pack.npy_files import is_npy, map_npy
 from h5feed_server.pack.report import Report, counted
-from h5feed_server.pack.target import Target
+from h5feed_server.pack.target import Rows, Target
 
 _NO_LABEL = -1
 
@@ -40,22 +39,18 @@ class _Listing:
         if real in above:  # A link leads back up.
             return
         with os.scandir(folder) as scan:
-            entries = sorted(((entry.name, entry.is_dir()) for entry in scan), key=_by_name)
-        for name, is_folder in entries:
+            is_folder = {entry.name: entry.is_dir() for entry in scan}
+        for name in sorted(is_folder, key=natural):
             path = prefix + name
             # Hidden files include the "._photo.jpg" that macOS leaves beside each photo.
             if name.startswith(".") or name == "__MACOSX":
                 self.others.append(path)
-            elif is_folder:
+            elif is_folder[name]:
                 self.add(os.path.join(folder, name), f"{path}/", (*above, real))
             elif os.path.splitext(name)[1].lower() in images.SUFFIXES:
                 self.images.append(path)
             else:
                 (self.arrays if is_npy(name) else self.others).append(path)
-
-
-def _by_name(entry: tuple[str, bool]) -> tuple[object, str]:
-    return natural(entry[0]), entry[0]
 
 
 def pack_folder(
@@ -82,14 +77,14 @@ def pack_folder(
     classes = sorted({path.partition("/")[0] for path in paths if "/" in path})
     labels = {f"{one}/": label for label, one in enumerate(classes)}
     unreadable: list[str] = []
-    first: Rows | None = None
+    shape: tuple[int, ...] | None = None
     with (
         target.writer(None if skip_unreadable else len(paths)) as writer,
         contextlib.closing(_ahead(read, folder, paths)) as results,
     ):
         if classes:
-            writer.attrs["classes"] = np.array(list(map(encode, classes)), h5py.string_dtype())
-        for done, (path, result) in enumerate(zip(paths, results, strict=True), 1):
+            writer.file.attrs["classes"] = np.array(list(map(encode, classes)), h5py.string_dtype())
+        for path, result in zip(paths, results, strict=True):
             try:
                 values = result.result()
             except DataError as error:
@@ -97,11 +92,13 @@ def pack_folder(
                     raise DataError(f"{error}; replace it, or pass --skip-unreadable") from None
                 unreadable.append(path)
                 continue
-            first = values if first is None else first
-            if values.shape != first.shape:
+            if shape is None:
+                shape = values.shape
+                target.expect((len(paths) - len(unreadable)) * values.nbytes)
+            if values.shape != shape:
                 raise DataError(
                     f"{quoted(path)} has the shape {values.shape} but the files before it have "
-                    f"{first.shape}; {remedy}"
+                    f"{shape}; {remedy}"
                 )
             sample: dict[str, object] = {name: values, "file": path}
             if classes:
@@ -110,8 +107,8 @@ def pack_folder(
                 writer.append(sample)
             except ValueError as error:
                 raise DataError(f"cannot pack {quoted(path)}: {error}") from None
-            target.progress(done * values.nbytes, len(paths) * values.nbytes)
-        if first is None:
+            target.advance(values.nbytes)
+        if shape is None:
             raise DataError(
                 f"no file in {printable(folder)} can be read; see why without --skip-unreadable"
             )
@@ -123,14 +120,20 @@ def pack_folder(
 
 def _ahead(
     read: Callable[[Path], Rows], folder: Path, paths: Sequence[str]
-) -> Generator[Future[Rows]]:
+) -> Generator[Future[Rows], None, None]:
     """The files in order, with the next few being read meanwhile. Pillow releases the GIL."""
+
+    def read_file(path: Path) -> Rows:
+        if not path.is_file():  # Opening a named pipe would wait for ever.
+            raise DataError(f"cannot read {printable(path)}: it is a broken link or no plain file")
+        return read(path)
+
     cores = usable_cores()
     pool = ThreadPoolExecutor(cores, "h5feed-decode")
     started: deque[Future[Rows]] = deque()
     try:
         for path in paths:
-            started.append(pool.submit(read, folder / path))
+            started.append(pool.submit(read_file, folder / path))
             if len(started) > 4 * cores:
                 yield started.popleft()
         yield from started

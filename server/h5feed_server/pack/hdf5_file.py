@@ -10,9 +10,7 @@ from pathlib import Path
 
 import h5py
 
-from h5feed._writer.arrays import create_array
-from h5feed._writer.compression import Gzip
-from h5feed._writer.draft import Draft
+import h5feed
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import listing, printable
 from h5feed_server.catalog import hdf5
@@ -22,12 +20,12 @@ from h5feed_server.catalog.names import encode
 from h5feed_server.pack import attributes
 from h5feed_server.pack.objects import Kind, Layout, Tree, keeps_order
 from h5feed_server.pack.report import Report, row_cost
-from h5feed_server.pack.rows import RowReader, opaque
+from h5feed_server.pack.rows import RowReader
 from h5feed_server.pack.target import Target
 
 
 def pack_hdf5(source: Path, target: Target) -> Report:
-    target.protect([source])
+    target.watch([source])
     with hdf5.open_file(str(source), many_objects=True) as file:
         with _reading(source, "/"):
             tree = Tree(file)
@@ -35,10 +33,10 @@ def pack_hdf5(source: Path, target: Target) -> Report:
         with source.open("rb") as raw:
             user_block = raw.read(file.userblock_size)
         with (
-            target.draft(user_block, keeps_order(tree.root)) as (draft, gzip),
-            RowReader(str(source), target.memory) as reader,
+            target.writer(user_block=user_block) as writer,
+            RowReader(str(source.absolute()), target.memory) as reader,
         ):
-            job.copy(draft, gzip, reader)
+            job.copy(writer, reader)
     foreign = [path for path, kind in tree.links if kind is Kind.FOREIGN]
     notes = [f"Left out user-defined links: {listing(foreign, 3)}"] if foreign else []
     return Report(row_cost(job.layouts.values()), notes)
@@ -49,6 +47,8 @@ def _reading(source: Path, path: str) -> Iterator[None]:
     try:
         yield
     except hdf5.FAULTS as error:
+        if getattr(error, "filename", None):  # The writer's own failure: h5py's name no file.
+            raise
         raise DataError(
             f"cannot copy {place(str(source), path)}: {printable(error)}; if the file is not "
             "damaged, pack the arrays that you need through a config"
@@ -69,61 +69,53 @@ class _Job:
                 elif kind is Kind.EXTERNAL:
                     name, _ = tree.root.links.get_val(encode(path))
                     target.protect([source.parent / os.fsdecode(name)])
-        self._total = sum(layout.nbytes for layout in self.layouts.values())
-        self._done = 0
+        target.expect(sum(layout.nbytes for layout in self.layouts.values()))
 
-    def copy(self, draft: Draft, gzip: Gzip | None, reader: RowReader) -> None:
-        tree, output = self._tree, draft.file
+    def copy(self, writer: h5feed.Writer, reader: RowReader) -> None:
+        tree = self._tree
         for path, kind in tree.links:
             with _reading(self._source, path):
                 if path in self.layouts:
-                    self._rewrite(path, draft, gzip, reader)
+                    self._rewrite(path, writer, reader)
                 else:
-                    self._copy(path, kind, output)
-            draft.check()
+                    self._copy(path, kind, writer.file)
         for path, kind in [("/", Kind.GROUP), *tree.links]:
             with _reading(self._source, path):
                 if kind in (Kind.GROUP, Kind.ARRAY, Kind.TYPE):
-                    attributes.copy_attributes(tree, path, output)
+                    attributes.copy_attributes(tree, path, writer.file)
                 copied = kind is Kind.ARRAY and path not in self.layouts
                 if copied and attributes.has_references(tree.open(path).get_type()):
-                    attributes.copy_references(tree, path, output)
-            draft.check()
+                    attributes.copy_references(tree, path, writer.file)
 
     def _survey(self, path: str) -> None:
         array, where = self._tree.array(path), place(str(self._source), path)
         externals = externals_of(array.id, str(self._source), where)
-        self._target.protect(externals.files)
+        self._target.watch(externals.files)
         filters = hdf5.filters_of(array.id.get_create_plist()) + externals.filters
         missing = [number for number in filters if not hdf5.has_filter(number)]
-        if not (array.shape and array.size and attributes.is_self_contained(array.id.get_type())):
-            return
-        if missing:
+        if array.shape and array.size and attributes.is_self_contained(array.id.get_type()):
+            if missing:
+                raise DataError(
+                    f"{where} needs the HDF5 filter {missing[0]}, which is not installed; put its "
+                    "plugin on HDF5_PLUGIN_PATH, or pack the other arrays through a config"
+                )
+            self.layouts[path] = Layout.of(array, externals.chunk)
+        elif array.size and externals.files:
+            # HDF5 would copy the pointer alone, and read fill values wherever that led nowhere.
             raise DataError(
-                f"{where} needs the HDF5 filter {missing[0]}, which is not installed; put its "
-                "plugin on HDF5_PLUGIN_PATH, or pack the other arrays through a config"
+                f"{where} keeps a scalar or variable-length values in other files, which pack "
+                "cannot copy; pack the arrays that you need through a config"
             )
-        self.layouts[path] = Layout.of(array, externals.chunk)
 
-    def _rewrite(self, path: str, draft: Draft, gzip: Gzip | None, reader: RowReader) -> None:
+    def _rewrite(self, path: str, writer: h5feed.Writer, reader: RowReader) -> None:
         source = self._tree.array(path)
-        array = create_array(
-            draft,
-            encode(path),
-            source.id.get_type().copy(),
-            source.shape[1:],
-            opaque(source),
-            length=len(source),
-            gzip=gzip,
-            track_order=bool(source.id.get_create_plist().get_attr_creation_order()),
-        )
         with contextlib.closing(reader.batches(path, source, self.layouts[path])) as batches:
-            for rows in batches:
-                array.extend(rows)
-                draft.check()
-                self._done += rows.nbytes
-                self._target.progress(self._done, self._total)
-        array.finish()
+            writer.add_array(
+                path.removeprefix("/"),
+                self._target.tracked(batches),
+                length=len(source),
+                datatype=h5py.Datatype(source.id.get_type()),
+            )
 
     def _copy(self, path: str, kind: Kind, output: h5py.File) -> None:
         tree, name = self._tree, encode(path)

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from h5feed._writer.arrays import Rows
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable
+from h5feed_server.pack.target import Rows
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff"}
 SUFFIXES |= {".pbm", ".pgm", ".pnm", ".ppm", ".webp"}
@@ -24,7 +24,7 @@ class Decoder:
 
     def __call__(self, path: Path) -> Rows:
         try:
-            from PIL import Image, ImageOps
+            from PIL import Image, ImageOps, UnidentifiedImageError
         except ImportError:
             raise ConfigError('images need Pillow; run: pip install "h5feed[images]"') from None
         try:
@@ -46,7 +46,7 @@ class Decoder:
             if self.size:
                 image = ImageOps.fit(image, self.size[::-1], Image.Resampling.BICUBIC)
         except Exception as error:  # Pillow's decoders raise nearly every kind.
-            unknown = isinstance(error, Image.UnidentifiedImageError)
+            unknown = isinstance(error, UnidentifiedImageError)
             reason = "it is damaged or no image" if unknown else printable(error)
             raise DataError(f"cannot read {printable(path)}: {reason}") from None
         return np.asarray(image).reshape(image.height, image.width, -1)

@@ -4,6 +4,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+import h5py
+
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
 from h5feed_server.config.load import is_config
@@ -42,8 +44,13 @@ def run(
         report = pack_folder(source, target, decoder, skip_unreadable)
     elif is_config(source):
         report = pack_dataset(source, dataset, target)
-    else:
+    elif h5py.is_hdf5(source):
         report = pack_hdf5(source, target)
+    else:
+        raise ConfigError(
+            f"{printable(source)} is not an HDF5 file; the source may also be a .toml config, .npy "
+            "files or a folder of images"
+        )
     seconds = time.perf_counter() - began
     return list(summary(report, target.path, seconds, compressed=bool(target.compression)))
 

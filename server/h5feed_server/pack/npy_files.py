@@ -1,18 +1,17 @@
 """.npy files as the source: each becomes an array, named by its file. Nothing is ever unpickled."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from tokenize import TokenError
 
+import h5py
 import numpy as np
 
-from h5feed._writer.arrays import Rows, create_array
-from h5feed._writer.values import as_rows, file_type
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, quoted
 from h5feed_server.catalog.names import encode
 from h5feed_server.pack.report import IN_PLACE, Report
-from h5feed_server.pack.target import Target, batch_rows
+from h5feed_server.pack.target import Rows, Target, batch_rows
 
 
 def is_npy(path: str | Path) -> bool:
@@ -30,7 +29,7 @@ def map_npy(path: Path) -> Rows:
 
 
 def pack_npy(paths: Sequence[Path], target: Target) -> Report:
-    target.protect(paths)
+    target.watch(paths)
     named: dict[str, Path] = {}
     for path in paths:
         if path.stem in named:
@@ -39,33 +38,24 @@ def pack_npy(paths: Sequence[Path], target: Target) -> Report:
                 "their folder if each file is a sample"
             )
         named[path.stem] = path
-    total, done = sum(map_npy(path).nbytes for path in paths), 0
-    with target.draft() as (draft, gzip):
+    target.expect(sum(map_npy(path).nbytes for path in paths))
+    with target.writer() as writer:
         for name, path in named.items():
             whole = map_npy(path)
             try:
-                if not (whole.ndim and whole.size):
-                    draft.file[encode(name)] = as_rows(name, whole[None])[0]
-                    continue
-                first = as_rows(name, whole[:1])
-                array = create_array(
-                    draft,
-                    encode(name),
-                    file_type(name, first),
-                    first.shape[1:],
-                    first.dtype,
-                    length=len(whole),
-                    gzip=gzip,
-                )
-                step = batch_rows(whole[:1].nbytes)
-                for start in range(0, len(whole), step):
-                    # Mapped anew each time, or every page that was read would stay resident.
-                    rows = map_npy(path)[start : start + step]
-                    array.extend(as_rows(name, rows))
-                    draft.check()
-                    done += rows.nbytes
-                    target.progress(done, total)
-                array.finish()
+                if whole.ndim and whole.size:
+                    writer.add_array(name, target.tracked(_batches(path)), length=len(whole))
+                else:
+                    text = whole.dtype.kind == "U"
+                    writer.file[encode(name)] = whole.astype(h5py.string_dtype()) if text else whole
             except (TypeError, ValueError) as error:
                 raise DataError(f"cannot pack {printable(path)}: {printable(error)}") from None
     return Report(IN_PLACE)
+
+
+def _batches(path: Path) -> Iterator[Rows]:
+    whole = map_npy(path)
+    step = batch_rows(whole[:1].nbytes)
+    for start in range(0, len(whole), step):
+        # Mapped anew each time, or every page that was read would stay resident.
+        yield map_npy(path)[start : start + step]

@@ -11,8 +11,6 @@ from h5feed_server.catalog import hdf5
 from h5feed_server.catalog.hdf5 import Handle
 from h5feed_server.catalog.names import encode
 
-_CHUNK_CACHE = 1 << 20
-
 
 class Kind(enum.Enum):
     GROUP = enum.auto()
@@ -72,7 +70,13 @@ class Tree:
         self.arrays = [path for path, kind in self.links if kind is Kind.ARRAY]
 
     def array(self, path: str) -> h5py.Dataset:
-        return h5py.Dataset(hdf5.open_array(self.file, path, _CHUNK_CACHE), readonly=True)
+        handle = self.open(path)
+        if handle.get_create_plist().get_external_count():
+            # Only this way is the storage found beside its file. All open handles of an array must
+            # agree on that, and those that come from references cannot.
+            del handle
+            handle = hdf5.open_array(self.file, path, chunk_cache=0)
+        return h5py.Dataset(handle, readonly=True)
 
     def open(self, path: str) -> Handle:
         return h5py.h5o.open(self.root, encode(path))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import h5py
 
-from h5feed._writer.arrays import SMALLEST_COMPRESSED
 from h5feed_protocol.text import printable, size
+from h5feed_server.inspection.figures import times
 from h5feed_server.pack.objects import Layout, Tree
 
 IN_PLACE = "reads each sample in place, with nothing to decode"
@@ -27,17 +27,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def decoding(wanted: float, decoded: float) -> str:
-    """The cost of an epoch that decodes so many bytes to give the wanted ones."""
-    return f"decodes {size(decoded)} for {size(wanted)} of samples ({decoded / wanted:,.1f}x)"
-
-
 def row_cost(layouts: Collection[Layout]) -> str:
     """The cost of reading every row of these arrays by itself."""
     if not any(layout.filtered and layout.nbytes for layout in layouts):
         return IN_PLACE
     decoded = sum(one.nbytes * (one.block_rows if one.filtered else 1) for one in layouts)
-    return decoding(sum(layout.nbytes for layout in layouts), decoded)
+    wanted = sum(layout.nbytes for layout in layouts)
+    return f"decodes {size(decoded)} for {size(wanted)} of samples ({times(decoded / wanted)})"
 
 
 def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Iterator[str]:
@@ -50,7 +46,7 @@ def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Ite
         if more := len(tree.arrays) - len(shown):
             yield f"  and {more:,} more"
         if compressed and any(not array.compression for _, array in shown):
-            yield f"Samples under {size(SMALLEST_COMPRESSED)} are left uncompressed."
+            yield "Arrays of small or variable-length samples are left uncompressed."
         yield from report.notes
         yield "A shuffled epoch, one sample at a time:"
         yield f"  before  {report.before}"

@@ -7,13 +7,14 @@ import h5py
 import numpy as np
 
 import h5feed
-from h5feed._writer.arrays import Rows
 from h5feed_server.catalog import hdf5
 from h5feed_server.pack.objects import Layout
-from h5feed_server.pack.target import batch_rows
+from h5feed_server.pack.target import Rows, batch_rows
+
+Batches = Generator[Rows, None, None]
 
 # Smaller arrays are decoded in less time than it takes to start the workers.
-PARALLEL_FROM = 32 << 20
+_PARALLEL_FROM = 32 << 20
 _SLOTS = 96 << 20
 
 
@@ -22,7 +23,7 @@ def budget(block: int, batch: int, limit: int) -> int:
     return min(int(2.5 * block) + max(_SLOTS, 4 * batch), max(limit, _SLOTS, 4 * batch))
 
 
-def opaque(array: h5py.Dataset) -> np.dtype[np.void]:
+def _opaque(array: h5py.Dataset) -> np.dtype[np.void]:
     """An element as bytes, which HDF5 hands over unconverted whatever their type."""
     return np.dtype(f"V{array.id.get_type().get_size()}")
 
@@ -36,14 +37,14 @@ class RowReader(contextlib.ExitStack):
         self._limit = memory
         self._memory = 0
 
-    def batches(self, path: str, array: h5py.Dataset, layout: Layout) -> Generator[Rows]:
+    def batches(self, path: str, array: h5py.Dataset, layout: Layout) -> Batches:
         """Opaque elements, which are valid until the next batch is asked for."""
-        if layout.filtered and layout.nbytes >= PARALLEL_FROM and _is_native_to_numpy(array):
+        if layout.filtered and layout.nbytes >= _PARALLEL_FROM and _is_native_to_numpy(array):
             return self._from_workers(path, array, layout)
         aligned = layout.block_rows * max(1, batch_rows(layout.row_bytes) // layout.block_rows)
         return _from_library(array, min(aligned, max(1, self._limit // layout.row_bytes)))
 
-    def _from_workers(self, path: str, array: h5py.Dataset, layout: Layout) -> Generator[Rows]:
+    def _from_workers(self, path: str, array: h5py.Dataset, layout: Layout) -> Batches:
         width, size = layout.row_bytes, batch_rows(layout.row_bytes)
         needed = budget(layout.block_rows * width, size * width, self._limit)
         if needed > self._memory:
@@ -54,8 +55,8 @@ class RowReader(contextlib.ExitStack):
             self._memory = max(needed, self._memory)
             dataset = h5feed.open(self._file, fields={"rows": path}, memory=self._memory)
             holder.enter_context(dataset)
-            for batch in h5feed.Loader(dataset, size, rank=0, world_size=1):
-                yield batch["rows"].astype(array.dtype, copy=False).view(opaque(array))
+            for batch in own.enter_context(h5feed.Loader(dataset, size, rank=0, world_size=1)):
+                yield batch["rows"].astype(array.dtype, copy=False).view(_opaque(array))
 
 
 def _is_native_to_numpy(array: h5py.Dataset) -> bool:
@@ -67,8 +68,8 @@ def _is_native_to_numpy(array: h5py.Dataset) -> bool:
     return bool(exact and not dtype.shape)
 
 
-def _from_library(array: h5py.Dataset, height: int) -> Generator[Rows]:
-    buffer = np.empty((min(height, len(array)), *array.shape[1:]), opaque(array))
+def _from_library(array: h5py.Dataset, height: int) -> Batches:
+    buffer = np.empty((min(height, len(array)), *array.shape[1:]), _opaque(array))
     place = array.id.get_space()
     for start in range(0, len(array), height):
         rows = buffer[: len(array) - start]

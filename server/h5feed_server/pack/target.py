@@ -2,16 +2,20 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from h5feed._writer import Writer
-from h5feed._writer.compression import Gzip
-from h5feed._writer.draft import Draft
-from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.text import printable
+from numpy.typing import NDArray
+
+import h5feed
+from h5feed_protocol.errors import ConfigError, DataError
+from h5feed_protocol.text import printable, size
+from h5feed_server.catalog.files import Stamp, change, first_stamp
+
+Rows = NDArray[Any]
 
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 1 << 20
@@ -22,7 +26,7 @@ def batch_rows(row_bytes: int) -> int:
     return max(1, min(_BATCH_BYTES // max(row_bytes, 1), _BATCH_ROWS))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Target:
     path: Path
     compression: Literal["gzip"] | None
@@ -32,6 +36,9 @@ class Target:
     """The most that decoded chunks may take."""
     progress: Callable[[int, int], object]
     """Called with the bytes written so far, and those in all."""
+    _done: int = 0
+    _total: int = 0
+    _stamps: dict[str, Stamp] = field(default_factory=dict)
 
     def protect(self, sources: Iterable[str | Path]) -> None:
         """Refuse to replace a file that is being read, under whatever name."""
@@ -44,26 +51,45 @@ class Target:
                     "choose another name for the output"
                 )
 
-    def writer(self, length: int | None) -> Writer:
-        """For fields of equal length."""
-        return Writer(
+    def watch(self, sources: Iterable[str | Path]) -> None:
+        """Protect these files, and publish nothing if one changes: cut short, it reads as zeros."""
+        new = [path for path in map(str, sources) if path not in self._stamps]
+        self.protect(new)
+        self._stamps |= {path: first_stamp(path) for path in new}
+
+    def expect(self, total: int) -> None:
+        """Take the size of the samples, and fail now instead of after filling the disk."""
+        self._total = total
+        disk = shutil.disk_usage(self.path.resolve().parent)
+        # Some network mounts report no size at all.
+        if self.compression is None and disk.total and total > disk.free:
+            raise ConfigError(
+                f"{printable(self.path)} needs {size(total)}, but its disk has {size(disk.free)} "
+                "free; choose another disk, or pass --compression gzip"
+            )
+
+    def advance(self, count: int) -> None:
+        self._done += count
+        self.progress(self._done, self._total)
+
+    def tracked(self, batches: Iterable[Rows]) -> Iterator[Rows]:
+        for rows in batches:
+            yield rows
+            self.advance(rows.nbytes)
+
+    @contextlib.contextmanager
+    def writer(self, length: int | None = None, user_block: bytes = b"") -> Iterator[h5feed.Writer]:
+        with h5feed.Writer(
             self.path,
             length=length,
             compression=self.compression,
             level=self.level,
             overwrite=self.force,
-        )
-
-    @contextlib.contextmanager
-    def draft(
-        self, user_block: bytes = b"", track_order: bool = False
-    ) -> Iterator[tuple[Draft, Gzip | None]]:
-        """The layer below `Writer`, for arrays that have nothing to do with each other."""
-        with contextlib.ExitStack() as stack:
-            gzip = Gzip(self.level) if self.compression else None
-            if gzip:
-                stack.callback(gzip.close)
-            draft = Draft(
-                self.path, overwrite=self.force, user_block=user_block, track_order=track_order
-            )
-            yield stack.enter_context(draft), gzip
+            user_block=user_block,
+        ) as writer:
+            yield writer
+            for path, stamp in self._stamps.items():
+                if changed := change(path, stamp):
+                    raise DataError(
+                        f"{printable(path)} {changed} while it was packed; let its writer finish"
+                    )

@@ -1,0 +1,104 @@
+"""The bytes of a draft, in a file that has no name until it is whole.
+
+HDF5 cannot recover from a failed write: the file then fails to close, and the process crashes as it
+exits. So HDF5 never sees one. It writes through `Disk`, which notes the first failure and drops
+what follows.
+"""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+CLAIM = secrets.token_bytes(16)
+"""Starts a chunk that only holds a place, and tells it from the metadata written beside it."""
+
+_LIBC = ctypes.CDLL(None)
+_DESCRIPTORS = "/proc/self/fd"
+
+
+class Disk:
+    """The file object that h5py's driver calls."""
+
+    def __init__(self, path: Path) -> None:
+        self.failure: BaseException | None = None
+        self.claimed: list[int] | None = None
+        """While it is a list, it gets the offset of each chunk that starts with `CLAIM`."""
+        self._path = path
+        self._partial = path.with_name(f"{path.name[:48]}.{secrets.token_hex(4)}.partial")
+        self._position = 0
+        try:
+            self._descriptor = _open_nameless(path.parent) or os.open(
+                self._partial, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666
+            )
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path.parent)) from None
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
+        self._position = offset + (os.fstat(self._descriptor).st_size if whence else 0)
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        return os.pread(self._descriptor, size, self._position).ljust(size, b"\0")
+
+    def write(self, data: Any) -> None:
+        if self.claimed is not None and bytes(data[: len(CLAIM)]) == CLAIM:
+            self.claimed.append(self._position)
+        else:
+            self.write_at(self._position, data, len(data))
+
+    def write_at(self, offset: int, data: Any, size: int) -> None:
+        try:
+            done = 0 if self.failure else os.pwrite(self._descriptor, data, offset)
+            while done < size and not self.failure:
+                rest = np.frombuffer(data, np.uint8)[done:].data
+                done += os.pwrite(self._descriptor, rest, offset + done)
+        except BaseException as failure:  # Ctrl-C too, which most often arrives here.
+            self.failure = failure.with_traceback(None)
+
+    def truncate(self, size: int) -> None:
+        try:
+            if self.failure is None:
+                os.ftruncate(self._descriptor, size)
+        except BaseException as failure:
+            self.failure = failure.with_traceback(None)
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    def preallocate(self, offset: int, size: int) -> None:
+        """A hint, which spares each write the search for free blocks."""
+        # Not os.posix_fallocate: where a file system lacks the call, that writes to every block.
+        if sys.platform == "linux" and size > 0 and self.failure is None:
+            _LIBC.fallocate(self._descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+    def publish(self) -> None:
+        if self._path.exists():
+            os.fsync(self._descriptor)  # Or a power cut could take the old file too.
+        # Network file systems report a full disk only when a descriptor is closed.
+        os.close(os.dup(self._descriptor))
+        if not self._partial.exists():
+            # With src_dir_fd, which an absolute path ignores, Python follows the link in /proc.
+            nameless = f"{_DESCRIPTORS}/{self._descriptor}"
+            os.link(nameless, self._partial, src_dir_fd=self._descriptor)
+        self._partial.replace(self._path)
+
+    def close(self, remove: bool) -> None:
+        if remove:
+            self._partial.unlink(missing_ok=True)
+        os.close(self._descriptor)
+
+
+def _open_nameless(folder: Path) -> int | None:
+    """A file that even SIGKILL leaves no trace of. Network file systems and macOS have none."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_DESCRIPTORS):
+        with contextlib.suppress(OSError):
+            return os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o666)
+    return None

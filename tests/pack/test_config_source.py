@@ -1,0 +1,78 @@
+import h5py
+import numpy as np
+import pytest
+
+CONFIG = """
+[datasets.items]
+files = "parts/*.h5"
+items = "/scan_*"
+sample = "item"
+fields = { x = ".", label = { attr = "label" }, name = { attr = "name" } }
+
+[datasets.doubled]
+files = "parts/*.h5"
+items = "/scan_*"
+window = 2
+fields.x = { path = ".", select = ":, ::2", dtype = "float32" }
+transform = "pack_scaling:scale"
+transform_args = { by = 2 }
+
+[datasets.ragged]
+files = "ragged.h5"
+items = "/*"
+sample = "item"
+"""
+SCANS = np.random.default_rng(0).integers(99, size=(24, 3, 200))
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    """It lies outside the working directory."""
+    folder = tmp_path_factory.mktemp("config [1]")
+    (folder / "parts").mkdir()
+    for index, scan in enumerate(SCANS):
+        with h5py.File(folder / "parts" / f"{index // 12}.h5", "a") as file:
+            file[f"scan_{index}"] = scan
+            file[f"scan_{index}"].attrs.update(label=index, name=f"n\u00b0 {index}")
+    with h5py.File(folder / "ragged.h5", "w") as file:
+        file["a"], file["b"] = np.zeros(2), np.zeros(3)
+    code = "def scale(sample, rng, by):\n    return {'x': by * sample['x']}\n"
+    (folder / "pack_scaling.py").write_text(code)
+    (folder / "feed.toml").write_text(CONFIG)
+    return folder / "feed.toml"
+
+
+def test_an_array_per_sample_becomes_stacked_arrays_even_inside_a_launch(pack, config, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    summary = pack(config, "out.h5", "--dataset", "items", "--compression", "gzip")
+    assert "from 24 items" in summary
+    with h5py.File("out.h5") as file:
+        np.testing.assert_array_equal(file["x"][:], SCANS, strict=True)
+        assert file["x"].chunks == (1, 3, 200)
+        assert file["label"][:].tolist() == list(range(24))
+        assert file["name"].asstr()[23] == "n\u00b0 23"
+
+
+def test_windows_selections_and_transforms_are_applied(pack, config):
+    pack(config, "out.h5", "--dataset", "doubled")
+    windows = np.array([scan[row : row + 2, ::2] for scan in SCANS for row in (0, 1)], "f4")
+    with h5py.File("out.h5") as file:
+        np.testing.assert_array_equal(file["x"][:], 2 * windows, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "pick one with --dataset"),
+        (["--dataset", "item"], 'did you mean "items"?'),
+        (["--dataset", "ragged"], "differ in shape"),
+    ],
+)
+def test_what_cannot_be_stacked_is_refused(refusal, config, options, message):
+    assert message in refusal(config, "out.h5", *options)
+
+
+def test_a_file_of_the_dataset_is_never_the_output(refusal, config):
+    part = config.parent / "parts" / "1.h5"
+    assert "part of the source" in refusal(config, part, "--dataset", "items", "--force")
