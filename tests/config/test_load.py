@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from h5feed_protocol.messages import Definition
 from h5feed_server.catalog.files import find_files
 from h5feed_server.config import host
 from h5feed_server.config.load import defined, load, server_settings
-from h5feed_server.config.model import FieldConfig
+from h5feed_server.config.model import DatasetConfig, FieldConfig, ServerConfig
 from h5feed_server.config.sizes import parse_size, setting
 
 PLAIN = """\
@@ -220,3 +221,12 @@ def test_the_arguments_of_open_are_checked_like_a_table(loaded, tmp_path):
     assert defined(Definition(keys, str(tmp_path))) == loaded(table).datasets["a"]
     with pytest.raises(ConfigError, match='did you mean "window"'):
         defined(Definition({"files": "a.h5", "windows": 3}, "/"))
+
+
+def test_the_reference_has_every_key_and_a_valid_example(loaded):
+    page = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
+    tables = re.findall(r"^\| Key \|.*?\n\n", page, re.MULTILINE | re.DOTALL)
+    documented = [set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) for table in tables]
+    kinds = ServerConfig, DatasetConfig, FieldConfig
+    assert documented == [set(kind.__struct_fields__) for kind in kinds]
+    assert list(loaded(re.search(r"```toml\n([^`]*)", page)[1]).datasets) == ["train", "demos"]

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from h5feed_protocol.text import listing, printable, size
 from h5feed_server.inspection.figures import Figures, Output, times
@@ -26,9 +27,9 @@ def as_text(report: Report) -> str:
 
 def _file(file: FileReport) -> list[str]:
     further = f", and {_counted(file.alike, 'more file')}" if file.alike else ""
-    rows = [*_details(file.tree, "  "), *_members(file.tree, "  ")]
+    rows = [*_details(file.tree, "  "), *islice(_members(file.tree, "  "), _MOST_LINES + 1)]
     if len(rows) > _MOST_LINES:
-        rows[_MOST_LINES:] = [[f"  ... and {len(rows) - _MOST_LINES:,} more lines; see --json"]]
+        rows[_MOST_LINES:] = [["  ... and more lines; see --json"]]
     return [f"{file.path} ({size(file.size)}){further}", *_aligned(rows)]
 
 

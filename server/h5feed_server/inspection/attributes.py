@@ -36,7 +36,8 @@ def label_attributes(
         varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
     chosen = ([name for name in steady if name == "y" or says(name, FACTS)] or varying)[:_CHOSEN]
     casts = {name: common_type([one.dtype for one in values[name]]) for name in chosen}
-    return casts, [name for name in names if name not in casts]
+    every = dict.fromkeys(name for _, item in examples for name in item.labels)
+    return casts, [name for name in every if name not in casts]
 
 
 def common_type(dtypes: Sequence[np.dtype[Any]]) -> str | None:

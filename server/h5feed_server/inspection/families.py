@@ -56,7 +56,7 @@ def families_of(paths: Sequence[Path]) -> list[Family]:
     families = []
     for (split, *roles), candidates in by_role.items():
         for family in _by_layout(candidates, max(_SURVEYED // len(by_role), 4)):
-            family.name = (split if roles or family.files[1:] else "") or _name(family.files)
+            family.name = (split if len(by_role) > 1 else "") or _name(family.files)
             for role in roles:
                 own = [partners[file][role] for file in family.files]
                 trees = {file: survey(file) for file in some_of(own, 2)}

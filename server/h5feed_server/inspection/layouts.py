@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from h5feed_protocol.text import listing
 from h5feed_server.inspection import words
 from h5feed_server.inspection.rows import Rows, rows_of, sparse_matrices
 from h5feed_server.inspection.series import series_in
@@ -67,16 +68,19 @@ def layouts_in(root: Group, many_files: bool) -> list[Layout]:
         if layout.fields and layout.weight >= _NEGLIGIBLE**2 * weight(root) and not fields:
             layouts.append(layout)
             loose = outside
+            if beside := [one.path for one in outside if one.shape[:1] == (round(count),)]:
+                layout.notes.append(
+                    f"{listing(beside, 3)} may hold a row for each item: load it in the trainer, "
+                    'and index it by batch["_item"] of a loader with meta=True.'
+                )
     if not layouts and many_files and _is_one_sample(root, loose):
         whole: dict[str, dict[str, Any]] = {array.path[1:]: {} for array in loose}
         return [Layout("a file per sample", "", ["/"], whole, weight(root), {"sample": "item"})]
     layouts += [_of_rows(rows, many_files) for rows in rows_of(root, loose)]
-    largest = max((layout.weight for layout in layouts), default=0)
-    layouts = [
-        layout
-        for layout in layouts
-        if layout.weight >= _NEGLIGIBLE * largest or split_of(layout.name)
-    ]
+    least = _NEGLIGIBLE * max((layout.weight for layout in layouts), default=0)
+    # A small validation set counts where its training set does.
+    splits = any(split_of(layout.name) and layout.weight >= least for layout in layouts)
+    layouts = [one for one in layouts if one.weight >= least or (splits and split_of(one.name))]
     layouts.sort(key=lambda layout: (not layout.name.startswith("train"), -layout.weight))
     return layouts[:_MOST_LAYOUTS]
 

@@ -42,11 +42,11 @@ def rehearse(dataset: Dataset, server: Server) -> Loaded:
 def _in_workers(dataset: Dataset, server: Server, count: int) -> Loaded:
     from h5feed_server.daemon.dispatcher import Dispatcher
     from h5feed_server.daemon.editions import Edition
-    from h5feed_server.workers.process import spawned
+    from h5feed_server.workers.process import spawn_all
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_output_to_stderr())
-        workers = stack.enter_context(spawned(count))
+        workers = spawn_all(count)
         dispatcher = Dispatcher(stack, msgspec.structs.replace(server, listen=()), [], workers)
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.getsignal(number))

@@ -1,6 +1,7 @@
 """Finds the members of a group that are instances of one thing, and the glob that names them."""
 
 import fnmatch
+import functools
 import glob
 import re
 from collections.abc import Sequence
@@ -28,17 +29,18 @@ class Series(NamedTuple):
     members: list[Node]
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def outline(node: Node) -> Outline:
     """The paths and ranks of the arrays below a node, with serial names left open."""
     if isinstance(node, Array):
         return frozenset([("", len(node.shape))])
     if not isinstance(node, Group):
         return frozenset()
-    return frozenset(
-        (f"/{'*' if node.sampled or is_numbered(member.name) else member.name}{path}", rank)
-        for member in node.members
-        for path, rank in outline(member)
-    )
+    found = set()
+    for member in node.members:
+        name = "*" if node.sampled or is_numbered(member.name) else member.name
+        found |= {(f"/{name}{path}", rank) for path, rank in outline(member)}
+    return frozenset(found)
 
 
 def alike(one: Outline, other: Outline) -> bool:

@@ -24,7 +24,7 @@ from h5feed_server.inspection.series import outline
 from h5feed_server.inspection.tree import Array, Group, Node, some_of
 from h5feed_server.inspection.words import is_numbered, without_numbers
 
-_MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 6000, 24, 4096, 256
+_MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
 _WHOLE_UP_TO, _SAMPLE = 512, 24
 _ENOUGH_ALIKE = 400
 """Objects below one group after which further alike members would tell nothing new."""
