@@ -1,0 +1,245 @@
+"""Eight trainers on one daemon, while workers, trainers and the daemon itself are killed.
+
+Each trainer checks every batch against h5py, and keeps a ledger of the epoch's samples in its
+checkpoint, so a sample that is lost or repeated across any kill shows at the epoch's end.
+
+A new process has leaked nothing. So two trainers are never killed, the daemon is spared in the
+middle half of the run, and growth is measured on those.
+"""
+
+import contextlib
+import multiprocessing
+import pickle
+import random
+import statistics
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, MutableSequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import psutil
+
+import h5feed
+from benchmarks import usage
+from benchmarks.daemon import H5FEED, WORKERS, free_port, toml
+
+TRAINERS, SPARED = 8, 2
+HANG = 60
+"""Seconds without a batch."""
+
+_ROWS, _ROW = 2000, (64, 64)
+_TRANSFORM = """
+def negate(sample, rng):
+    return {"x": -sample["x"], "y": sample["y"]}
+"""
+_DATASETS = {
+    "plain": {"files": "plain.h5"},
+    "hostile": {"files": "hostile.h5", "shuffle_buffer": "4MiB"},
+    "negated": {"files": "hostile.h5", "shuffle_buffer": "4MiB", "transform": "negation:negate"},
+    "columns": {"files": "columns.h5"},
+}
+_MEMORY = "40MiB"
+"""Too little for all of the blocks, so that they are decoded throughout."""
+_FORK = multiprocessing.get_context("fork")
+
+
+@dataclass
+class Outcome:
+    kills: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+    """Whatever was wrong, missing or repeated, hung, or ended by itself."""
+    batches: list[int] = field(default_factory=list)
+    epochs: list[int] = field(default_factory=list)
+    """For each trainer, how many were complete and right."""
+    curves: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
+    """Memory and descriptors over time."""
+
+
+def growth(curve: list[tuple[float, float]]) -> float:
+    """The last quarter's median over the second's. The first is for warming up."""
+    values, quarter = [value for _, value in curve], max(len(curve) // 4, 1)
+    return statistics.median(values[-quarter:]) / statistics.median(
+        values[: 2 * quarter][-quarter:]
+    )
+
+
+def soak(folder: Path, seconds: float, pause: float, seed: int) -> Outcome:
+    """Runs in an empty folder with a short path. `pause` is the mean time between two kills."""
+    _make_files(folder, seed)
+    rng, outcome = random.Random(seed), Outcome()
+    with contextlib.closing(_Cast(folder, outcome)) as cast:
+        cast.await_batches()
+        began = time.monotonic()
+        for victim in _victims(rng):
+            time.sleep(rng.uniform(0.3, 1.7) * pause)
+            now = time.monotonic() - began
+            if outcome.faults or (now > seconds and len(outcome.kills) == 3):
+                break
+            spare_daemon = 1 / 4 < now / seconds < 3 / 4
+            cast.check()
+            cast.measure(now, spare_daemon)
+            if not (victim == "daemon" and spare_daemon):
+                cast.kill(victim, rng)
+        cast.await_epochs()
+    return outcome
+
+
+def _victims(rng: random.Random) -> Iterator[str]:
+    while True:
+        yield from rng.sample(["worker", "worker", "trainer", "trainer", "daemon"], 5)
+
+
+def _make_files(folder: Path, seed: int) -> None:
+    x = np.random.default_rng(seed).integers(1, 100, (_ROWS, *_ROW), np.int16)
+    layouts: dict[str, dict[str, Any]] = {
+        "plain": {},
+        "hostile": {"chunks": (100, 16, 64), "compression": 1, "shuffle": True},
+        "columns": {"chunks": (500, 8, 8), "compression": "lzf"},
+    }
+    for name, layout in layouts.items():
+        with h5py.File(folder / f"{name}.h5", "w") as file:
+            file.create_dataset("x", data=x, **layout)
+            file["y"] = np.arange(_ROWS)
+    (folder / "negation.py").write_text(_TRANSFORM)
+
+
+class _Cast:
+    """The processes. Only those that it has started, and the daemon's workers, are ever killed."""
+
+    def __init__(self, folder: Path, outcome: Outcome) -> None:
+        self._folder, self._outcome = folder, outcome
+        self._addresses = [f"ipc://{folder}/feed.sock", f"tcp://127.0.0.1:{free_port()}"]
+        server = {"listen": self._addresses, "workers": WORKERS, "memory": _MEMORY}
+        (folder / "feed.toml").write_text(f"server = {toml(server)}\ndatasets = {toml(_DATASETS)}")
+        with h5py.File(folder / "plain.h5") as file:
+            self._x = file["x"][()]
+        self._batches, self._epochs = (_FORK.RawArray("q", TRAINERS) for _ in range(2))
+        self._seen = [(0, time.monotonic())] * TRAINERS
+        self._daemon = self._start_daemon()
+        self._trainers = [self._start_trainer(number) for number in range(TRAINERS)]
+
+    def kill(self, victim: str, rng: random.Random) -> None:
+        if victim == "worker":
+            workers = psutil.Process(self._daemon.pid).children()
+            if not workers:
+                return
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers[int(rng.random() * len(workers))].kill()
+        elif victim == "trainer":
+            number = rng.randrange(SPARED, TRAINERS)
+            self._trainers[number].kill()
+            self._trainers[number].join()
+            self._trainers[number] = self._start_trainer(number)
+        else:
+            self._daemon.kill()
+            self._daemon.wait()
+            self._daemon = self._start_daemon()
+            self.await_batches()
+        self._outcome.kills[victim] += 1
+
+    def check(self) -> None:
+        faults, now = self._outcome.faults, time.monotonic()
+        if self._daemon.poll() is not None:
+            faults.append(f"the daemon ended:\n{(self._folder / 'log').read_text()[-3000:]}")
+        for number, trainer in enumerate(self._trainers):
+            if (report := self._folder / f"fault-{number}").exists():
+                faults.append(f"trainer {number}: {report.read_text()}")
+            elif not trainer.is_alive():
+                faults.append(f"trainer {number} ended with status {trainer.exitcode}")
+            elif self._batches[number] != self._seen[number][0]:
+                self._seen[number] = self._batches[number], now
+            elif now - self._seen[number][1] > HANG:
+                faults.append(f"trainer {number} has had no batch for {HANG} s")
+
+    def await_batches(self) -> None:
+        """Until every trainer has had another."""
+        self._await(self._batches, [count + 1 for count in self._batches])
+
+    def await_epochs(self) -> None:
+        """Until every trainer has checked the ledger that it is keeping now."""
+        self._await(self._epochs, [count + 1 for count in self._epochs])
+
+    def measure(self, now: float, daemon_too: bool) -> None:
+        groups = {"trainers": [trainer.pid for trainer in self._trainers[:SPARED]]}
+        with contextlib.suppress(psutil.Error):
+            if daemon_too:
+                groups["daemon"] = usage.family(self._daemon.pid)
+            for name, pids in groups.items():
+                descriptors = sum(psutil.Process(pid).num_fds() for pid in pids)
+                self._outcome.curves[f"{name}, descriptors"].append((now, descriptors))
+                self._outcome.curves[f"{name}, memory"].append((now, usage.memory_bytes(*pids)))
+
+    def close(self) -> None:
+        for trainer in self._trainers:
+            trainer.kill()
+            trainer.join()
+        self._daemon.kill()
+        self._daemon.wait()
+        self._outcome.batches, self._outcome.epochs = list(self._batches), list(self._epochs)
+
+    def _await(self, counts: MutableSequence[int], goals: list[int]) -> None:
+        while not self._outcome.faults and any(map(int.__lt__, counts, goals)):
+            time.sleep(0.02)
+            self.check()
+
+    def _start_daemon(self) -> subprocess.Popen[bytes]:
+        with (self._folder / "log").open("w") as log:
+            command = [H5FEED, "serve", str(self._folder / "feed.toml")]
+            return subprocess.Popen(command, stdout=log, stderr=log)
+
+    def _start_trainer(self, number: int) -> multiprocessing.process.BaseProcess:
+        process = _FORK.Process(target=self._run_trainer, args=(number,))
+        process.start()
+        return process
+
+    def _run_trainer(self, number: int) -> None:
+        warnings.simplefilter("ignore")  # That the small windows mix poorly, and take turns.
+        try:
+            self._train(number)
+        except Exception:
+            _replace(self._folder / f"fault-{number}", traceback.format_exc().encode())
+            sys.exit(1)
+
+    def _train(self, number: int) -> None:
+        name = list(_DATASETS)[(number // 2 + 1) % len(_DATASETS)]
+        dataset = h5feed.connect(name, self._addresses[number % 2], token="", encrypt=False)
+        loader = h5feed.Loader(
+            dataset, 24 + number, shuffle=True, seed=number, meta=True, world_size=1
+        )
+        checkpoint, ledger = self._folder / f"checkpoint-{number}", np.zeros(_ROWS, np.int8)
+        if checkpoint.exists():
+            state, ledger = pickle.loads(checkpoint.read_bytes())
+            loader.load_state_dict(state)
+        held: deque[dict[str, Any]] = deque(maxlen=3)
+        while True:
+            epoch = loader.epoch
+            for step, batch in enumerate(loader):
+                held.append(batch)
+                for one in (batch, held[0]):  # The oldest must have stayed right.
+                    x = self._x[one["_index"]] * (-1 if name == "negated" else 1)
+                    if not (np.array_equal(one["x"], x) and (one["y"] == one["_index"]).all()):
+                        raise AssertionError(f"epoch {epoch}: wrong values in {one['_index']}")
+                np.add.at(ledger, batch["_index"], 1)
+                self._batches[number] += 1
+                if step % 8 == 0 and loader.epoch == epoch:
+                    _replace(checkpoint, pickle.dumps((loader.state_dict(), ledger)))
+                time.sleep(0.001)
+            if (ledger != 1).any():
+                missing, repeated = np.flatnonzero(ledger == 0), np.flatnonzero(ledger > 1)
+                raise AssertionError(f"epoch {epoch}: missing {missing}, repeated {repeated}")
+            ledger[:] = 0
+            self._epochs[number] += 1
+
+
+def _replace(path: Path, data: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(data)
+    draft.replace(path)
