@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,11 +21,15 @@ from h5feed_server.workers.packing import Packer
 from h5feed_server.workers.tasks import Gather
 from h5feed_server.workers.transform import Transformer
 
+_transformers: WeakKeyDictionary[DatasetReader, Transformer] = WeakKeyDictionary()
+"""A dataset's clients share one, so that an edit of its module waits for the next reload."""
+
 
 class BatchMaker:
     def __init__(self, reader: DatasetReader, recipe: Recipe) -> None:
         self.reader, self._recipe, self._catalog = reader, recipe, recipe.catalog
-        self._transformer = Transformer(recipe.catalog, reader.times)
+        transformer = Transformer(recipe.catalog, reader.times)
+        self._transformer = _transformers.setdefault(reader, transformer)
 
     def make(
         self,

@@ -1,9 +1,6 @@
 """Runs a dataset's transform on each sample, and holds its results to the first sample's form."""
 
 import functools
-import importlib
-import pickle
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -19,9 +16,9 @@ from h5feed_server.catalog.encodings import plain
 from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.model import HANDLE, Catalog
 from h5feed_server.columns import pick
-from h5feed_server.config.model import Transform
 from h5feed_server.plan.samples import Samples
 from h5feed_server.storage.warmth import Times
+from h5feed_server.workers import importing
 
 
 class _Misfit(Exception):
@@ -95,11 +92,11 @@ class Transformer:
         self._times.transform += time.perf_counter() - began
 
     @functools.cached_property
-    def _function(self) -> Callable[[dict[str, Any], np.random.Generator], Any]:
+    def _function(self) -> importing.Function:
         transform = self._catalog.transform
         assert transform
         try:
-            return _load(transform)
+            return importing.load(transform)
         except (Exception, SystemExit) as error:
             raise ConfigError(
                 f"{self._catalog.name}: the transform {quoted(transform.target)} cannot be loaded: "
@@ -191,19 +188,6 @@ def _leaf(value: Any) -> tuple[Any, tuple[int, ...]]:
     while isinstance(value, list):
         value, shape = value[0] if value else "", (*shape, len(value))
     return value, shape
-
-
-def _load(transform: Transform) -> Callable[[dict[str, Any], np.random.Generator], Any]:
-    sys.path[:0] = [folder for folder in transform.search_path if folder not in sys.path]
-    importlib.invalidate_caches()
-    function: Any = transform.target
-    arguments = transform.arguments
-    if transform.pickled:
-        function, arguments = pickle.loads(transform.pickled)
-    if isinstance(function, str):
-        module, _, name = function.partition(":")
-        function = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    return functools.partial(function, **arguments)
 
 
 def _trace(error: BaseException) -> str:
