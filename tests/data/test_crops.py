@@ -1,0 +1,92 @@
+"""Where crops fall, and what they cost."""
+
+import os
+
+import numpy as np
+import pytest
+
+import h5feed
+from h5feed_server.storage import filters
+from tests.data.files import counting, epoch, gzip, write
+from tests.data.inprocess import InProcess
+
+VOLUME = counting(32, 32, 32)
+
+
+@pytest.fixture
+def volume(tmp_path):
+    return write(tmp_path / "volume.h5", x=gzip(VOLUME, 8, 8, 8))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Gets an entry for each chunk that is decoded in this process."""
+    calls, decode = [], filters.decode
+    monkeypatch.setattr(filters, "decode", lambda *a: calls.append(a) or decode(*a))
+    return calls
+
+
+def test_origins_never_change_since_saved_states_rely_on_them(opened, volume):
+    dataset = opened(volume, sample="item", crop=[4, 8, 16], crops_per_sample=3)
+    origins = epoch(dataset, 2, seed=7, fixed_epoch=2)["_origin"]
+    assert origins.tolist() == [[11, 19, 8], [8, 12, 9], [19, 21, 2]]
+    repeated = epoch(dataset, 2, seed=7, fixed_epoch=2, indices=[1, 1])
+    assert repeated["_origin"].tolist() == [[8, 12, 9], [23, 18, 13]]
+
+
+def test_origins_differ_by_seed_and_epoch_and_reach_every_edge(opened, volume):
+    dataset = opened(volume, sample="item", crop=[30, 31, 32], crops_per_sample=100)
+    choices = [{}, {"seed": 1}, {"fixed_epoch": 1}]
+    origins = [epoch(dataset, 50, **one)["_origin"] for one in choices]
+    assert len({one.tobytes() for one in origins}) == 3
+    assert set(map(tuple, origins[0])) == set(np.ndindex(3, 2, 1))
+
+
+def test_direct_access_draws_a_fresh_crop_each_time(opened, volume):
+    dataset = opened(volume, sample="item", crop=[1, 1, 1])
+    assert len({dataset[0]["x"].item() for _ in range(5)}) > 1
+
+
+def test_tiles_cover_everything_and_end_flush(opened, volume):
+    dataset = opened(volume, sample="item", crop=[32, 20, 12], crop_stride=[32, 20, 9])
+    origins = epoch(dataset, 4)["_origin"].tolist()
+    assert origins == [[0, y, x] for y in (0, 12) for x in (0, 9, 18, 20)]
+
+
+@pytest.mark.parametrize("cached", [slice(None), slice(0)], ids=["cached", "uncached"])
+def test_a_crop_decodes_only_the_chunks_that_it_touches(volume, decoded, cached):
+    with InProcess(volume, meta=True, sample="item", crop=[6, 6, 6], crops_per_sample=9) as crops:
+        for index in range(len(crops)):
+            decoded.clear()
+            [origin] = crops.batch([index], cached=cached)["_origin"]
+            assert len(decoded) == np.prod((origin + 5) // 8 - origin // 8 + 1)
+
+
+@pytest.mark.parametrize("cached", [slice(None), slice(0)], ids=["cached", "uncached"])
+@pytest.mark.parametrize(
+    ("select", "chunks"), [("[0, 31, 1], 9:16", 8), ("3", 16), ("::31, ::31", 16)]
+)
+def test_a_select_decodes_only_the_chunks_that_it_touches(volume, decoded, cached, select, chunks):
+    with InProcess(volume, sample="item", fields={"x": {"path": "x", "select": select}}) as dataset:
+        dataset.batch([0], cached=cached)
+    assert len(decoded) == chunks
+
+
+def test_a_cold_crop_asks_the_disk_for_little_more_than_itself(tmp_path, monkeypatch):
+    path = write(tmp_path / "wide.h5", x=counting(64, 128, 128))
+    asked = []
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, __, size, ___: asked.append(size))
+    with InProcess(path, sample="item", crop=[4, 4, 4]) as dataset:
+        dataset.batch([0])
+    assert 4 * 4 * 4 * 4 <= sum(asked) <= 4 * 4 * 128 * 4
+
+
+@pytest.mark.parametrize("array", [VOLUME, gzip(VOLUME, 32, 32, 32)], ids=["contiguous", "gzip"])
+def test_a_batch_mixes_crops_of_many_volumes(opened, tmp_path, array):
+    first = write(tmp_path / "0.h5", x=array)
+    for number in range(1, 40):
+        (tmp_path / f"{number}.h5").hardlink_to(first)
+    keys = {"sample": "item", "crop": [4, 4, 4], "crops_per_sample": 16}
+    dataset = opened(tmp_path / "*.h5", shuffle_buffer=20 * VOLUME.nbytes, **keys)
+    loader = h5feed.Loader(dataset, 16, shuffle=True, meta=True)
+    assert min(len(set(batch["_item"])) for batch in loader) >= 8
