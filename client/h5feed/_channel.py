@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _MOST_LOSSES = 20
 """In a row, without an answer. A daemon that dies of a request would else be asked for ever."""
+_BURSTS = 3
 
 
 class Order(NamedTuple):
@@ -97,8 +98,9 @@ class Channel:
 
     def flush(self) -> None:
         """Sends what is due, if that can be done without waiting."""
-        if self._session and self._session.link.usable:
-            self._attempt(self._session, self._flush)
+        session = self._session
+        if session and session.link.usable and self._is_due(session):
+            self._attempt(session, self._flush)
 
     def cancel(self) -> None:
         self._orders.clear()
@@ -154,8 +156,12 @@ class Channel:
         if self._start:
             self.prefetch = link.ask(_signed(self._start), messages.Started).prefetch
 
+    def _is_due(self, session: _Session) -> bool:
+        """Requests go out in bursts, since each wakes three threads however many it has."""
+        return _BURSTS * (len(self._orders) - len(session.sent)) >= len(self._orders)
+
     def _take(self, session: _Session) -> dict[str, Any] | Exception:
-        if len(session.sent) < len(self._orders):
+        if self._is_due(session):
             self._flush(session)
         while session.sent[0] not in session.arrived:
             if not session.link.ready():

@@ -1,5 +1,6 @@
 """An edition: a dataset as it was when it was loaded. It never changes; a reload makes another."""
 
+import itertools
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from h5feed_protocol.columns import aligned
 from h5feed_protocol.messages import FieldInfo, Items, Opened
 from h5feed_server import memory
 from h5feed_server.catalog.build import Runner, build_catalog
-from h5feed_server.catalog.files import change, find_files
+from h5feed_server.catalog.files import Stamp, change, find_files
 from h5feed_server.catalog.identity import identify
 from h5feed_server.columns import pick
 from h5feed_server.config.model import Dataset
@@ -21,6 +22,7 @@ from h5feed_server.plan.samples import is_random
 from h5feed_server.workers import tasks
 from h5feed_server.workers.pool import Shared
 
+Probed = tuple[list[FieldInfo], dict[str, Stamp]]
 Key = str | bytes
 """What a client asks for: a name, or the packed arguments of `h5feed.open`."""
 
@@ -30,6 +32,8 @@ class Edition:
     key: Key
     dataset: Dataset
     files: list[list[str]]
+    modules: dict[str, Stamp]
+    """The files that the transform's code is in."""
     planned: Planned
     shared: Shared
     opened: Opened
@@ -37,7 +41,8 @@ class Edition:
     def is_current(self, dataset: Dataset) -> bool:
         items = self.planned.catalog.items
         unchanged = dataset == self.dataset and _files(dataset) == self.files
-        return unchanged and not any(map(change, items.files, items.stamps))
+        stamps = [*zip(items.files, items.stamps, strict=True), *self.modules.items()]
+        return unchanged and not any(itertools.starmap(change, stamps))
 
     def items_from(self, start: int) -> Items:
         catalog = self.planned.catalog
@@ -51,18 +56,19 @@ class Edition:
 
 
 def build_edition(
-    key: Key, dataset: Dataset, budget: int, run: Runner, probe: Callable[[Shared], list[FieldInfo]]
+    key: Key, dataset: Dataset, budget: int, run: Runner, probe: Callable[[Shared], Probed]
 ) -> Edition:
     """`probe` runs the transform on the first sample, and closes what is shared if that fails."""
     files = _files(dataset)
     catalog = build_catalog(dataset, run)
     identity = identify(catalog)
     planned, shared = _shared(plan_dataset(catalog, budget))
+    infos, modules = probe(shared) if catalog.transform else (field_infos(catalog), {})
     opened = Opened(
         dataset.name,
         catalog.items.files[0],
         len(catalog.items),
-        probe(shared) if catalog.transform else field_infos(catalog),
+        infos,
         planned.plan,
         *identity,
         random=is_random(catalog),
@@ -70,7 +76,7 @@ def build_edition(
         warnings=tuple(f"{dataset.name}: {warning}" for warning in catalog.warnings),
         mixing=planned.mixing,
     )
-    return Edition(key, dataset, files, planned, shared, opened)
+    return Edition(key, dataset, files, modules, planned, shared, opened)
 
 
 def _files(dataset: Dataset) -> list[list[str]]:

@@ -11,7 +11,9 @@ from h5feed_server.plan.recipe import Recipe
 from h5feed_server.schedule.slots import slot_size
 from h5feed_server.schedule.streams import Stream
 
-_AHEAD_PER_WORKER, _IN_FLIGHT = 32 << 20, 64 << 20
+_AHEAD_PER_WORKER = 32 << 20
+_LOCAL, _REMOTE = (4 << 20, 48), (64 << 20, 128)
+"""The bytes and the batches to have under way for the sake of the round trip."""
 
 
 def sample_bytes(recipe: Recipe) -> float:
@@ -27,12 +29,11 @@ def sample_bytes(recipe: Recipe) -> float:
 
 
 def default_prefetch(batch_bytes: float, workers: int, remote: bool) -> int:
-    """Enough to keep the workers busy and, over a network, to cover its round trip."""
+    """Enough to keep the workers busy and to cover the round trip."""
     batch_bytes = max(batch_bytes, 1)
-    prefetch = min(_AHEAD_PER_WORKER * workers // batch_bytes, 2 * workers + 8, 128)
-    if remote:
-        prefetch = max(prefetch, min(_IN_FLIGHT // batch_bytes, 128))
-    return int(min(max(prefetch, 3), limits.MAX_PREFETCH))
+    busy = min(_AHEAD_PER_WORKER * workers // batch_bytes, 2 * workers + 8)
+    in_flight, most = _REMOTE if remote else _LOCAL
+    return int(min(max(busy, min(in_flight // batch_bytes, most), 3), _REMOTE[1]))
 
 
 def check_fit(

@@ -19,16 +19,23 @@ class Pipe:
         self.descriptors: deque[int] = deque()
         """Those received, in the order of their messages."""
         self._received = bytearray()
-        self._unsent: deque[tuple[memoryview, int | None]] = deque()
+        self._unsent: deque[tuple[bytearray, int | None]] = deque()
 
     def send(self, message: object, descriptor: int | None = None) -> bool:
-        """Returns whether everything has gone out. If not, call `flush` when there is room."""
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        own = None if descriptor is None else os.dup(descriptor)
-        self._unsent.append((memoryview(len(data).to_bytes(_HEADER) + data), own))
+        self.put(message, descriptor)
         return self.flush()
 
+    def put(self, message: object, descriptor: int | None = None) -> None:
+        """Leaves the message for `flush`, which writes as many at a time as it can."""
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        if descriptor is not None or not self._unsent:
+            self._unsent.append((bytearray(), None if descriptor is None else os.dup(descriptor)))
+        unsent = self._unsent[-1][0]
+        unsent += len(data).to_bytes(_HEADER)
+        unsent += data
+
     def flush(self) -> bool:
+        """Returns whether everything has gone out. If not, call it again when there is room."""
         while self._unsent:
             data, descriptor = self._unsent[0]
             try:
@@ -42,7 +49,8 @@ class Pipe:
             except ConnectionError:
                 return True  # The reading side reports the end.
             if sent < len(data):
-                self._unsent[0] = data[sent:], None
+                del data[:sent]
+                self._unsent[0] = data, None
             else:
                 self._unsent.popleft()
         return True

@@ -95,7 +95,7 @@ class Gather(msgspec.Struct, frozen=True):
 
 
 class Probe(msgspec.Struct, frozen=True):
-    """Transforms the first sample, to learn the fields."""
+    """Transforms the first sample, to learn the fields and the files of the transform's code."""
 
     dataset: int
 

@@ -1,6 +1,7 @@
 """A worker's loop: it learns what is shared, and answers one task at a time."""
 
 import contextlib
+import itertools
 import os
 import time
 import traceback
@@ -17,9 +18,11 @@ from h5feed_server.storage.dataset import DatasetReader
 from h5feed_server.storage.files import OpenFiles
 from h5feed_server.storage.library import Library
 from h5feed_server.storage.reader import Handles, Resident
-from h5feed_server.workers import tasks
+from h5feed_server.workers import importing, tasks
 from h5feed_server.workers.batches import BatchMaker
 from h5feed_server.workers.pipe import Pipe
+
+_BRIEF = 0.0003
 
 
 class Worker:
@@ -34,13 +37,16 @@ class Worker:
         self._pipe.send(tasks.Ready())
         with contextlib.suppress(EOFError):
             while True:
-                for message in self._pipe.receive(with_descriptors=True):
+                messages = self._pipe.receive(with_descriptors=True)
+                for message, following in itertools.pairwise([*messages, None]):
                     if isinstance(message, tasks.Learn):
                         self._known[message.number] = self._learn(message.share)
                     elif isinstance(message, tasks.Forget):
                         self._forget(message.number)
                     else:
-                        self._pipe.send(self._answer(message))
+                        self._pipe.put(done := self._answer(message))
+                        if not _can_wait(message, done, following):
+                            self._pipe.flush()
 
     def _learn(self, share: tasks.Share) -> Any:
         if isinstance(share, tasks.RecipeShare):
@@ -79,7 +85,7 @@ class Worker:
                 case tasks.Probe():
                     reader = self._known[task.dataset]
                     recipe = Recipe(reader.planned, [], Start(reader.planned.plan))
-                    result = BatchMaker(reader, recipe).probe()
+                    result = BatchMaker(reader, recipe).probe(), importing.imported_files()
                 case tasks.Call():
                     # HDF5 knows an open file by its inode, and would describe it as it was.
                     self._handles.library.close()
@@ -119,3 +125,14 @@ class Worker:
         if len(self._arena) < size:
             self._arena = memory.view(self._arena_descriptor, size)
         return self._arena
+
+
+def _can_wait(task: tasks.Task, done: tasks.Done, following: object) -> bool:
+    """Whether an answer should go out with the next, since waking the dispatcher costs as much.
+
+    If the next task kills this worker, this one is blamed. That makes it a suspect, whose answer
+    never waits, so it is blamed only once.
+    """
+    if not (type(task) is type(following) is tasks.Gather and done.busy < _BRIEF):
+        return False
+    return task.recipe == following.recipe and not (task.suspect or following.suspect)  # type: ignore[union-attr,attr-defined]
