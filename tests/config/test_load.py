@@ -164,6 +164,10 @@ def test_an_unknown_key_names_the_nearest(refusal, text, advice):
         ("shuffle_buffer = 4GiB", 12, "straight quotes"),
         ("items = “/data”", 12, "straight quotes"),
         ('items = "C:\\data"', 12, "backslashes"),
+        ("window =\u00a03", 12, "=\\xa03`; replace the unusual space"),
+        ("```", 12, "Markdown fence"),
+        ("fields.a.static = True", 12, "lower case"),
+        ("files = 'again.h5'", 12, "only once"),
         ("transform = 'augment.py'", 12, "module:function"),
         ("fields.a = 'a'\nfields.b = { select = '1:2:0' }", 13, "step of zero"),
         ("fields = ['a/v', 'b/v']", 12, "two paths end alike"),
@@ -179,7 +183,7 @@ def test_an_unknown_key_names_the_nearest(refusal, text, advice):
     ],
 )
 def test_an_error_names_its_line_and_its_cause(refusal, added, line, cause, line_end):
-    message = refusal((TWO_DATASETS + added).replace("\n", line_end))
+    message = refusal(f"{TWO_DATASETS}{added}\n".replace("\n", line_end))
     assert f"line {line}:" in message or f"line {line}," in message
     assert cause in message
 

@@ -175,6 +175,14 @@ OTHERS = {
         },
         [("rows", 9, "action cam0 cam1 cam2")],
     ),
+    "a stack of square pictures": (
+        {"a.h5": {"data": noise(0, (50, 28, 28))}},
+        [("rows", 50, "data")],
+    ),
+    "vectors under keys": (
+        {"a.h5": {f"{number * 7919:x}0": noise(0, 6) for number in range(70)}},
+        [(ITEM, 70, "data")],
+    ),
     "an empty episode": (
         {"a.h5": {f"demo_{n}/{k}": noise(0, (n, 2)) for n in (0, 5, 6) for k in ("s", "a")}},
         [("episodes", 11, "a s")],

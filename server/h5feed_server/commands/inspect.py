@@ -1,5 +1,6 @@
 """`h5feed inspect`: its options and its exit status."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,7 @@ def inspect(
 
     report = report_on(paths)
     if text := as_json(report) if json else as_text(report):
-        print(text, flush=True)
+        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+        sys.stdout.flush()
     if report.errors:
         raise ConfigError("\n".join(report.errors))

@@ -18,7 +18,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
 from h5feed_protocol.text import printable, quoted, suggestion
 from h5feed_server.config import host
-from h5feed_server.config.lines import line_of
+from h5feed_server.config.lines import line_of, syntax_advice
 from h5feed_server.config.model import (
     MAX_WORKERS,
     Config,
@@ -83,8 +83,7 @@ def load(paths: Sequence[Path], flags: Mapping[str, Any] | None = None) -> Confi
         raise ConfigError(f"{printable(path)}{f', line {line}' if line else ''}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(
-            f"{printable(path)} is not valid TOML: {printable(error)}; text needs straight "
-            "quotes, and a path with backslashes needs single ones"
+            f"{printable(path)} is not valid TOML: {printable(error)}{syntax_advice(text, error)}"
         ) from None
     return Config(server, datasets)
 

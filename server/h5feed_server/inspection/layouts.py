@@ -56,9 +56,8 @@ def layouts_in(root: Group, many_files: bool) -> list[Layout]:
     loose = [one for [one] in servable(root).values() if not one.path.startswith(sparse)]
     if not loose:
         return []
-    layouts = []
-    for patterns in _series_below(root):
-        layout = _of_series(root, patterns)
+    layouts, candidates = [], [_of_series(root, patterns) for patterns in _series_below(root)]
+    for layout in candidates:
         items, count = layout.examples(root)
         inside = {array for item in items for array in arrays_below(item)}
         outside = [array for array in loose if array not in inside]
@@ -68,10 +67,13 @@ def layouts_in(root: Group, many_files: bool) -> list[Layout]:
         if layout.fields and layout.weight >= _NEGLIGIBLE**2 * weight(root) and not fields:
             layouts.append(layout)
             loose = outside
-            if beside := [one.path for one in outside if one.shape[:1] == (round(count),)]:
+            beside = [one.path for one in outside if one.shape[:1] == (round(count),)]
+            others = (one for one in candidates[:_MOST_LAYOUTS] if one is not layout)
+            beside += [one.items[0] for one in others if one.examples(root)[1] == count]
+            if beside and not split_of(layout.name):
                 layout.notes.append(
-                    f"{listing(beside, 3)} may hold a row for each item: load it in the trainer, "
-                    'and index it by batch["_item"] of a loader with meta=True.'
+                    f"{listing(beside, 3)} may hold an entry for each item, but cannot be a field: "
+                    'look it up by batch["_item"] of a loader with meta=True.'
                 )
     if not layouts and many_files and _is_one_sample(root, loose):
         whole: dict[str, dict[str, Any]] = {array.path[1:]: {} for array in loose}
@@ -172,11 +174,13 @@ def _is_volume(arrays: Sequence[Array]) -> bool:
     if len({array.shape[-3:] for array in arrays}) != 1:
         return False
     box, ranks = arrays[0].shape[-3:], {len(array.shape) for array in arrays}
+    square_pictures = box[1:2] == box[2:] != box[:1]
     return (
         3 in ranks
         and ranks <= {3, 4}
         and min(box) >= 16
         and box[0] <= 2 * max(box[1:])
+        and (not square_pictures or any(says(array.name, words.VOLUMES) for array in arrays))
         and not any(array.scales or array.dtype.kind == "c" for array in arrays)
         and not any(array.chunks == (1, *array.shape[1:]) for array in arrays)
         and not any(says(array.name, words.STACKS) for array in arrays)

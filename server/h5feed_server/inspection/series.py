@@ -85,7 +85,7 @@ def _instances(group: Group, members: list[Node]) -> list[Node]:
     rank, lengths = len(arrays[0].shape), {array.shape[:1] for array in arrays}
     columns = rank <= 1 and len(lengths) == 1 and not arrays[0].dtype.names
     if columns and group.count <= 512:
-        return members if counted and len(numbered) == len(members) >= 8 else []
+        return members if len(numbered) == len(members) >= (8 if counted else 64) else []
     if len(numbered) >= 3 and (counted or mostly):
         return numbered if counted or not group.sampled else members
     if rank >= 2 and all(_SERIAL_NUMBER.search(member.name) for member in members):

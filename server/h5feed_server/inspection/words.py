@@ -9,6 +9,7 @@ INPUTS = {"x", "image", "images", "img", "imgs", "data", "input", "inputs", "raw
 FACTS = LABELS - {"y"} | {"class", "category", "task", "arrival", "magnitude", "diagnosis", "score"}
 EPISODES = {"demo", "episode", "ep", "traj", "trajectory", "action", "actions", "rewards"}
 PICTURES = {"image", "img", "picture", "photo"}
+VOLUMES = {"raw", "volume", "vol", "ct", "mri", "scan", "voxels", "density"}
 STACKS = {"x", "images", "imgs", "masks", "frames", "slices", "samples", "inputs", "features"}
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W\x00-\x7f]+")
