@@ -1,0 +1,31 @@
+"""On PYTHONPATH, this notes in the folder $SPY_NOTES what an unchanged example gets, and whence."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+
+import psutil
+
+import h5feed
+
+plain_iter = h5feed.Loader.__iter__
+
+
+def noting_iter(loader):
+    folder = Path(os.environ["SPY_NOTES"])
+    rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))
+    commands = [" ".join(one.info["cmdline"] or []) for one in psutil.process_iter(["cmdline"])]
+    servers = sum(os.environ["H5FEED_RUNTIME_DIR"] in command for command in commands)
+    (folder / f"{rank}.servers").write_text(str(servers))
+
+    def note(batch):
+        images = [zlib.crc32(bytes(image.flatten().tolist())) for image in batch["images"]]
+        with (folder / f"{rank}.batches").open("a") as notes:
+            print(json.dumps(images), file=notes)
+        return batch
+
+    return map(note, plain_iter(loader))
+
+
+h5feed.Loader.__iter__ = noting_iter

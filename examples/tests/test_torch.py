@@ -1,0 +1,134 @@
+import pickle
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from accelerate import Accelerator
+
+import h5feed.torch
+from h5feed._slots import mapping_of
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+NUMBERS = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "mixed.h5"
+    with h5py.File(path, "w") as file:
+        for dtype in NUMBERS:
+            file[np.dtype(dtype).name] = np.arange(3).astype(dtype)
+        file["swapped"] = np.arange(3, dtype=">f4")
+        file["enum"] = np.arange(3).astype(h5py.enum_dtype({"a": 0, "b": 1, "c": 2}, "u1"))
+        file["long"] = np.arange(3, dtype=np.longdouble)
+        file["fixed"] = np.array([b"a", b"bc", b""])
+        file["pair"] = np.array([(1, 2.0)] * 3, "i4, f8")
+        file["text"] = ["a", "bç", ""]
+        ragged = file.create_dataset("ragged", (3,), h5py.vlen_dtype("i4"))
+        for row in range(3):
+            ragged[row] = np.arange(row)
+    with h5feed.open(path, workers=1) as dataset:
+        yield dataset
+
+
+def test_numbers_become_tensors_of_their_own_type(mixed):
+    [batch] = h5feed.torch.Loader(mixed, 3, meta=True)
+    assert type(batch) is dict
+    for dtype in map(np.dtype, NUMBERS):
+        assert batch[dtype.name].dtype == getattr(torch, dtype.name)
+        assert batch[dtype.name].tolist() == np.arange(3).astype(dtype).tolist()
+    for name in ("swapped", "enum", "_index"):
+        assert torch.equal(batch[name], torch.arange(3))
+    assert batch["_valid"].dtype == torch.bool
+
+
+def test_ragged_samples_become_a_list_of_tensors(mixed):
+    [batch] = h5feed.torch.Loader(mixed, 3)
+    assert [row.dtype for row in batch["ragged"]] == [torch.int32] * 3
+    assert [row.tolist() for row in batch["ragged"]] == [[], [0], [0, 1]]
+
+
+def test_what_no_tensor_holds_stays_as_it_is(mixed):
+    [batch], [plain] = h5feed.torch.Loader(mixed, 3), h5feed.Loader(mixed, 3)
+    assert batch["text"] == ["a", "bç", ""]
+    for name in ("long", "fixed", "pair"):
+        assert type(batch[name]) is np.ndarray
+        np.testing.assert_array_equal(batch[name], plain[name], strict=True)
+
+
+def test_a_tensor_lies_in_the_memory_that_the_worker_wrote(numbered):
+    wide = next(iter(h5feed.torch.Loader(numbered, 8)))["wide"]
+    with open("/proc/self/maps") as maps:
+        slots = [line.split()[0].split("-") for line in maps if "memfd:" in line]
+    assert any(int(low, 16) <= wide.data_ptr() < int(high, 16) for low, high in slots)
+
+
+def test_a_slice_of_a_tensor_keeps_its_batch_from_being_overwritten(numbered):
+    loader = h5feed.torch.Loader(numbered, 2)
+    kept = [batch["wide"][:, -1].detach() for batch in loader]
+    loader.close()
+    assert torch.cat(kept).tolist() == list(range(50))
+
+
+def test_batches_go_to_the_device(numbered):
+    batch = next(iter(h5feed.torch.Loader(numbered, 8, device="meta")))
+    assert {tensor.device.type for tensor in batch.values()} == {"meta"}
+
+
+@pytest.mark.parametrize("device", ["gpu", *([] if torch.cuda.is_available() else ["cuda"])])
+def test_a_device_that_is_not_there_is_refused_at_once(numbered, device):
+    with pytest.raises(ValueError, match=f"device='{device}'"):
+        h5feed.torch.Loader(numbered, device=device)
+
+
+def test_the_sampler_sets_the_epoch_after_iter_and_after_pickling(numbered, order):
+    loader = pickle.loads(pickle.dumps(h5feed.torch.Loader(numbered, 50, shuffle=True)))
+    iter(loader)
+    batches = iter(loader)
+    loader.sampler.set_epoch(5)
+    assert next(batches)["index"].tolist() == order(5)
+
+
+def test_accelerate_leaves_the_loader_alone(numbered):
+    loader = h5feed.torch.Loader(numbered)
+    assert Accelerator(cpu=True).prepare(loader) is loader
+
+
+@pytest.mark.parametrize("framework", ["torch", "keras"])
+def test_a_framework_is_loaded_on_first_use(framework):
+    script = (
+        "import sys, h5feed\n"
+        "assert not {'torch', 'keras', 'jax'} & set(sys.modules)\n"
+        f"h5feed.{framework}.Loader"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@needs_gpu
+def test_a_busy_gpu_sees_no_batch_overwritten(numbered):
+    loader = h5feed.torch.Loader(numbered, 2, shuffle=True, device="cuda")
+    square = torch.ones(4096, 4096, device="cuda")
+    verdicts = []
+    for _ in range(3):
+        for batch in loader:
+            square @ square  # The GPU falls behind, so the comparison runs after later copies.
+            verdicts.append((batch["wide"] == batch["x"]).all())
+    assert torch.stack(verdicts).tolist() == [True] * 75
+
+
+@needs_gpu
+def test_a_slot_is_pinned_once(numbered):
+    from h5feed._cuda import uploads
+
+    wide = next(iter(h5feed.Loader(numbered, 8)))["wide"]
+    with uploads(torch.device("cuda")) as upload:
+        first = upload(wide)
+        pin = mapping_of(wide).pin
+        upload(wide)
+    assert mapping_of(wide).pin is pin
+    assert torch.from_numpy(wide).is_pinned()
+    np.testing.assert_array_equal(first.cpu(), wide)
