@@ -1,32 +1,50 @@
 """Cuts samples from one h5py array, each with a single read.
 
-h5py gets the part of a selection that it accepts, and NumPy does the rest. Whatever does not
-depend on the sample is worked out once, so that h5py is not charged for this generality.
+h5py gets the part of a selection that it accepts, and NumPy does the rest. The common cases are
+the one line that a user would write, so that h5py is not charged for the general one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
-from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Cut, Field
 from h5feed_server.catalog.names import decode
 from h5feed_server.columns import pick
 from h5feed_server.config.model import DatasetConfig
 
 Positions = range | list[int]
+Cutter = Callable[[int, Sequence[int]], Any]
+"""Gives the sample at a row and a crop's origin."""
 
 
-class Cutter:
+def is_uncut(config: DatasetConfig, field: Field) -> bool:
+    """Whether a sample is a whole array, or whole rows along the first axis."""
+    selected = config.fields and config.fields[field.name].select
+    return not (selected or field.crop_axes or field.column or field.variable or field.row_axis)
+
+
+def cutter(config: DatasetConfig, field: Field, array: int, stored: Any) -> Cutter:
+    if not is_uncut(config, field) or any(config.window_pad):
+        return _Boxes(config, field, array, stored).sample
+    dtype, window = field.dtype, config.window
+    if field.row_axis is None:
+        return lambda *_: np.asarray(stored[()], dtype)
+    if window:
+        return lambda row, _: np.asarray(stored[row : row + window], dtype)
+    return lambda row, _: np.asarray(stored[row], dtype)
+
+
+class _Boxes:
     def __init__(self, config: DatasetConfig, field: Field, array: int, stored: Any) -> None:
         self._field, self._stored = field, stored
         self._crop = list(zip(field.crop_axes, config.crop or (), strict=False))
         self._extents = extents = [pick(extent, array) for extent in field.extents]
-        lengths = [
-            (config.window or 1) if at == field.row_axis else n for at, n in enumerate(extents)
-        ]
+        lengths = extents.copy()
+        if field.row_axis is not None:
+            lengths[field.row_axis] = config.window or 1
         self._positions = [
             _positions(cut, array, length) for cut, length in zip(field.cuts, lengths, strict=True)
         ]
@@ -34,23 +52,9 @@ class Cutter:
         self._reads = [self._split(axis, one) for axis, one in enumerate(self._positions)]
         dropped = [axis for axis in range(len(extents)) if axis not in field.axes]
         self._order, self._dropped = (*dropped, *field.axes), (*(0 for _ in dropped), ...)
-        uncut = not (config.crop or field.column or field.variable) and all(
-            positions == range(length)
-            for positions, length in zip(self._positions, lengths, strict=True)
-        )
-        uncut = uncut and list(field.axes) == sorted(field.axes)
-        self._whole = uncut and field.row_axis is None and not dropped
-        self._plain_rows = uncut and field.row_axis == 0 and dropped == [0]
-        self.takes_lists = self._plain_rows and not stored.chunks
-        """Whether `rows` beats a loop over `sample`. Over chunks h5py is very slow with lists."""
-
-    def rows(self, rows: Indices) -> Any:
-        return self._stored[rows].astype(self._field.dtype, copy=False)
 
     def sample(self, row: int, origin: Sequence[int]) -> Any:
         field = self._field
-        if self._plain_rows or self._whole:
-            return np.asarray(self._stored[row if self._plain_rows else ()], field.dtype)
         moved = {
             axis: self._positions[axis][start : start + size]
             for (axis, size), start in zip(self._crop, origin, strict=False)
@@ -60,6 +64,7 @@ class Cutter:
         reads = self._reads.copy()
         for axis, positions in moved.items():
             reads[axis] = self._split(axis, positions)
+        # For a scalar, `...` gives an array where `()` would give the bare value.
         values = self._stored[tuple([read for read, _ in reads[: self._rank]]) or ...]
         if field.column:
             values = values[field.column]
@@ -67,18 +72,18 @@ class Cutter:
             if rest is not None:
                 values = values.take(rest, axis)
         values = values.transpose(self._order)[self._dropped]
-        return (
-            _variable(values.tolist(), field) if field.variable else np.asarray(values, field.dtype)
-        )
+        if field.variable:
+            return _variable(values.tolist(), field)
+        return np.asarray(values, field.dtype)
 
     def _split(self, axis: int, positions: Positions) -> tuple[Any, Any]:
         """What to read along an axis, and then what to take from that."""
         if axis >= self._rank:  # It lies inside an element, which is read whole.
             return None, positions
-        if isinstance(positions, range) and (positions.step > 0 or not positions):
-            return slice(positions.start, positions.stop, positions.step) if positions else slice(
-                0
-            ), None
+        if not positions:
+            return slice(0), None
+        if isinstance(positions, range) and positions.step > 0:
+            return slice(positions.start, positions.stop, positions.step), None
         if self._field.cuts[axis].entries and isinstance(self._stored, h5py.Dataset):
             return np.unique(positions, return_inverse=True)
         low = min(positions)

@@ -56,7 +56,10 @@ def open_privately(dataset: Dataset, server: Server) -> h5feed.Dataset:
 
 def sample_bytes(dataset: h5feed.Dataset) -> int:
     """Or 0, where samples differ in size."""
-    fields = dataset.fields.values()
-    if any(None in field.shape for field in fields):
-        return 0
-    return sum(math.prod(field.shape) * np.dtype(field.dtype).itemsize for field in fields)
+    total = 0
+    for field in dataset.fields.values():
+        extents = [extent for extent in field.shape if extent is not None]
+        if len(extents) < len(field.shape):
+            return 0
+        total += math.prod(extents) * np.dtype(field.dtype).itemsize
+    return total

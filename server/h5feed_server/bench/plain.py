@@ -15,9 +15,10 @@ import numpy as np
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Order, Plan
 from h5feed_protocol.permutation import Indices
-from h5feed_server.bench.cutter import Cutter
+from h5feed_server.bench.cutter import Cutter, cutter, is_uncut
 from h5feed_server.catalog import hdf5
-from h5feed_server.catalog.model import Catalog
+from h5feed_server.catalog.model import Catalog, Field
+from h5feed_server.catalog.names import encode
 from h5feed_server.catalog.samples import WINDOW_MASK
 from h5feed_server.columns import pick, spread
 from h5feed_server.plan.samples import Samples, locate
@@ -25,8 +26,8 @@ from h5feed_server.storage.warmth import Times
 from h5feed_server.workers.transform import Transformer
 
 _OPEN_ARRAYS = 256
-_CHUNK_CACHE = 8 << 20
-"""HDF5 2.0's default, and eight times the earlier one."""
+_CHUNK_CACHE, _CHUNK_SLOTS = 8 << 20, 8191
+"""HDF5 2.0's defaults, which are well above the earlier ones."""
 _KEPT_WHOLE = 1 << 20
 """A static array up to this size is read only once."""
 
@@ -35,7 +36,7 @@ class PlainReader:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._file = functools.lru_cache(_OPEN_ARRAYS)(hdf5.open_file)
-        self._cutter = functools.lru_cache(_OPEN_ARRAYS)(self._open)
+        self._cutter = functools.lru_cache(_OPEN_ARRAYS)(self._new_cutter)
         self._transformer = Transformer(catalog, Times())
 
     def batch(self, indices: Indices, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
@@ -59,6 +60,19 @@ class PlainReader:
         first = locate(self._catalog, np.array([0]), None, 0, 0)
         return self._transformer.describe(self._read(first), first)
 
+    @functools.cached_property
+    def _contiguous(self) -> dict[int, h5py.Dataset]:
+        """The fields that one read gives a batch of. Over chunks h5py is very slow at that."""
+        config = self._catalog.config
+        if len(self._catalog.items) > 1 or config.window or config.crop:
+            return {}
+        arrays = {
+            number: self._open(field, 0)
+            for number, field in enumerate(self._catalog.fields)
+            if field.row_axis == 0 and is_uncut(config, field)
+        }
+        return {number: array for number, array in arrays.items() if not array.chunks}
+
     def _read(self, samples: Samples) -> dict[str, Any]:
         catalog, count = self._catalog, len(samples)
         rows = spread(samples.row, count)
@@ -66,12 +80,12 @@ class PlainReader:
         batch: dict[str, Any] = {}
         for number, field in enumerate(catalog.fields):
             arrays = catalog.items.array_of(catalog.sources[field.source], samples.item)
-            if len(catalog.items) == 1 and self._cutter(number, 0).takes_lists:
-                batch[field.name] = self._cutter(number, 0).rows(rows)
+            if number in self._contiguous:
+                batch[field.name] = np.asarray(self._contiguous[number][rows], field.dtype)
                 continue
             places = zip(spread(arrays, count).tolist(), rows.tolist(), origins, strict=True)
             batch[field.name] = [
-                self._cutter(number, array).sample(row, origin) for array, row, origin in places
+                self._cutter(number, array)(row, origin) for array, row, origin in places
             ]
         if any(catalog.config.window_pad):
             window = rows[:, None] + np.arange(catalog.config.window or 1)
@@ -79,25 +93,32 @@ class PlainReader:
             batch[WINDOW_MASK] = (window >= 0) & (window < lengths[:, None])
         return batch
 
-    def _open(self, number: int, array: int) -> Cutter:
-        catalog = self._catalog
-        field = catalog.fields[number]
-        source = catalog.sources[field.source]
-        file = self._file(catalog.items.files[pick(source.opened, array)])
-        path = catalog.items.path_of(source, array)
+    def _new_cutter(self, number: int, array: int) -> Cutter:
+        field = self._catalog.fields[number]
+        return cutter(self._catalog.config, field, array, self._open(field, array))
+
+    def _open(self, field: Field, array: int) -> Any:
+        """h5py's array, or the values themselves where they are few and never change."""
+        items, fields = self._catalog.items, self._catalog.config.fields
+        source = self._catalog.sources[field.source]
+        file = self._file(items.files[pick(source.opened, array)])
+        path = items.path_of(source, array)
         if source.attr:
-            stored = np.asarray(file[path].attrs[source.attr], object if field.text else None)
-            return Cutter(catalog.config, field, array, stored)
-        filters = source.encodings[pick(source.encoding, array)].filters
-        for one in filters:
-            hdf5.has_filter(one)  # It loads the plugins.
-        # Without a chunk cache HDF5 reads unfiltered chunks straight into place.
-        handle = hdf5.open_array(file, path, _CHUNK_CACHE if filters else 0)
-        stored = h5py.Dataset(handle, readonly=True)
-        static = catalog.config.fields and catalog.config.fields[field.name].static
-        if static and stored.nbytes <= _KEPT_WHOLE:
-            stored = stored[...]
-        return Cutter(catalog.config, field, array, stored)
+            return np.asarray(file[path].attrs[source.attr], object if field.text else None)
+        access = _access(source.encodings[pick(source.encoding, array)].filters)
+        stored = h5py.Dataset(h5py.h5d.open(file.id, encode(path), access), readonly=True)
+        static = fields and fields[field.name].static
+        return stored[...] if static and stored.nbytes <= _KEPT_WHOLE else stored
+
+
+@functools.cache
+def _access(filters: tuple[int, ...]) -> hdf5.Handle:
+    for one in filters:
+        hdf5.has_filter(one)  # It loads the plugins.
+    access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
+    # Without a chunk cache HDF5 reads unfiltered chunks straight into place.
+    access.set_chunk_cache(_CHUNK_SLOTS, _CHUNK_CACHE if filters else 0, 0.75)
+    return access
 
 
 def _padded(name: str, arrays: Sequence[Any], value: float) -> dict[str, Any]:

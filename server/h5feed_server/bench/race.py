@@ -17,11 +17,13 @@ from typing import Any, NamedTuple, Self
 
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.text import printable
-from h5feed_server.workers.process import ONE_THREAD as ONE_THREAD
+from h5feed_server.workers.process import ONE_THREAD
 
 Reader = Callable[[], Iterator[int]]
 """It must pickle. The call prepares, untimed. The iterator gives each batch's size, without end."""
 
+_EXTERNAL_STORAGE = {"HDF5_EXTFILE_PREFIX": "${ORIGIN}"}
+"""It is found beside its HDF5 file, as the workers find it."""
 _REPORT_EVERY = 0.05
 _SHORTEST = 1.0
 """Later epochs are timed for at least so many seconds."""
@@ -93,7 +95,7 @@ def _process() -> Iterator["Connection[Any, Any]"]:
             [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=ONE_THREAD | dict(os.environ),
+            env=ONE_THREAD | _EXTERNAL_STORAGE | dict(os.environ),
             start_new_session=True,  # Ctrl-C is for the command, which then ends its readers.
         )
     with ours, child:
@@ -116,8 +118,8 @@ def _receive(pipe: "Connection[Any, Any]") -> Any:
 
 
 def _run(pipe: "Connection[Any, Any]") -> None:
-    reader, epoch = pipe.recv()
     try:
+        reader, epoch = pipe.recv()
         sizes = reader()
         pipe.send("ready")
         pipe.recv()
@@ -133,7 +135,7 @@ def _run(pipe: "Connection[Any, Any]") -> None:
                 reported = now
     except Error as error:
         pipe.send(error)
-    except (OSError, ValueError, MemoryError) as error:
+    except Exception as error:
         pipe.send(DataError(f"reading failed: {type(error).__name__}: {printable(error)}"))
 
 

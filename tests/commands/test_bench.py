@@ -1,0 +1,71 @@
+import re
+
+import h5py
+import numpy as np
+import pytest
+
+from h5feed_server.bench.race import Rate, Result
+from h5feed_server.bench.report import comparison
+from tests.daemons import run
+
+RATE = r"[\d,.]+ samples/s, [\d.]+ \w+/s"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file.create_dataset("x", data=np.zeros((200, 8)), compression="gzip")
+        file["y"] = np.arange(200)
+        file["classes"] = np.arange(3)
+    return tmp_path
+
+
+def bench_transform(folder, body, seconds):
+    """From another folder, where neither the file nor the module is."""
+    (folder / "step.py").write_text(f"import time\ndef step(sample, rng):\n    {body}\n")
+    (folder / "feed.toml").write_text(
+        '[datasets.train]\nfiles = "data.h5"\nfields = ["x"]\ntransform = "step:step"\n'
+        '[datasets.test]\nfiles = "absent.h5"\n'
+    )
+    return run("bench", folder / "feed.toml", "--workers", 1, "--seconds", seconds, cwd="/")
+
+
+def test_a_bare_file_of_unequal_arrays_gets_four_rates_and_is_only_read(folder):
+    before = (folder / "data.h5").read_bytes()
+    done = run("bench", "data.h5", "--workers", 1, "--batch-size", 10, cwd=folder)
+
+    assert done.returncode == 0, done.stderr
+    assert '200 samples of "x", "y"' in done.stdout
+    for side in ("h5feed", "h5py"):
+        assert re.search(rf"{side} +{RATE} +{RATE}\n", done.stdout), done.stdout
+    assert (folder / "data.h5").read_bytes() == before
+
+
+def test_a_batch_that_never_comes_does_not_hold_the_command(folder):
+    done = bench_transform(folder, "time.sleep(600 * bool(sample['_index'])); return sample", 0.5)
+
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall("nothing in time +not reached", done.stdout)) == 2
+    assert 'this also times "test"' in done.stdout
+
+
+def test_a_failing_transform_ends_it_with_the_cause(folder):
+    done = bench_transform(folder, "return {'x': 1 / (sample['_index'] == 0)}", 60)
+
+    assert done.returncode == 1
+    assert done.stderr.startswith("h5feed: ") and "ZeroDivisionError" in done.stderr
+
+
+def test_an_unknown_dataset_gets_the_nearest_name(folder):
+    (folder / "feed.toml").write_text('[datasets.train]\nfiles = "data.h5"\n')
+    done = run("bench", folder / "feed.toml", "--dataset", "trian")
+
+    assert done.returncode == 1 and 'did you mean "train"?' in done.stderr
+
+
+def test_a_ratio_is_given_only_between_like_epochs():
+    fed, plain = Result(Rate(100, 50.0), Rate(900, 900.0)), Result(Rate(4, 2.0), None)
+    *_, ratios, note = comparison(fed, plain, 100, 0)
+
+    assert ratios.split() == ["ratio", "25x", "-"]
+    assert "h5py read 4 of the first epoch's 100 samples" in note

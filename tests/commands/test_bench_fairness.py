@@ -1,0 +1,104 @@
+"""The h5py side of `h5feed bench` must do the same job as h5feed, in every layout."""
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+
+import h5feed
+from h5feed_server.bench.plain import PlainReader, batches
+from h5feed_server.catalog.build import build_catalog
+from h5feed_server.config.load import load
+
+EPISODES = {"items": "/episodes/*"}
+LAYOUTS = {
+    "rows": {"fields": ["contiguous", "chunked", "zstd", "text", "lists", "records"]},
+    "parts": {
+        "fields": {
+            "column": {"path": "records", "column": "vector", "select": "1:", "dtype": "float64"},
+            "across": {"path": "transposed", "axis": 1},
+            "backwards": {"path": "chunked", "select": "::-2, -1"},
+            "listed": {"path": "contiguous", "select": "[3, 0, 3], 1:4"},
+            "empty": {"path": "contiguous", "select": "2:2"},
+            "static": {"path": "transposed", "static": True, "select": "[2, 0], ::3"},
+            "scalar": {"path": "scalar", "static": True},
+            "unit": {"path": "contiguous", "attr": "unit"},
+        }
+    },
+    "windows": EPISODES
+    | {
+        "window": 3,
+        "stride": 2,
+        "window_pad": [2, 1],
+        "fields": {
+            "all": "steps",
+            "last": {"path": "steps", "select": "-1"},
+            "ends": {"path": "steps", "select": "[2, 0]"},
+            "task": {"attr": "task"},
+            "score": {"attr": "score"},
+        },
+    },
+    "unpadded": EPISODES | {"window": 3},
+    "ragged": EPISODES
+    | {"sample": "item", "fields": {"list": "steps", "padded": {"path": "steps", "pad_value": -1}}},
+    "crops": {"fields": ["chunked", "text"], "crop": [2, 3], "crops_per_sample": 2},
+    "tiles": EPISODES
+    | {"sample": "item", "fields": ["steps"], "crop": [2, 2], "crop_stride": [2, 1]},
+    "transform": {"fields": ["chunked"], "transform": "noisy:add", "transform_args": {"scale": 2}},
+}
+TRANSFORM = """
+def add(sample, rng, scale):
+    return {"x": sample["chunked"] + scale * rng.random(), "name": f"row {sample['_row']}"}
+"""
+
+
+@pytest.fixture(scope="module")
+def daemon(serve_module, tmp_path_factory):
+    path, rng = tmp_path_factory.mktemp("layouts") / "data.h5", np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        file["contiguous"] = rng.random((12, 4, 5)).astype(">f4")
+        file.create_dataset("chunked", data=rng.random((12, 4, 5)), chunks=(5, 2, 2), compression=1)
+        file.create_dataset("zstd", data=rng.random((12, 50)).round(1), **hdf5plugin.Zstd())
+        file["transposed"] = rng.integers(99, size=(3, 12))
+        file["scalar"] = 7
+        file["contiguous"].attrs["unit"] = [2, 3]
+        file["text"] = [f"né {row}" for row in range(12)]
+        lists = file.create_dataset("lists", (12,), h5py.vlen_dtype("i4"))
+        records = np.zeros(12, [("id", "i2"), ("vector", "f4", 3)])
+        for row in range(12):
+            lists[row], records[row] = np.arange(row), (row, rng.random(3))
+        file["records"] = records
+        for number in range(3):
+            file[f"episodes/{number}/steps"] = rng.random((4 + number, 3))
+            file[f"episodes/{number}"].attrs.update(task=f"task {number}", score=number / 2)
+    daemon = serve_module(
+        {name: {"files": path, **keys} for name, keys in LAYOUTS.items()}, workers=1, start=False
+    )
+    (daemon.folder / "noisy.py").write_text(TRANSFORM)
+    return daemon.start()
+
+
+def catalog_of(daemon, name):
+    return build_catalog(load([daemon.config]).datasets[name], index_chunks=False)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_h5py_makes_the_batch_that_h5feed_serves(daemon, name, monkeypatch):
+    monkeypatch.syspath_prepend(daemon.folder)
+    with daemon.connect(name) as dataset:
+        [served] = h5feed.Loader(dataset, len(dataset), seed=5)
+        plain = PlainReader(catalog_of(daemon, name)).batch(np.arange(len(dataset)), seed=5)
+
+    assert plain.keys() == served.keys()
+    for field, values in served.items():
+        for ours, theirs in zip(plain[field], values, strict=True):
+            np.testing.assert_array_equal(ours, theirs, err_msg=field, strict=True)
+
+
+def test_h5py_reads_each_sample_of_its_share_once_an_epoch(daemon, monkeypatch):
+    read = []
+    monkeypatch.setattr(PlainReader, "batch", lambda _, indices, *__: read.extend(indices))
+    for start in (0, 6):
+        sizes = batches(catalog_of(daemon, "rows"), 4, 0, start, start + 6)
+        assert [next(sizes) for _ in range(3)] == [1, 2, 3]
+    assert sorted(read) == list(range(12)) != read

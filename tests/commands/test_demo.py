@@ -1,0 +1,58 @@
+import contextlib
+import os
+import re
+import signal
+import subprocess
+
+import h5py
+import numpy as np
+import psutil
+import pytest
+
+import h5feed
+from h5feed_server.bench import demo
+from tests.daemons import H5FEED, has_ended, run, wait_for
+
+
+def test_the_demo_shows_both_sides_and_leaves_no_file(tmp_path):
+    done = run("demo", env=os.environ | {"TMPDIR": str(tmp_path), "WORLD_SIZE": "4"})
+
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.search(r"h5feed +[\d,]+ samples/s.*\n +h5py +[\d,]+ samples/s", done.stdout)
+    assert not os.listdir(tmp_path)
+
+
+def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
+    command = subprocess.Popen(
+        [*H5FEED, "demo"],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+
+    def started():
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(command.pid).children(recursive=True)
+            return (
+                sum("h5feed_server.bench.race" in one.cmdline() for one in family) == 2 and family
+            )
+
+    family = wait_for(started, 100)
+    os.killpg(command.pid, signal.SIGINT)
+
+    assert command.communicate(timeout=30) == (None, b"")
+    assert command.returncode == 130
+    assert not os.listdir(tmp_path)
+    wait_for(lambda: all(map(has_ended, family)))
+
+
+def test_its_check_notices_one_wrong_value(tmp_path):
+    labels = np.arange(2048)
+    for name in ("served.h5", "other.h5"):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["label"] = labels
+        labels[1000] = 0
+    with h5feed.open(tmp_path / "served.h5") as dataset, pytest.raises(h5feed.DataError) as caught:
+        demo._check(dataset, tmp_path / "other.h5")
+    assert "differs from h5py" in str(caught.value)
