@@ -41,15 +41,17 @@ class Dataset:
         self._channel = channel
         self._opened = opened or channel.open()
         self._others: weakref.WeakSet[Channel] = weakref.WeakSet()
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, threading.RLock] = {}
         """By process, since a fork may copy one that is held."""
+        self._asking = False
+        """Stays true where an interrupt or a fork has left a request unanswered."""
         self._pages: dict[int, messages.Items] = {}
         for warning in () if opened else self._opened.warnings:
             warn(warning)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()
-        return Dataset, (self._channel, self._opened)
+        return Dataset, (self._channel.another(), self._opened)
 
     def __repr__(self) -> str:
         fields = listing(info.name for info in self._opened.fields)
@@ -63,8 +65,9 @@ class Dataset:
 
     def close(self) -> None:
         """Also closes its loaders. Batches that were handed out stay right."""
-        for channel in (self._channel, *self._others):
-            channel.close()
+        with self._lock():
+            for channel in (self._channel, *self._others):
+                channel.close()
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -81,11 +84,16 @@ class Dataset:
         """One sample for an integer, and a batch for a list, an array or a slice."""
         self._check_open()
         if isinstance(index, slice):
-            chosen = range(len(self))[index]
+            try:
+                chosen = range(len(self))[index]
+            except (TypeError, ValueError) as error:
+                raise IndexError(f"{index!r:.80} chooses no samples: {error}") from None
             _check_count(len(chosen))
             return self._read(checked_indices(chosen, len(self)))
         if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
             return self.__getitems__([index])[0]
+        if isinstance(index, str):
+            raise IndexError(f"choose samples first and then a field, as in ds[0][{index!r:.80}]")
         if isinstance(index, tuple):
             raise IndexError("a dataset has one axis; give several samples as a list")
         return self._read(checked_indices(index, len(self)))
@@ -106,13 +114,13 @@ class Dataset:
             read = Read(0, count, secrets.randbits(62), indices=indices, draws=np.arange(count))
         with self._lock():
             channel = self._channel
-            channel.start(Start(self._opened.plan))
-            try:
-                channel.submit(Order(read))
-                result = channel.take()
-            except BaseException:
+            if self._asking:
                 channel.cancel()
-                raise
+            channel.start(Start(self._opened.plan))
+            self._asking = True
+            channel.submit(Order(read))
+            result = channel.take()
+            self._asking = False
         if isinstance(result, Exception):
             raise result
         return result
@@ -121,12 +129,13 @@ class Dataset:
         with self._lock():
             return self._channel.ask(messages.ListItems(start), messages.Items)
 
-    def _lock(self) -> threading.Lock:
-        return self._locks.setdefault(os.getpid(), threading.Lock())
+    def _lock(self) -> "threading.RLock":
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def _another_channel(self, start: Start) -> Channel:
         self._check_open()
-        self._others.add(channel := self._channel.another(start))
+        with self._lock():
+            self._others.add(channel := self._channel.another(start))
         return channel
 
     def _check_open(self) -> None:
@@ -155,7 +164,8 @@ class _Items(Sequence[Item]):
     def __getitem__(self, index: int | slice) -> Item | list[Item]:
         if isinstance(index, slice):
             return [self[one] for one in range(self._count)[index]]
-        if not -self._count <= operator.index(index) < self._count:
+        index = operator.index(index)
+        if not -self._count <= index < self._count:
             raise IndexError(f"index {index} is outside the dataset's {self._count} items")
         number, at = divmod(index % self._count, limits.MAX_ITEMS_LISTED)
         if number not in self._pages:

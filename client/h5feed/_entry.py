@@ -48,6 +48,8 @@ def open(
 
     `dataset_keys` are those of a dataset's table in a config. `transform` may be the function.
     """
+    if isinstance(files, set | frozenset):
+        raise ValueError("the order of files numbers the samples, and a set has none; sort it")
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
     pickled = _pickle_transform(keys) if "transform" in keys else b""
     try:

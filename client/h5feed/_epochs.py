@@ -5,7 +5,7 @@ rely on that, so it never changes.
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +50,8 @@ def choice_of(indices: Any, weights: Any, samples: int) -> Choice:
 
 def _checked_weights(given: Any, samples: int) -> NDArray[np.float64]:
     try:
-        weights = np.asarray(given).astype(np.float64, order="C")
+        array = np.asarray(list(given) if isinstance(given, Iterator) else given)
+        weights = array.astype(np.float64, order="C", casting="same_kind")
     except (TypeError, ValueError):
         raise ValueError("weights must be numbers, one for each sample of the dataset") from None
     if weights.shape != (samples,):
@@ -58,7 +59,9 @@ def _checked_weights(given: Any, samples: int) -> NDArray[np.float64]:
             f"weights has the shape {weights.shape}; give one for each of the {samples} samples"
         )
     if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
-        raise ValueError(f"weight {bad[0]} is {weights[bad[0]]}; weights must be 0 or more")
+        raise ValueError(
+            f"weight {bad[0]} is {weights[bad[0]]}; weights must be finite, and 0 or more"
+        )
     return weights
 
 

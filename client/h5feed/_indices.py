@@ -7,15 +7,19 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 
+_TEXT = str, bytes
+
 
 def checked_indices(given: Any, samples: int) -> Indices:
     """A copy without negative numbers. A mask becomes the numbers of what it selects."""
+    if isinstance(given, range) and given:  # Before it takes any memory.
+        _check_edges(given[0], given[-1], samples)
     listed = isinstance(given, Iterable) and not hasattr(given, "__array__")
     try:
         if isinstance(given, range):
             array = np.arange(given.start, given.stop, given.step)
         else:
-            array = np.asarray(list(given) if listed and not isinstance(given, str) else given)
+            array = np.asarray(list(given) if listed and not isinstance(given, _TEXT) else given)
     except ValueError:
         array = np.array(None)
     if array.ndim == 1 and not len(array):
@@ -27,12 +31,16 @@ def checked_indices(given: Any, samples: int) -> Indices:
             f"samples are chosen by integers below {samples}, in a flat list, or by a mask of "
             f"that length, and not by {given!r:.80}"
         )
-    for edge in (int(array.min()), int(array.max())):
-        if not -samples <= edge < samples:
-            raise IndexError(f"index {edge} is outside the dataset's {samples} samples")
+    _check_edges(int(array.min()), int(array.max()), samples)
     indices = array.astype(np.int64)
     indices[indices < 0] += samples
     return indices
+
+
+def _check_edges(one: int, other: int, samples: int) -> None:
+    for edge in (one, other):
+        if not -samples <= edge < samples:
+            raise IndexError(f"index {edge} is outside the dataset's {samples} samples")
 
 
 def occurrences(indices: Indices) -> Indices | None:

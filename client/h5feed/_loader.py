@@ -1,5 +1,6 @@
 """The iterator that trainers use. It owns the cursor, and the daemon knows nothing of that."""
 
+import contextlib
 import functools
 import operator
 import time
@@ -8,18 +9,16 @@ from typing import Any, Self
 
 import msgspec
 
-from h5feed._channel import warn
+from h5feed._channel import Channel, warn
 from h5feed._dataset import Dataset
 from h5feed._epochs import Epoch, choice_of, is_ascending
 from h5feed._prefetch import Prefetcher
-from h5feed._ranks import Ranks, ranks_of, world_size_of
-from h5feed._state import FORMAT, State, restored
-from h5feed._steps import Cursor, Split, Step, planned_steps, sampled_steps
+from h5feed._ranks import ranks_of, world_size_of
+from h5feed._state import FORMAT, LAST_EPOCH, State, restored
+from h5feed._steps import Cursor, Planned, Route, Sampled, Split
 from h5feed_protocol import limits
 from h5feed_protocol.errors import StateError
 from h5feed_protocol.messages import Start
-
-_LAST_EPOCH = 2**61
 
 
 class Loader:
@@ -65,25 +64,23 @@ class Loader:
                 "dataset must come from h5feed.connect or h5feed.open; for a part of one, pass "
                 "indices="
             )
-        self.dataset = dataset
-        self.batch_size = _whole("batch_size", batch_size, 1, limits.MAX_BATCH)
+        self._dataset = dataset
+        batch_size = _whole("batch_size", batch_size, 1, limits.MAX_BATCH)
         self._sampler = batch_sampler
-        self._fixed_epoch = _optional("fixed_epoch", fixed_epoch, 0, _LAST_EPOCH)
+        self._fixed_epoch = _optional("fixed_epoch", fixed_epoch, 0, LAST_EPOCH)
         self._rank = _optional("rank", rank, 0, 2**31)
         self._world_size = _optional("world_size", world_size, 1, 2**31)
         if rank is not None and world_size is not None:
             ranks_of(self._rank, self._world_size)
-        others = self.batch_size > 1, shuffle, drop_last, indices is not None, weights is not None
-        if batch_sampler is not None and (any(others) or not isinstance(batch_sampler, Iterable)):
-            raise ValueError(
-                "a batch_sampler is an iterable that makes the batches itself; leave out "
-                "batch_size, shuffle, drop_last, indices and weights"
-            )
+        if batch_sampler is not None:
+            chosen = indices is not None or weights is not None
+            _check_sampler(batch_sampler, batch_size > 1 or shuffle or drop_last or chosen)
+            _check_unsplit(self._world_size or 1)
         self._choice = choice_of(indices, weights, len(dataset))
-        self._split = Split(self._choice.length, self.batch_size, bool(drop_last))
+        self._split = Split(self._choice.length, batch_size, bool(drop_last))
         self._start = Start(
             dataset._opened.plan,
-            None if batch_sampler is not None else min(self.batch_size, self._choice.length),
+            None if batch_sampler is not None else min(batch_size, self._choice.length),
             bool(shuffle) or weights is not None,
             _whole("seed", seed, 0, 2**64 - 1),
             _names(fields),
@@ -94,8 +91,17 @@ class Loader:
         """What a state would say, and where the next pass begins."""
         self._loads = self._batches = self._samples = 0
         self._began: float | None = None
-        self._prefetcher = self._connected(self._start)
+        self._planned: Planned | None = None
+        self._prefetcher = Prefetcher(self._connected(self._start))
         self._warn_of_cost()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_open()
+        return vars(self) | {"_prefetcher": None, "_planned": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _batches=0, _samples=0, _began=None)
+        self._prefetcher = Prefetcher(self._dataset._another_channel(self._start))
 
     def __repr__(self) -> str:
         return f"<h5feed.Loader of {self.dataset!r}, at epoch {self.epoch}>"
@@ -120,13 +126,23 @@ class Loader:
         return _Pass(self)
 
     @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        """None under a `batch_sampler`."""
+        return self._split.batch_size if self._sampler is None else None
+
+    @property
     def epoch(self) -> int:
         """The epoch under way, or the next one once the last batch is out."""
-        return self._now.epoch
+        now = self._now
+        return self._with_steps(now).epoch if now is self._upcoming else now.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next pass. For one that is being resumed, keeps the position."""
-        epoch = _whole("epoch", epoch, 0, _LAST_EPOCH)
+        epoch = _whole("epoch", epoch, 0, LAST_EPOCH)
         if self._fixed_epoch is None and epoch != self._upcoming.epoch:
             self._upcoming = Cursor(epoch)
         self._now = self._upcoming
@@ -137,6 +153,7 @@ class Loader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Has the next pass go on from a saved state, at any batch size and world size."""
+        self._check_open()
         length = self._split.length if self._sampler is None else None
         state = restored(state_dict, self._state(), length)
         if self._fixed_epoch not in (None, state.epoch):
@@ -146,8 +163,8 @@ class Loader:
             )
         start = msgspec.structs.replace(self._start, seed=state.seed, plan=state.plan)
         if start != self._start:
-            old, self._prefetcher, self._start = self._prefetcher, self._connected(start), start
-            old.channel.close()
+            self._prefetcher.move_to(self._connected(start))
+            self._start, self._planned = start, None
         self._now = self._upcoming = Cursor(state.epoch, state.position)
         self._loads += 1
 
@@ -170,13 +187,17 @@ class Loader:
         """Where a framework's adapter makes its own arrays."""
         return batch
 
-    def _connected(self, start: Start) -> Prefetcher:
-        channel = self.dataset._another_channel(start)
+    def _connected(self, start: Start) -> Channel:
+        channel = self._dataset._another_channel(start)
         channel.open()
-        return Prefetcher(channel)
+        return channel
+
+    def _check_open(self) -> None:
+        if self._prefetcher.channel.closed:
+            raise ValueError("the loader or its dataset is closed")
 
     def _warn_of_cost(self) -> None:
-        opened, indices = self.dataset._opened, self._choice.indices
+        opened, indices = self._dataset._opened, self._choice.indices
         if self._start.shuffle:
             if opened.mixing:
                 warn(opened.mixing)
@@ -194,51 +215,56 @@ class Loader:
         choice = self._choice.digest if self._sampler is None else "batch_sampler"
         return State(FORMAT, *self._now, start.seed, start.shuffle, start.plan, choice)
 
-    def _bind(self) -> tuple[Cursor, Ranks]:
+    def _bind(self) -> tuple[Cursor, Route]:
         """Begins a pass."""
-        ranks, cursor = ranks_of(self._rank, self._world_size), self._upcoming
-        if self._sampler is not None:
-            if ranks.world_size > 1:
-                raise ValueError(
-                    f"a batch_sampler is not split among the {ranks.world_size} ranks; give each "
-                    "a sampler of its own, and pass world_size=1"
-                )
-            self._prefetcher.forget()
-        elif cursor.position and not self._split.steps(ranks.world_size, cursor.position):
-            cursor = self._following(cursor)
-        self._now, self._upcoming = cursor, self._following(cursor)
+        self._check_open()
+        route, cursor = self._route(), self._with_steps(self._upcoming)
         self._began = self._began or time.perf_counter()
-        return cursor, ranks
+        self._now, self._upcoming = cursor, self._following(cursor)
+        return cursor, route
+
+    def _route(self) -> Route:
+        """Holds no reference to the loader, which can so be collected at once."""
+        opened, start = self._dataset._opened, self._start
+        if self._sampler is not None:
+            _check_unsplit(world_size_of(self._world_size))
+            return Sampled(self._sampler, opened)
+        ranks = ranks_of(self._rank, self._world_size)
+        # Prefetch runs on into the next pass only where that takes the very same route.
+        if self._planned is None or self._planned.ranks != ranks:
+            epoch_of = functools.partial(
+                Epoch, opened, start.plan, self._choice, start.shuffle, start.seed
+            )
+            self._planned = Planned(self._split, ranks, self._fixed_epoch is not None, epoch_of)
+        return self._planned
+
+    def _with_steps(self, cursor: Cursor) -> Cursor:
+        """A position that leaves no step at this batch size and world size ends its epoch."""
+        if self._sampler is not None or not cursor.position:
+            return cursor
+        left = self._split.steps(world_size_of(self._world_size), cursor.position)
+        return cursor if left else self._following(cursor)
 
     def _following(self, cursor: Cursor) -> Cursor:
         return Cursor(cursor.epoch + (self._fixed_epoch is None))
-
-    def _steps(self, cursor: Cursor, ranks: Ranks) -> Iterator[Step]:
-        """Holds no reference to the loader, which can so be collected at once."""
-        if self._sampler is not None:
-            return sampled_steps(self._sampler, len(self.dataset), cursor)
-        start, fixed = self._start, self._fixed_epoch is not None
-        epoch_of = functools.partial(
-            Epoch, self.dataset._opened, start.plan, self._choice, start.shuffle, start.seed
-        )
-        return planned_steps(self._split, ranks, cursor, fixed, epoch_of)
 
 
 class _Pass(Iterator[dict[str, Any]]):
     """Takes its epoch at the first `next()`. Unlike a generator, it outlives a DataError."""
 
+    _route: Route
+
     def __init__(self, loader: Loader) -> None:
         self._loader, self._loads = loader, -1
         self._cursor: Cursor | None = Cursor(0)
-        self._ranks = Ranks(0, 1)
 
     def __next__(self) -> dict[str, Any]:
         loader = self._loader
         if self._cursor is None:
             raise StopIteration
         if self._loads != loader._loads:
-            (self._cursor, self._ranks), self._loads = loader._bind(), loader._loads
-        taken = loader._prefetcher.take(self._cursor, self._ranks, loader._steps)
+            (self._cursor, self._route), self._loads = loader._bind(), loader._loads
+        taken = loader._prefetcher.take(self._cursor, self._route)
         self._cursor = taken[0].after if taken else None
         loader._now = self._cursor or loader._upcoming
         if taken is None:
@@ -251,11 +277,29 @@ class _Pass(Iterator[dict[str, Any]]):
         return loader._convert(batch)
 
 
+def _check_sampler(sampler: object, overruled: bool) -> None:
+    if not isinstance(sampler, Iterable):
+        raise ValueError(f"batch_sampler must be an iterable of index lists, not {sampler!r:.80}")
+    if overruled:
+        raise ValueError(
+            "a batch_sampler makes the batches itself; leave out batch_size, shuffle, drop_last, "
+            "indices and weights"
+        )
+
+
+def _check_unsplit(world_size: int) -> None:
+    if world_size > 1:
+        raise ValueError(
+            f"a batch_sampler is not split among the {world_size} ranks; give each a sampler of "
+            "its own, and pass world_size=1"
+        )
+
+
 def _whole(name: str, value: Any, low: int, high: int) -> int:
-    whole = hasattr(value, "__index__") and not isinstance(value, bool)
-    if not (whole and low <= operator.index(value) <= high):
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.80}")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and low <= (number := operator.index(value)) <= high:
+            return number
+    raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.80}")
 
 
 def _optional(name: str, value: Any, low: int, high: int) -> int | None:

@@ -25,8 +25,9 @@ _MARKS_OF_A_LAUNCH = ("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STE
 
 
 def private_target(workers: object, memory: object) -> Target:
-    settings = json.dumps({"workers": workers, "memory": memory}, default=int)
-    script = getattr(sys.modules.get("__main__"), "__file__", "")
+    settings = json.dumps({"workers": workers, "memory": memory})
+    # A launcher may spell the script's path otherwise than the user did.
+    script = os.path.normpath(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     identity = ascii([_launch(), script, sys.prefix, VERSION, settings])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     return Target((addresses.parse(f"ipc://{addresses.user_folder()}/{name}"),), settings=settings)

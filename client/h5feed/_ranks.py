@@ -22,9 +22,13 @@ def world_size_of(given: int | None) -> int:
 
 def ranks_of(rank: int | None, world_size: int | None) -> Ranks:
     """What is not given is looked up."""
+    if rank is None and world_size != 1:
+        rank, found = _found()
+        if not (world_size or found):  # A stray RANK does not make a world.
+            rank = None
     world_size = world_size_of(world_size)
-    if rank is None:
-        rank = 0 if world_size == 1 else _found()[0]
+    if rank is None and world_size == 1:
+        rank = 0
     if rank is None:
         raise ValueError(
             f"there are {world_size} trainers, but this one's rank is unknown; initialise "
@@ -39,13 +43,16 @@ def _found() -> tuple[int | None, int | None]:
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if torch and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
-    if jax and jax.distributed.is_initialized():
+    # Other libraries import JAX too, perhaps one from before it had this function.
+    if jax and getattr(jax.distributed, "is_initialized", lambda: False)():
         return jax.process_index(), jax.process_count()
-    return _number("RANK"), _number("WORLD_SIZE")
+    return _number("RANK", 0), _number("WORLD_SIZE", 1)
 
 
-def _number(name: str) -> int | None:
+def _number(name: str, least: int) -> int | None:
     text = os.environ.get(name, "").strip()
-    if text and not text.isdecimal():
-        raise ValueError(f"{name} is {quoted(text)}; set it to a whole number, or unset it")
+    if text and not (text.isdecimal() and int(text) >= least):
+        raise ValueError(
+            f"{name} is {quoted(text)}; set it to a whole number from {least} on, or unset it"
+        )
     return int(text) if text else None

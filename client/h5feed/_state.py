@@ -11,11 +11,12 @@ from h5feed_protocol.messages import Count, Seed
 from h5feed_protocol.order import Plan
 
 FORMAT = 1
+LAST_EPOCH = 2**60
 
 
 class State(msgspec.Struct, frozen=True):
     format: Annotated[int, msgspec.Meta(ge=1)]
-    epoch: Count
+    epoch: Annotated[int, msgspec.Meta(ge=0, le=2 * LAST_EPOCH)]
     position: Count
     seed: Seed
     shuffle: bool
@@ -41,7 +42,7 @@ def restored(saved: Mapping[str, Any], own: State, length: int | None) -> State:
         state.plan.sizes()
         if state.seed >> 64:
             raise ValueError("its seed is too large")
-    except ValueError as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise StateError(
             f"this is not a loader's state: {str(error)[:200]}; pass what state_dict() gave"
         ) from None

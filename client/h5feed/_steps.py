@@ -8,11 +8,11 @@ import numpy as np
 
 from h5feed._channel import Order
 from h5feed._epochs import Epoch, Windows
-from h5feed._indices import checked_indices
+from h5feed._indices import checked_indices, occurrences
 from h5feed._ranks import Ranks
 from h5feed_protocol import limits
 from h5feed_protocol.errors import StateError
-from h5feed_protocol.messages import Lease, Read
+from h5feed_protocol.messages import Lease, Opened, Read
 from h5feed_protocol.permutation import Indices
 
 _MOST_CUTS = 4096
@@ -43,44 +43,79 @@ class Split(NamedTuple):
         return whole + bool(rest and not self.drop_last)
 
 
-def planned_steps(
-    split: Split, ranks: Ranks, cursor: Cursor, fixed: bool, epoch_of: Callable[[int], Epoch]
-) -> Iterator[Step]:
-    """Goes on from one epoch into the next, for as long as they have steps."""
-    number, position = cursor
-    width, first_lease = split.batch_size * ranks.world_size, 0
-    while count := split.steps(ranks.world_size, position):
-        epoch = epoch_of(number)
-        leases = _Leases(epoch.windows, number, first_lease) if epoch.windows else None
-        for left in reversed(range(count)):
-            end = min(position + width, split.length)
-            order = _order(epoch, number, position, end, ranks, leases)
-            yield Step(Cursor(number, position), Cursor(number, end) if left else None, order)
-            position = end
-        first_lease += len(epoch.windows.bounds) - 1 if epoch.windows else 0
-        number, position = number + (not fixed), 0
+class Planned(NamedTuple):
+    """One rank's way through the epochs."""
+
+    split: Split
+    ranks: Ranks
+    fixed: bool
+    epoch_of: Callable[[int], Epoch]
+
+    def steps(self, cursor: Cursor) -> Iterator[Step]:
+        """Goes on from one epoch into the next, for as long as they have steps."""
+        split, ranks, (number, position) = self.split, self.ranks, cursor
+        width, first_lease = split.batch_size * ranks.world_size, 0
+        while count := split.steps(ranks.world_size, position):
+            epoch = self.epoch_of(number)
+            leases = _Leases(epoch.windows, number, first_lease) if epoch.windows else None
+            for left in reversed(range(count)):
+                end = min(position + width, split.length)
+                order = _order(epoch, number, position, end, ranks, leases)
+                yield Step(Cursor(number, position), Cursor(number, end) if left else None, order)
+                position = end
+            first_lease += len(epoch.windows.bounds) - 1 if epoch.windows else 0
+            number, position = number + (not self.fixed), 0
 
 
-def sampled_steps(sampler: Iterable[Any], samples: int, cursor: Cursor) -> Iterator[Step]:
-    """Ends with the epoch, since the user may set up the sampler anew before the next."""
-    position = 0
-    for batch, following in itertools.pairwise(itertools.chain(map(list, sampler), [None])):
-        assert batch is not None
-        if not 0 < len(batch) <= limits.MAX_BATCH:
+class Sampled:
+    """One pass over a batch_sampler. The user may set that up anew before the next."""
+
+    def __init__(self, sampler: Iterable[Any], opened: Opened) -> None:
+        self._sampler, self._samples, self._random = sampler, opened.plan.samples, opened.random
+        self._begun = False
+
+    def steps(self, cursor: Cursor) -> Iterator[Step]:
+        """Replays the sampler up to the cursor."""
+        if self._begun and isinstance(self._sampler, Iterator):
             raise ValueError(
-                f"the batch_sampler gave {len(batch)} indices; a batch has 1 to {limits.MAX_BATCH}"
+                "this pass was interrupted, and its batch_sampler is an iterator, which cannot be "
+                "replayed; start another pass, or give a list"
             )
-        at, position = Cursor(cursor.epoch, position), position + len(batch)
-        if at.position >= cursor.position:
-            indices, draws = checked_indices(batch, samples), np.arange(at.position, position)
-            read = Read(0, len(indices), cursor.epoch, indices=indices, draws=draws)
-            after = None if following is None else Cursor(cursor.epoch, position)
-            yield Step(at, after, Order(read))
-        elif position > cursor.position:
+        self._begun = True
+        position, found = 0, not cursor.position
+        reads = itertools.chain(self._reads(cursor.epoch), [None])
+        for read, following in itertools.pairwise(reads):
+            assert read is not None
+            at, position = Cursor(cursor.epoch, position), position + read.count
+            if found := found or at == cursor:
+                after = None if following is None else Cursor(cursor.epoch, position)
+                yield Step(at, after, Order(read))
+            elif position > cursor.position:
+                break
+        if not found:
             raise StateError(
                 "the batch_sampler does not repeat the batches that the state has counted; give "
                 "it the seed and epoch that it had"
             )
+
+    def _reads(self, epoch: int) -> Iterator[Read]:
+        drawn = np.zeros(self._samples if self._random else 0, np.uint32)
+        for batch in self._sampler:
+            indices, draws = checked_indices(batch, self._samples), None
+            if not 0 < len(indices) <= limits.MAX_BATCH:
+                raise ValueError(
+                    f"the batch_sampler gave {len(indices)} indices; a batch has 1 to "
+                    f"{limits.MAX_BATCH}"
+                )
+            if self._random:
+                draws = drawn[indices].astype(np.int64)
+                if (within := occurrences(indices)) is not None:
+                    draws += within
+                np.add.at(drawn, indices, np.uint32(1))
+            yield Read(0, len(indices), epoch, indices=indices, draws=draws)
+
+
+Route = Planned | Sampled
 
 
 def _order(
@@ -133,4 +168,6 @@ class _Leases:
                 Lease(self._first + one, self._epoch, *self._windows.ranges(one))
                 for one in range(at, min(at + 2, len(self._bounds) - 1))
             )
-        return tuple(cuts) if len(cuts) <= _MOST_CUTS else (), self._announced
+        if len(cuts) > _MOST_CUTS:  # Naming the last window still ends the earlier leases.
+            cuts = [(self._first + at, sum(length for _, length in cuts))]
+        return tuple(cuts), self._announced
