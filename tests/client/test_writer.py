@@ -82,7 +82,22 @@ def test_the_file_holds_as_many_samples_as_came_and_little_spare_room(path, coun
             writer.append({"x": np.full(10_000, index)})
     with h5py.File(path) as file:
         assert (file["x"][:] == np.arange(count)[:, None]).all()
-    assert path.stat().st_size < count * 80_000 * 1.07 + 20_000
+    assert path.stat().st_size < count * 80_000 * 1.25 + 20_000
+
+
+def test_chunks_never_overlap_among_other_fields_and_in_freed_space(path):
+    widths = {"a": 9000, "b": 4100, "c": 1000}
+    with h5feed.Writer(path) as writer:
+        for index in range(900):
+            if index % 100 == 50:
+                for count in 1, 3, 2:
+                    writer.file[f"{count}"] = np.ones(count * 9000)
+                    writer.file[f"kept {index} {count}"] = np.ones(999)
+                del writer.file["1"], writer.file["2"], writer.file["3"]
+            writer.append({name: np.full(width, index) for name, width in widths.items()})
+    with h5py.File(path) as file:
+        for name, array in file.items():
+            assert (array[:] == (np.arange(900)[:, None] if name in widths else 1)).all()
 
 
 def test_text_bytes_and_attributes_are_kept(path):

@@ -27,7 +27,7 @@ _LARGEST_COMPRESSED = 1 << 31
 _SMALLEST_WRITE = 64 << 10
 _GZIP_TASK = 512 << 10
 _VARIABLE_RUN = 64
-_MOST_CLAIMED = 8 << 20
+_MOST_CLAIMED = 32 << 20
 # Growing a dataset costs as much as writing a chunk, so it grows by many runs at a time.
 _GROWTH = 256
 
@@ -108,6 +108,9 @@ class _Chunked(Array):
         self._size = self._run.nbytes
         self._offsets: deque[int] = deque()
 
+    def _grow(self, rows: int) -> None:
+        """It grows as it claims chunks."""
+
     def _store(self, start: int, rows: Rows) -> None:
         height = self._height
         if len(rows) > height:
@@ -116,11 +119,10 @@ class _Chunked(Array):
             return
         if not self._offsets:
             # Chunks that are claimed and never used leave a gap, so a short array claims few.
-            count = 1 + min(start // height // 16, _MOST_CLAIMED // self._size)
-            firsts = range(start, start + count * height, height)
-            self._grow(firsts.stop)
-            origins = [(first, *self._origin) for first in firsts]
-            self._offsets.extend(self._draft.claim(self.dataset, origins, self._size))
+            count = 1 + min(start // height // 4, _MOST_CLAIMED // self._size)
+            self._extent = start + count * height
+            firsts = range(start, self._extent, height)
+            self._offsets.extend(self._draft.claim(self._id, firsts, self._size))
         chunk = rows if len(rows) == height else self._run
         self._draft.write_at(self._offsets.popleft(), chunk, self._size)
 
@@ -194,5 +196,7 @@ def create_array(
         compressed = dataset(1, shuffle=dtype.itemsize > 1, compression=gzip.level)
         return _Compressed(compressed, dtype, rows_in(_GZIP_TASK), gzip)
     if length is None:
-        return _Chunked(dataset(height), dtype, height, draft)
+        creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        return _Chunked(dataset(height, dcpl=creation, fill_time="never"), dtype, height, draft)
     return _Contiguous(dataset(height), dtype, height)

@@ -15,9 +15,6 @@ from typing import Any
 
 import numpy as np
 
-CLAIM = secrets.token_bytes(16)
-"""Starts a chunk that only holds a place, and tells it from the metadata written beside it."""
-
 _LIBC = ctypes.CDLL(None)
 _DESCRIPTORS = "/proc/self/fd"
 
@@ -27,8 +24,8 @@ class Disk:
 
     def __init__(self, path: Path) -> None:
         self.failure: BaseException | None = None
-        self.claimed: list[int] | None = None
-        """While it is a list, it gets the offset of each chunk that starts with `CLAIM`."""
+        self.skipped_size = 0
+        """A read of this size is skipped: all that is wanted of it is where HDF5 seeks."""
         self._path = path
         self._partial = path.with_name(f"{path.name[:48]}.{secrets.token_hex(4)}.partial")
         self._position = 0
@@ -48,11 +45,12 @@ class Disk:
     def read(self, size: int) -> bytes:
         return os.pread(self._descriptor, size, self._position).ljust(size, b"\0")
 
+    def readinto(self, buffer: Any) -> None:
+        if len(buffer) != self.skipped_size:
+            memoryview(buffer)[:] = self.read(len(buffer))
+
     def write(self, data: Any) -> None:
-        if self.claimed is not None and bytes(data[: len(CLAIM)]) == CLAIM:
-            self.claimed.append(self._position)
-        else:
-            self.write_at(self._position, data, len(data))
+        self.write_at(self._position, data, len(data))
 
     def write_at(self, offset: int, data: Any, size: int) -> None:
         try:

@@ -11,14 +11,14 @@ import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from h5feed._writer.disk import CLAIM, Disk
+from h5feed._writer.disk import Disk
 from h5feed_protocol.text import quoted
 
 # The format of HDF5 1.8, which every h5py reads, unless a copied type needs a later one.
@@ -55,6 +55,15 @@ def _destroy(file: h5py.File, disk: Disk, owner: int, lost: Path | None) -> None
         warnings.warn(message, stacklevel=1)
 
 
+def _ascending(locate: Callable[[int], int], first: int, last: int, size: int) -> list[int]:
+    """The offsets of chunks that lie in order, with a node of their index between some."""
+    run = range(locate(first), locate(last) + 1, size)
+    if run[-1] == locate(last) and len(run) == last - first + 1:
+        return list(run)
+    middle = (first + last) // 2
+    return _ascending(locate, first, middle, size) + _ascending(locate, middle + 1, last, size)
+
+
 class Draft:
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool, user_block: bytes) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
@@ -86,25 +95,29 @@ class Draft:
     def closed(self) -> bool:
         return not self._forgotten.alive
 
-    def claim(
-        self, dataset: h5py.Dataset, origins: Sequence[tuple[int, ...]], size: int
-    ) -> list[int]:
-        """Enter unfiltered chunks in the index, and return their offsets for `write_at`.
+    def claim(self, dataset: h5py.h5d.DatasetID, rows: range, size: int) -> list[int]:
+        """Grow a dataset by a chunk at each of these rows, and return their offsets for `write_at`.
 
-        HDF5 does this much faster in one tight loop than between writes, each of which empties the
-        processor's caches.
+        It must allocate early and fill never. HDF5 then places many chunks in the time that it
+        takes to write one. Its own query for an offset walks the whole index, so this watches
+        where it would read.
         """
-        placeholder = np.empty(size, np.uint8)
-        placeholder[: len(CLAIM)] = list(CLAIM)
-        offsets: list[int] = []
-        self._disk.claimed = offsets
+        shape, unread = dataset.shape[1:], np.empty(size, np.uint8)
+
+        @functools.cache
+        def locate(chunk: int) -> int:
+            dataset.read_direct_chunk((rows[chunk], *(0 for _ in shape)), out=unread)
+            return self._disk.tell()
+
+        end = self.file.id.get_filesize()
+        dataset.set_extent((rows.stop, *shape))
+        self._disk.skipped_size = size  # No node of an index is as large as a chunk.
         try:
-            write = dataset.id.write_direct_chunk
-            for origin in origins:
-                write(origin, placeholder)
+            if locate(0) < end:  # Freed space is being filled, in no certain order.
+                return list(map(locate, range(len(rows))))
+            offsets = _ascending(locate, 0, len(rows) - 1, size)
         finally:
-            self._disk.claimed = None
-        assert len(offsets) == len(origins)
+            self._disk.skipped_size = 0
         self._disk.preallocate(offsets[0], offsets[-1] + size - offsets[0])
         return offsets
 
