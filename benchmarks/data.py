@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks.harness import Bench
 
-DISTINCT_CHUNKS = 61
+DISTINCT_CHUNKS = 521  # More than one hostile row has, or packed rows would compress too well.
 
 
 def values(seed: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
