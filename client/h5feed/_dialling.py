@@ -1,22 +1,32 @@
 """Tries a target's addresses in turn until one answers, or the timeout is spent."""
 
 import itertools
+import socket
 import time
 from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from h5feed._link import HungUp, Link, Lost, refusal
+from h5feed._link import HungUp, Link, Lost, Refused
 from h5feed._private import starter
 from h5feed._target import Target
-from h5feed_protocol.addresses import Address
-from h5feed_protocol.errors import ServerUnavailable
+from h5feed_protocol.addresses import Address, Remote
+from h5feed_protocol.errors import AuthError, ServerUnavailable
 from h5feed_protocol.text import printable
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
 _HANG_UPS_OF_A_REFUSAL = 3
+"""A daemon that is being restarted also hangs up, but not so often in a row."""
+_GREETING, _GREETING_WITHIN = b"\xff" + bytes(8) + b"\x7f\x03", 2.0
+"""The start of ZeroMQ's own, which makes the other side name its mechanism."""
+_TOKEN = "the text of its token_file as token= or in H5FEED_TOKEN"
+_REMEDIES = {
+    b"NULL": 'it has no token, so pass token="" and encrypt=False, or give it a token_file',
+    b"PLAIN": f"pass {_TOKEN}, and leave encrypt and H5FEED_ENCRYPT off",
+    b"CURVE": f"pass {_TOKEN}, and set encrypt=True or H5FEED_ENCRYPT=1",
+}
 
 
 def dial(
@@ -43,18 +53,42 @@ def dial(
                     link.close()
                 if not isinstance(error, Lost):
                     raise
-                reasons[address] = error
-            # Once a token has been admitted, a hang-up is more likely a proxy's than a refusal.
-            hung_up = isinstance(reasons[address], HungUp) and not lost
-            hang_ups[address] = hang_ups[address] + 1 if hung_up else 0
-            if hang_ups[address] >= _HANG_UPS_OF_A_REFUSAL:
-                raise refusal(address)
+                reasons[address] = reason = error
+            if isinstance(address, Remote) and isinstance(reason, HungUp):
+                # A proxy with no daemon behind it hangs up too, and that is no refusal.
+                asked = time.monotonic()
+                wanted = _mechanism(address, min(_GREETING_WITHIN, target.timeout))
+                reason.silence += min(time.monotonic() - asked, _GREETING_WITHIN)
+                hang_ups[address] = hang_ups[address] + 1 if wanted else 0
+                certain = isinstance(reason, Refused) or hang_ups[address] >= _HANG_UPS_OF_A_REFUSAL
+                if wanted and certain:
+                    raise _refusal(address, target, wanted)
+            else:
+                hang_ups[address] = 0
             start()
             pause = min(_FIRST_PAUSE + spent / 8, _LONGEST_PAUSE, target.timeout / 4)
             time.sleep(pause if address == addresses[-1] else 0)
             # Whatever is beyond this bound is time for which the process was suspended.
-            spent += min(time.monotonic() - began, reasons[address].silence + pause + 0.25)
+            spent += min(time.monotonic() - began, reason.silence + pause + 0.25)
     raise unavailable(target, reasons)
+
+
+def _mechanism(address: Remote, within: float) -> bytes | None:
+    """The one that a daemon there asks for, if there is a daemon."""
+    try:
+        with socket.create_connection(address, within) as line, line.makefile("rb") as answer:
+            line.sendall(_GREETING)
+            greeting = answer.read(32)
+    except OSError:
+        return None
+    name = greeting[12:].rstrip(b"\0")
+    return name if greeting[:1] == _GREETING[:1] and name in _REMEDIES else None
+
+
+def _refusal(address: Remote, target: Target, wanted: bytes) -> AuthError:
+    shown = b"CURVE" if target.encrypt else b"PLAIN" if target.token else b"NULL"
+    remedy = f"the token is wrong; pass {_TOKEN}" if shown == wanted else _REMEDIES[wanted]
+    return AuthError(f"the daemon at {address} did not admit this client: {remedy}")
 
 
 def unavailable(target: Target, reasons: dict[Address, Lost]) -> ServerUnavailable:

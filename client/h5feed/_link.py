@@ -23,6 +23,9 @@ _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 _PING_EVERY = 0.5
 _UNACKNOWLEDGED_MS = 5000
 """TCP would otherwise retry a cut link ever more rarely, and be late to find it mended."""
+_NEVER_MS = 1 << 29
+"""For ZeroMQ's own reconnects. On an idle link their events would fill the monitor's queue, which
+blocks every socket of the process. With -1 a failed connect would give no event at all."""
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
@@ -42,6 +45,10 @@ class Lost(Exception):
 
 class HungUp(Lost):
     """During the handshake. That is all that a client with the wrong CURVE key gets to see."""
+
+
+class Refused(HungUp):
+    """And the other side has said so, or does not speak as this client does."""
 
 
 class Link:
@@ -136,7 +143,7 @@ class Link:
             if events:
                 if events[0][0] is self._socket or self.ready():
                     return
-                raise self._cause()
+                raise self._cause(silence + elapsed)
             # Counted in intervals, so that the time for which this process is suspended is not.
             silence += elapsed
             if silence >= self._patience:
@@ -147,15 +154,16 @@ class Link:
         waited, self.unreported = self.unreported, 0.0
         return int(1e6 * waited)
 
-    def _cause(self) -> Exception:
+    def _cause(self, silence: float = 0.0) -> Lost:
         if not (self._monitor and self._monitor.poll(100)):
-            return Lost("it has gone")
+            return Lost("it has gone", silence)
         event = parse_monitor_message(self._monitor.recv_multipart())["event"]
         if event & _REFUSALS:
-            return refusal(self.address)
+            return Refused("it hangs up", silence)
         if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
-            return HungUp("it hangs up")
-        return Lost("it has gone" if event == zmq.EVENT_DISCONNECTED else "nothing listens there")
+            return HungUp("it hangs up", silence)
+        gone = event == zmq.EVENT_DISCONNECTED
+        return Lost("it has gone" if gone else "nothing listens there", silence)
 
     def _open_slot_socket(self, address: Local) -> bytes:
         self._slot_socket = own = socket.socket(socket.AF_UNIX)
@@ -191,6 +199,7 @@ class Link:
         self._sockets.append(dealer)
         for option in (zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM):
             dealer.setsockopt(option, 0)
+        dealer.setsockopt(zmq.RECONNECT_IVL, _NEVER_MS)
         self._poller.register(dealer, zmq.POLLIN)
         if isinstance(self.address, Remote):
             _authenticate(dealer, target)
@@ -210,14 +219,6 @@ class Link:
         except zmq.ZMQError as error:
             raise ValueError(f"{printable(self.address)} is not an address: {error}") from None
         return dealer
-
-
-def refusal(address: Address) -> AuthError:
-    return AuthError(
-        f"the daemon at {address} did not admit this client; pass the text of its token_file as "
-        "token= or in H5FEED_TOKEN (none if it has none), and set encrypt or H5FEED_ENCRYPT "
-        "exactly if it encrypts"
-    )
 
 
 def daemon_status(
