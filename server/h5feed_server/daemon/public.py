@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from h5feed_protocol import addresses
 from h5feed_protocol.addresses import Local, Remote
@@ -26,11 +26,13 @@ log = logging.getLogger("h5feed")
 
 
 def run(read_config: Callable[[], Config]) -> None:
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _exit)
+    # A handler that raised would be swallowed by a finaliser, or turned into an ImportError.
+    _on_stop(lambda *_: os._exit(0))  # There is nothing to clean up yet.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     config = read_config()
     server, token = config.server, check_access(config.server)
+    stops: list[object] = []
+    _on_stop(lambda number, _: stops.append(number))
     with contextlib.ExitStack() as stack:
         local = [address for address in server.listen if isinstance(address, Local)]
         claims = [stack.enter_context(claim(address, server.socket_mode)) for address in local]
@@ -47,13 +49,17 @@ def run(read_config: Callable[[], Config]) -> None:
         )
         reload = functools.partial(_reload, dispatcher, config, read_config)
         dispatcher.on_signal(signal.SIGHUP, reload)
-        dispatcher.run()
+        dispatcher.run(lambda: dispatcher.stop() if stops else None)
+        # Python gives up its handlers as it exits, and a second signal would then set the status.
+        _on_stop(signal.SIG_IGN)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
         _notify("STOPPING=1")
     log.info("stopped")
 
 
-def _exit(*_: object) -> None:
-    raise SystemExit(0)
+def _on_stop(handler: Callable[[int, Any], object] | signal.Handlers) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
 
 
 def _ready(dispatcher: "Dispatcher", config: Config, error: Error | None) -> None:

@@ -6,10 +6,12 @@ can still be writing to its destination.
 
 import contextlib
 import logging
+import math
 import os
 import selectors
 import signal
 import subprocess
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -22,9 +24,12 @@ from h5feed_server.workers.tasks import Death
 
 log = logging.getLogger("h5feed")
 
-_STOPPED_FOR = 2.0
+_STOPPED_FOR, _FROZEN = 2.0, "was frozen"
 _BOOT_WITHIN = 120.0
 _BOOT_TRIES = 10
+_END_WITHIN = 2.0
+_ONE_BLOW = 2.0
+"""Seconds within which workers that are ended from outside count as ended together."""
 _SHORT, _LONG, _DEEPEST = 0.002, 0.03, 4
 """Seconds of queued work below which a worker may be given several more tasks, or just one."""
 
@@ -41,12 +46,13 @@ class Assignment(NamedTuple):
     """An estimate."""
     done: Callable[[Any, tasks.Done], None]
     lost: Callable[[Any, Death | None], None]
-    """Gets the worker's death if it was at this task, and None if the task only waited."""
+    """Gets the worker's death if this task may have caused it, and otherwise None."""
 
 
 class _Worker:
     def __init__(self, process: Process) -> None:
         self.child, self.pipe = process
+        self.born = time.monotonic()
         self.booted = self.ready = False
         self.known: set[int] = set()
         self.assigned: deque[Assignment] = deque()
@@ -65,6 +71,7 @@ class Pool:
         self._selector, self._task_timeout = selector, task_timeout
         self._workers: list[_Worker] = []
         self._failed_boots = 0
+        self._last_blow = -math.inf
         self.restarts = 0
         for process in started:
             self._adopt(process)
@@ -130,7 +137,7 @@ class Pool:
                 worker.stopped += seconds
             limit = self._task_timeout if worker.ready else _BOOT_WITHIN
             if (worker.stopped or 0.0) >= _STOPPED_FOR:
-                self._kill(worker, "was frozen")
+                self._kill(worker, _FROZEN)
             elif worker.silent > limit:
                 self._kill(worker, f"gave no answer for {limit:g} s")
 
@@ -138,9 +145,10 @@ class Pool:
         """Workers hold nothing that must be saved."""
         for worker in self._workers:
             self._kill(worker, "")
+        deadline = time.monotonic() + _END_WITHIN  # One may be stuck on a dead file system.
         for worker in self._workers:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.child.wait(2)
+                worker.child.wait(max(deadline - time.monotonic(), 0))
             worker.pipe.close()
 
     def _adopt(self, process: Process) -> None:
@@ -214,13 +222,28 @@ class Pool:
         )
         if not worker.booted:
             self._failed_boots += 1
-            if code >= 0 or self._failed_boots >= _BOOT_TRIES:
+            if code >= 0 or self._failed_boots >= _BOOT_TRIES + len(self):
                 raise Error(
                     f"a worker cannot start: it {how}; see its output, and check the "
                     "installation and the memory limit"
                 )
         log.warning("worker %d %s, and is replaced", worker.child.pid, how)
         self.restarts += 1
+        death = Death(how, worker.sample) if self._blames_task(worker) else None
         self._adopt(spawn())
         for position, assignment in reversed(list(enumerate(worker.assigned))):
-            assignment.lost(assignment.work, None if position else Death(how, worker.sample))
+            assignment.lost(assignment.work, None if position else death)
+
+    def _blames_task(self, worker: _Worker) -> bool:
+        """Where all workers are killed at once, one task passes from each to the next.
+
+        That counts as one death. Their successors' count again, so a deadly task still ends.
+        """
+        killed = worker.child.returncode in (-signal.SIGKILL, -signal.SIGTERM)
+        if not (killed and worker.verdict in ("", _FROZEN) and worker.assigned):
+            return True
+        now = time.monotonic()
+        if worker.born < self._last_blow and now - self._last_blow < _ONE_BLOW:
+            return False
+        self._last_blow = now
+        return True
