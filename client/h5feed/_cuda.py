@@ -19,6 +19,7 @@ from h5feed_protocol.errors import Error
 
 ToTensor = Callable[[NDArray[Any]], torch.Tensor]
 
+_runtime: Callable[[], Any] = torch.cuda.cudart
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 
 
@@ -47,7 +48,7 @@ def uploads(device: torch.device) -> Iterator[ToTensor]:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 class _Pin:
@@ -56,7 +57,7 @@ class _Pin:
     def __init__(self, mapping: Mapping, device: torch.device) -> None:
         address = np.frombuffer(mapping, np.uint8).ctypes.data
         with torch.cuda.device(device):
-            code = int(torch.cuda.cudart().cudaHostRegister(address, len(mapping), _PORTABLE))
+            code = int(_runtime().cudaHostRegister(address, len(mapping), _PORTABLE))
         if code:
             raise Error(
                 f"CUDA cannot pin {len(mapping)} bytes of shared memory (CUDA error {code}); "
@@ -68,4 +69,4 @@ class _Pin:
 def _unpin(address: int, device: torch.device, owner: int) -> None:
     if os.getpid() == owner:  # A forked child must not touch its parent's CUDA.
         with torch.cuda.device(device):
-            torch.cuda.cudart().cudaHostUnregister(address)
+            _runtime().cudaHostUnregister(address)

@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import weakref
 
 import h5py
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from accelerate import Accelerator
 
 import h5feed.torch
+from h5feed._cuda import uploads
 from h5feed._slots import mapping_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -33,6 +35,12 @@ def mixed(tmp_path_factory):
             ragged[row] = np.arange(row)
     with h5feed.open(path, workers=1) as dataset:
         yield dataset
+
+
+def is_in_a_slot(address):
+    with open("/proc/self/maps") as maps:
+        slots = [line.split()[0].split("-") for line in maps if "memfd:" in line]
+    return any(int(low, 16) <= address < int(high, 16) for low, high in slots)
 
 
 def test_numbers_become_tensors_of_their_own_type(mixed):
@@ -62,9 +70,19 @@ def test_what_no_tensor_holds_stays_as_it_is(mixed):
 
 def test_a_tensor_lies_in_the_memory_that_the_worker_wrote(numbered):
     wide = next(iter(h5feed.torch.Loader(numbered, 8)))["wide"]
-    with open("/proc/self/maps") as maps:
-        slots = [line.split()[0].split("-") for line in maps if "memfd:" in line]
-    assert any(int(low, 16) <= wide.data_ptr() < int(high, 16) for low, high in slots)
+    assert is_in_a_slot(wide.data_ptr())
+
+
+def test_a_pin_is_dropped_while_its_slot_is_still_mapped(numbered):
+    """CUDA must be told first. A weak reference to the mapping itself would come too late."""
+    with h5feed.Loader(numbered, 8) as loader:
+        wide = next(iter(loader))["wide"]
+    address, mapped = wide.ctypes.data, []
+    mapping_of(wide).pin = set()
+    weakref.finalize(mapping_of(wide).pin, lambda: mapped.append(is_in_a_slot(address)))
+    del wide
+    assert mapped == [True]
+    assert not is_in_a_slot(address)
 
 
 def test_a_slice_of_a_tensor_keeps_its_batch_from_being_overwritten(numbered):
@@ -122,8 +140,6 @@ def test_a_busy_gpu_sees_no_batch_overwritten(numbered):
 
 @needs_gpu
 def test_a_slot_is_pinned_once(numbered):
-    from h5feed._cuda import uploads
-
     wide = next(iter(h5feed.Loader(numbered, 8)))["wide"]
     with uploads(torch.device("cuda")) as upload:
         first = upload(wide)
