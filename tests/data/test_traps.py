@@ -148,11 +148,20 @@ def test_an_external_link_is_read_from_the_other_file(path, assert_right, storag
     assert_right(VALUES)
 
 
-def test_a_broken_link_is_named(opened, path):
+@pytest.mark.parametrize("keys", [{"fields": ["x"]}, {}, {"items": "/**"}, {"items": "/*/y"}])
+def test_a_link_to_a_lost_file_is_named_and_never_passed_over(opened, path, keys):
     with h5py.File(path, "w") as file:
         file["x"] = h5py.ExternalLink("gone.h5", "/y")
+        file["z"] = file["sound/y"] = VALUES
     with pytest.raises(h5feed.ConfigError, match=r'"/x" in .*trap\.h5.*broken link'):
-        opened(path, fields=["x"])
+        opened(path, **keys)
+
+
+@pytest.mark.parametrize("keys", [{"fields": ["x"]}, {}, {"items": "/*"}])
+def test_a_damaged_group_is_named(opened, path, keys):
+    path.write_bytes(write(path, x=VALUES).read_bytes().replace(b"SNOD", b"????"))
+    with pytest.raises(h5feed.ConfigError, match=r"trap\.h5 cannot be listed.*damaged"):
+        opened(path, **keys)
 
 
 def test_external_storage_is_found_beside_its_file_and_must_be_whole(opened, path, assert_right):
@@ -264,10 +273,11 @@ def test_a_compounds_gaps_never_show_an_earlier_batch(path):
         assert not dataset.batch(range(5))["x"].view("u1").any()
 
 
-def test_links_that_loop_or_are_user_defined_do_not_stop_the_search_for_items(opened, path):
+def test_links_that_loop_dangle_or_are_user_defined_do_not_stop_the_search_for_items(opened, path):
     with h5py.File(path, "w") as file:
         file["group/x"] = VALUES
         file["group/loop"] = file["group"]
+        file["group/dangling"] = h5py.SoftLink("/gone")
         file["group/odd"] = h5py.ExternalLink("gone.h5", "/")
     stored = path.read_bytes()
     assert stored.count(b"\x40\3odd") == 1

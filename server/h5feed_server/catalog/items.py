@@ -1,5 +1,6 @@
 """Finds the items in files, and the arrays in an item. Runs in the workers."""
 
+import contextlib
 import fnmatch
 import glob
 import posixpath
@@ -19,18 +20,19 @@ from h5feed_server.catalog.names import Names, decode, encode, natural
 def find_items(files: Sequence[str], patterns: Sequence[str]) -> list[Names]:
     found = []
     for path in files:
-        with hdf5.open_file(path, many_objects=True) as file:
+        with _listed(path) as file:
             found.append(Names.of(item for pattern in patterns for item in _items(file, pattern)))
     return found
 
 
 def arrays_in(path: str, item: str) -> dict[str, tuple[int, ...] | None]:
     """The shapes of the arrays directly in an item, or under "." that of the item itself."""
-    with hdf5.open_file(path, many_objects=True) as file:
+    with _listed(path) as file:
         found = open_object(file, item)
         if isinstance(found, h5py.h5d.DatasetID):
             return {".": found.shape}
-        members = ((name, lookup(found, name)) for name in sorted(children(found), key=natural))
+        names = sorted(children(found), key=natural)
+        members = ((name, _member(file, found, posixpath.join(item, name))) for name in names)
         return {name: one.shape for name, one in members if isinstance(one, h5py.h5d.DatasetID)}
 
 
@@ -53,16 +55,19 @@ def open_object(file: h5py.File, path: str) -> Handle:
     try:
         return h5py.h5o.open(file.id, encode(path))
     except hdf5.FAULTS as error:
-        raise missing(file, path, error) from None
+        raise _missing(file, path, error) from None
 
 
-def missing(file: h5py.File, path: str, error: Exception | None = None) -> ConfigError:
+def _missing(file: h5py.File, path: str, error: Exception) -> ConfigError:
     """Says why a path cannot be opened."""
     parent, name = posixpath.split(path)
     while (group := lookup(file.id, parent)) is None and parent != "/":
         parent, name = posixpath.split(parent)
-    names = children(group)
-    if name in names and error:
+    try:
+        names = children(group)
+    except hdf5.FAULTS:
+        return _unlistable(file, error)
+    if name in names:
         return ConfigError(
             f"{place(file.filename, path)} cannot be opened: {printable(error)}; it is a broken "
             "link or is damaged, so restore what it points to or leave it out"
@@ -72,18 +77,39 @@ def missing(file: h5py.File, path: str, error: Exception | None = None) -> Confi
     )
 
 
+@contextlib.contextmanager
+def _listed(path: str) -> Iterator[h5py.File]:
+    """A file whose groups are about to be listed."""
+    with hdf5.open_file(path, many_objects=True) as file:
+        try:
+            yield file
+        except hdf5.FAULTS as error:
+            raise _unlistable(file, error) from None
+
+
+def _unlistable(file: h5py.File, error: Exception) -> ConfigError:
+    return ConfigError(
+        f"the groups of {printable(file.filename)} cannot be listed: {printable(error)}; "
+        "it is damaged, so copy or write it again"
+    )
+
+
+def _member(file: h5py.File, group: Handle, path: str) -> Handle | None:
+    """None for a link that stands for no data. Passing over damage or a lost file would hide it."""
+    name = posixpath.basename(path)
+    if (found := lookup(group, name)) is not None:
+        return found
+    kind = group.links.get_info(encode(name)).type
+    holds_data = kind in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_EXTERNAL)
+    return open_object(file, path) if holds_data else None
+
+
 def _items(file: h5py.File, pattern: str) -> list[str]:
     path = posixpath.normpath("/" + pattern.lstrip("/"))
     if not glob.has_magic(path) or lookup(file.id, path) is not None:
         open_object(file, path)
         return [path]
-    try:
-        found = set(_matches(h5py.h5o.open(file.id, b"/"), "", path[1:].split("/"), frozenset()))
-    except hdf5.FAULTS as error:
-        raise ConfigError(
-            f"the groups of {printable(file.filename)} cannot be listed: {printable(error)}; "
-            "it is damaged, so copy or write it again"
-        ) from None
+    found = set(_matches(file, open_object(file, "/"), "", path[1:].split("/"), frozenset()))
     if not found:
         raise ConfigError(
             f"no item matches {place(file.filename, pattern)}; `h5feed inspect` shows what it holds"
@@ -92,7 +118,7 @@ def _items(file: h5py.File, pattern: str) -> list[str]:
 
 
 def _matches(
-    group: Handle, prefix: str, parts: list[str], above: frozenset[Handle]
+    file: h5py.File, group: Handle, prefix: str, parts: list[str], above: frozenset[Handle]
 ) -> Iterator[str]:
     """`**` stands for any groups in between and, at the end, for every array below."""
     part, rest = parts[0], parts[1:]
@@ -100,11 +126,11 @@ def _matches(
         if group in above:  # Links can form a loop.
             return
         if rest:
-            yield from _matches(group, prefix, rest, above)
+            yield from _matches(file, group, prefix, rest, above)
         for name in children(group):
-            child = lookup(group, name)
+            child = _member(file, group, f"{prefix}/{name}")
             if isinstance(child, h5py.h5g.GroupID):
-                yield from _matches(child, f"{prefix}/{name}", parts, above | {group})
+                yield from _matches(file, child, f"{prefix}/{name}", parts, above | {group})
             elif isinstance(child, h5py.h5d.DatasetID) and not rest:
                 yield f"{prefix}/{name}"
         return
@@ -115,5 +141,5 @@ def _matches(
     for name in names:
         if not rest:
             yield f"{prefix}/{name}"
-        elif isinstance(child := lookup(group, name), h5py.h5g.GroupID):
-            yield from _matches(child, f"{prefix}/{name}", rest, above)
+        elif isinstance(child := _member(file, group, f"{prefix}/{name}"), h5py.h5g.GroupID):
+            yield from _matches(file, child, f"{prefix}/{name}", rest, above)
