@@ -39,10 +39,13 @@ def restored(saved: Mapping[str, Any], own: State, length: int | None) -> State:
         )
     try:
         state = msgspec.convert(saved, State)
+        if missing := set(Plan.__struct_fields__) - set(saved["plan"]):
+            raise ValueError(f"its plan has no {min(missing)}")
         state.plan.sizes()
         if state.seed >> 64:
             raise ValueError("its seed is too large")
-    except (ValueError, msgspec.ValidationError) as error:
+    # msgspec takes whatever can be indexed for a mapping, and passes on what that raises.
+    except (ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
         raise StateError(
             f"this is not a loader's state: {str(error)[:200]}; pass what state_dict() gave"
         ) from None
