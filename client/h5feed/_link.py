@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import struct
 import time
 import weakref
 from typing import Any, TypeVar
@@ -20,6 +21,8 @@ from h5feed_protocol.text import printable, size
 R = TypeVar("R", bound=Reply)
 
 _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
+_MORE = int(zmq.RCVMORE)
+_DESCRIPTOR = struct.Struct("i")
 _PING_EVERY = 0.5
 _UNACKNOWLEDGED_MS = 5000
 """TCP would otherwise retry a cut link ever more rarely, and be late to find it mended."""
@@ -105,11 +108,11 @@ class Link:
         """The next reply, and the frame that came with it."""
         if not self.ready():
             self._wait()
-        frame = self._socket.recv(_NOW, copy=False)
-        payload = self._socket.recv(_NOW, copy=False) if frame.more else None
+        header = self._socket.recv(_NOW)  # No Frame, whose finaliser can swallow a Ctrl-C.
+        payload = self._socket.recv(_NOW, copy=False) if self._socket.get(_MORE) else None
         if payload is not None and payload.more:
             raise ProtocolError("a reply has more than two frames")
-        reply = messages.decode_reply(frame.bytes)
+        reply = messages.decode_reply(header)
         if isinstance(reply, messages.Unknown):
             raise Lost("it has been restarted")
         return reply, payload
@@ -119,8 +122,11 @@ class Link:
         if not self._slot_socket:
             raise ProtocolError("a batch came without its frame")
         try:
-            data, descriptors, flags, _ = socket.recv_fds(
-                self._slot_socket, addresses.SLOT_NUMBER.size, 1
+            # `socket.recv_fds` drops its flags, so a child could inherit the slot.
+            data, control, flags, _ = self._slot_socket.recvmsg(
+                addresses.SLOT_NUMBER.size,
+                socket.CMSG_LEN(_DESCRIPTOR.size),
+                socket.MSG_CMSG_CLOEXEC,
             )
         except BlockingIOError:
             raise ProtocolError("a batch came without its slot") from None
@@ -128,10 +134,9 @@ class Link:
             raise Lost("it has gone") from None
         if flags & socket.MSG_CTRUNC:
             raise OSError("this process has too many open files; raise `ulimit -n`")
-        if len(data) != addresses.SLOT_NUMBER.size or not descriptors:
+        if len(data) != addresses.SLOT_NUMBER.size or not control:
             raise Lost("it has gone")
-        os.set_inheritable(descriptors[0], False)
-        return addresses.SLOT_NUMBER.unpack(data)[0], descriptors[0]
+        return addresses.SLOT_NUMBER.unpack(data)[0], _DESCRIPTOR.unpack(control[0][2])[0]
 
     def _wait(self) -> None:
         silence = 0.0

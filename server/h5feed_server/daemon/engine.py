@@ -89,6 +89,7 @@ class Engine:
                 )
         if scheduler.actions:
             self._act()
+        pool.flush()
 
     def tick(self, seconds: float) -> None:
         self.pool.tick(seconds)

@@ -15,10 +15,9 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from h5feed_protocol.errors import DataError, Error
-from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.text import printable
 from h5feed_server.config.model import Dataset
-from h5feed_server.daemon.editions import Edition, Key, build_edition
+from h5feed_server.daemon.editions import Edition, Key, Probed, build_edition
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loop import Loop
 from h5feed_server.schedule.work import Chore
@@ -59,13 +58,13 @@ class Loading:
         while True:
             self._jobs.get()()
 
-    def _probe(self, name: str, shared: Shared) -> list[FieldInfo]:
+    def _probe(self, name: str, shared: Shared) -> Probed:
         self._loop.post(lambda: self._engine.share(shared))
         future = self._chore(tasks.Probe(shared.number), f"{name}: the first sample")
         if future.exception():
             self._loop.post(lambda: self._engine.unshare(shared.number))
-        infos: list[FieldInfo] = future.result()
-        return infos
+        probed: Probed = future.result()
+        return probed
 
     def _run(
         self, label: str, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]

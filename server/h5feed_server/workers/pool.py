@@ -30,7 +30,7 @@ _BOOT_TRIES = 10
 _END_WITHIN = 2.0
 _ONE_BLOW = 2.0
 """Seconds within which workers that are ended from outside count as ended together."""
-_SHORT, _LONG, _DEEPEST = 0.002, 0.03, 4
+_SHORT, _LONG, _DEEPEST = 0.002, 0.03, 24
 """Seconds of queued work below which a worker may be given several more tasks, or just one."""
 
 
@@ -70,6 +70,7 @@ class Pool:
     ) -> None:
         self._selector, self._task_timeout = selector, task_timeout
         self._workers: list[_Worker] = []
+        self._unflushed: set[_Worker] = set()
         self._failed_boots = 0
         self._last_blow = -math.inf
         self.restarts = 0
@@ -122,6 +123,12 @@ class Pool:
                 worker.known.remove(shared.number)
                 self._send(worker, tasks.Forget(shared.number))
 
+    def flush(self) -> None:
+        """Nothing that `send` and `forget` have said goes out before this."""
+        while self._unflushed:
+            worker = self._unflushed.pop()
+            self._watch(worker, backlog=not worker.pipe.flush())
+
     def tick(self, seconds: float) -> None:
         """Kills workers that are frozen. `seconds` leaves out any time that the daemon was."""
         for worker in list(self._workers):
@@ -159,7 +166,8 @@ class Pool:
         )
 
     def _send(self, worker: _Worker, message: object, descriptor: int | None = None) -> None:
-        self._watch(worker, backlog=not worker.pipe.send(message, descriptor))
+        worker.pipe.put(message, descriptor)
+        self._unflushed.add(worker)
 
     def _watch(self, worker: _Worker, backlog: bool) -> None:
         if backlog != worker.backlog and worker.ready:
@@ -186,6 +194,7 @@ class Pool:
 
     def _hang_up(self, worker: _Worker) -> None:
         worker.ready = False
+        self._unflushed.discard(worker)
         if worker.pipe.socket.fileno() >= 0:
             self._selector.unregister(worker.pipe.socket)
             worker.pipe.close()
