@@ -1,6 +1,5 @@
 """Typed values to msgpack and back. Whatever comes in is checked here, once, and never run."""
 
-from collections.abc import Sized
 from typing import Any, TypeVar
 
 import msgpack
@@ -14,6 +13,10 @@ T = TypeVar("T")
 
 _INDEX_TYPE = "<i8"
 _MOST_ENTRIES = 1 << 24
+_HARMLESS = 1 << 16
+"""Bytes from which not even lists that lie about their length can cost much."""
+_LISTS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+_MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 
 
 def pack(value: msgspec.Struct) -> bytes:
@@ -23,29 +26,13 @@ def pack(value: msgspec.Struct) -> bytes:
 
 
 def unpack(data: bytes, most_entries: int = _MOST_ENTRIES) -> Any:
-    """One byte can stand for an empty list, which takes 60, so the entries are counted."""
-    left = most_entries
-
-    def counted(container: Sized) -> Sized:
-        nonlocal left
-        left -= len(container)
-        if left < 0:
-            raise ValueError(f"it has more than {most_entries} entries")
-        return container
-
-    hook, longest = counted if len(data) > most_entries else None, min(most_entries, len(data))
     try:
-        return msgpack.unpackb(
-            data,
-            unicode_errors="surrogateescape",
-            list_hook=hook,
-            object_hook=hook,
-            max_array_len=longest,
-            max_map_len=longest,
-            max_ext_len=0,
-        )
-    except (ValueError, TypeError) as error:
-        raise ProtocolError(f"a message is not valid msgpack: {str(error)[:200]}") from None
+        if len(data) > min(_HARMLESS, most_entries):
+            _check_entries(data, most_entries)
+        return msgpack.unpackb(data, unicode_errors="surrogateescape", max_ext_len=0)
+    except (ValueError, TypeError, msgpack.OutOfData) as error:
+        reason = str(error)[:200] or type(error).__name__
+        raise ProtocolError(f"a message is not valid msgpack: {reason}") from None
 
 
 def convert(plain: Any, kind: type[T]) -> T:
@@ -53,6 +40,29 @@ def convert(plain: Any, kind: type[T]) -> T:
         return msgspec.convert(plain, kind, builtin_types=(bytes,), dec_hook=_unpack_indices)
     except (ValueError, RecursionError) as error:
         raise ProtocolError(f"a message is malformed: {str(error)[:200]}") from None
+
+
+def _check_entries(data: bytes, most: int) -> None:
+    """Builds nothing. msgpack would allocate a list at the length that it claims, and one byte can
+    stand for an empty list, which takes 60."""
+    reader = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
+    reader.feed(data)
+    if len(data) <= most:
+        reader.skip()
+        return
+    unread, entries = 1, 0
+    while unread:
+        unread -= 1
+        first = data[min(reader.tell(), len(data) - 1)]
+        if first in _LISTS:
+            unread += (length := reader.read_array_header())
+        elif first in _MAPS:
+            unread += 2 * (length := reader.read_map_header())
+        else:
+            reader.skip()
+            continue
+        if (entries := entries + length) > most:
+            raise ValueError(f"it has more than {most} entries")
 
 
 def _pack_indices(value: Any) -> Any:

@@ -6,6 +6,7 @@ A layout lists the columns. It is checked against the buffer before any array is
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
@@ -86,7 +87,7 @@ def unpack_batch(layout: bytes, buffer: Bytes, samples: int, view_from: float) -
             values = _values(column, dtype, buffer, size >= view_from)
             nests = column.nest
             batch[column.name] = [_nested(values, n) for n in nests] if nests else list(values)
-    except ValueError as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise ProtocolError(f"a batch's layout is impossible: {error}") from None
     return batch
 
@@ -118,10 +119,12 @@ def _nested(values: Iterator[Any], shape: Sequence[int]) -> Any:
 
 
 def _parse(layout: bytes, samples: int) -> tuple[list[tuple[Column, dtypes.DType, int]], int]:
-    """Each column with its type and size, and where the last one ends."""
-    columns = []
+    """Each column with its type and size, and the bytes that they need."""
+    columns, end, total = [], 0, 0
     for column in codec.convert(codec.unpack(layout), _Layout).columns:
         dtype = dtypes.rebuild("|u1" if isinstance(column, Text) else column.dtype)
+        if not dtype.itemsize:  # Any shape would fit the buffer, and copying it could take years.
+            raise ProtocolError("a column's type has no size")
         if isinstance(column, Dense):
             size = math.prod(column.shape) * dtype.itemsize
             whole = column.shape[:1] == (samples,)
@@ -134,15 +137,19 @@ def _parse(layout: bytes, samples: int) -> tuple[list[tuple[Column, dtypes.DType
         if not whole:
             raise ProtocolError(f"a column does not hold the {samples} samples that were asked for")
         columns.append((column, dtype, size))
-    return columns, max((column.offset + size for column, _, size in columns), default=0)
+        end, total = max(end, column.offset + size), total + size
+    # Columns that overlapped could make copies of any size from a small buffer.
+    return columns, max(end, total)
 
 
 def _is_whole(values: int, nest: list[Shape] | None, samples: int) -> bool:
     if not nest:
         return values == samples
-    lists = sum(math.prod(extent or 1 for extent in shape) for shape in nest)
-    counted = sum(map(math.prod, nest))
-    return len(nest) == samples and counted == values and lists - values <= _MAX_EMPTY_LISTS
+    counts = list(map(math.prod, nest))
+    # Lists without values take no room in the buffer, so nothing else bounds their number.
+    hollow = (shape for shape, count in zip(nest, counts, strict=True) if not count)
+    lists = sum(sum(itertools.accumulate(shape, operator.mul)) for shape in hollow)
+    return len(nest) == samples and sum(counts) == values and lists <= _MAX_EMPTY_LISTS
 
 
 # Most loaders see the same layout in every batch.
