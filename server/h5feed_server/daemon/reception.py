@@ -37,6 +37,7 @@ class Reception:
         self.sessions: dict[tuple[Router, bytes], Session] = {}
         self._engine, self._shelf, self._slot_sockets = engine, shelf, slot_sockets
         self._max_clients, self._complaints, self._status = max_clients, complaints, status
+        self._swept = False
 
     def receive(self, router: Router) -> None:
         peer, data = router.receive()
@@ -63,6 +64,7 @@ class Reception:
                 session.gone = True
 
     def tick(self) -> None:
+        self._swept = False
         for session in list(self.sessions.values()):
             session.quiet += 1
             due = session.quiet in _PROBE_AFTER or not session.quiet % _PROBE_EVERY
@@ -71,11 +73,23 @@ class Reception:
             if session.gone:
                 self._end(session)
 
+    def _sweep(self) -> None:
+        """Finds out now who has left. Once a tick, so that callers cannot keep the daemon at it."""
+        if not self._swept:
+            self._swept = True
+            for session in list(self.sessions.values()):
+                if not session.slot_socket:
+                    session.send(messages.Pong())
+                if session.gone:
+                    self._end(session)
+
     def _greet(self, router: Router, peer: bytes, hello: messages.Hello) -> None:
         if hello.version != messages.VERSION:
             raise messages.version_mismatch(hello.version, messages.VERSION)
         if (router, peer) in self.sessions:
             raise ProtocolError("a connection has one hello")
+        if len(self.sessions) >= self._max_clients:
+            self._sweep()
         if len(self.sessions) >= self._max_clients:
             raise ConfigError(
                 f"the daemon has {self._max_clients} clients, which is its limit; close datasets "
