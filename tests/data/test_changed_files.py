@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import h5feed
+from h5feed_server.catalog.files import first_stamp
+from h5feed_server.storage.library import Library
 from h5feed_server.storage.reader import SourceReader
 from tests.data.files import counting, epoch, gzip, write, write_virtual
 from tests.data.inprocess import InProcess
@@ -75,12 +77,13 @@ def test_the_file_is_named_and_the_others_go_on(opened, path, storage, change):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-def test_a_change_in_the_middle_of_a_read_is_noticed(path, monkeypatch, storage):
+@pytest.mark.parametrize("change", [cut_short, lambda path: os.utime(path, (0, 0))])
+def test_a_change_in_the_middle_of_a_read_is_noticed(path, monkeypatch, storage, change):
     write(path, x={"data": VALUES, **STORAGES[storage]})
     read = SourceReader.read
     with InProcess(path) as dataset:
-        monkeypatch.setattr(SourceReader, "read", lambda *a: (cut_short(path), read(*a)))
-        with pytest.raises(h5feed.DataError, match=r"served\.h5 was cut short"):
+        monkeypatch.setattr(SourceReader, "read", lambda *a: (read(*a), change(path)))
+        with pytest.raises(h5feed.DataError, match=r"served\.h5 was (changed|cut short)"):
             dataset.batch([0, 63], cached=slice(0))
 
 
@@ -98,11 +101,12 @@ def test_opening_again_gives_the_new_values_and_no_stale_block(opened, path, sto
 def test_opening_again_finds_rows_that_were_appended(opened, path):
     """HDF5 would answer from the handles that the workers still hold."""
     write(path, x={"data": VALUES[:32], "maxshape": (None, 256), **STORAGES["through h5py"]})
-    epoch(opened(path), 1)
+    old = opened(path, workers=1)
+    assert_same(old[:]["x"], VALUES[:32])
     with h5py.File(path, "r+") as file:
         file["x"].resize(64, axis=0)
         file["x"][32:] = VALUES[32:]
-    assert_same(epoch(opened(path), 8)["x"], VALUES)
+    assert_same(epoch(opened(path, workers=1), 8)["x"], VALUES)
 
 
 def through_link(path, target):
@@ -126,6 +130,18 @@ def test_a_file_behind_a_link_or_a_virtual_array_is_watched_too(opened, path, re
         assert_same(epoch(opened(front), 1)["x"], -counting(64))
     with pytest.raises(h5feed.DataError, match=rf"served\.h5 {CHANGES[change]}"):
         dataset[0]
+
+
+def test_handles_do_not_outlast_a_virtual_arrays_source(path):
+    """A worker that took no part in cataloguing the new files still holds the old ones."""
+    front = write_virtual(path.with_name("front.h5"), [write(path, x=counting(64))], 64)
+    with contextlib.closing(Library(0)) as library:
+        for sign in (1, -1):
+            files = tuple((str(one), first_stamp(one)) for one in (front, path))
+            assert_same(
+                library.array(files, "/x", (), 0, 0).box([0], [64], [1]), sign * counting(64)
+            )
+            replaced(path)
 
 
 def test_a_file_that_is_put_back_is_served_again(opened, path):

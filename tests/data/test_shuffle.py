@@ -55,9 +55,10 @@ def test_larger_data_is_mixed_across_as_many_blocks_as_the_buffer_holds(hostile)
 
 @pytest.mark.parametrize("images", [{"data": VALUES}, gzip(VALUES, BLOCK, 32)])
 def test_labels_never_decide_the_plan(tmp_path, images):
-    path = write(tmp_path / "labelled.h5", x=images, y=gzip(counting(ROWS, dtype="<i8"), ROWS))
+    path = write(tmp_path / "labelled.h5", x=images, y=gzip(counting(ROWS, dtype="<i8"), 1000))
     both, alone = (planned(path, fields=f, shuffle_buffer="16KiB") for f in (["x", "y"], ["x"]))
     assert np.array_equal(order_of(both.plan), order_of(alone.plan))
+    assert both.mixing == alone.mixing
 
 
 def test_the_order_is_the_same_at_any_worker_count_memory_and_batch_size(opened, hostile):
