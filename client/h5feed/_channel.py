@@ -17,7 +17,7 @@ import msgspec
 
 from h5feed._dialling import dial, unavailable
 from h5feed._link import Link, Lost, R
-from h5feed._slots import Slots, drained
+from h5feed._slots import Slots
 from h5feed._target import Target
 from h5feed_protocol import messages
 from h5feed_protocol.addresses import Address
@@ -175,7 +175,7 @@ class Channel:
         return result
 
     def _flush(self, session: _Session) -> None:
-        link, slots = session.link, session.slots
+        link, (free, retired) = session.link, session.slots.given_back()
         for index in range(len(session.sent), len(self._orders)):
             read, leases = self._orders[index]
             for lease in leases:
@@ -183,10 +183,12 @@ class Channel:
                     session.announced = lease.number
                     link.send(lease)
             session.sent.append(number := next(session.ids))
-            free, waited = drained(slots.freed), link.report_wait()
-            link.send(msgspec.structs.replace(read, id=number, free=free, waited=waited))
-        if slots.freed or slots.retired:
-            link.send(messages.Release(drained(slots.freed), drained(slots.retired)))
+            link.send(
+                msgspec.structs.replace(read, id=number, free=free, waited=link.report_wait())
+            )
+            free = ()
+        if free or retired:
+            link.send(messages.Release(free, retired))
 
     def _receive(self, session: _Session) -> None:
         reply, frame = session.link.receive()

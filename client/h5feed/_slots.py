@@ -7,6 +7,7 @@ A slot that was viewed during a fork is retired in place of that, since the chil
 import fcntl
 import mmap
 import os
+import resource
 import weakref
 from collections import deque
 from typing import Any
@@ -21,10 +22,18 @@ from h5feed_protocol.messages import Batch
 
 _VIEW_FROM = 64 << 10
 """Smaller columns are copied, so that keeping the labels does not keep the images."""
-_VIEWS_IN_A_PROCESS = 256
-"""Each keeps a descriptor open."""
 
-_views: dict[int, weakref.ref[Any]] = {}
+
+class _View(weakref.ref[Any]):
+    """Watches the array that all views of one batch are based on."""
+
+    __slots__ = ("forks", "slot")
+    __hash__, __eq__ = object.__hash__, object.__eq__
+    slot: int
+    forks: int
+
+
+_views: set[_View] = set()
 _forks = 0
 """Counts up before and after each fork, so it is odd during one."""
 
@@ -44,11 +53,12 @@ class Mapping(mmap.mmap):
 
 class Slots:
     def __init__(self) -> None:
-        # Views die in any thread, and appending to a deque is safe there.
-        self.freed: deque[int] = deque()
-        self.retired: deque[int] = deque()
+        self.freed: list[int] = []
+        self._dead: deque[_View] = deque()
         self._mappings: dict[int, Mapping] = {}
-        self._viewed: set[int] = set()
+        self._viewed = 0
+        # Each kept slot keeps a descriptor open.
+        self._views_in_process = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 256)
 
     def mapping(self, slot: int, link: Link) -> Mapping:
         while slot not in self._mappings:
@@ -70,8 +80,7 @@ class Slots:
         # NumPy makes this array the base of every view, and of every view of those.
         root = np.frombuffer(buffer, np.uint8)
         mapped = isinstance(buffer, Mapping)
-        room = len(self._viewed) < MAX_VIEWS and len(_views) < _VIEWS_IN_A_PROCESS
-        if mapped and batch.lent and room:
+        if mapped and batch.lent and len(root) >= _VIEW_FROM and self._has_room():
             self._lend(batch.slot, root)
             return unpack_batch(batch.layout, root, samples, _VIEW_FROM)
         view_from = np.inf if mapped or not root.flags.writeable else _VIEW_FROM
@@ -79,21 +88,28 @@ class Slots:
         self.freed.append(batch.slot)
         return arrays
 
+    def given_back(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The slots to free and those to retire, each named once."""
+        retired: list[int] = []
+        while self._dead:
+            view = self._dead.popleft()
+            _views.discard(view)
+            self._viewed -= 1
+            (self.freed if view.forks == _forks and not _forks % 2 else retired).append(view.slot)
+        freed, self.freed = self.freed, []
+        return tuple(freed), tuple(retired)
+
+    def _has_room(self) -> bool:
+        if len(_views) >= self._views_in_process:  # Closed links leave their dead ones behind.
+            _views.difference_update([view for view in tuple(_views) if view() is None])
+        return self._viewed - len(self._dead) < MAX_VIEWS and len(_views) < self._views_in_process
+
     def _lend(self, slot: int, root: object) -> None:
-        forks, viewed, freed, retired = _forks, self._viewed, self.freed, self.retired
-
-        def give_back(reference: weakref.ref[Any]) -> None:
-            del _views[id(reference)]
-            viewed.discard(slot)
-            (freed if _forks == forks and not forks % 2 else retired).append(slot)
-
-        viewed.add(slot)
-        reference = weakref.ref(root, give_back)
-        _views[id(reference)] = reference
-
-
-def drained(slots: deque[int]) -> tuple[int, ...]:
-    return tuple([slots.popleft() for _ in range(len(slots))])
+        # The callback runs no Python code, so it is safe in any thread and swallows no Ctrl-C.
+        view = _View(root, self._dead.append)
+        view.slot, view.forks = slot, _forks
+        _views.add(view)
+        self._viewed += 1
 
 
 def mapping_of(array: object) -> Mapping | None:

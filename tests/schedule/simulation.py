@@ -6,13 +6,14 @@ There are no sockets or processes here, so one seed gives one interleaving.
 import functools
 import random
 from collections import Counter, deque
+from types import SimpleNamespace
 
 import msgspec
 import numpy as np
 
 from h5feed._epochs import Epoch, choice_of
 from h5feed._ranks import Ranks
-from h5feed._steps import Cursor, Split, planned_steps
+from h5feed._steps import Cursor, Planned, Split
 from h5feed_protocol.limits import MAX_VIEWS
 from h5feed_protocol.messages import Batch, Notice, Start
 from h5feed_server.plan.recipe import Recipe, field_infos
@@ -24,13 +25,19 @@ from h5feed_server.workers import tasks
 class Trainer:
     def __init__(self, world, planned, size, seed=0, shuffle=True, keeps=1, epochs=1, **options):
         self.world, self.keeps = world, keeps
-        start = Start(planned.plan, size, shuffle, seed)
+        self.partners = []
+        """Those that it never gets ahead of, as in an all-reduce or a zip."""
+        start = Start(planned.plan, size, shuffle, seed, trainer=options.get("process", ""))
         recipe = Recipe(planned, field_infos(planned.catalog), start)
         self.stream = world.scheduler.open(id(planned), recipe, options.get("lends", True))
-        ranks, choice = Ranks(*options.get("ranks", (0, 1))), choice_of(None, None, len_of(planned))
-        epoch = functools.partial(Epoch, _Opened(planned), planned.plan, choice, shuffle, seed)
+        ranks, choice = (
+            Ranks(*options.get("ranks", (0, 1))),
+            choice_of(None, None, planned.plan.samples),
+        )
+        opened = SimpleNamespace(random=False, run=planned.run)
+        epoch = functools.partial(Epoch, opened, planned.plan, choice, shuffle, seed)
         split = Split(choice.length, size, False)
-        self.steps = planned_steps(split, ranks, Cursor(0), False, epoch)
+        self.steps = Planned(split, ranks, False, epoch).steps(Cursor(0))
         self.left = epochs * split.steps(ranks.world_size)
         self.asked, self.arrived, self.views = deque(), {}, deque()
         self.ids, self.announced, self.notices, self.frozen = 0, -1, [], False
@@ -50,7 +57,8 @@ class Trainer:
 
     @property
     def can_step(self):
-        return not self.frozen and self.asked[0] in self.arrived
+        ahead = any(self.left < partner.left for partner in self.partners)
+        return not (self.frozen or ahead) and self.asked[0] in self.arrived
 
     def step(self):
         batch = self.arrived.pop(self.asked.popleft())
@@ -69,17 +77,6 @@ class Trainer:
 
     def uses(self, slot):
         return slot in self.views or any(batch.slot == slot for batch in self.arrived.values())
-
-
-def len_of(planned):
-    return planned.plan.samples
-
-
-class _Opened:
-    random = False
-
-    def __init__(self, planned):
-        self.run = planned.run
 
 
 class World:

@@ -8,6 +8,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.model import Dataset, DatasetConfig, FieldConfig
 from h5feed_server.plan.dataset import plan_dataset
+from h5feed_server.schedule.leases import IDLE_AFTER
 from tests.schedule.simulation import World
 
 ROW, BLOCK_ROWS, BLOCKS = 4096, 32, 24
@@ -62,10 +63,21 @@ def test_loaders_whose_windows_do_not_fit_together_take_turns(plan):
 
 def test_ranks_of_one_job_share_their_turn(plan):
     world, planned = World(10 * BLOCK), plan("tall", window=6)
-    for rank in range(4):
-        world.add(planned, 2, ranks=(rank, 4))
+    ranks = [world.add(planned, 2, ranks=(rank, 4)) for rank in range(4)]
+    for rank in ranks:
+        rank.partners = ranks
     world.run()
     assert world.decoded.total() <= 1.5 * BLOCKS
+    assert world.now < IDLE_AFTER, "a rank waited for another's lease to expire"
+    assert not any(rank.notices for rank in ranks)
+
+
+def test_two_loaders_that_one_process_zips_do_not_wait_out_each_others_turn(plan):
+    world, planned = World(9 * BLOCK), plan("tall", window=6)
+    pair = [world.add(planned, 16, seed, process="one") for seed in (1, 2)]
+    pair[0].partners = pair[1].partners = pair
+    world.run()
+    assert world.now < 0.5 * len(pair) * BLOCKS * BLOCK_ROWS / 16
 
 
 def test_a_frozen_trainer_loses_its_turn_and_later_goes_on(plan):
@@ -104,10 +116,13 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
         options = {"shuffle": choose([True, True, False]), "lends": choose([True, False])}
         size, keeps = choose([7, 16, 50]), choose([0, 1, 3, 1000])
         trainers.append(world.add(choose(datasets), size, choose([0, 1]), keeps=keeps, **options))
+        if len(trainers) > 1 and choose([True, False]):
+            trainers[-1].partners = [trainers[-2]]
         stop = world.now + choose([0, 0.02, 0.1])
         world.run(until=lambda stop=stop: world.now >= stop)
         if world.trainers and choose([True, False, False, False]):
             trainers.remove(leaver := choose(list(world.trainers.values())))
+            leaver.left = 0
             leaver.leave()
     world.run()
     world.drain()

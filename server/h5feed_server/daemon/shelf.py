@@ -59,11 +59,11 @@ class Shelf:
     def find(self, request: Open, then: Callable[[Outcome], None]) -> None:
         name, wanted = request.name, (request.definition or request.name, request.stamp)
         current = self.named.get(name)
-        editions = [current, *self.editions] if isinstance(current, Edition) else self.editions
+        editions = [*self.editions, current] if isinstance(current, Edition) else self.editions
         if not self.ready:
             self._early.append(lambda: self.find(request, then))
         elif known := [one for one in editions if (one.key, one.opened.stamp) == wanted]:
-            then(known[0])
+            then(known[-1])
         elif not request.definition:
             then(current or self._unknown(name))
         elif self._private:

@@ -89,6 +89,9 @@ class Recipe:
         if any(catalog.config.window_pad) and (catalog.transform or WINDOW_MASK in names):
             self._extras[WINDOW_MASK] = Extra((catalog.config.window or 1,), "|b1")
         self._layouts: dict[int, Layout] = {}
+        self._results = _uniform_results(catalog, self.infos)
+        self.sized = not self.staged or bool(self._results)
+        """Whether a batch's layout is known ahead, so that several workers can make it."""
 
     def samples(self, read: Read) -> Samples:
         index = read.indices
@@ -144,6 +147,11 @@ class Recipe:
             self._layouts[count] = self._lay_out(count, None)
         return self._layouts[count]
 
+    def transformed(self, count: int) -> Layout:
+        """The batch as it is delivered, for a recipe that is both staged and sized."""
+        computed, size = _in_a_row(self._results | self.meta, count, 0)
+        return Layout(size, pack_layout([*computed.values()]), {}, computed, {})
+
     def _lay_out(self, count: int, samples: Samples | None) -> Layout:
         described: list[Described] = []
         places, padded_columns, extras = {}, {}, dict(self._extras)
@@ -175,13 +183,30 @@ class Recipe:
             if padded and field.ragged:
                 padded_columns[field.name] = column
             offset += aligned(count * size)
-        computed = {}
-        for name, extra in extras.items():
-            computed[name] = Dense(name, offset, extra.dtype, (count, *extra.shape))
-            offset += aligned(count * math.prod(extra.shape) * np.dtype(extra.dtype).itemsize)
+        computed, offset = _in_a_row(extras, count, offset)
         return Layout(
             offset, pack_layout([*described, *computed.values()]), places, computed, padded_columns
         )
+
+
+def _in_a_row(extras: dict[str, Extra], count: int, offset: int) -> tuple[dict[str, Dense], int]:
+    """The columns from an offset on, and where they end."""
+    placed = {}
+    for name, extra in extras.items():
+        placed[name] = Dense(name, offset, extra.dtype, (count, *extra.shape))
+        offset += aligned(count * math.prod(extra.shape) * np.dtype(extra.dtype).itemsize)
+    return placed, offset
+
+
+def _uniform_results(catalog: Catalog, infos: list[FieldInfo]) -> dict[str, Extra]:
+    """A transform's results, provided that each is of numbers, in one shape for all samples."""
+    padded = {field.name for field in catalog.fields if field.pad_value is not None}
+    if not catalog.transform or any(
+        info.listed or info.name in padded or dtypes.rebuild(info.dtype).kind not in "biufc"
+        for info in infos
+    ):
+        return {}
+    return {info.name: Extra(tuple(n or 0 for n in info.shape), info.dtype) for info in infos}
 
 
 def stored_as(field: Field) -> dtypes.DType:

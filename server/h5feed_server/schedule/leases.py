@@ -12,16 +12,20 @@ from h5feed_server.schedule.actions import Action, Send
 from h5feed_server.schedule.cache import Cache
 from h5feed_server.schedule.streams import Holding, Stream, Window
 
-IDLE_AFTER = 3.0
-"""Seconds after which a client that asks for nothing loses its turn to one that waits."""
+IDLE_AFTER, IDLE_IN_ONE_PROCESS = 3.0, 0.1
+"""Seconds after which a client that takes no batches loses its turn to one that waits.
+
+Where both are in one process, that is most likely why it takes none.
+"""
 
 
 class Leases:
-    def __init__(self, budget: int, cache: Cache, actions: list[Action]) -> None:
+    def __init__(self, budget: int, reserved: int, cache: Cache, actions: list[Action]) -> None:
         self.leased: dict[Window, Stream] = {}
         self.queue: dict[Stream, None] = {}
         """Who waits for a turn, in order."""
         self._budget, self._cache, self._actions = budget, cache, actions
+        self._memory = budget + reserved
 
     def acquire(self, stream: Stream, number: int, now: float) -> bool:
         """Whether the client may read from this window now. It gives up all earlier ones."""
@@ -34,7 +38,7 @@ class Leases:
             if not shared and next(iter(self.queue)) is not stream:
                 return self._wait(stream)
             if not self._lease(stream, window):
-                self.revoke_spare(now)
+                self.revoke_spare(stream, now)
                 # What does not fit into an empty cache never will, so it goes ahead unleased.
                 if not self._lease(stream, window) and not self._hopeless(window):
                     return self._wait(stream)
@@ -49,13 +53,14 @@ class Leases:
         if current and current.leased and following and not following.leased:
             self._lease(stream, following)
 
-    def revoke_spare(self, now: float) -> None:
-        """Look-ahead goes first, and so do the windows of clients that are idle."""
+    def revoke_spare(self, waiter: Stream, now: float) -> None:
+        """Look-ahead goes, and so do the windows that their clients have no use for at present."""
         for window, stream in list(self.leased.items()):
-            ahead = stream.current is None or stream.windows.get(stream.current) is not window
-            if ahead or (not stream.jobs and now - stream.active_at > IDLE_AFTER):
+            if stream.current is None or stream.windows.get(stream.current) is not window:
                 self._revoke(window, now)
-                stream.current = stream.current if ahead else None
+            elif stream is not waiter and _can_do_without(stream, waiter, now):
+                self._revoke(window, now)
+                stream.current = None
 
     def revoke_all(self, stream: Stream, now: float) -> None:
         for window in stream.windows.values():
@@ -95,15 +100,34 @@ class Leases:
         return need > self._budget or self._cache.unheld
 
     def _wait(self, stream: Stream) -> bool:
-        rivals = {other for other in self.leased.values() if other is not stream}
-        if rivals and stream.window_bytes and not stream.warned:
+        if stream.warned or not stream.window_bytes:
+            return False
+        # The ranks of a job count once.
+        jobs = {_job_of(one): one.window_bytes for one in (*self.leased.values(), *self.queue)}
+        if len(jobs) > 1:
             stream.warned = True
-            need = sum(one.window_bytes for one in {stream, *rivals, *self.queue})
+            windows, rest = sum(jobs.values()), self._memory - self._cache.capacity
             warning = (
-                f"{stream.recipe.catalog.name}: this loader takes turns with others, because their "
-                f"shuffle windows need {size(need)} together and memory is {size(self._budget)}; "
-                f"set memory = {setting(need + self._budget - self._cache.capacity)}, or lower "
-                "shuffle_buffer"
+                f"{stream.recipe.catalog.name}: this loader takes turns with others, because "
+                f"memory is {size(self._memory)}, and their shuffle windows need {size(windows)} "
+                f"beside {size(rest)} of batches; set memory = "
+                f"{setting(max(windows + rest, self._memory) * 5 // 4)}, or lower shuffle_buffer"
             )
             self._actions.append(Send(stream.number, Notice(warning)))
         return False
+
+
+def _job_of(stream: Stream) -> tuple[int, int, bool]:
+    return stream.dataset, stream.recipe.start.seed, stream.recipe.start.shuffle
+
+
+def _can_do_without(holder: Stream, waiter: Stream, now: float) -> bool:
+    """Requests that wait for a slot do not count: they wait for the holder's own trainer."""
+    if holder.under_way or holder.parts:
+        return False
+    cuts = holder.waiting[0].read.leases if holder.waiting else ()
+    if cuts and cuts[0][0] != holder.current:  # It has asked for all that it wants of this one.
+        return True
+    trainer = holder.recipe.start.trainer
+    together = trainer and trainer == waiter.recipe.start.trainer
+    return now - holder.active_at > (IDLE_IN_ONE_PROCESS if together else IDLE_AFTER)

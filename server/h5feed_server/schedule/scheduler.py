@@ -41,7 +41,7 @@ class Scheduler:
         self.streams: dict[int, Stream] = {}
         self.cache = Cache(budget, self.actions)
         self.slots = Slots(budget, most_slots, self.cache, self.actions)
-        self.leases = Leases(budget, self.cache, self.actions)
+        self.leases = Leases(budget, reserved, self.cache, self.actions)
         self._budget, self._reserved, self._workers, self._clock = budget, reserved, workers, clock
         self._fills = Fills(self.cache)
         self._queue: FairQueue[Work] = FairQueue()
@@ -169,6 +169,7 @@ class Scheduler:
         lane, queue = self._lane_of(work)
         lane.learn(queue, done.busy)
         if isinstance(work, Part):
+            work.stream.sample_seconds = max(done.busy / (work.stop - work.start), 1e-9)
             work.job.result = done.result or work.job.result
             work.job.error = work.job.error or done.error
             self._finish_part(work)
@@ -237,7 +238,7 @@ class Scheduler:
                 return True
         job.slot = self.slots.take(stream, job.size, job.repeated, now)
         if not job.slot and stream in self.slots.starved:
-            self.leases.revoke_spare(now)
+            self.leases.revoke_spare(stream, now)
             job.slot = self.slots.take(stream, job.size, job.repeated, now)
         if not job.slot:
             return False
@@ -250,12 +251,15 @@ class Scheduler:
         return True
 
     def _expected_size(self, stream: Stream, job: Job) -> int:
-        """Exact, unless the batch is staged."""
+        """Exact for a sized recipe."""
         recipe, count = stream.recipe, job.read.count
         if not recipe.staged:
             return recipe.layout(count, job.samples(recipe) if recipe.ragged else None).size
-        padding = ALIGNMENT * (len(recipe.infos) + 8)
-        return min(math.ceil(stream.sample_bytes * count) + padding, self._budget // 2)
+        if recipe.sized:
+            return recipe.transformed(count).size
+        least = math.ceil(admission.sample_bytes(recipe) * count)
+        roomy = math.ceil(stream.sample_bytes * count) + ALIGNMENT * (len(recipe.infos) + 8)
+        return max(least, min(roomy, self._budget // 2))
 
     def _give_blocks(self, part: Part) -> bool:
         stream = part.stream

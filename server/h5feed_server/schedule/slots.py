@@ -8,10 +8,14 @@ holds only its own.
 import mmap
 
 from h5feed_protocol.limits import MAX_VIEWS
+from h5feed_server.plan.blocks import FRAME_SLACK
 from h5feed_server.schedule.actions import Action, CloseSlot
 from h5feed_server.schedule.cache import Cache
 from h5feed_server.schedule.streams import Slot, Stream, Use
 from h5feed_server.workers import tasks
+
+_FEW, _LEAN_PART = 4, 8
+"""Beyond a few slots a client, decoded data goes first, down to this part of the budget."""
 
 
 def slot_size(size: int) -> int:
@@ -26,12 +30,16 @@ class Slots:
         """Who lacks even the slot that it is owed, and since when, in the order of their turns."""
         self._budget, self._most, self._cache, self._actions = budget, most, cache, actions
         self._count = 0
-        self._pool = self._share = budget
+        self._pool = self._share = self._lean_share = budget
 
     def divide(self, streams: list[Stream]) -> None:
         self._pool = self._budget - max((stream.window_bytes for stream in streams), default=0)
         loaders = sum(bool(stream.recipe.start.batch_size or stream.slots) for stream in streams)
         self._share = self._pool // max(loaders, 1)
+        images = {image for stream in streams for image in stream.images.values()}
+        decoded = FRAME_SLACK * sum(image.blocks.cost.total for image in images)
+        spare = max(self._budget - int(decoded), self._budget // _LEAN_PART)
+        self._lean_share = min(spare // max(loaders, 1), self._share)
 
     def take(self, stream: Stream, size: int, owed: bool, now: float) -> Slot | None:
         """`owed` says that the client cannot go on without it, whatever other slots it has."""
@@ -65,7 +73,7 @@ class Slots:
 
     def give_back(self, stream: Stream, slot: Slot, now: float) -> None:
         slot.use, slot.since = Use.FREE, now
-        excess = len(stream.slots) > 1 and len(stream.slots) * slot.size > self._share
+        excess = len(stream.slots) > 1 and not self._within_share(len(stream.slots), slot.size)
         if stream.closed or self.starved or excess:
             self.close(stream, slot)
         else:
@@ -86,10 +94,13 @@ class Slots:
         return (
             not self.starved
             and self._count < self._most
-            and (len(stream.slots) + 1) * size <= self._share
+            and self._within_share(len(stream.slots) + 1, size)
             and self.bytes + size <= self._pool
             and size <= self._cache.room
         )
+
+    def _within_share(self, count: int, size: int) -> bool:
+        return count * size <= (self._share if count <= _FEW else self._lean_share)
 
     def _account(self, count: int, size: int) -> None:
         self._count += count

@@ -107,7 +107,9 @@ class Stream:
     prefetch: int
     window_bytes: int
     sample_bytes: float
+    """What to expect in a slot, where that is not known ahead. It grows with experience."""
     sample_weight: int
+    sample_seconds: float = 0.001
     lane: Lane[Any] = field(default_factory=Lane)
     jobs: dict[int, Job] = field(default_factory=dict)
     pending: int = 0

@@ -41,23 +41,24 @@ class BatchMaker:
         """The batch's layout and size. Where that exceeds the slot, nothing has been written."""
         recipe, read = self._recipe, task.read
         samples = recipe.samples(read)
-        layout = recipe.layout(len(samples), samples)
         if not recipe.staged:
-            self._gather(
-                read,
-                samples,
-                layout,
-                slot,
-                residents,
-                task.start,
-                task.stop,
-                task.share,
-                task.shares,
-            )
+            layout = recipe.layout(len(samples), samples)
+            part = task.start, task.stop, task.share, task.shares
+            self._gather(read, samples, layout, slot, residents, *part)
             return layout.packed, layout.size
-        batch = self._staged(read, samples, residents)
+        own = samples.cut(task.start, task.stop)
+        batch = self._staged(read, own, residents)
         if self._catalog.transform:
-            batch = self._transformer.apply(batch, samples, recipe.infos, report)
+            batch = self._transformer.apply(batch, own, recipe.infos, report)
+        if recipe.sized:
+            layout = recipe.transformed(len(samples))
+            for name, column in layout.extras.items():
+                array = _array(column, slot)
+                if name in batch:
+                    np.stack(batch[name], out=array[task.start : task.stop])
+                elif not task.start:
+                    array[...] = self._computed(name, samples, read)
+            return layout.packed, layout.size
         packer = Packer(self._catalog.fields)
         for info in recipe.infos:
             packer.add(info, batch.get(info.name))

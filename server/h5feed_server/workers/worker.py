@@ -37,8 +37,8 @@ class Worker:
         self._pipe.send(tasks.Ready())
         with contextlib.suppress(EOFError):
             while True:
-                messages = self._pipe.receive(with_descriptors=True)
-                for message, following in itertools.pairwise([*messages, None]):
+                messages: list[Any] = [*self._pipe.receive(with_descriptors=True), None]
+                for message, following in itertools.pairwise(messages):
                     if isinstance(message, tasks.Learn):
                         self._known[message.number] = self._learn(message.share)
                     elif isinstance(message, tasks.Forget):
@@ -133,6 +133,8 @@ def _can_wait(task: tasks.Task, done: tasks.Done, following: object) -> bool:
     If the next task kills this worker, this one is blamed. That makes it a suspect, whose answer
     never waits, so it is blamed only once.
     """
-    if not (type(task) is type(following) is tasks.Gather and done.busy < _BRIEF):
+    if not (isinstance(task, tasks.Gather) and isinstance(following, tasks.Gather)):
         return False
-    return task.recipe == following.recipe and not (task.suspect or following.suspect)  # type: ignore[union-attr,attr-defined]
+    if done.busy >= _BRIEF:
+        return False
+    return task.recipe == following.recipe and not (task.suspect or following.suspect)
