@@ -138,10 +138,10 @@ def test_a_program_that_the_trainer_runs_inherits_no_slot(rows):
 def test_batches_of_many_loaders_are_kept_with_few_descriptors(daemon):
     code = """
         import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
         rows = h5feed.connect("rows", sys.argv[1])
-        kept = [batch for _ in range(60) for batch in h5feed.Loader(rows, 4, indices=range(40))]
+        kept = [batch for _ in range(25) for batch in h5feed.Loader(rows, 4, indices=range(40))]
         with open(os.devnull):
-            print(sum(map(labels, kept), []) == 60 * list(range(40)))
+            print(sum(map(labels, kept), []) == 25 * list(range(40)))
     """
     assert run_script(code, daemon.ipc) == "True\n"

@@ -157,6 +157,14 @@ def test_ranks_in_lockstep_share_their_turns(tight):
         assert is_an_epoch(in_step(loaders), HOSTILE)
 
 
+@pytest.mark.filterwarnings("ignore:.*takes turns")
+def test_one_trainer_alternates_between_loaders_that_take_turns(tight):
+    with tight.connect("hostile") as hostile:
+        loaders = [Loader(hostile, 8, shuffle=True, seed=seed) for seed in range(2)]
+        seen = order(in_step(loaders, 8))
+    assert len(seen) == 2 * 8 * 8
+
+
 def test_many_trainers_finish_where_not_even_a_batch_each_fits(tight):
     def job(seed):
         with tight.connect("rows", ["ipc", "tcp"][seed % 4 == 0]) as rows:
