@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from benchmarks import data
 from benchmarks.daemon import serve
@@ -105,6 +106,9 @@ def gzip_rows(bench: Bench) -> Iterator[Figure]:
     cached, in_ram = CachedRows(path, stack.fields), RowsInMemory(path, stack.fields)
     peers = _peers(bench, stack, in_ram) | {CACHED: dataloader.set_ups(cached, batch_size)}
 
+    plain = replace(data.GZIP_ROWS, name="plain-rows", chunks=None, gzip=None)
+    decoded = plain.warmed(bench).path(bench)
+
     def first_epoch() -> float:
         with serve(stack.config(bench)) as daemon, daemon.shuffled(batch_size) as loader:
             return epoch_rate(loader)
@@ -113,7 +117,7 @@ def gzip_rows(bench: Bench) -> Iterator[Figure]:
     others = {
         first: first_epoch,
         "bare inflate": functools.partial(bare.from_file, path, batch_size, seconds),
-        "bare gather": functools.partial(bare.from_memory, in_ram.arrays, batch_size, seconds),
+        "bare gather": functools.partial(bare.from_file, decoded, batch_size, seconds),
     }
     rates = _race(bench, stack, peers, others)
     yield from rates.values()

@@ -4,9 +4,11 @@ Nothing is scheduled, checked or handed to a trainer, and the order is drawn bef
 starts. Each process alternates between two buffers, the fewest that a real loader could use.
 """
 
-import functools
 import itertools
 import mmap
+import os
+import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import numpy as np
 from benchmarks.daemon import WORKERS
 from benchmarks.processes import Start, together
 from benchmarks.trainer import Stream, rate
+from h5feed_server.workers.process import STREAMING_COPIES
 
 Gather = Callable[[np.ndarray, np.ndarray], object]
 
@@ -52,7 +55,7 @@ def _from_file(array: h5py.Dataset, mapped: memoryview) -> Gather:
 
 def _job(
     gathers: Mapping[str, Gather],
-    arrays: Mapping[str, np.ndarray | h5py.Dataset],
+    arrays: Mapping[str, h5py.Dataset],
     batch_size: int,
     seconds: float,
     start: Start,
@@ -75,8 +78,13 @@ def _job(
 
 
 def from_file(path: Path, batch_size: int, seconds: float) -> float:
-    """Samples a second out of the mapped file."""
+    """Samples a second out of the mapped file, with the `memcpy` that h5feed's workers get."""
+    command = [sys.executable, "-m", __name__, str(path), str(batch_size), str(seconds)]
+    root = Path(__file__).parents[2]
+    return float(subprocess.check_output(command, cwd=root, env=os.environ | STREAMING_COPIES))
 
+
+def _measure(path: Path, batch_size: int, seconds: float) -> float:
     def job(start: Start) -> float:
         with path.open("rb") as stream, h5py.File(path) as file:
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -87,7 +95,5 @@ def from_file(path: Path, batch_size: int, seconds: float) -> float:
     return sum(together([job] * WORKERS))
 
 
-def from_memory(arrays: Mapping[str, np.ndarray], batch_size: int, seconds: float) -> float:
-    """Samples a second out of decoded arrays."""
-    gathers = {field: _take(array) for field, array in arrays.items()}
-    return sum(together([functools.partial(_job, gathers, arrays, batch_size, seconds)] * WORKERS))
+if __name__ == "__main__":
+    print(_measure(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])))

@@ -164,8 +164,6 @@ class Channel:
         if self._is_due(session):
             self._flush(session)
         while session.sent[0] not in session.arrived:
-            if not session.link.ready():
-                self._flush(session)  # The daemon may be waiting for a slot.
             self._receive(session)
         reply, buffer = session.arrived.pop(session.sent.popleft())
         count = self._orders[0].read.count
@@ -191,7 +189,8 @@ class Channel:
             link.send(messages.Release(free, retired))
 
     def _receive(self, session: _Session) -> None:
-        reply, frame = session.link.receive()
+        # The daemon may be waiting for a slot.
+        reply, frame = session.link.receive(lambda: self._flush(session))
         if isinstance(reply, Batch | Failure) and reply.id:
             buffer: Any = frame
             if isinstance(reply, Batch) and frame is None:

@@ -6,6 +6,7 @@ import socket
 import struct
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import zmq
@@ -101,12 +102,16 @@ class Link:
             if isinstance(reply, messages.Failure):
                 raise reply.exception()
 
-    def ready(self) -> bool:
+    def _ready(self) -> bool:
         return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
 
-    def receive(self) -> tuple[Reply, zmq.Frame | None]:
+    def receive(
+        self, before_waiting: Callable[[], None] | None = None
+    ) -> tuple[Reply, zmq.Frame | None]:
         """The next reply, and the frame that came with it."""
-        if not self.ready():
+        if not self._ready():
+            if before_waiting:
+                before_waiting()
             self._wait()
         header = self._socket.recv(_NOW)  # No Frame, whose finaliser can swallow a Ctrl-C.
         payload = self._socket.recv(_NOW, copy=False) if self._socket.get(_MORE) else None
@@ -146,7 +151,7 @@ class Link:
             elapsed = min(time.monotonic() - began, 2 * self._interval)
             self.unreported += elapsed
             if events:
-                if events[0][0] is self._socket or self.ready():
+                if events[0][0] is self._socket or self._ready():
                     return
                 raise self._cause(silence + elapsed)
             # Counted in intervals, so that the time for which this process is suspended is not.

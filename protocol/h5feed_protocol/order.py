@@ -87,7 +87,7 @@ class Shuffle:
             within = np.arange(start - low, min(stop, high) - low)
             runs.append(low + permute(within, high - low, mix(self._key, window)))
             start, window = high, window + 1
-        places = np.concatenate(runs)
+        places = np.concatenate(runs) if runs[1:] else runs[0]
         if len(self._groups) > 1:
             places += self._shifts[self._edges.searchsorted(places, "right") - 1]
         return places

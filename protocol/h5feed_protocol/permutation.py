@@ -4,6 +4,7 @@ Saved states depend on every bit of these functions, so they never change. That 
 owe nothing to NumPy's random streams, which may differ between its releases.
 """
 
+import functools
 from enum import IntEnum
 
 import numpy as np
@@ -18,6 +19,8 @@ _FIRST = 0xBF58476D1CE4E5B9
 _SECOND = 0x94D049BB133111EB
 _ROUNDS = 6
 _SORTED_UP_TO = 4096
+_TABULATED_UP_TO = 1 << 28
+_SCRAMBLE, _FOLD, _SPREAD, _ONE = map(np.uint32, (0x7FEB352D, 15, 0x846CA68B, 1))
 
 
 class Purpose(IntEnum):
@@ -61,26 +64,42 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
         return np.argsort(hashed(np.arange(size), key))[positions]
     result = _feistel(positions, size, key)
     # The network permutes a slightly larger range. Walking on from an overshoot ends inside.
-    while (outside := np.flatnonzero(result >= size)).size:
-        result[outside] = _feistel(result[outside], size, key)
+    while len(outside := (result >= size).nonzero()[0]):
+        if size <= _TABULATED_UP_TO:
+            result[outside] = _overshoots(size, key)[result[outside] - size]
+        else:
+            result[outside] = _feistel(result[outside], size, key)
     return result
 
 
 def _feistel(values: Indices, size: int, key: int) -> Indices:
     """A permutation of the cells of a nearly square table that holds `size` cells or a few more."""
-    bits = (size - 1).bit_length() // 2
-    rows = np.uint32(-(-size >> bits))
+    bits, rows, turn_keys = _network(size, key)
     row = (values >> bits).astype(np.uint32)
-    column = (values & (1 << bits) - 1).astype(np.uint32)
-    for turn in range(_ROUNDS):
-        turn_key = mix(key, turn)
-        noise = (column if turn % 2 else row) + np.uint32(turn_key >> 32)
-        noise *= np.uint32(0x7FEB352D)
-        noise ^= noise >> np.uint32(15)
-        noise *= np.uint32(0x846CA68B)
+    column = values.astype(np.uint32) & np.uint32((1 << bits) - 1)
+    for turn, turn_key in enumerate(turn_keys):
+        noise = (column if turn % 2 else row) + turn_key
+        noise *= _SCRAMBLE
+        noise ^= noise >> _FOLD
+        noise *= _SPREAD
         if turn % 2:
-            row += noise >> np.uint32(1)
+            row += noise >> _ONE
             row -= row // rows * rows  # NumPy vectorises division by a scalar, but not `%`.
         else:
             column ^= noise >> np.uint32(32 - bits)
     return row.astype(np.int64) << bits | column
+
+
+@functools.lru_cache(maxsize=256)
+def _network(size: int, key: int) -> tuple[int, np.uint32, list[np.uint32]]:
+    """The bits of a column, the number of rows, and each round's key."""
+    bits = (size - 1).bit_length() // 2
+    turn_keys = [np.uint32(mix(key, turn) >> 32) for turn in range(_ROUNDS)]
+    return bits, np.uint32(-(-size >> bits)), turn_keys
+
+
+@functools.lru_cache(maxsize=64)
+def _overshoots(size: int, key: int) -> Indices:
+    """Where the cells from `size` on lead. Asking for a few costs nearly as much as for all."""
+    bits, rows, _ = _network(size, key)
+    return _feistel(np.arange(size, int(rows) << bits), size, key)

@@ -68,6 +68,15 @@ def strides(shape: Sequence[Column], itemsize: Column) -> list[Column]:
     return result[::-1]
 
 
+def distinct(values: Indices) -> Indices:
+    """In order. `np.unique` takes several times as long over a batch's worth."""
+    ordered = np.sort(values)
+    first = np.ones(len(ordered), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    result: Indices = ordered[first]
+    return result
+
+
 def expand(counts: Indices) -> tuple[Indices, Indices]:
     """For counts [2, 0, 3]: whose each entry is, [0 0 2 2 2], and its number, [0 1 0 1 2]."""
     owners = np.repeat(np.arange(len(counts)), counts)

@@ -12,7 +12,7 @@ import pytest
 import h5feed
 from h5feed_server.catalog.files import first_stamp
 from h5feed_server.storage.library import Library
-from h5feed_server.storage.reader import SourceReader
+from h5feed_server.storage.warmth import Warmth
 from tests.data.files import counting, epoch, gzip, write, write_virtual
 from tests.data.inprocess import InProcess
 from tests.data.oracle import assert_same
@@ -80,9 +80,9 @@ def test_the_file_is_named_and_the_others_go_on(opened, path, storage, change):
 @pytest.mark.parametrize("change", [cut_short, lambda path: os.utime(path, (0, 0))])
 def test_a_change_in_the_middle_of_a_read_is_noticed(path, monkeypatch, storage, change):
     write(path, x={"data": VALUES, **STORAGES[storage]})
-    read = SourceReader.read
+    observe = Warmth.observe  # It comes between the last copy and the second look at the files.
     with InProcess(path) as dataset:
-        monkeypatch.setattr(SourceReader, "read", lambda *a: (read(*a), change(path)))
+        monkeypatch.setattr(Warmth, "observe", lambda *a: (observe(*a), change(path)))
         with pytest.raises(h5feed.DataError, match=r"served\.h5 was (changed|cut short)"):
             dataset.batch([0, 63], cached=slice(0))
 

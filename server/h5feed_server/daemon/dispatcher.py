@@ -1,7 +1,6 @@
 """Puts the parts of a server together, and turns its loop until it is told to stop."""
 
 import contextlib
-import functools
 import resource
 import signal
 import time
@@ -19,7 +18,7 @@ from h5feed_server.daemon.complaints import Complaints
 from h5feed_server.daemon.endpoints import Router, SlotSockets
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loading import Loading
-from h5feed_server.daemon.loop import Loop
+from h5feed_server.daemon.loop import Loop, Watched
 from h5feed_server.daemon.observer import Observer
 from h5feed_server.daemon.reception import Reception
 from h5feed_server.daemon.shelf import Shelf
@@ -65,7 +64,7 @@ class Dispatcher:
         if remote := [address for address in server.listen if isinstance(address, Remote)]:
             gate = Gate(context, token, server.encrypt, complaints) if token else None
             if gate:
-                self.loop.watch(gate.socket, gate.answer)
+                self.loop.watch(Watched(gate.socket, gate.answer))
             self.addresses += self._router(context, remote=True).bind(remote, gate)
         self._observer = Observer(self.engine, self.shelf, list(map(str, self.addresses)))
         self.status = self._observer.observe(())
@@ -95,8 +94,8 @@ class Dispatcher:
         self.status = self._observer.observe(self._reception.sessions.values())
 
     def _router(self, context: zmq.Context[zmq.Socket[bytes]], remote: bool) -> Router:
-        router = Router(context, remote)
-        self.loop.watch(router.socket, functools.partial(self._reception.receive, router))
+        router = Router(context, remote, self._reception.receive)
+        self.loop.watch(router)
         return router
 
     def _tick(self, seconds: float) -> None:

@@ -16,18 +16,24 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Reply
 from h5feed_server.daemon.access import Gate, resolved
 from h5feed_server.daemon.claim import Claim
+from h5feed_server.daemon.loop import Watched
 
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _UNREAD_REPLIES, _UNREAD_REQUESTS = 4 * limits.MAX_PREFETCH, 16
 _UNACKNOWLEDGED_MS = 60_000
 
 
-class Router:
+class Router(Watched):
     """Serves either local addresses or TCP ones, since only the latter ask for a token."""
 
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], remote: bool) -> None:
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        remote: bool,
+        receive: Callable[["Router"], None],
+    ) -> None:
+        super().__init__(context.socket(zmq.ROUTER), lambda: receive(self))
         self.remote = remote
-        self.socket = context.socket(zmq.ROUTER)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self.socket.setsockopt(zmq.MAXMSGSIZE, limits.MAX_MESSAGE)
@@ -71,7 +77,7 @@ class Router:
 
     def send(self, peer: bytes, reply: Reply, payload: Bytes | None = None) -> bool:
         """False where the peer is gone, or has long ceased to read."""
-        data = codec.pack(reply)
+        data, self.stirred = codec.pack(reply), True
         try:
             self.socket.send(peer, _MORE)
         except zmq.ZMQError:

@@ -13,19 +13,36 @@ _BURST = 32
 """Messages that one socket may deliver before the workers are heard again."""
 
 
+class Watched:
+    """A ZeroMQ socket. Its descriptor signals edges, and any send may swallow one."""
+
+    def __init__(self, socket: zmq.Socket[bytes], receive: Callable[[], None]) -> None:
+        self.socket, self._receive = socket, receive
+        self.stirred = True
+        """Whether it must be asked for messages before the loop sleeps. A send sets this."""
+
+    def drain(self) -> bool:
+        received = 0
+        while received < _BURST and self.socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
+            self._receive()
+            received += 1
+        self.stirred = received == _BURST
+        return bool(received)
+
+
 class Loop:
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         """Each key's data is what to call."""
-        self._sockets: list[tuple[zmq.Socket[bytes], Callable[[], None]]] = []
+        self._watched: list[Watched] = []
         self._posted: deque[Callable[[], object]] = deque()
         self._bell, self.ringer = socket.socketpair()
         self.ringer.setblocking(False)
         self.selector.register(self._bell, selectors.EVENT_READ, self._run_posted)
 
-    def watch(self, watched: zmq.Socket[bytes], receive: Callable[[], None]) -> None:
-        self.selector.register(watched.fileno(), selectors.EVENT_READ, lambda: None)
-        self._sockets.append((watched, receive))
+    def watch(self, watched: Watched) -> None:
+        self.selector.register(watched.socket.fileno(), selectors.EVENT_READ, watched.drain)
+        self._watched.append(watched)
 
     def post(self, call: Callable[[], object]) -> None:
         """Has the dispatcher make the call. Any thread and any signal handler may use this."""
@@ -34,17 +51,17 @@ class Loop:
             self.ringer.send(b"\0")
 
     def turn(self, timeout: float) -> None:
-        # ZeroMQ's descriptor signals edges, and any send may have swallowed one.
-        for watched, _ in self._sockets:
-            if watched.get(_EVENTS) & _READABLE:  # type: ignore[operator]
-                timeout = 0
+        if self._drain():
+            timeout = 0
         for key, _ in self.selector.select(timeout):
             key.data()
-        for watched, receive in self._sockets:
-            for _ in range(_BURST):
-                if not watched.get(_EVENTS) & _READABLE:  # type: ignore[operator]
-                    break
-                receive()
+
+    def _drain(self) -> bool:
+        """Whether any socket had a message."""
+        received = False
+        for watched in self._watched:
+            received |= watched.stirred and watched.drain()
+        return received
 
     def _run_posted(self) -> None:
         self._bell.recv(4096)

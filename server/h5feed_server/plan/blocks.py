@@ -66,7 +66,7 @@ class Blocks(msgspec.Struct, frozen=True):
 
     def touched_by(self, boxes: Sequence[Boxes]) -> Indices:
         found = [self.locate(self.grid.split(self.cached(one)))[0] for one in boxes]
-        return np.unique(np.concatenate(found))
+        return columns.distinct(np.concatenate(found))
 
     def boxes(self, blocks: Indices, addresses: Indices) -> Boxes:
         """What fills these blocks, given where they lie."""

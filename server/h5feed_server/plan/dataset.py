@@ -11,6 +11,7 @@ from h5feed_server.catalog.model import Catalog
 from h5feed_server.plan.blocks import FRAME_SLACK, Blocks, blocks_of
 from h5feed_server.plan.cost import Cost, cost_of
 from h5feed_server.plan.grid import Grid
+from h5feed_server.plan.runs import Runs, runs_of
 from h5feed_server.plan.shuffle import group_bytes, group_sizes, plan_shuffle
 
 _UNSHUFFLED_LEASE = 32 << 20
@@ -24,6 +25,8 @@ class Planned(msgspec.Struct, frozen=True):
     costs: tuple[Cost, ...]
     blocks: dict[int, Blocks]
     """By source, for those that are cached."""
+    runs: dict[str, Runs]
+    """By field, for those that need no boxes."""
     plan: Plan
     mixing: str
     run: int
@@ -69,4 +72,9 @@ def plan_dataset(catalog: Catalog, memory: int) -> Planned:
         group = int(group_bytes(catalog, leader, blocks[leader], sizes).max())
         run = int(sizes.max()) * max(min(_UNSHUFFLED_LEASE, memory // 8) // group, 1)
     chunks = tuple(Grid.over(source.shape, source.chunk) for source in catalog.sources)
-    return Planned(catalog, chunks, costs, blocks, plan, mixing, run)
+    runs = {
+        field.name: found
+        for field in catalog.fields
+        if (found := runs_of(catalog, field, chunks[field.source], blocks.get(field.source)))
+    }
+    return Planned(catalog, chunks, costs, blocks, runs, plan, mixing, run)

@@ -100,7 +100,10 @@ class Recipe:
         return locate(self.catalog, index, read.draws, self.start.seed, read.epoch)
 
     def blocks_of(self, samples: Samples, source: int) -> Indices:
-        fields = (field for field in self.fields if field.source == source)
+        fields = [field for field in self.fields if field.source == source]
+        if len(fields) == 1 and (runs := self.planned.runs.get(fields[0].name)):
+            array = self.catalog.items.array_of(self.catalog.sources[source], samples.item)
+            return columns.distinct(runs.cells(array, samples)[0])
         boxes = [boxes_of(self.catalog, field, samples, None) for field in fields]
         return self.planned.blocks[source].touched_by(boxes)
 

@@ -11,7 +11,7 @@ from h5feed_server.plan.recipe import Recipe
 from h5feed_server.schedule.slots import slot_size
 from h5feed_server.schedule.streams import Stream
 
-_AHEAD_PER_WORKER = 32 << 20
+_AHEAD_PER_WORKER = 64 << 20
 _LOCAL, _REMOTE = (4 << 20, 48), (64 << 20, 128)
 """The bytes and the batches to have under way for the sake of the round trip."""
 

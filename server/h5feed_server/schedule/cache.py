@@ -16,6 +16,7 @@ from h5feed_server.schedule.frames import Frames
 ABSENT, FILLING, READY, FAILED = range(4)
 
 IDLE_AFTER = 30.0
+_SIZED_AT_ONCE = 1 << 18
 _LEAST_EVICTION = 1 / 64
 """Of the budget. Choosing victims takes a pass over the index, so it is done in bulk."""
 
@@ -30,6 +31,9 @@ class Image:
         self.used = np.zeros(len(blocks))
         self.addresses = np.zeros(len(blocks), np.int64)
         self._sizes = np.zeros(len(blocks), np.int64)
+        self._all_sized = len(blocks) <= _SIZED_AT_ONCE
+        if self._all_sized:
+            self._sizes = blocks.sizes(np.arange(len(blocks)))
         self.ready = self.failed = 0
         self.resident = self.held = 0
         self.pins = 0
@@ -43,7 +47,7 @@ class Image:
 
     def sizes(self, blocks: Indices) -> Indices:
         sizes = self._sizes[blocks]
-        if not sizes.all():
+        if not (self._all_sized or sizes.all()):
             self._sizes[blocks] = sizes = self.blocks.sizes(blocks)
         return sizes
 

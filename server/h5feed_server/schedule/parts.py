@@ -1,33 +1,32 @@
 """Cuts a job into parts: at shuffle windows, and where it is too large for one task."""
 
 import math
-from collections.abc import Iterator
 
 from h5feed_server.schedule.streams import Job, Part, Stream
 
-_TASK_BYTES = 16 << 20
+_TASK_BYTES = 32 << 20
 _TASK_SECONDS = 0.025
 _MOST_PARTS = 256
 
 
-def parts_of(stream: Stream, job: Job) -> Iterator[Part]:
+def parts_of(stream: Stream, job: Job) -> list[Part]:
     recipe, count = stream.recipe, job.read.count
     windows: tuple[tuple[int | None, int], ...] = job.read.leases or ((None, count),)
-    if not recipe.sized:
-        yield Part(stream, job, 0, count, windows[0][0])
-        return
     sample = max(stream.sample_weight, job.size // count)
+    small = len(windows) == 1 and sample * count <= _TASK_BYTES and not recipe.staged
+    if small or not recipe.sized:
+        return [Part(stream, job, 0, count, windows[0][0])]
     task = max(_TASK_BYTES, sample * count // _MOST_PARTS)
     # Shares of one sample would each write its padding, over what the others have read.
     shares = 1 if recipe.padded or recipe.staged else max(math.ceil(sample / task), 1)
     most = task / sample if sample else count
     if recipe.staged:  # A long task would keep other clients waiting, and other workers idle.
         most = min(most, max(_TASK_SECONDS / stream.sample_seconds, count / _MOST_PARTS))
-    first = 0
+    parts, first = [], 0
     for lease, length in windows:
         pieces = min(max(math.ceil(length / most), 1), length)
         for piece in range(pieces):
             start, stop = (first + length * edge // pieces for edge in (piece, piece + 1))
-            for share in range(shares):
-                yield Part(stream, job, start, stop, lease, share, shares)
+            parts += (Part(stream, job, start, stop, lease, n, shares) for n in range(shares))
         first += length
+    return parts

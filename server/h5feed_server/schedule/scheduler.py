@@ -242,7 +242,7 @@ class Scheduler:
             job.slot = self.slots.take(stream, job.size, job.repeated, now)
         if not job.slot:
             return False
-        parts = list(parts_of(stream, job))
+        parts = parts_of(stream, job)
         job.unfinished = len(parts)
         if job.repeated:
             stream.parts.extendleft(parts)

@@ -8,8 +8,6 @@ import functools
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
-
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.permutation import Indices
@@ -58,7 +56,12 @@ class DatasetReader:
         before = self._begin()
         for field, place, to in fields:
             try:
-                read(field, place, to, 0, len(samples))
+                runs, source = self.planned.runs.get(field.name), self._sources[field.source]
+                whole = arrays[field.source], samples, place.targets, to.buffer
+                if shares > 1 or not (
+                    runs and source.read_runs(runs, *whole, residents.get(field.source))
+                ):
+                    read(field, place, to, 0, len(samples))
             except hdf5.FAULTS as error:
                 self._check(files, arrays, samples)
                 at = _first_failure(functools.partial(read, field, place, to), len(samples))
@@ -135,7 +138,7 @@ class DatasetReader:
 
 
 def _distinct(column: Column) -> Iterable[int]:
-    return (column,) if type(column) is int else np.unique(column).tolist()
+    return (column,) if type(column) is int else set(column.tolist())
 
 
 def _first_failure(read: Callable[[int, int], None], count: int) -> int:

@@ -85,14 +85,14 @@ class Moves(msgspec.Struct):
     def _one_by_one(self, destination: Bytes) -> Callable[[Buffer, int, int], None]:
         size, origins = len(self.index), self.origins.tolist()
         targets = self.target if isinstance(self.target, range) else self.target.tolist()
-        runs = _listed([self.run], size)
+        runs = [self.run] * size if type(self.run) is int else self.run.tolist()
         if not self.count and not self.cast:
             into = destination.data
 
             def copy_runs(source: Buffer, start: int, stop: int) -> None:
                 outof = memoryview(source)  # type: ignore[arg-type]
                 for box in range(start, stop):
-                    (run,), origin, target = runs[box], origins[box], targets[box]
+                    run, origin, target = runs[box], origins[box], targets[box]
                     into[target : target + run] = outof[origin : origin + run]
 
             return copy_runs
@@ -101,7 +101,7 @@ class Moves(msgspec.Struct):
 
         def copy_boxes(source: Buffer, start: int, stop: int) -> None:
             for box in range(start, stop):
-                old, new, inner, step = _elements(runs[box][0], self.cast)
+                old, new, inner, step = _elements(runs[box], self.cast)
                 shape = counts[box] + inner
                 into = np.ndarray(shape, new, destination, targets[box], writes[box] + step)
                 into[...] = np.ndarray(shape, old, source, origins[box], reads[box] + step)

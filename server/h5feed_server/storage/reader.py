@@ -20,9 +20,11 @@ from h5feed_server import columns
 from h5feed_server.catalog.model import HANDLE, IRREGULAR, Encoding, Route
 from h5feed_server.catalog.names import decode as decode_text
 from h5feed_server.columns import Column, equals, pick, picks, runs, spread
-from h5feed_server.plan.boxes import Boxes
+from h5feed_server.plan.boxes import Boxes, Offsets
 from h5feed_server.plan.dataset import Planned
 from h5feed_server.plan.grid import Grid
+from h5feed_server.plan.runs import Runs
+from h5feed_server.plan.samples import Samples
 from h5feed_server.storage import filters
 from h5feed_server.storage.direct import read_in_place
 from h5feed_server.storage.files import OpenFile, OpenFiles
@@ -90,6 +92,33 @@ class SourceReader:
             else:
                 self._from_files(alike, encoding, to)
 
+    def read_runs(
+        self,
+        runs: Runs,
+        array: Column,
+        samples: Samples,
+        targets: Offsets,
+        buffer: Bytes,
+        resident: Resident | None,
+    ) -> bool:
+        """False, with nothing read, where a block is absent or a chunk irregular."""
+        if runs.unit is None:
+            base, scale, index = runs.origins(array, samples)
+        else:
+            if self._blocks and not (resident and resident.absent is None):
+                return False
+            cells, row = runs.cells(array, samples)
+            index = (resident.addresses if resident else self._source.chunk_offsets)[cells]
+            if not resident and index.min() == IRREGULAR:
+                return False
+            base, scale, index = 0, 1, index if equals(row, 0) else index + row * runs.stride
+        moves = Moves(base, scale, index, targets, [], [], [], runs.size, None)
+        if resident:
+            moves.copy(resident.arena, buffer)
+        else:
+            self._in_place(array, moves, buffer)
+        return True
+
     def _from_cache(
         self, boxes: Boxes, encoding: Encoding, to: Destination, resident: Resident
     ) -> Boxes | None:
@@ -122,17 +151,16 @@ class SourceReader:
                     source.values, to.buffer
                 )
             else:
-                self._in_place(
-                    boxes, _moves(boxes, address, boxes.start, strides, encoding, to), to
-                )
+                moves = _moves(boxes, address, boxes.start, strides, encoding, to)
+                self._in_place(boxes.array, moves, to.buffer)
         elif route is Route.CHUNKS:
             self._from_plain_chunks(self._chunks.split(boxes), encoding, to)
         else:
             self._from_decoded_chunks(self._chunks.split(boxes), encoding, to)
 
-    def _in_place(self, boxes: Boxes, moves: Moves, to: Destination) -> None:
-        file = pick(self._source.holder, boxes.array)
-        read_in_place(moves, file, self._file, to.buffer, self._warmth.warm, self._map_files)
+    def _in_place(self, array: Column, moves: Moves, buffer: Bytes) -> None:
+        file = pick(self._source.holder, array)
+        read_in_place(moves, file, self._file, buffer, self._warmth.warm, self._map_files)
 
     def _from_plain_chunks(self, pieces: Boxes, encoding: Encoding, to: Destination) -> None:
         cell, within = self._chunks.locate(pieces)
@@ -145,7 +173,8 @@ class SourceReader:
                 self._from_plain_chunks(pieces.take(offsets != IRREGULAR), encoding, to)
             return
         strides = columns.strides(picks(self._chunks.unit, pieces.array), encoding.dtype.itemsize)
-        self._in_place(pieces, _moves(pieces, offsets, within, strides, encoding, to), to)
+        moves = _moves(pieces, offsets, within, strides, encoding, to)
+        self._in_place(pieces.array, moves, to.buffer)
 
     def _from_decoded_chunks(self, pieces: Boxes, encoding: Encoding, to: Destination) -> None:
         cell, within = self._chunks.locate(pieces)

@@ -18,6 +18,11 @@ from h5feed_server.workers.pipe import Pipe
 _SET_PARENT_DEATH_SIGNAL = 1
 _OPEN_FILES = 1 << 16
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+STREAMING_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x10000"}
+"""Has `memcpy` write past the processor's caches from 64 KiB on, and not only from many MiB.
+
+A worker never reads a slot back, and this spares fetching each line only to overwrite it.
+"""
 _HDF5 = {"HDF5_USE_FILE_LOCKING": "FALSE", "HDF5_EXTFILE_PREFIX": "${ORIGIN}"}
 """All opens of a file in one process must agree on these, a transform's own included."""
 
@@ -43,7 +48,7 @@ def spawn() -> Process:
             [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=ONE_THREAD | dict(os.environ) | _HDF5,
+            env=ONE_THREAD | STREAMING_COPIES | dict(os.environ) | _HDF5,
             start_new_session=True,  # Ctrl-C is for the daemon, which then stops its workers.
         )
     ours.setblocking(False)
