@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from benchmarks import data, layouts, pagecache
+from benchmarks import data, layouts, pagecache, usage
 from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case, ratio
 from benchmarks.peers import dataloader, readers
@@ -37,6 +37,7 @@ def _race(
             if len(loader) != math.ceil(len(reader) / batch_size):
                 raise AssertionError(f"{name} and the DataLoader do not have the same job")
             epoch_rate(loader)
+            usage.await_idle(daemon.pid)  # It decodes the chunks that no crop has touched yet.
             streams[name] = endless(loader)
         seconds = bench.seconds(RUN)
         rates = bench.race({n: functools.partial(rate, s, seconds) for n, s in streams.items()})

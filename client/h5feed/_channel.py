@@ -17,7 +17,7 @@ import msgspec
 
 from h5feed._dialling import dial, unavailable
 from h5feed._link import Link, Lost, R
-from h5feed._slots import Slots
+from h5feed._slots import Packed, Slots
 from h5feed._target import Target
 from h5feed_protocol import messages
 from h5feed_protocol.addresses import Address
@@ -26,10 +26,10 @@ from h5feed_protocol.messages import Batch, Failure, Lease, Open, Opened, Read, 
 from h5feed_protocol.text import printable
 
 T = TypeVar("T")
+Answer = dict[str, Any] | Exception
 
 _MOST_LOSSES = 20
 """In a row, without an answer. A daemon that dies of a request would else be asked for ever."""
-_BURSTS = 3
 
 
 class Order(NamedTuple):
@@ -46,7 +46,7 @@ class _Session:
         self.link, self.slots = link, Slots()
         self.ids = itertools.count(1)
         self.sent: deque[int] = deque()
-        self.arrived: dict[int, tuple[Batch | Failure, Any]] = {}
+        self.arrived: dict[int, Packed | Answer] = {}
         self.announced = -1
 
 
@@ -89,18 +89,17 @@ class Channel:
             self._start = start
 
     def submit(self, order: Order) -> None:
-        """It is sent by the next `take` or `flush`."""
+        """It is sent by the next `take` or `catch_up`."""
         self._orders.append(order)
 
-    def take(self) -> dict[str, Any] | Exception:
+    def take(self) -> Answer:
         """The answer to the oldest order. That is withdrawn only if this returns."""
         return self._retrying(self._take)
 
-    def flush(self) -> None:
-        """Sends what is due, if that can be done without waiting."""
-        session = self._session
-        if session and session.link.usable and self._is_due(session):
-            self._attempt(session, self._flush)
+    def catch_up(self) -> None:
+        """Does all that can be done without waiting, so that the next `take`s find it done."""
+        if self._session and self._session.link.usable:
+            self._attempt(self._session, self._catch_up)
 
     def cancel(self) -> None:
         self._orders.clear()
@@ -156,21 +155,28 @@ class Channel:
         if self._start:
             self.prefetch = link.ask(_signed(self._start), messages.Started).prefetch
 
-    def _is_due(self, session: _Session) -> bool:
-        """Requests go out in bursts, since each wakes three threads however many it has."""
-        return _BURSTS * (len(self._orders) - len(session.sent)) >= len(self._orders)
-
-    def _take(self, session: _Session) -> dict[str, Any] | Exception:
-        if self._is_due(session):
+    def _take(self, session: _Session) -> Answer:
+        if len(session.sent) < len(self._orders):
             self._flush(session)
         while session.sent[0] not in session.arrived:
-            self._receive(session)
-        reply, buffer = session.arrived.pop(session.sent.popleft())
-        count = self._orders[0].read.count
-        failed = isinstance(reply, Failure)
-        result = reply.exception() if failed else session.slots.unpack(reply, buffer, count)  # type: ignore[union-attr,arg-type]
+            # The daemon may be waiting for a slot.
+            self._sort(session, *session.link.receive(lambda: self._flush(session)))
+        answer = session.arrived.pop(session.sent.popleft())
+        if type(answer) is Packed:
+            answer = session.slots.unpack(answer, self._orders[0].read.count)
         self._orders.popleft()
-        return result
+        return answer  # type: ignore[return-value]
+
+    def _catch_up(self, session: _Session) -> None:
+        while session.sent and session.link.ready():
+            self._sort(session, *session.link.receive())
+        for number, order in zip(session.sent, self._orders, strict=False):
+            answer = session.arrived.get(number)
+            if answer is None or (type(answer) is Packed and session.slots.must_copy(answer)):
+                break
+            if type(answer) is Packed:
+                session.arrived[number] = session.slots.unpack(answer, order.read.count)
+        self._flush(session)
 
     def _flush(self, session: _Session) -> None:
         link, (free, retired) = session.link, session.slots.given_back()
@@ -188,28 +194,27 @@ class Channel:
         if free or retired:
             link.send(messages.Release(free, retired))
 
-    def _receive(self, session: _Session) -> None:
-        # The daemon may be waiting for a slot.
-        reply, frame = session.link.receive(lambda: self._flush(session))
-        if isinstance(reply, Batch | Failure) and reply.id:
-            buffer: Any = frame
-            if isinstance(reply, Batch) and frame is None:
-                buffer = session.slots.mapping(reply.slot, session.link)
+    def _sort(self, session: _Session, reply: messages.Reply, frame: object) -> None:
+        if isinstance(reply, Batch):
+            buffer = session.slots.mapping(reply.slot, session.link) if frame is None else frame
             if session.sent[0] <= reply.id <= session.sent[-1]:
-                session.arrived[reply.id] = reply, buffer
-            elif isinstance(reply, Batch):  # It was withdrawn.
+                session.arrived[reply.id] = Packed(reply, buffer)
+            else:  # It was withdrawn.
                 session.slots.freed.append(reply.slot)
         elif isinstance(reply, Failure):
-            raise reply.exception()
+            if not reply.id:
+                raise reply.exception()
+            if session.sent[0] <= reply.id <= session.sent[-1]:
+                session.arrived[reply.id] = reply.exception()
         elif isinstance(reply, messages.Dropped):
             session.slots.drop(reply.slot)
         elif isinstance(reply, messages.Notice):
             warn(reply.warning)
 
     def _cancel(self, session: _Session) -> None:
-        for reply, _ in session.arrived.values():
-            if isinstance(reply, Batch):
-                session.slots.freed.append(reply.slot)
+        for answer in session.arrived.values():
+            if isinstance(answer, Packed):
+                session.slots.freed.append(answer.batch.slot)
         session.arrived.clear()
         session.sent.clear()
         session.announced = -1

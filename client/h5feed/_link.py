@@ -102,14 +102,14 @@ class Link:
             if isinstance(reply, messages.Failure):
                 raise reply.exception()
 
-    def _ready(self) -> bool:
+    def ready(self) -> bool:
         return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
 
     def receive(
         self, before_waiting: Callable[[], None] | None = None
     ) -> tuple[Reply, zmq.Frame | None]:
         """The next reply, and the frame that came with it."""
-        if not self._ready():
+        if not self.ready():
             if before_waiting:
                 before_waiting()
             self._wait()
@@ -151,7 +151,7 @@ class Link:
             elapsed = min(time.monotonic() - began, 2 * self._interval)
             self.unreported += elapsed
             if events:
-                if events[0][0] is self._socket or self._ready():
+                if events[0][0] is self._socket or self.ready():
                     return
                 raise self._cause(silence + elapsed)
             # Counted in intervals, so that the time for which this process is suspended is not.

@@ -13,6 +13,8 @@ from typing import Any
 from h5feed._channel import Channel
 from h5feed._steps import Cursor, Route, Step
 
+_BURST = 16
+
 
 class Prefetcher:
     def __init__(self, channel: Channel) -> None:
@@ -48,8 +50,12 @@ class Prefetcher:
         self._submitted = False
         result = self.channel.take()
         step = self._ahead.popleft()
-        self._top_up(route)
-        self.channel.flush()
+        # After a training step this code is out of the processor's caches, and each message wakes
+        # three threads. So the work is done for several batches at a time.
+        if self.channel.prefetch - len(self._ahead) >= min(self.channel.prefetch // 2, _BURST):
+            self._top_up(route)
+            self.channel.catch_up()
+        self._submitted = True
         self.waited += time.perf_counter() - began
         return step, result
 

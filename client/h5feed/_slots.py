@@ -10,7 +10,7 @@ import os
 import resource
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,16 @@ class Mapping(mmap.mmap):
     """Whatever must be undone first. An attribute dies before the memory is unmapped."""
 
 
+class Packed(NamedTuple):
+    batch: Batch
+    buffer: Any
+    """The slot's mapping, or else the frame that the batch came in."""
+
+
+def _is_large_slot(buffer: object) -> bool:
+    return isinstance(buffer, Mapping) and len(buffer) >= _VIEW_FROM
+
+
 class Slots:
     def __init__(self) -> None:
         self.freed: list[int] = []
@@ -75,16 +85,20 @@ class Slots:
     def drop(self, slot: int) -> None:
         self._mappings.pop(slot, None)
 
-    def unpack(self, batch: Batch, buffer: Any, samples: int) -> dict[str, Any]:
-        """`buffer` is the slot's mapping, or else the frame that the batch came in."""
+    def must_copy(self, packed: Packed) -> bool:
+        """Whether it is a large batch in a slot that the trainer may not keep at present."""
+        batch, buffer = packed
+        return _is_large_slot(buffer) and not (batch.lent and self._has_room())
+
+    def unpack(self, packed: Packed, samples: int) -> dict[str, Any]:
+        batch, buffer = packed
         # NumPy makes this array the base of every view, and of every view of those.
         root = np.frombuffer(buffer, np.uint8)
-        mapped = isinstance(buffer, Mapping)
-        if mapped and batch.lent and len(root) >= _VIEW_FROM and self._has_room():
+        if _is_large_slot(buffer) and not self.must_copy(packed):
             self._lend(batch.slot, root)
             return unpack_batch(batch.layout, root, samples, _VIEW_FROM)
-        view_from = np.inf if mapped or not root.flags.writeable else _VIEW_FROM
-        arrays = unpack_batch(batch.layout, root, samples, view_from)
+        own = root.flags.writeable and not isinstance(buffer, Mapping)
+        arrays = unpack_batch(batch.layout, root, samples, _VIEW_FROM if own else np.inf)
         self.freed.append(batch.slot)
         return arrays
 

@@ -22,7 +22,8 @@ def parts_of(stream: Stream, job: Job) -> list[Part]:
     most = task / sample if sample else count
     if recipe.staged:  # A long task would keep other clients waiting, and other workers idle.
         most = min(most, max(_TASK_SECONDS / stream.sample_seconds, count / _MOST_PARTS))
-    parts, first = [], 0
+    parts: list[Part] = []
+    first = 0
     for lease, length in windows:
         pieces = min(max(math.ceil(length / most), 1), length)
         for piece in range(pieces):

@@ -1,7 +1,7 @@
 """Reads fields and blocks of one dataset, and vouches for the result.
 
 A file that is cut short reads as zeros, and one that is rewritten reads as anything. So the files
-behind a read are checked before it and again after it, also where it came from the cache.
+behind a read are checked before it and again after it. A read from the cache is checked after it.
 """
 
 import functools
@@ -52,7 +52,8 @@ class DatasetReader:
         items, sources = self._catalog.items, self._catalog.sources
         arrays = {f.source: items.array_of(sources[f.source], samples.item) for f, _, _ in fields}
         files = self._files(arrays)
-        self._check(files, arrays, samples)
+        if not all(number in residents and residents[number].absent is None for number in arrays):
+            self._check(files, arrays, samples)
         before = self._begin()
         for field, place, to in fields:
             try:

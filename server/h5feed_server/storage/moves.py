@@ -99,12 +99,15 @@ class Moves(msgspec.Struct):
         counts = _listed(self.count, size)
         reads, writes = _listed(self.source_strides, size), _listed(self.target_strides, size)
 
+        into, cast, array = destination.data, self.cast, np.ndarray
+
         def copy_boxes(source: Buffer, start: int, stop: int) -> None:
+            outof = memoryview(source)  # type: ignore[arg-type]
             for box in range(start, stop):
-                old, new, inner, step = _elements(runs[box], self.cast)
+                old, new, inner, step = _elements(runs[box], cast)
                 shape = counts[box] + inner
-                into = np.ndarray(shape, new, destination, targets[box], writes[box] + step)
-                into[...] = np.ndarray(shape, old, source, origins[box], reads[box] + step)
+                values = array(shape, old, outof, origins[box], reads[box] + step)
+                array(shape, new, into, targets[box], writes[box] + step)[...] = values
 
         return copy_boxes
 
