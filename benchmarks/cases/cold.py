@@ -44,13 +44,18 @@ def _race(
                 break
         return read / (time.perf_counter() - start)
 
+    def chill() -> None:
+        """Each contender follows a whole read, so a host's own cache treats all alike."""
+        pagecache.warm(path)
+        pagecache.evict(path)
+
     def run() -> dict[str, float]:
-        pagecache.evict(path)
+        chill()
         seen = {"raw": size / timed(lambda: pagecache.warm(path))}
-        pagecache.evict(path)
+        chill()
         seen["h5py"] = plain_h5py()
         with budget.serve(config) as daemon, daemon.shuffled(batch_size) as loader:
-            pagecache.evict(path)
+            chill()
             before = _disk_bytes(daemon.pid)
             seen["h5feed"] = size / timed(lambda: epoch_rate(loader))
             return seen | {"disk": _disk_bytes(daemon.pid) - before}

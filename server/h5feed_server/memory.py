@@ -74,6 +74,12 @@ def discard(descriptor: int, start: int, size: int) -> None:
         _libc.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))
 
 
+def trim_heap() -> None:
+    """Gives back what `malloc` keeps of freed memory. Cataloguing leaves ten times its result."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 class _Mapping:
     def __init__(self, address: int, size: int, writable: bool) -> None:
         data = address, not writable

@@ -7,6 +7,7 @@ from h5feed_protocol import codec
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Definition, Open
 from h5feed_protocol.text import quoted, suggestion
+from h5feed_server import memory
 from h5feed_server.config.load import defined
 from h5feed_server.config.model import Dataset
 from h5feed_server.daemon.editions import Edition
@@ -107,6 +108,7 @@ class Shelf:
 
     def _collect(self) -> None:
         self._jobs -= 1
+        memory.trim_heap()
         self.editions = list(self._known)
         for edition in self.editions:
             self._engine.share(edition.shared)

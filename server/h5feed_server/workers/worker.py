@@ -62,6 +62,7 @@ class Worker:
         os.close(descriptor)
         if isinstance(share, tasks.SlotShare):
             return mapping
+        memory.trim_heap()
         return DatasetReader(share.load(mapping), self._handles)
 
     def _forget(self, number: int) -> None:
