@@ -80,7 +80,7 @@ class Channel:
         return self._known
 
     def ask(self, request: messages.Request, kind: type[R]) -> R:
-        return self._retrying(lambda session: session.link.ask(request, kind))
+        return self._retrying(lambda session: session.link.ask(request, kind, session.slots.drop))
 
     def start(self, start: Start) -> None:
         """For a channel that was made without a start."""
@@ -96,6 +96,12 @@ class Channel:
         """The answer to the oldest order. That is withdrawn only if this returns."""
         return self._retrying(self._take)
 
+    @property
+    def has_next(self) -> bool:
+        """Whether the oldest order's answer has been received."""
+        session = self._session
+        return bool(session and session.sent and session.sent[0] in session.arrived)
+
     def catch_up(self) -> None:
         """Does all that can be done without waiting, so that the next `take`s find it done."""
         if self._session and self._session.link.usable:
@@ -108,6 +114,8 @@ class Channel:
 
     def close(self) -> None:
         self.closed = True
+        if self._session and self._session.link.usable:
+            self._session.link.say_bye()
         self._drop()
 
     def _retrying(self, action: Callable[[_Session], T]) -> T:

@@ -5,13 +5,14 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from h5feed._link import HungUp, Link, Lost, Refused
 from h5feed._private import starter
-from h5feed._target import Target
+from h5feed._target import Target, target_of
 from h5feed_protocol.addresses import Address, Remote
 from h5feed_protocol.errors import AuthError, ServerUnavailable
+from h5feed_protocol.messages import Report, Status
 from h5feed_protocol.text import printable
 
 T = TypeVar("T")
@@ -89,6 +90,16 @@ def _refusal(address: Remote, target: Target, wanted: bytes) -> AuthError:
     shown = b"CURVE" if target.encrypt else b"PLAIN" if target.token else b"NULL"
     remedy = f"the token is wrong; pass {_TOKEN}" if shown == wanted else _REMEDIES[wanted]
     return AuthError(f"the daemon at {address} did not admit this client: {remedy}")
+
+
+def daemon_status(
+    address: str | None, token: str | None = None, encrypt: bool | None = None, timeout: float = 5
+) -> dict[str, Any]:
+    """For `h5feed status`, whose JSON is the public way to it."""
+    target = target_of(address, token, encrypt, timeout)
+    link, report = dial(target, lambda link: link.ask(Status(), Report))
+    link.close()
+    return report.status
 
 
 def unavailable(target: Target, reasons: dict[Address, Lost]) -> ServerUnavailable:

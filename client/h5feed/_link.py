@@ -7,12 +7,12 @@ import struct
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from h5feed._target import Target, target_of
+from h5feed._target import Target
 from h5feed_protocol import addresses, codec, credentials, limits, messages
 from h5feed_protocol.addresses import Address, Local, Remote
 from h5feed_protocol.errors import AuthError, ProtocolError
@@ -25,6 +25,7 @@ _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 _MORE = int(zmq.RCVMORE)
 _DESCRIPTOR = struct.Struct("i")
 _PING_EVERY = 0.5
+_BYE_WITHIN_MS = 100
 _UNACKNOWLEDGED_MS = 5000
 """TCP would otherwise retry a cut link ever more rarely, and be late to find it mended."""
 _NEVER_MS = 1 << 29
@@ -92,7 +93,7 @@ class Link:
         except zmq.Again:
             raise self._cause() from None
 
-    def ask(self, request: Request, kind: type[R]) -> R:
+    def ask(self, request: Request, kind: type[R], drop: Callable[[int], None] | None = None) -> R:
         """For when nothing else is under way."""
         self.send(request)
         while True:
@@ -101,6 +102,15 @@ class Link:
                 return reply
             if isinstance(reply, messages.Failure):
                 raise reply.exception()
+            if drop and isinstance(reply, messages.Dropped):
+                drop(reply.slot)
+
+    def say_bye(self) -> None:
+        """A local daemon sees the slot socket close. A remote one would find out only later."""
+        if isinstance(self.address, Remote):
+            with contextlib.suppress(zmq.ZMQError):
+                self._socket.setsockopt(zmq.LINGER, _BYE_WITHIN_MS)
+                self._socket.send(codec.pack(messages.Bye()), _NOW)
 
     def ready(self) -> bool:
         return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
@@ -229,19 +239,6 @@ class Link:
         except zmq.ZMQError as error:
             raise ValueError(f"{printable(self.address)} is not an address: {error}") from None
         return dealer
-
-
-def daemon_status(
-    address: str | None, token: str | None = None, encrypt: bool | None = None, timeout: float = 5
-) -> dict[str, Any]:
-    from h5feed._dialling import dial
-
-    link, report = dial(
-        target_of(address, token, encrypt, timeout),
-        lambda link: link.ask(messages.Status(), messages.Report),
-    )
-    link.close()
-    return report.status
 
 
 def _authenticate(dealer: zmq.Socket[bytes], target: Target) -> None:

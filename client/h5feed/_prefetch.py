@@ -4,7 +4,6 @@ An interrupt can strike between any two lines. So whatever is being changed is f
 to be trusted, and the next call mends it.
 """
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -12,14 +11,18 @@ from typing import Any
 
 from h5feed._channel import Channel
 from h5feed._steps import Cursor, Route, Step
+from h5feed_protocol import limits
 
+_ROOM_FOR_ANY_BATCH = limits.MAX_PENDING_SAMPLES - limits.MAX_BATCH
 _BURST = 16
+_LONGEST_SILENCE = 0.5
+"""Seconds. A daemon takes a client that asks for nothing to be idle."""
 
 
 class Prefetcher:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.waited = 0.0
+        self.waited = self._topped_up = 0.0
         self._ahead: deque[Step] = deque()
         self._steps: Iterator[Step] = iter(())
         self._route: Route | None = None
@@ -52,16 +55,24 @@ class Prefetcher:
         step = self._ahead.popleft()
         # After a training step this code is out of the processor's caches, and each message wakes
         # three threads. So the work is done for several batches at a time.
-        if self.channel.prefetch - len(self._ahead) >= min(self.channel.prefetch // 2, _BURST):
+        channel = self.channel
+        due = channel.prefetch - len(self._ahead) >= min(channel.prefetch // 2, _BURST)
+        if due := due or began - self._topped_up > _LONGEST_SILENCE:
+            self._topped_up = began
             self._top_up(route)
-            self.channel.catch_up()
+        if due or not channel.has_next:  # The daemon may lack the slots that have come free.
+            channel.catch_up()
         self._submitted = True
         self.waited += time.perf_counter() - began
         return step, result
 
     def _top_up(self, route: Route) -> None:
         self._route = None  # An exception would end the generator.
-        for step in itertools.islice(self._steps, max(self.channel.prefetch - len(self._ahead), 0)):
+        samples = sum(step.order.read.count for step in self._ahead)
+        while len(self._ahead) < self.channel.prefetch and samples <= _ROOM_FOR_ANY_BATCH:
+            if not (step := next(self._steps, None)):
+                break
             self._ahead.append(step)
             self.channel.submit(step.order)
+            samples += step.order.read.count
         self._route, self._submitted = route, True

@@ -10,13 +10,13 @@ import psutil
 import pytest
 
 import h5feed
-from h5feed._link import daemon_status
+from h5feed._dialling import daemon_status
 from tests.client.data import ROWS, labels, order, write_rows
 from tests.client.trainers import Script, run_script
 from tests.daemons import has_ended, wait_for
 
 SERVER_OF = """
-        from h5feed._link import daemon_status
+        from h5feed._dialling import daemon_status
         def server_of(dataset):
             return daemon_status(str(dataset._channel._target.addresses[0]))["pid"]
 """

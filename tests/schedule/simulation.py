@@ -88,7 +88,7 @@ class World:
         self.tables, self.frames = {}, {}
         """What the arena holds: each block's address, and by address the block written there."""
         self.decoded, self.uncached = Counter(), 0
-        self.planned = {}
+        self.planned, self.unreadable = {}, False
 
     def add(self, planned, *arguments, **options):
         self.planned[id(planned)] = planned
@@ -167,6 +167,8 @@ class World:
         work, task = job
         if not work.kills and self.random.random() < self.deaths:
             self.scheduler.lost(work, tasks.Death("died", None))
+        elif isinstance(task, tasks.Fill) and self.unreadable:
+            self.scheduler.done(work, tasks.Done(error=OSError()))
         elif isinstance(task, tasks.Fill):
             key = self.planned[task.dataset].blocks[task.source].key
             for block, address in zip(task.blocks, task.addresses, strict=True):

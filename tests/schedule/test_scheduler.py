@@ -130,3 +130,30 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
     scheduler = world.scheduler
     assert (scheduler.streams, scheduler.slots.bytes, scheduler.leases.leased) == ({}, 0, {})
     assert scheduler.cache.room == world.budget
+
+
+def test_an_idle_trainers_slots_make_way_for_a_shuffle_window(plan):
+    world = World(9 * BLOCK)
+    idle = world.add(plan("plain"), 8)
+    world.run(until=lambda: idle.left < 90)
+    idle.frozen = True
+    world.drain()
+    assert world.scheduler.slots.bytes > 8 * BLOCK
+    other = world.add(plan("tall", window=6), 4)
+    world.run()
+    assert (other.left, other.notices, world.uncached) == (0, [], 0)
+    idle.frozen = False
+    world.run()
+    assert not idle.left
+
+
+def test_blocks_that_failed_for_a_while_are_cached_again(plan):
+    world = World(2 * BLOCKS * BLOCK)
+    trainer = world.add(plan("tall"), 8, epochs=20)
+    world.unreadable = True
+    world.run(until=lambda: world.uncached > 100)
+    assert not world.decoded
+    world.unreadable, world.now = False, world.now + 60
+    world.scheduler.tick()
+    world.run()
+    assert (trainer.left, len(world.decoded), set(world.decoded.values())) == (0, BLOCKS, {1})

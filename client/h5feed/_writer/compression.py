@@ -6,9 +6,10 @@ bytes is ever waiting.
 
 import os
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
 import deflate
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Store = Callable[[list[bytearray]], None]
+_Result = SimpleQueue[list[bytearray] | Exception]
 
 _DEFAULT_LEVEL = 4
 _MOST_WAITING = 1 << 30
@@ -27,23 +29,39 @@ class Gzip:
         if self.level not in range(1, 10):
             raise ValueError(f"level is {level!r}; gzip's levels run from 1 to 9")
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._depth = 4 * cores
-        self._pool = ThreadPoolExecutor(cores, "h5feed-gzip")
-        self._waiting: deque[tuple[Future[list[bytearray]], Store]] = deque()
+        self._cores = cores
+        # Ctrl-C can strike while an executor holds one of its locks, and then it never shuts down.
+        self._jobs: SimpleQueue[tuple[NDArray[Any], _Result] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._waiting: deque[tuple[_Result, Store]] = deque()
 
     def submit(self, rows: NDArray[Any], store: Store) -> None:
         """Make a chunk of each row, and later call `store` with them. `rows` must not change."""
-        self._waiting.append((self._pool.submit(self._encode, rows), store))
-        self.drain(keep=min(self._depth, _MOST_WAITING // rows.nbytes))
+        if len(self._threads) < self._cores:
+            self._threads.append(threading.Thread(target=self._work, daemon=True))
+            self._threads[-1].start()
+        self._jobs.put((rows, result := _Result()))
+        self._waiting.append((result, store))
+        self.drain(keep=min(4 * self._cores, _MOST_WAITING // rows.nbytes))
 
     def drain(self, keep: int = 0) -> None:
         while len(self._waiting) > keep:
-            chunks, store = self._waiting.popleft()
-            store(chunks.result())
+            result, store = self._waiting.popleft()
+            if isinstance(chunks := result.get(), Exception):
+                raise chunks
+            store(chunks)
 
     def close(self) -> None:
         self._waiting.clear()
-        self._pool.shutdown(cancel_futures=True)
+        for _ in self._threads:
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        for rows, result in iter(self._jobs.get, None):
+            try:
+                result.put(self._encode(rows))
+            except Exception as error:
+                result.put(error)
 
     def _encode(self, rows: NDArray[Any]) -> list[bytearray]:
         elements = np.frombuffer(rows, np.uint8).reshape(len(rows), -1, rows.itemsize)

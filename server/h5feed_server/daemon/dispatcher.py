@@ -86,8 +86,7 @@ class Dispatcher:
                 # A longer gap means that the daemon was suspended, and its workers perhaps too.
                 self._tick(min(elapsed, 2 * TICK))
                 each_tick()
-            else:
-                turn(TICK - elapsed)
+            turn(TICK - elapsed if elapsed < TICK else 0)
             dispatch()
 
     def observe(self) -> None:

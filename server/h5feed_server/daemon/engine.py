@@ -78,15 +78,12 @@ class Engine:
             if scheduler.actions:
                 self._act()
             task, seconds = scheduler.task_for(work)
+            assignment = Assignment(work, seconds, self._done, scheduler.lost)
             try:
-                needs = self._needs(work)
+                pool.send(worker, task, self._needs(work), assignment)
             except OSError as error:
-                reason = f"the daemon cannot make a slot: {error.strerror}; raise its limits"
+                reason = f"the daemon cannot share memory: {error.strerror}; raise its limits"
                 scheduler.done(work, tasks.Done(error=Error(reason)))
-            else:
-                pool.send(
-                    worker, task, needs, Assignment(work, seconds, self._done, scheduler.lost)
-                )
         if scheduler.actions:
             self._act()
         pool.flush()

@@ -36,8 +36,8 @@ class Loop:
         """Each key's data is what to call."""
         self._watched: list[Watched] = []
         self._posted: deque[Callable[[], object]] = deque()
-        self._bell, self.ringer = socket.socketpair()
-        self.ringer.setblocking(False)
+        self._bell, self._ringer = socket.socketpair()
+        self._ringer.setblocking(False)
         self.selector.register(self._bell, selectors.EVENT_READ, self._run_posted)
 
     def watch(self, watched: Watched) -> None:
@@ -48,7 +48,7 @@ class Loop:
         """Has the dispatcher make the call. Any thread and any signal handler may use this."""
         self._posted.append(call)
         with contextlib.suppress(BlockingIOError):
-            self.ringer.send(b"\0")
+            self._ringer.send(b"\0")
 
     def turn(self, timeout: float) -> None:
         if self._drain():

@@ -48,7 +48,11 @@ class Session:
             self.send(batch)
             return
         if batch.slot not in self._mapped:
-            self._mapped[batch.slot] = memory.view(descriptor, slot_size, writable=False)
+            try:
+                self._mapped[batch.slot] = memory.view(descriptor, slot_size, writable=False)
+            except OSError:
+                self.gone = True  # The client asks again, on a connection without slots.
+                return
         # ZeroMQ reads the slot after `send` returns. It is reused only once the client, having
         # received it, frees it.
         self.send(batch, self._mapped[batch.slot][:size])

@@ -57,7 +57,7 @@ def runs_of(catalog: Catalog, field: Field, chunks: Grid, blocks: Blocks | None)
         grid, first = chunks, source.address
     else:
         return None
-    whole_rows = all(map(_same, grid.unit[1:], source.shape[1:]))
+    whole_rows = all(map(_equal_ints, grid.unit[1:], source.shape[1:]))
     within_one = equals(grid.cells[0], 1) or (stride and window == 1)
     return Runs(size, stride, first, grid.unit[0]) if whole_rows and within_one else None
 
@@ -73,11 +73,14 @@ def _is_verbatim(catalog: Catalog, field: Field) -> bool:
     if field.row_axis is not None:
         lengths[field.row_axis] = config.window or 1
     uncut = all(
-        cut.entries is None and cut.step == 1 and equals(cut.start, 0) and _same(cut.count, length)
+        cut.entries is None
+        and cut.step == 1
+        and equals(cut.start, 0)
+        and _equal_ints(cut.count, length)
         for cut, length in zip(field.cuts, lengths, strict=True)
     )
     return uncut and bool(source.shape) and not field.row_axis and all(field.shape)
 
 
-def _same(one: Column, other: Column) -> bool:
+def _equal_ints(one: Column, other: Column) -> bool:
     return type(other) is int and equals(one, other)

@@ -16,6 +16,7 @@ from h5feed_server.schedule.frames import Frames
 ABSENT, FILLING, READY, FAILED = range(4)
 
 IDLE_AFTER = 30.0
+_PENALTY, _LONGEST_PENALTY = 0.5, 30.0
 _SIZED_AT_ONCE = 1 << 18
 _LEAST_EVICTION = 1 / 64
 """Of the budget. Choosing victims takes a pass over the index, so it is done in bulk."""
@@ -35,6 +36,7 @@ class Image:
         if self._all_sized:
             self._sizes = blocks.sizes(np.arange(len(blocks)))
         self.ready = self.failed = 0
+        self.failed_at, self.penalty = -np.inf, 0.0
         self.resident = self.held = 0
         self.pins = 0
         """Batches that hold all blocks at once, which spares finding out which they need."""
@@ -81,13 +83,15 @@ class Cache:
         self._images: dict[str, Image] = {}
 
     def image(self, blocks: Blocks) -> Image:
-        """Also gives the blocks that have failed another chance."""
         if blocks.key not in self._images:
             self._images[blocks.key] = Image(blocks, self.frames.reserve(_table_size(blocks)))
-        image = self._images[blocks.key]
-        if image.failed:
-            image.state[image.state == FAILED], image.failed = ABSENT, 0
-        return image
+        return self._images[blocks.key]
+
+    def forgive(self, now: float) -> None:
+        """Gives failed blocks another chance, ever more rarely. The fault may have passed."""
+        for image in self._images.values():
+            if image.failed and now - image.failed_at >= image.penalty:
+                image.state[image.state == FAILED], image.failed = ABSENT, 0
 
     def keep_only(self, keys: set[str]) -> None:
         for key, image in list(self._images.items()):
@@ -143,6 +147,10 @@ class Cache:
         if not intact:
             self._vacate(image, blocks)
             image.state[blocks] = FAILED
+            if not image.failed:
+                again = now - image.failed_at < 2 * _LONGEST_PENALTY
+                image.penalty = min(2 * image.penalty, _LONGEST_PENALTY) if again else _PENALTY
+                image.failed_at = now
             image.failed += len(blocks)
 
     def _evict(self, shortfall: int, images: list[Image]) -> None:

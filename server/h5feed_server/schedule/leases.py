@@ -10,6 +10,7 @@ from h5feed_protocol.text import size
 from h5feed_server.config.sizes import setting
 from h5feed_server.schedule.actions import Action, Send
 from h5feed_server.schedule.cache import Cache
+from h5feed_server.schedule.slots import Slots
 from h5feed_server.schedule.streams import Holding, Stream, Window
 
 IDLE_AFTER, IDLE_IN_ONE_PROCESS = 3.0, 0.1
@@ -17,15 +18,18 @@ IDLE_AFTER, IDLE_IN_ONE_PROCESS = 3.0, 0.1
 
 Where both are in one process, that is most likely why it takes none.
 """
+_PATIENCE = 1.0
 
 
 class Leases:
-    def __init__(self, budget: int, reserved: int, cache: Cache, actions: list[Action]) -> None:
+    def __init__(
+        self, budget: int, reserved: int, cache: Cache, slots: Slots, actions: list[Action]
+    ) -> None:
         self.leased: dict[Window, Stream] = {}
-        self.queue: dict[Stream, None] = {}
-        """Who waits for a turn, in order."""
+        self.queue: dict[Stream, float] = {}
+        """Who waits for a turn and since when, in order."""
         self._budget, self._cache, self._actions = budget, cache, actions
-        self._memory = budget + reserved
+        self._memory, self._slots = budget + reserved, slots
 
     def acquire(self, stream: Stream, number: int, now: float) -> bool:
         """Whether the client may read from this window now. It gives up all earlier ones."""
@@ -33,15 +37,17 @@ class Leases:
             self._revoke(stream.windows.pop(earlier), now)
         window = stream.windows.get(number)
         if window and not window.leased:
-            self.queue[stream] = None
+            self.queue.setdefault(stream, now)
             shared = any(window.is_twin_of(other) for other in self.leased)
             if not shared and next(iter(self.queue)) is not stream:
                 return self._wait(stream)
             if not self._lease(stream, window):
                 self.revoke_spare(stream, now)
-                # What does not fit into an empty cache never will, so it goes ahead unleased.
-                if not self._lease(stream, window) and not self._hopeless(window):
-                    return self._wait(stream)
+                self._slots.reclaim(self._unheld_bytes(stream, window))
+                if not self._lease(stream, window):
+                    if not self._hopeless(window, now - self.queue[stream]):
+                        return self._wait(stream)
+                    self._warn(stream, "decodes blocks again and again", [_size(window)])
         self.queue.pop(stream, None)
         stream.current = number
         return True
@@ -50,7 +56,9 @@ class Leases:
         if stream.current is None or self.queue:
             return
         current, following = (stream.windows.get(stream.current + step) for step in (0, 1))
-        if current and current.leased and following and not following.leased:
+        if current and not current.leased:
+            self._lease(stream, current)
+        elif current and following and not following.leased:
             self._lease(stream, following)
 
     def revoke_spare(self, waiter: Stream, now: float) -> None:
@@ -70,13 +78,16 @@ class Leases:
 
     def _lease(self, stream: Stream, window: Window) -> bool:
         blocks = self._blocks(stream, window)
-        if sum(image.unheld_bytes(some) for image, some in blocks) > max(self._cache.room, 0):
+        if self._unheld_bytes(stream, window) > max(self._cache.room, 0):
             return False
         for image, some in blocks:
             image.hold(some)
         window.leased, window.unfilled = True, list(blocks)
         self.leased[window] = stream
         return True
+
+    def _unheld_bytes(self, stream: Stream, window: Window) -> int:
+        return sum(image.unheld_bytes(some) for image, some in self._blocks(stream, window))
 
     def _revoke(self, window: Window, now: float) -> None:
         if window.leased:
@@ -95,26 +106,34 @@ class Leases:
             window.blocks = [(stream.images[source], some) for source, some in found.items()]
         return window.blocks
 
-    def _hopeless(self, window: Window) -> bool:
-        need = sum(int(image.sizes(some).sum()) for image, some in window.blocks or ())
-        return need > self._budget or self._cache.unheld
+    def _hopeless(self, window: Window, waited: float) -> bool:
+        """Whether no turn will come, since the window does not fit even where nothing is held."""
+        return _size(window) > self._budget or (self._cache.unheld and waited > _PATIENCE)
 
     def _wait(self, stream: Stream) -> bool:
-        if stream.warned or not stream.window_bytes:
-            return False
-        # The ranks of a job count once.
-        jobs = {_job_of(one): one.window_bytes for one in (*self.leased.values(), *self.queue)}
-        if len(jobs) > 1:
-            stream.warned = True
-            windows, rest = sum(jobs.values()), self._memory - self._cache.capacity
-            warning = (
-                f"{stream.recipe.catalog.name}: this loader takes turns with others, because "
-                f"memory is {size(self._memory)}, and their shuffle windows need {size(windows)} "
-                f"beside {size(rest)} of batches; set memory = "
-                f"{setting(max(windows + rest, self._memory) * 5 // 4)}, or lower shuffle_buffer"
-            )
-            self._actions.append(Send(stream.number, Notice(warning)))
+        if not stream.warned and stream.window_bytes:
+            # The ranks of a job count once.
+            jobs = {_job_of(one): one.window_bytes for one in (*self.leased.values(), *self.queue)}
+            if len(jobs) > 1:
+                self._warn(stream, "takes turns with others", list(jobs.values()))
         return False
+
+    def _warn(self, stream: Stream, what: str, windows: list[int]) -> None:
+        if stream.warned:
+            return
+        stream.warned = True
+        need, rest = sum(windows), self._memory - self._cache.capacity
+        whose = "their shuffle windows need" if windows[1:] else "its shuffle window needs"
+        warning = (
+            f"{stream.recipe.catalog.name}: this loader {what}, because memory is "
+            f"{size(self._memory)}, and {whose} {size(need)} beside {size(rest)} of batches; set "
+            f"memory = {setting(max(need + rest, self._memory) * 5 // 4)}, or lower shuffle_buffer"
+        )
+        self._actions.append(Send(stream.number, Notice(warning)))
+
+
+def _size(window: Window) -> int:
+    return sum(int(image.sizes(some).sum()) for image, some in window.blocks or ())
 
 
 def _job_of(stream: Stream) -> tuple[int, int, bool]:

@@ -41,7 +41,7 @@ class Scheduler:
         self.streams: dict[int, Stream] = {}
         self.cache = Cache(budget, self.actions)
         self.slots = Slots(budget, most_slots, self.cache, self.actions)
-        self.leases = Leases(budget, reserved, self.cache, self.actions)
+        self.leases = Leases(budget, reserved, self.cache, self.slots, self.actions)
         self._budget, self._reserved, self._workers, self._clock = budget, reserved, workers, clock
         self._fills = Fills(self.cache)
         self._queue: FairQueue[Work] = FairQueue()
@@ -194,6 +194,7 @@ class Scheduler:
     def tick(self) -> list[Stream]:
         """Returns the closed streams that have now ended."""
         now, ended = self._clock(), []
+        self.cache.forgive(now)
         for stream in list(self.streams.values()):
             self.slots.close_free(stream, before=now - (0 if self._blocked else _UNUSED_FOR))
             if stream.closed and not (stream.under_way or stream.tasks):

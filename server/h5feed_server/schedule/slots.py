@@ -30,9 +30,11 @@ class Slots:
         """Who lacks even the slot that it is owed, and since when, in the order of their turns."""
         self._budget, self._most, self._cache, self._actions = budget, most, cache, actions
         self._count = 0
+        self._streams: list[Stream] = []
         self._pool = self._share = self._lean_share = budget
 
     def divide(self, streams: list[Stream]) -> None:
+        self._streams = streams
         self._pool = self._budget - max((stream.window_bytes for stream in streams), default=0)
         loaders = sum(bool(stream.recipe.start.batch_size or stream.slots) for stream in streams)
         self._share = self._pool // max(loaders, 1)
@@ -84,6 +86,25 @@ class Slots:
         del stream.slots[slot.number]
         self._actions.append(CloseSlot(stream.number, slot.number, slot.use is Use.FREE))
         self._account(-1, -slot.size)
+
+    def reclaim(self, room: int) -> None:
+        """Closes slots that no worker has, free and old ones first, if that makes so much room."""
+        spare = [
+            (s, slot)
+            for s in self._streams
+            for slot in s.slots.values()
+            if slot.use is not Use.FILLING
+        ]
+        if self._cache.room + sum(slot.size for _, slot in spare) < room:
+            return
+        for stream, slot in sorted(
+            spare, key=lambda one: (one[1].use is not Use.FREE, one[1].since)
+        ):
+            if self._cache.room >= room:
+                return
+            if slot.use is Use.FREE:
+                stream.free.remove(slot)
+            self.close(stream, slot)
 
     def close_free(self, stream: Stream, before: float) -> None:
         for slot in [slot for slot in stream.free if slot.since <= before]:

@@ -44,10 +44,10 @@ class Pipe:
                 else:
                     sent = socket.send_fds(self.socket, [data], [descriptor])
                     os.close(descriptor)
-            except BlockingIOError:
-                return False
             except ConnectionError:
                 return True  # The reading side reports the end.
+            except OSError:  # The socket is full, or too many descriptors are in flight.
+                return False
             if sent < len(data):
                 del data[:sent]
                 self._unsent[0] = data, None

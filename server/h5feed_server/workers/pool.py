@@ -73,19 +73,25 @@ class Pool:
         self._unflushed: set[_Worker] = set()
         self._failed_boots = 0
         self._last_blow = -math.inf
+        self._short_since: float | None = None
         self.restarts = 0
         for process in started:
             self._adopt(process)
+        self._size = len(self._workers)
 
     def __len__(self) -> int:
-        return len(self._workers)
+        return self._size
 
     def pids(self) -> list[int]:
         return [worker.child.pid for worker in self._workers]
 
     def longest_task(self) -> float:
         """For how many seconds the oldest unfinished task has run."""
-        return max(worker.silent if worker.assigned else 0.0 for worker in self._workers)
+        return (
+            max(worker.silent if worker.assigned else 0.0 for worker in self._workers)
+            if self._workers
+            else 0.0
+        )
 
     def available(self) -> _Worker | None:
         """The least busy worker, if it should get another task now.
@@ -111,8 +117,8 @@ class Pool:
     ) -> None:
         for shared in needs:
             if shared.number not in worker.known:
-                worker.known.add(shared.number)
                 self._send(worker, tasks.Learn(shared.number, shared.share), shared.descriptor)
+                worker.known.add(shared.number)
         worker.assigned.append(assignment)
         worker.load += assignment.seconds
         self._send(worker, task)
@@ -131,6 +137,7 @@ class Pool:
 
     def tick(self, seconds: float) -> None:
         """Kills workers that are frozen. `seconds` leaves out any time that the daemon was."""
+        self._fill_up()
         for worker in list(self._workers):
             worker.silent = worker.silent + seconds if worker.assigned or not worker.ready else 0.0
             pid, status = os.waitpid(worker.child.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
@@ -157,6 +164,19 @@ class Pool:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 worker.child.wait(max(deadline - time.monotonic(), 0))
             worker.pipe.close()
+
+    def _fill_up(self) -> None:
+        """A shortage of descriptors or memory may pass, so this is tried again at each tick."""
+        try:
+            while len(self._workers) < self._size:
+                self._adopt(spawn())
+            self._short_since = None
+        except OSError as error:
+            if self._short_since is None:
+                self._short_since = time.monotonic()
+                log.warning("a worker cannot be replaced at present: %s", error.strerror)
+            if not self._workers and time.monotonic() - self._short_since > _BOOT_WITHIN:
+                raise Error(f"no worker can start: {error.strerror}; raise the limits") from None
 
     def _adopt(self, process: Process) -> None:
         worker = _Worker(process)
@@ -239,7 +259,7 @@ class Pool:
         log.warning("worker %d %s, and is replaced", worker.child.pid, how)
         self.restarts += 1
         death = Death(how, worker.sample) if self._blames_task(worker) else None
-        self._adopt(spawn())
+        self._fill_up()
         for position, assignment in reversed(list(enumerate(worker.assigned))):
             assignment.lost(assignment.work, None if position else death)
 

@@ -136,6 +136,6 @@ def _can_wait(task: tasks.Task, done: tasks.Done, following: object) -> bool:
     """
     if not (isinstance(task, tasks.Gather) and isinstance(following, tasks.Gather)):
         return False
-    if done.busy >= _BRIEF:
+    if done.busy >= _BRIEF or done.transform:  # A transform's next sample may take any time.
         return False
     return task.recipe == following.recipe and not (task.suspect or following.suspect)
