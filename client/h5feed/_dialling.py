@@ -1,6 +1,7 @@
 """Tries a target's addresses in turn until one answers, or the timeout is spent."""
 
 import itertools
+import logging
 import socket
 import time
 from collections import Counter
@@ -17,7 +18,10 @@ from h5feed_protocol.text import printable
 
 T = TypeVar("T")
 
+log = logging.getLogger("h5feed")
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
+_TELL_AFTER = 3.0
 _HANG_UPS_OF_A_REFUSAL = 3
 """A daemon that is being restarted also hangs up, but not so often in a row."""
 _GREETING, _GREETING_WITHIN = b"\xff" + bytes(8) + b"\x7f\x03", 2.0
@@ -38,6 +42,7 @@ def dial(
     reasons: dict[Address, Lost] = dict([lost] if lost else [])
     hang_ups: Counter[Address] = Counter()
     spent = lost[1].silence if lost else 0.0
+    told = target.settings is not None or target.timeout < 4 * _TELL_AFTER
     if lost:
         at = addresses.index(lost[0]) + 1
         addresses = addresses[at:] + addresses[:at]
@@ -67,6 +72,12 @@ def dial(
             else:
                 hang_ups[address] = 0
             start()
+            if not told and spent >= _TELL_AFTER:
+                told = True
+                where, left = printable(address), target.timeout - spent
+                log.warning(
+                    "h5feed: waiting %.0f s more for a daemon at %s (%s)", left, where, reason
+                )
             pause = min(_FIRST_PAUSE + spent / 8, _LONGEST_PAUSE, target.timeout / 4)
             time.sleep(pause if address == addresses[-1] else 0)
             # Whatever is beyond this bound is time for which the process was suspended.

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -50,6 +50,8 @@ def open(
     """
     if isinstance(files, set | frozenset):
         raise ValueError("the order of files numbers the samples, and a set has none; sort it")
+    if isinstance(files, Mapping) or hasattr(files, "read"):
+        raise ValueError("files takes paths, and not an open file; for h5py's, pass its .filename")
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
     pickled = _pickle_transform(keys) if "transform" in keys else b""
     try:

@@ -1,5 +1,22 @@
-"""`python -m h5feed_server` is the `h5feed` command, where its script is not on the path."""
+"""The `h5feed` command's entry: turns what it raises into a message and an exit status."""
 
-from h5feed_server.commands.app import main
+import sys
 
-main()
+from h5feed_protocol.errors import Error
+from h5feed_protocol.text import printable
+
+
+def main() -> None:
+    try:
+        from h5feed_server.commands.app import app  # Here, since Ctrl-C may come meanwhile.
+
+        app(prog_name="h5feed")
+    except (Error, OSError, MemoryError) as error:
+        lines = (str(error) or "there is not enough memory").split("\n")
+        sys.exit("h5feed: " + "\n".join(map(printable, lines)))
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ import signal
 import threading
 from pathlib import Path
 
+import h5py
 import numpy as np
 import psutil
 import pytest
@@ -246,3 +247,8 @@ def test_a_launch_is_told_by_its_marks_and_handed_to_children():
     """
     own, childs = run_script(code).split()
     assert own == childs
+
+
+def test_an_open_file_is_refused_with_the_remedy(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file, pytest.raises(ValueError, match="filename"):
+        h5feed.open(file)

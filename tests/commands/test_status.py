@@ -15,6 +15,7 @@ import pytest
 import h5feed
 from h5feed._dialling import daemon_status
 from h5feed_server.commands.dashboard import show
+from tests.client.data import write_rows
 from tests.daemons import H5FEED, run, wait_for
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs" / "monitoring.md"
@@ -145,3 +146,14 @@ def test_watching_goes_on_until_ctrl_c(daemon):
             watcher.send_signal(signal.SIGINT)
         assert (watcher.wait(30), watcher.stderr.read()) == (130, b"")
     assert second["uptime"] > first["uptime"]
+
+
+def test_failing_batches_are_the_headline(serve, tmp_path):
+    path = write_rows(tmp_path / "rows.h5")
+    daemon = serve({"rows": {"files": path}}, workers=1)
+    write_rows(path, 50)
+    with daemon.connect("rows") as dataset, pytest.raises(h5feed.DataError):
+        dataset[0]
+    limit = daemon.status()["limit"]
+    assert limit["cause"] == "errors"
+    assert "rows.h5 was" in limit["advice"]

@@ -47,8 +47,8 @@ def test_systemd_hears_of_each_state_and_of_readiness_only_once_it_holds(serve, 
 def test_the_log_gives_datasets_addresses_and_a_line_that_connects(daemon):
     log = daemon.log
 
-    assert re.search(r"train: 1,000 samples of x; a full shuffle", log)
-    assert re.search(r"test: 30 samples of y; a full shuffle", log)
+    assert re.search('train: 1,000 samples of "x"; a full shuffle', log)
+    assert re.search('test: 30 samples of "y"; a full shuffle', log)
     assert daemon.ipc in log and daemon.tcp in log
     with eval(re.search(r"h5feed\.connect\(.*\)", log)[0]) as dataset:
         assert len(list(h5feed.Loader(dataset, 100))) == 10

@@ -1,12 +1,9 @@
-"""Lists the subcommands, and turns what they raise into a message and an exit status."""
+"""Lists the subcommands."""
 
-import sys
 from typing import Annotated
 
 import typer
 
-from h5feed_protocol.errors import Error
-from h5feed_protocol.text import printable
 from h5feed_server.commands.bench import bench
 from h5feed_server.commands.demo import demo
 from h5feed_server.commands.inspect import inspect
@@ -36,13 +33,3 @@ def _root(
     ] = False,
 ) -> None:
     """Shuffled, resumable batches from HDF5 files, for any number of trainers."""
-
-
-def main() -> None:
-    try:
-        app(prog_name="h5feed")
-    except (Error, OSError, MemoryError) as error:
-        lines = (str(error) or "there is not enough memory").split("\n")
-        sys.exit("h5feed: " + "\n".join(map(printable, lines)))
-    except KeyboardInterrupt:
-        sys.exit(130)

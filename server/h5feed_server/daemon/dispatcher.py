@@ -50,11 +50,21 @@ class Dispatcher:
         # Half of the descriptors are for borrowed slots and the daemon's own needs.
         half = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         max_clients = min(server.max_clients, half // _DESCRIPTORS_OF_A_CLIENT)
+        remedy = "share them" if private else "raise max_clients"
+        if max_clients < server.max_clients:
+            needed = 2 * _DESCRIPTORS_OF_A_CLIENT * server.max_clients
+            remedy = f"raise `ulimit -n` to {needed}, which allows {server.max_clients}"
         self.engine = Engine(pool, server.memory, half // 2, complaints)
         self.shelf = Shelf(Loading(self.loop, self.engine), self.engine, private)
         self.slot_sockets = SlotSockets(claims, self.loop.selector, max_clients + _CALLERS)
         self._reception = Reception(
-            self.engine, self.shelf, self.slot_sockets, max_clients, complaints, self._report
+            self.engine,
+            self.shelf,
+            self.slot_sockets,
+            max_clients,
+            remedy,
+            complaints,
+            self._report,
         )
         context = zmq.Context()
         stack.callback(context.destroy, 0)

@@ -3,6 +3,7 @@
 It owns everything that is shared with the workers: the arena, the slots, catalogs and recipes.
 """
 
+import math
 import os
 import time
 from collections import Counter
@@ -40,6 +41,7 @@ class Engine:
         """What the workers have spent: in all, on the disk, on decoding and in transforms."""
         self.served: Counter[tuple[str, str]] = Counter()
         """By dataset: its "batches", "samples", "bytes" and "errors"."""
+        self.last_failure = -math.inf, ""
         self._complaints = complaints
         self._sessions: dict[int, Session] = {}
         self._shared: dict[int, Shared] = {}
@@ -136,9 +138,12 @@ class Engine:
         name = session.edition.opened.name
         if not isinstance(message, Batch):
             session.send(message)
-            failed = isinstance(message, Failure)
-            self.served[name, "errors"] += failed
-            self._complaints.log(message.message if failed else message.warning)  # type: ignore[union-attr]
+            if isinstance(message, Failure):
+                self.served[name, "errors"] += 1
+                self.last_failure = time.monotonic(), message.message
+            self._complaints.log(
+                message.message if isinstance(message, Failure) else message.warning
+            )
             return
         _, slot, descriptor = self._shared[message.slot]
         assert isinstance(slot, tasks.SlotShare) and descriptor is not None

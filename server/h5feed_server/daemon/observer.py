@@ -13,7 +13,7 @@ from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.session import Session
 from h5feed_server.daemon.shelf import Outcome, Shelf
 
-_SPAN = 4.0
+_SPAN, _FAILURE_SHOWN_FOR = 4.0, 10.0
 _WAITING, _BUSY = 0.05, 0.6
 _ADVICE: dict[status.Cause, str] = {
     "idle": "No trainer is reading.",
@@ -69,13 +69,16 @@ class Observer:
         hits, misses = now.hits - then.hits, now.misses - then.misses
         blocks, slots = frames.used + frames.spare, engine.scheduler.slots.bytes
         cause = self._cause(trainers, workers, (now.cpu - then.cpu) / span)
+        limit, (failed_at, failure) = status.Limit(cause, _ADVICE[cause]), engine.last_failure
+        if now.clock - failed_at < _FAILURE_SHOWN_FOR:
+            limit = status.Limit("errors", f"Batches fail: {' '.join(failure.split())[:400]}")
         return status.Status(
             pid=os.getpid(),
             time=time.time(),
             uptime=now.clock - self._began,
             ready=self._shelf.ready,
             addresses=self._addresses,
-            limit=status.Limit(cause, _ADVICE[cause]),
+            limit=limit,
             trainers=trainers,
             datasets=[self._dataset(*named) for named in self._shelf.named.items()],
             memory=status.Memory(engine.budget + engine.reserved, blocks + slots, blocks, slots),
@@ -131,14 +134,17 @@ class Observer:
         scheduler = self._engine.scheduler
         if scheduler.leases.queue or scheduler.slots.starved:
             return "memory"
-        if workers.busy >= _BUSY:
-            shares: dict[status.Cause, float] = {
-                "disk": workers.disk,
-                "decoding": workers.decoding,
-                "transform": workers.transform,
-            }
-            shares["copying"] = workers.busy - sum(shares.values())
-            return max(shares, key=shares.__getitem__)
+        shares: dict[status.Cause, float] = {
+            "disk": workers.disk,
+            "decoding": workers.decoding,
+            "transform": workers.transform,
+        }
+        shares["copying"] = workers.busy - sum(shares.values())
+        largest = max(shares, key=shares.__getitem__)
+        # Reading and decoding come in spells, so they count against the time spent waiting.
+        spell = max(one.waiting for one in waiting) if largest in ("disk", "decoding") else 1
+        if workers.busy >= _BUSY * spell:
+            return largest
         # A task is accounted for when it ends. Only two kinds of work go on for seconds.
         if self._engine.pool.longest_task() >= 1:
             streams = scheduler.streams.values()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from h5feed_protocol import addresses
 from h5feed_protocol.addresses import Local, Remote
 from h5feed_protocol.errors import Error
-from h5feed_protocol.text import printable, size
+from h5feed_protocol.text import listing, printable, size
 from h5feed_server.config.model import Config
 from h5feed_server.daemon.access import check_access
 from h5feed_server.daemon.claim import claim
@@ -95,7 +95,7 @@ def _list_datasets(dispatcher: "Dispatcher") -> None:
             log.error("not served: %s", printable(outcome))
             continue
         opened = outcome.opened
-        fields = ", ".join(printable(field.name) for field in opened.fields[:12])
+        fields = listing(field.name for field in opened.fields)
         name, length = printable(dataset.name), f"{dataset.length:,}"
         log.info("%s: %s samples of %s; %s", name, length, fields, dataset.plan)
         for warning in filter(None, (*opened.warnings, opened.mixing)):

@@ -31,9 +31,12 @@ class Reception:
         shelf: Shelf,
         slot_sockets: SlotSockets,
         max_clients: int,
+        remedy: str,
         complaints: Complaints,
         status: Callable[[], dict[str, Any]],
     ) -> None:
+        """`remedy` says how to allow more clients."""
+        self._remedy = remedy
         self.sessions: dict[tuple[Router, bytes], Session] = {}
         self._engine, self._shelf, self._slot_sockets = engine, shelf, slot_sockets
         self._max_clients, self._complaints, self._status = max_clients, complaints, status
@@ -93,7 +96,7 @@ class Reception:
         if len(self.sessions) >= self._max_clients:
             raise ConfigError(
                 f"the daemon has {self._max_clients} clients, which is its limit; close datasets "
-                "and loaders that are done, or raise max_clients and its `ulimit -n`"
+                f"and loaders that are done, or {self._remedy}"
             )
         slot_socket = None
         if hello.nonce:

@@ -62,6 +62,7 @@ class Workers(msgspec.Struct, frozen=True):
 
 Cause = Literal[
     "idle",
+    "errors",
     "trainers",
     "disk",
     "decoding",
