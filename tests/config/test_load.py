@@ -1,8 +1,10 @@
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 
+import h5feed
 from h5feed_protocol import addresses
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
@@ -198,8 +200,8 @@ def test_what_is_no_config_is_refused(refusal, text):
 
 
 def test_shorthands_mean_what_they_stand_for(loaded):
-    short = "files = 'a'\nitems = '/g'\ncrop = 8\nfields = ['g/x']"
-    long = "files = ['a']\nitems = ['/g']\ncrop = [8]\nfields.x.path = 'g/x'"
+    short = "files = 'a'\nitems = '/g'\ncrop = [8]\ncrop_stride = 4\nfields = ['g/x']"
+    long = "files = ['a']\nitems = ['/g']\ncrop = [8]\ncrop_stride = [4]\nfields.x.path = 'g/x'"
     assert loaded(f"[datasets.a]\n{short}") == loaded(f"[datasets.a]\n{long}")
 
 
@@ -234,3 +236,33 @@ def test_the_reference_has_every_key_and_a_valid_example(loaded):
     kinds = ServerConfig, DatasetConfig, FieldConfig
     assert documented == [set(kind.__struct_fields__) for kind in kinds]
     assert list(loaded(re.search(r"```toml\n([^`]*)", page)[1]).datasets) == ["train", "demos"]
+
+
+def test_a_bare_number_is_no_crop(refusal):
+    assert "[32, 32, 32] for a cube" in refusal("[datasets.a]\nfiles = 'a'\ncrop = 32")
+
+
+def test_every_argument_of_the_loader_is_sent_there():
+    for key in inspect.signature(h5feed.Loader).parameters.keys() - {"dataset", "fields"}:
+        with pytest.raises(ConfigError, match=f"{key}: .*belongs to the Loader"):
+            defined(Definition({"files": "a.h5", key: 3}, "/"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"files": "feed.toml"}, r"is a config.*h5feed serve.*h5feed\.connect"),
+        ({"files": "a.h5", "max_clients": 3}, "max_clients .*open takes only workers and memory"),
+    ],
+)
+def test_open_sends_what_is_a_daemons_to_serve(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        defined(Definition(keys, "/"))
+
+
+@pytest.mark.parametrize(
+    ("files", "name"),
+    [("a.h5", "a"), ("vols/*.h5", "vols"), ("vols/**/*.h5", "vols"), ("x/train-*.h5", "train")],
+)
+def test_an_opened_dataset_has_a_readable_name(files, name):
+    assert defined(Definition({"files": files}, "/")).name == name

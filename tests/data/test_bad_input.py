@@ -8,6 +8,7 @@ import pytest
 
 import h5feed
 from tests.data.files import counting, gzip, write
+from tests.data.inprocess import planned
 
 DEMOS = {"files": "demos.h5", "items": "/demo_*"}
 
@@ -23,8 +24,12 @@ CASES = {
     "pipe": ({"files": "pipe"}, "pipe is not a file"),
     "not HDF5": ({"files": "text.h5"}, r"text\.h5: it is not an HDF5 file"),
     "empty file": ({"files": "empty.h5"}, r"empty\.h5: it is not an HDF5 file"),
-    "half a file": ({"files": "half.h5"}, r"half\.h5: .*truncated.*copy or write it again"),
+    "half a file": (
+        {"files": "half.h5"},
+        r"half\.h5: .*truncated.*open for writing.*copy or write it again",
+    ),
     "unknown path": (field(path="state"), r'"/demo_1/state" in .*demos\.h5.*mean "states"'),
+    "attribute as a path": (field(path="size"), r'no "/demo_1/size" .*\{ attr = "size" \}'),
     "unknown item": ({**DEMOS, "items": "/demo1"}, r'"/demo1" in .*demos\.h5.*mean "demo_1"'),
     "no item": ({**DEMOS, "items": "/x*"}, r'no item matches "/x\*" in .*demos\.h5'),
     "no array": ({"files": "demos.h5"}, r"demos\.h5 holds no array directly; set fields or items"),
@@ -47,7 +52,8 @@ CASES = {
     ),
     "large crop": (
         {**field(path="states"), "sample": "item", "crop": [6, 2]},
-        r'"/demo_1/states" in .*demos\.h5 measures \[5, 4\], less than the crop \[6, 2\]',
+        r'"/demo_1/states" in .*demos\.h5 measures \[5, 4\], less than the crop \[6, 2\]'
+        r".*last axes.*crop_axes, such as \[0, 1\]",
     ),
     "unequal extents": (
         {**DEMOS, "fields": ["states", "short"], "sample": "item", "crop": [2]},
@@ -131,3 +137,11 @@ def test_the_error_names_the_cause(opened, folder, monkeypatch, case):
 def test_an_attribute_whose_type_changes_can_be_served_as_text(opened, folder):
     keys = field(attr="size", dtype="str") | {"files": folder / "demos.h5", "sample": "item"}
     assert opened(**keys)[:]["f"] == ["2.5", "None"]
+
+
+def test_samples_that_are_taken_for_fields_get_a_warning_whose_remedy_works(opened, tmp_path):
+    path = write(tmp_path / "a.h5", **{f"{n}.jpg": counting(4, 4, 3) for n in range(20)})
+    with pytest.warns(UserWarning, match=r'20 arrays .*items = "/\*\.jpg" and sample = "item"'):
+        assert len(opened(path)) == 4
+    assert len(opened(path, items="/*.jpg", sample="item")) == 20
+    assert not planned(path, fields=[f"{n}.jpg" for n in range(20)]).catalog.warnings

@@ -213,7 +213,13 @@ def test_a_transform_that_fails_on_the_first_sample_is_named_at_the_start(opened
 
 
 @pytest.mark.parametrize(
-    ("target", "cause"), [("absent:f", "No module named 'absent'"), ("json:absent", "no attribute")]
+    ("target", "cause"),
+    [
+        ("absent:f", "No module named 'absent'"),
+        ("json:absent", "no attribute"),
+        ("aug.py:flip", r'drop the \.py: "aug:flip"'),
+        ("copy:copy", r"takes \(x\), but must take \(sample, rng\)"),
+    ],
 )
 def test_a_transform_that_cannot_be_imported_is_named_at_the_start(opened, path, target, cause):
     with pytest.raises(h5feed.ConfigError, match=f'"{target}" cannot be loaded.*{cause}'):

@@ -1,9 +1,11 @@
 """Builds a dataset's catalog. The work that needs HDF5 is cut into calls that can run anywhere."""
 
 import itertools
+import posixpath
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
@@ -13,7 +15,7 @@ from h5feed_server.catalog.fields import FieldResolver
 from h5feed_server.catalog.files import Stamp, change, find_files, first_stamp
 from h5feed_server.catalog.items import arrays_in, find_items
 from h5feed_server.catalog.model import Catalog, Items, Source, place
-from h5feed_server.catalog.names import Names
+from h5feed_server.catalog.names import Names, long_series
 from h5feed_server.catalog.samples import count_samples
 from h5feed_server.catalog.scan import Run, Target, scan
 from h5feed_server.columns import settled
@@ -70,7 +72,22 @@ def build_catalog(dataset: Dataset, run: Runner = run_here, index_chunks: bool =
     for name, field in fields.items():
         index = distinct.index(wanted[name])
         resolved.append(FieldResolver(config, field, items, found[index]).field(name, index))
-    return count_samples(dataset, items, found, resolved)
+    catalog = count_samples(dataset, items, found, resolved)
+    return msgspec.structs.replace(catalog, warnings=(*_doubts(catalog), *catalog.warnings))
+
+
+def _doubts(catalog: Catalog) -> Iterator[str]:
+    """Inferred fields that look like samples. They are served all the same, as columns may be."""
+    config = catalog.config
+    series = long_series(field.name for field in catalog.fields)
+    if series and not config.fields and config.sample == "row":
+        pattern, count = series
+        yield (
+            f"{count} arrays named like {quoted(pattern)} are each taken for a field, and their "
+            "rows for the samples; if each array is a sample, set items = "
+            f'{quoted(posixpath.join(config.items[0], pattern))} and sample = "item", or else '
+            "name the fields"
+        )
 
 
 def _target(field: FieldConfig) -> Target:

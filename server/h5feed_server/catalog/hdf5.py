@@ -34,7 +34,10 @@ def open_file(path: str, many_objects: bool = False) -> h5py.File:
         elif not h5py.is_hdf5(path):
             reason = "it is not an HDF5 file; check the path, or convert it with `h5feed pack`"
         else:
-            reason = f"{printable(error)}; it is damaged or incomplete, so copy or write it again"
+            reason = (
+                f"{printable(error)}; is it still open for writing? Then close it there first; if "
+                "not, it is damaged or incomplete, so copy or write it again"
+            )
         raise ConfigError(f"cannot open {printable(path)}: {reason}") from None
     if many_objects:
         # A group's names are one entry of this cache. Were it larger than the cache, it would be

@@ -65,6 +65,7 @@ def _missing(file: h5py.File, path: str, error: Exception) -> ConfigError:
         parent, name = posixpath.split(parent)
     try:
         names = children(group)
+        is_attribute = group is not None and bool(name) and h5py.h5a.exists(group, encode(name))
     except hdf5.FAULTS:
         return _unlistable(file, error)
     if name in names:
@@ -72,9 +73,13 @@ def _missing(file: h5py.File, path: str, error: Exception) -> ConfigError:
             f"{place(file.filename, path)} cannot be opened: {printable(error)}; it is a broken "
             "link or is damaged, so restore what it points to or leave it out"
         )
-    return ConfigError(
-        f"there is no {place(file.filename, path)}; in {quoted(parent)}, {suggestion(name, names)}"
-    )
+    advice = f"in {quoted(parent)}, {suggestion(name, names)}"
+    if is_attribute:
+        advice = (
+            f"{quoted(parent)} has an attribute of that name, so write the field as "
+            f"{{ attr = {quoted(name)} }}, with a path if that is not the item"
+        )
+    return ConfigError(f"there is no {place(file.filename, path)}; {advice}")
 
 
 @contextlib.contextmanager

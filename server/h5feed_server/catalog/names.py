@@ -1,5 +1,6 @@
 """Many strings in two arrays, and the order in which people expect to find them."""
 
+import collections
 import re
 from collections.abc import Iterable, Sequence
 from typing import Self
@@ -11,6 +12,7 @@ from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
 
 _DIGITS = re.compile(r"[0-9]+")
+_LONG_SERIES = 16
 
 
 def natural(name: str) -> str:
@@ -21,6 +23,12 @@ def natural(name: str) -> str:
         return f"{len(number):04}{number}"
 
     return f"{_DIGITS.sub(by_length, name).replace('/', chr(1))}\0{name}"
+
+
+def long_series(names: Iterable[str]) -> tuple[str, int] | None:
+    """Where many names differ only in numbers, as those of samples do, their glob and count."""
+    patterns = collections.Counter(_DIGITS.sub("*", name) for name in names)
+    return next((one for one in patterns.most_common(1) if one[1] >= _LONG_SERIES), None)
 
 
 def encode(name: str) -> bytes:

@@ -116,8 +116,10 @@ def _crop_extents(
             found = f"{_place(items, source, item)} measures {picks(extents, item)}"
             if pick(extent, item) == pick(other, item):
                 raise ConfigError(
-                    f"{found}, less than the crop {list(config.crop)}; take a smaller crop, or "
-                    "leave that item out"
+                    f"{found}, less than the crop {list(config.crop)}; crop cuts a sample's last "
+                    "axes unless the field has crop_axes, such as "
+                    f"{list(range(len(config.crop)))} where channels come last; set that, take a "
+                    "smaller crop, or leave that item out"
                 )
             raise ConfigError(
                 f"{found} on the cropped axes but {_place(items, first, item)} measures "

@@ -3,6 +3,7 @@
 Shorthands are spelled out first, so that one schema checks them all.
 """
 
+import glob
 import os
 import posixpath
 import re
@@ -38,9 +39,13 @@ MAX_CONFIG = 16 << 20
 MAX_NAME = 1024
 
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
-_LISTS = ("listen", "files", "items", "crop", "crop_stride", "crop_axes")
+_LISTS = ("listen", "files", "items", "crop_stride", "crop_axes")
 _SIZES = ("memory", "shuffle_buffer")
 _NUMBERS_AS_TEXT = ("socket_mode", "select")
+_LOADER_KEYS = (
+    *("batch_size", "shuffle", "seed", "drop_last", "meta", "indices", "weights", "batch_sampler"),
+    *("fixed_epoch", "rank", "world_size", "prefetch"),
+)
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "[server]": ServerConfig,
     "a [datasets.NAME] table": DatasetConfig,
@@ -97,14 +102,34 @@ def server_settings(flags: Mapping[str, Any]) -> Server:
 
 def defined(definition: Definition) -> Dataset:
     """The dataset that a call of `h5feed.open` describes."""
+    for key in ServerConfig.__struct_fields__:
+        if key in definition.keys:
+            raise ConfigError(
+                f"{key} is a setting of a daemon, and of those open takes only workers and memory; "
+                "leave it out, or run `h5feed serve` and use h5feed.connect"
+            )
     try:
         config = _dataset_config(definition.keys, ())
     except _Invalid as error:
         raise ConfigError(str(error)) from None
+    first = Path(definition.folder, config.files[0])
+    if is_config(first):
+        raise ConfigError(
+            f"{printable(first)} is a config, and open takes HDF5 files; run `h5feed serve` on it, "
+            'and get each of its datasets with h5feed.connect("NAME")'
+        )
     transform = None
     if config.transform:
         transform = Transform(config.transform, {}, definition.search_path, definition.pickled)
-    return Dataset(Path(config.files[0]).stem, Path(definition.folder), config, transform)
+    return Dataset(_name_of(first), Path(definition.folder), config, transform)
+
+
+def _name_of(path: Path) -> str:
+    """A file's stem. For a glob, what its names begin with, or else its folder."""
+    if not glob.has_magic(path.stem):
+        return path.stem
+    starts = (re.split(r"[*?[]", part)[0].strip("-_. /") for part in reversed(path.parts))
+    return next(filter(None, starts), "data")
 
 
 def _text(path: Path) -> str:
@@ -190,6 +215,7 @@ def _dataset(name: str, table: object, folder: Path, keys: Keys) -> Dataset:
         return Dataset(name, folder, config)
     if not _TARGET.fullmatch(config.transform):
         reason = f'{quoted(config.transform)} is not of the form "module:function"'
+        reason += ", which has no folder and no .py" if ".py:" in config.transform else ""
         raise _Invalid((*keys, "transform"), reason)
     transform = Transform(config.transform, config.transform_args, (str(folder),))
     return Dataset(name, folder, config, transform)
@@ -235,6 +261,8 @@ def _refuse_unknown(table: Mapping[str, Any], known: Sequence[str], keys: Keys) 
             homes = (home for home, kind in _TABLES.items() if key in kind.__struct_fields__)
             home = next(homes, None)
             advice = f"it belongs in {home}" if home else suggestion(str(key).lower(), known)
+            if key in _LOADER_KEYS:
+                advice = f"it belongs to the Loader, as in h5feed.Loader(dataset, {key}=…)"
             raise _Invalid((*keys, str(key)), f"unknown key; {advice}")
 
 
@@ -242,6 +270,12 @@ def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
     _refuse_unknown(table, kind.__struct_fields__, keys)  # type: ignore[attr-defined]
     spelled = {}
     for key, value in table.items():
+        if key == "crop" and type(value) is int:
+            raise _Invalid(
+                (*keys, key),
+                f"give an extent for each axis to cut, as in {[value] * 3} for a cube, "
+                f"{[value] * 2} for a square or {[value]} for the last axis alone",
+            )
         if key in _LISTS and isinstance(value, str | int):
             value = [value]
         elif key in _NUMBERS_AS_TEXT and type(value) is int:

@@ -6,6 +6,7 @@ since have been edited, or the next transform's search path may lead to another 
 
 import functools
 import importlib
+import inspect
 import os
 import pickle
 import sys
@@ -14,10 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from h5feed_protocol.text import printable, quoted
 from h5feed_server.catalog.files import Stamp, stamp_of
 from h5feed_server.config.model import Transform
 
 Function = Callable[[dict[str, Any], np.random.Generator], Any]
+
+
+class Unfit(Exception):
+    """A transform that is named or declared wrongly. The message has the remedy."""
+
 
 _imported: dict[str, tuple[str, tuple[str, Stamp] | None]] = {}
 """The users' modules, each with its place in a search path and the file that was found there."""
@@ -51,8 +58,28 @@ def _function(transform: Transform) -> Function:
         function, arguments = pickle.loads(transform.pickled)
     if isinstance(function, str):
         module, _, name = function.partition(":")
+        if module.endswith(".py"):
+            meant = f"{os.path.basename(module).removesuffix('.py')}:{name}"
+            raise Unfit(f"it must name a module and not a file, so drop the .py: {quoted(meant)}")
         function = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-    return functools.partial(function, **arguments)
+    bound = functools.partial(function, **arguments)
+    _check_signature(function, arguments)
+    return bound
+
+
+def _check_signature(function: Function, arguments: dict[str, Any]) -> None:
+    try:
+        # A decorator may take other arguments than the function that it wraps.
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):  # Compiled functions may not tell.
+        return
+    try:
+        signature.bind(None, None, **arguments)
+    except TypeError as error:
+        raise Unfit(
+            f"it takes ({printable(', '.join(signature.parameters))}), but must take (sample, rng) "
+            f"and then any transform_args: {printable(error)}"
+        ) from None
 
 
 def _note_imports() -> None:

@@ -95,13 +95,15 @@ class Transformer:
     def _function(self) -> importing.Function:
         transform = self._catalog.transform
         assert transform
+        failed = f"{self._catalog.name}: the transform {quoted(transform.target)} cannot be loaded"
         try:
             return importing.load(transform)
+        except importing.Unfit as error:
+            raise ConfigError(f"{failed}: {error}") from None
         except (Exception, SystemExit) as error:
             raise ConfigError(
-                f"{self._catalog.name}: the transform {quoted(transform.target)} cannot be loaded: "
-                f"{type(error).__name__}: {printable(error)}; its module must be installed or lie "
-                f"in {listing(transform.search_path, 3)}"
+                f"{failed}: {type(error).__name__}: {printable(error)}; its module must be "
+                f"installed or lie in {listing(transform.search_path, 3)}"
             ) from None
 
     def _infos(self, result: Mapping[str, Any]) -> Iterator[FieldInfo]:
