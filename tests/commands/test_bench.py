@@ -1,4 +1,7 @@
 import re
+import signal
+import subprocess
+import sys
 
 import h5py
 import numpy as np
@@ -69,3 +72,28 @@ def test_a_ratio_is_given_only_between_like_epochs():
 
     assert ratios.split() == ["ratio", "25x", "-"]
     assert "h5py read 4 of the first epoch's 100 samples" in note
+
+
+def test_several_files_and_quoted_globs_are_one_dataset(folder):
+    for name in ("part1.h5", "part2.h5"):
+        (folder / name).hardlink_to(folder / "data.h5")
+    done = run("bench", "data.h5", "part*.h5", "--workers", 1, "--seconds", 0.1, cwd=folder)
+
+    assert done.returncode == 0, done.stderr
+    assert "600 samples" in done.stdout
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -2), (signal.SIGTERM, 143)])
+def test_a_signal_that_strikes_a_finaliser_still_ends_the_command(number, status):
+    script = f"""
+import signal, time, weakref
+from h5feed_server.commands.signals import exit_on_signals
+signal.signal(signal.SIGINT, signal.default_int_handler)
+exit_on_signals()
+watched = set()
+watcher = weakref.ref(watched, lambda _: signal.raise_signal({int(number)}))
+del watched
+time.sleep(20)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+    assert done.returncode == status

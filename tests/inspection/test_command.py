@@ -173,3 +173,9 @@ def test_every_odd_real_file_is_explained_and_any_proposal_works(tmp_path):
             assert samples == [one.figures.samples for one in report.datasets]
         else:
             assert report.remarks
+
+
+def test_a_quoted_glob_stands_for_its_files(tmp_path):
+    files = [write(tmp_path / f"vols/{n}.h5", {"x": noise(n, (5, 2))}) for n in range(3)]
+    assert as_text(report_on([tmp_path / "vols/*.h5"])) == as_text(report_on(files))
+    assert "no file matches" in report_on([tmp_path / "absent/*.h5"]).errors[0]

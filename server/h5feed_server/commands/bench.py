@@ -9,7 +9,7 @@ import typer
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.limits import MAX_BATCH
-from h5feed_protocol.text import listing, printable, quoted, suggestion
+from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server.commands.signals import exit_on_signals
 
 _METHOD = """
@@ -19,7 +19,7 @@ and it sends its batches to no trainer."""
 
 
 def bench(
-    source: Annotated[Path, typer.Argument(metavar="FILE.h5|CONFIG.toml")],
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE.h5... | CONFIG.toml")],
     dataset: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Which dataset.", show_default="the first"),
@@ -44,24 +44,24 @@ def bench(
 ) -> None:
     """Time shuffled batches of your own data, beside plain h5py."""
     from h5feed_server.bench.dataset import bench_dataset
-    from h5feed_server.config.load import is_config, load
+    from h5feed_server.config.load import is_config, load, server_settings
     from h5feed_server.inspection.proposals import proposed_datasets
 
     if math.isnan(seconds):
         raise typer.BadParameter("it is not a number", param_hint="--seconds")
     exit_on_signals()
-    source = source.expanduser()
-    config = load([source], {"workers": workers, "memory": memory})
-    datasets = config.datasets
-    if not is_config(source):
-        datasets = {one.name: one for one in proposed_datasets([source.absolute()])}
+    flags = {"workers": workers, "memory": memory}
+    if any(map(is_config, paths)):
+        config = load(paths, flags)
+        server, datasets = config.server, config.datasets
+    else:
+        server = server_settings(flags)
+        datasets = {one.name: one for one in proposed_datasets(paths)}
     name = next(iter(datasets)) if dataset is None else dataset
     if name not in datasets:
-        raise ConfigError(
-            f"{printable(source)} has no dataset {quoted(name)}; {suggestion(name, datasets)}"
-        )
+        raise ConfigError(f"there is no dataset {quoted(name)}; {suggestion(name, datasets)}")
     with contextlib.closing(
-        bench_dataset(datasets.pop(name), config.server, batch_size, seconds)
+        bench_dataset(datasets.pop(name), server, batch_size, seconds)
     ) as lines:
         for line in lines:
             print(line, flush=True)

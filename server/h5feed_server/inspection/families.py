@@ -42,7 +42,9 @@ class Family:
 
 
 def families_of(paths: Sequence[Path]) -> list[Family]:
-    files = sorted({os.path.abspath(os.path.expanduser(path)) for path in paths}, key=natural)
+    """A path may be a glob that no shell has expanded."""
+    found = find_files([str(path) for path in paths], Path.cwd())
+    files = sorted(set(map(os.path.abspath, found)), key=natural)
     for file in files:
         first_stamp(file)
     folder = os.path.commonpath([os.path.dirname(file) for file in files])
