@@ -139,3 +139,15 @@ def test_memory_stays_flat_at_ten_times_the_input(tmp_path, source):
         return int(status.partition(b"VmHWM:")[2].split()[0])
 
     assert peak(5120) < 1.2 * peak(512)
+
+
+def test_a_missing_output_is_named(tmp_path):
+    done = run("pack", "one.h5", cwd=tmp_path)
+    assert done.returncode == 2 and "OUT.h5 is missing" in done.stderr
+
+
+@pytest.mark.parametrize(("arrays", "hinted"), [(2, False), (20, True)])
+def test_an_array_for_each_sample_gets_the_hint_to_pack_a_config(pack, arrays, hinted):
+    with h5py.File("in.h5", "w") as file:
+        file.update({f"images/{number}": np.zeros((2, 2)) for number in range(arrays)})
+    assert ("packing a config stacks them" in pack("in.h5", "out.h5")) == hinted

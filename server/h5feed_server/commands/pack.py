@@ -24,14 +24,14 @@ class Color(enum.StrEnum):
 
 
 def pack(
-    sources: Annotated[
+    paths: Annotated[
         list[Path],
         typer.Argument(
-            metavar="SOURCE...",
-            help="An HDF5 file, a .toml config, .npy files, or a folder of images or .npy files.",
+            metavar="SOURCE... OUT.h5",
+            help="An HDF5 file, a .toml config, .npy files, or a folder of images or .npy files; "
+            "and then the file to write.",
         ),
     ],
-    output: Annotated[Path, typer.Argument(metavar="OUT.h5", help="The file to write.")],
     compression: Annotated[
         Compression,
         typer.Option(case_sensitive=False, help="gzip compresses each sample by itself."),
@@ -71,6 +71,9 @@ def pack(
     from h5feed_server.pack.images import Decoder
     from h5feed_server.pack.target import Target
 
+    *sources, output = paths
+    if not sources:
+        raise typer.BadParameter("OUT.h5 is missing; name the file to write after the source")
     if level is not None and compression is Compression.NONE:
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
     decoder = Decoder(None if resize is None else _image_size(resize), color.value)

@@ -16,12 +16,17 @@ from h5feed_protocol.text import listing, printable
 from h5feed_server.catalog import hdf5
 from h5feed_server.catalog.externals import externals_of
 from h5feed_server.catalog.model import place
-from h5feed_server.catalog.names import encode
+from h5feed_server.catalog.names import encode, long_series
 from h5feed_server.pack import attributes
 from h5feed_server.pack.objects import Kind, Layout, Tree, keeps_order
 from h5feed_server.pack.report import Report, row_cost
 from h5feed_server.pack.rows import RowReader
 from h5feed_server.pack.target import Target
+
+_STACK = (
+    "The numbered arrays stay separate. If each is a sample, packing a config stacks them:\n"
+    "save the one that `h5feed inspect` proposes, and run `h5feed pack feed.toml OUT.h5`."
+)
 
 
 def pack_hdf5(source: Path, target: Target) -> Report:
@@ -39,7 +44,7 @@ def pack_hdf5(source: Path, target: Target) -> Report:
             job.copy(writer, reader)
     foreign = [path for path, kind in tree.links if kind is Kind.FOREIGN]
     notes = [f"Left out user-defined links: {listing(foreign, 3)}"] if foreign else []
-    return Report(row_cost(job.layouts.values()), notes)
+    return Report(row_cost(job.layouts.values()), notes, _STACK if long_series(tree.arrays) else "")
 
 
 @contextlib.contextmanager

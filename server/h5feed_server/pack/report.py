@@ -21,6 +21,8 @@ class Report:
     before: str
     """What a shuffled read of the source costs."""
     notes: Sequence[str] = ()
+    hint: str = ""
+    """The last line, where another kind of source would do more."""
 
 
 def counted(count: int, noun: str) -> str:
@@ -52,6 +54,8 @@ def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Ite
         yield f"  before  {report.before}"
         layouts = [Layout.of(array) for array in map(tree.array, tree.arrays) if array.shape]
         yield f"  after   {row_cost(layouts)}"
+    if report.hint:
+        yield report.hint
 
 
 def _layout(array: h5py.Dataset) -> str:
