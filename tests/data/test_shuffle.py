@@ -83,6 +83,9 @@ def test_a_poor_mix_gets_one_warning_whose_remedy_works(opened, hostile):
     assert "4 of 40 blocks of 64 KiB" in message and "h5feed pack" in message
     advised = message.split('shuffle_buffer = "')[1].split('"')[0]
     assert not planned(hostile, shuffle_buffer=advised).mixing
+    memory = message.split('memory = "')[1].split('"')[0]
+    mended = opened(hostile, shuffle_buffer=advised, memory=memory)
+    assert len(epoch(mended, 64, shuffle=True)["x"]) == ROWS
 
 
 def test_windows_of_rows_belong_to_the_block_of_their_first_row(hostile):

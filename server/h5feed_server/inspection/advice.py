@@ -8,7 +8,7 @@ from h5feed_server.config.sizes import setting
 from h5feed_server.inspection.figures import Figures, times
 from h5feed_server.plan.cost import CHEAP
 from h5feed_server.plan.dataset import Planned
-from h5feed_server.plan.shuffle import GOOD_MIX
+from h5feed_server.plan.shuffle import GOOD_MIX, memory_for, remedy
 
 _BATCH, _BATCHES = 32, 4
 _LOOSE = 1.1
@@ -35,8 +35,7 @@ def _on_mixing(planned: Planned, figures: Figures) -> Iterator[str]:
         enough = figures.memory.window // plan.groups_per_window * min(GOOD_MIX, plan.groups)
         yield (
             "the chunks allow only a poor shuffle, which harms training if the data is sorted; "
-            f"set shuffle_buffer = {setting(enough)} and memory above that, or rewrite the data "
-            "with `h5feed pack`"
+            + remedy(enough, figures.memory.sample)
         )
     elif plan.kind == "windows":
         yield (
@@ -67,8 +66,8 @@ def _on_memory(figures: Figures, memory: int) -> Iterator[str]:
     elif needs.cache * _LOOSE > memory:
         yield (
             f"the decoded data, {size(needs.cache)}, does not fit in {size(memory)} of memory, so "
-            f"every epoch decodes; with memory = {setting(int(needs.cache * _LOOSE**2))} only the "
-            "first would"
+            f"every epoch decodes; with memory = {memory_for(needs.cache, needs.sample)} "
+            "only the first would"
         )
 
 

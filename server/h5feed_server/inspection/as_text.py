@@ -9,6 +9,7 @@ from h5feed_server.inspection.figures import Figures, Output, times
 from h5feed_server.inspection.report import DatasetReport, FileReport, Report
 from h5feed_server.inspection.series import series_in
 from h5feed_server.inspection.tree import Array, Group, Node, type_name
+from h5feed_server.plan.shuffle import memory_for
 
 _WIDTH, _MOST_ROWS, _MOST_LINES, _WIDEST_COLUMN = 100, 16, 120, 56
 
@@ -129,7 +130,8 @@ def _memory(figures: Figures) -> str:
     memory = figures.memory
     window = f"{size(memory.window)} to shuffle, and " if memory.window else ""
     spare = memory.cache > memory.window
-    cache = f" With {size(memory.cache)}, only the first epoch decodes." if spare else ""
+    enough = memory_for(memory.cache, memory.sample)
+    cache = f" With memory = {enough}, only the first epoch decodes." if spare else ""
     return f"{window}{size(memory.sample)} for each sample of a few batches.{cache}"
 
 

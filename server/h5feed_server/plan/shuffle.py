@@ -13,7 +13,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import size
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.columns import Column, expand, pick
-from h5feed_server.config.sizes import setting
+from h5feed_server.config.sizes import parse_size, setting
 from h5feed_server.plan.blocks import Blocks
 from h5feed_server.plan.cost import CHEAP, Cost
 from h5feed_server.plan.samples import spans
@@ -22,6 +22,9 @@ GOOD_MIX = 16
 """With fewer groups in a window, sorted data trains visibly worse."""
 
 _SMALL_SHARE, _ALWAYS_SMALL = 1 / 20, 64 << 20
+_SAMPLES_IN_FLIGHT, _MOST_IN_FLIGHT = 256, 4 << 30
+_OVERHEAD = 1.2
+"""The slack in the cache's frames, and HDF5's own caches."""
 
 
 def plan_shuffle(
@@ -39,14 +42,14 @@ def plan_shuffle(
     leader = max(deciding, key=lambda number: deciding[number].cost.alone)
     sizes = group_sizes(catalog, leader, deciding[leader])
     group = int(np.max(sum(group_bytes(catalog, *source, sizes) for source in deciding.items())))
+    sample = int(sum(cost.wanted for cost in costs) / catalog.samples)
     if group > buffer and catalog.config.crop:
         # A crop's cost is bounded by its own size, so a huge volume can still be read.
         waste = sum(cost.alone for cost in costs) / sum(cost.wanted for cost in costs)
         return Plan(catalog.samples), (
             f"{catalog.name}: one item decodes to {size(group)}, more than shuffle_buffer, so "
-            f"crops that miss the cache decode {waste:.0f} times their bytes; set shuffle_buffer "
-            f"= {setting(group * min(GOOD_MIX, len(sizes)))} and memory above that, or rewrite "
-            "the data with `h5feed pack`"
+            f"crops that miss the cache decode {waste:.0f} times their bytes; "
+            + remedy(group * min(GOOD_MIX, len(sizes)), sample)
         )
     window = max(buffer // group, 1)
     if window >= min(GOOD_MIX, len(sizes)):
@@ -54,10 +57,24 @@ def plan_shuffle(
     return Plan.of_groups(sizes, window), (
         f"{catalog.name}: the chunks allow only a poor shuffle: a batch draws on {window} of "
         f"{len(sizes)} blocks of {size(group)}, each up to {sizes.max()} consecutive samples, "
-        "which harms training if the file is sorted; set shuffle_buffer = "
-        f"{setting(min(group * GOOD_MIX, int(decoded)))} and memory above that, or rewrite the "
-        "data with `h5feed pack`"
+        "which harms training if the file is sorted; "
+        + remedy(min(group * GOOD_MIX, int(decoded)), sample)
     )
+
+
+def remedy(buffer: int, sample: int) -> str:
+    """How to get a shuffle buffer of this size, for samples of that size."""
+    rounded = parse_size(setting(buffer).strip('"'))
+    return (
+        f"set shuffle_buffer = {setting(buffer)} and memory = {memory_for(rounded, sample)} or "
+        "more, or rewrite the data with `h5feed pack`"
+    )
+
+
+def memory_for(decoded: int, sample: int) -> str:
+    """A `memory` setting that holds so many decoded bytes beside a loader's batches."""
+    batches = min(_SAMPLES_IN_FLIGHT * sample, max(4 * sample, _MOST_IN_FLIGHT))
+    return setting(int((decoded + batches) * _OVERHEAD))
 
 
 def group_sizes(catalog: Catalog, number: int, blocks: Blocks) -> Indices:
