@@ -42,6 +42,27 @@ def images(folder):
     return dict.fromkeys(["stacked", "separate"], rows(image=pictures, label=labels))
 
 
+@recipe("Masks or labels beside the images")
+def cells(folder):
+    pictures, masks = noise(18, (12, 24, 24, 3), "u1"), noise(19, (12, 24, 24), "u1")
+    arrays = {"labels": noise(20, 12, "i8")}
+    for number in range(12):
+        arrays |= {f"images/{number}": pictures[number], f"masks/{number}": masks[number]}
+    write(folder / "cells.h5", arrays)
+    return {
+        "masked": rows(image=pictures, mask=masks),
+        "labelled": rows(image=pictures, label=arrays["labels"]),
+    }
+
+
+@recipe("A group for each class")
+def pets(folder):
+    pictures, labels = noise(21, (24, 24, 24, 3), "u1"), np.arange(2).repeat(12)
+    names = [f"{('cat', 'dog')[label]}/img{number}" for number, label in enumerate(labels)]
+    write(folder / "pets.h5", dict(zip(names, pictures, strict=True)))
+    return {"pets": rows(image=pictures, label=labels)}
+
+
 @recipe("Huge samples")
 def grids(folder):
     values = noise(2, (3, 11, 2, 3, 3, 3, 3, 3))

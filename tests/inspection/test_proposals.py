@@ -20,6 +20,8 @@ SHARDS, VOLUMES = "rows in several files", "volumes to crop"
 
 RECIPES = {
     "Images": [("rows", 12, "images labels"), (ITEM + ATTRIBUTES, 12, "data label")],
+    "Masks or labels beside the images": [(ITEM, 12, "data")] * 2,
+    "A group for each class": [(ITEM, 24, "data")],
     "Huge samples": [(ITEM, 33, "data")],
     "Large gzip arrays": [("rows", 200, "x y"), ("rows", 40, "x y"), ("rows", 30, "x y")],
     "Crops from many volumes": [(VOLUMES, 33, "volume")],
@@ -88,6 +90,11 @@ def reports(tmp_path_factory):
 @pytest.mark.parametrize("heading", MAKERS)
 def test_the_layout_of_each_recipe_is_recognised(reports, heading):
     assert summary(reports[heading]) == RECIPES[heading]
+
+
+@pytest.mark.parametrize("heading", ["Masks or labels beside the images", "A group for each class"])
+def test_a_layout_that_needs_a_transform_names_its_recipe(reports, heading):
+    assert f'"{heading}"' in reports[heading].config.replace("\n# ", " ")
 
 
 @needs_corpus

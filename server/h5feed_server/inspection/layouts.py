@@ -73,7 +73,8 @@ def layouts_in(root: Group, many_files: bool) -> list[Layout]:
             if beside and not split_of(layout.name):
                 layout.notes.append(
                     f"{listing(beside, 3)} may hold an entry for each item, but cannot be a field: "
-                    'look it up by batch["_item"] of a loader with meta=True.'
+                    'a transform can read it, as in the recipe "Masks or labels beside the images" '
+                    "of docs/recipes.md."
                 )
     if not layouts and many_files and _is_one_sample(root, loose):
         whole: dict[str, dict[str, Any]] = {array.path[1:]: {} for array in loose}
@@ -137,7 +138,10 @@ def _of_series(root: Group, patterns: list[str]) -> Layout:
     ):
         layout.notes.append("For random boxes from these volumes, add crop = [64, 64, 64].")
     if patterns[0].count("*") > 1:
-        layout.notes.append('A transform finds the name of a sample\'s group in sample["_path"].')
+        layout.notes.append(
+            'A transform finds the name of a sample\'s group in sample["_path"], as in the recipe '
+            '"A group for each class" of docs/recipes.md.'
+        )
     return layout
 
 
