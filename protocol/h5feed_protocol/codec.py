@@ -38,7 +38,7 @@ def unpack(data: bytes, most_entries: int = _MOST_ENTRIES) -> Any:
 def convert(plain: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(plain, kind, builtin_types=(bytes,), dec_hook=_unpack_indices)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise ProtocolError(f"a message is malformed: {str(error)[:200]}") from None
 
 
