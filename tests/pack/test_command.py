@@ -16,7 +16,8 @@ import pytest
 from tests.daemons import H5FEED, has_ended, run, wait_for
 
 # As on a network file system, where the unfinished file must have a name.
-NAMED = [sys.executable, "-c", "import os; del os.O_TMPFILE; import h5feed_server.__main__"]
+UNNAMEABLE = "import os; del os.O_TMPFILE; from h5feed_server.__main__ import main; main()"
+NAMED = [sys.executable, "-c", UNNAMEABLE]
 
 
 def unwritten(path, rows, **filters):
@@ -129,7 +130,7 @@ def test_a_terminal_shows_the_progress(tmp_path):
 def test_memory_stays_flat_at_ten_times_the_input(tmp_path, source):
     # Unlike ru_maxrss, this peak does not start from that of the test's own process.
     script = "import atexit; atexit.register(lambda: print(open('/proc/self/status').read()))"
-    script += "; import h5feed_server.__main__"
+    script += "; from h5feed_server.__main__ import main; main()"
 
     def peak(rows):
         unwritten(tmp_path / "in.h5", rows)
