@@ -20,6 +20,7 @@ from h5feed_protocol.errors import ProtocolError
 from h5feed_protocol.limits import MAX_VIEWS
 from h5feed_protocol.messages import Batch
 
+_GET_SEALS, _SEAL_SHRINK = 1034, 2  # Conda's Pythons are built without these names.
 _VIEW_FROM = 64 << 10
 """Smaller columns are copied, so that keeping the labels does not keep the images."""
 
@@ -75,7 +76,7 @@ class Slots:
             number, descriptor = link.receive_slot()
             try:
                 # Whoever could shrink a slot could crash this process.
-                if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                if not fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK:
                     raise ProtocolError("a slot's size is not sealed")
                 self._mappings[number] = Mapping(descriptor, 0)
             finally:

@@ -4,6 +4,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 
@@ -11,31 +12,35 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 
-SEALABLE = hasattr(os, "memfd_create")
-"""Without it, memory is shared only within the daemon, and local clients get frames."""
-
 HUGE_PAGE = 2 << 20
 
 _MAP_FIXED, _MADV_COLLAPSE, _PUNCH_HOLE = 0x10, 25, 3
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1033, 1, 2, 4
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
+# Conda's Pythons are built without `os.memfd_create`, so it is taken from the C library.
+SEALABLE = sys.platform == "linux" and hasattr(_libc, "memfd_create")
+"""Without it, memory is shared only within the daemon, and local clients get frames."""
+
 
 def create(name: str, size: int, sealed: bool = False) -> int:
     """A descriptor of zeroed memory, which takes none until it is written."""
     if SEALABLE:
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
     os.ftruncate(descriptor, size)
     if sealed and SEALABLE:
         # A client that could shrink its slot could kill the worker that writes to it.
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
     return descriptor
 
 

@@ -33,7 +33,15 @@ class Script(subprocess.Popen):
             Path(file).write_text(code)
         inherited = {name: value for name, value in os.environ.items() if name != "H5FEED_LAUNCH"}
         super().__init__(
-            [sys.executable, "-X", "dev", *([file] if file else ["-c", code]), *arguments],
+            [
+                sys.executable,
+                "-X",
+                "dev",
+                "-W",
+                "ignore:This process",
+                *([file] if file else ["-c", code]),
+                *arguments,
+            ],
             env=inherited | {"OPENBLAS_NUM_THREADS": "1", **dict(env)},
             text=True,
             **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
