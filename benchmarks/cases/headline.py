@@ -10,6 +10,8 @@ import importlib.util
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from benchmarks import data
 from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case, ratio
@@ -109,13 +111,16 @@ def gzip_rows(bench: Bench) -> Iterator[Figure]:
     plain = replace(data.GZIP_ROWS, name="plain-rows", chunks=None, gzip=None)
     decoded = plain.warmed(bench).path(bench)
 
-    def first_epoch() -> float:
+    def first_epoch(recycled: bool = False) -> float:
         with serve(stack.config(bench)) as daemon, daemon.shuffled(batch_size) as loader:
+            if recycled:  # A virtual machine's host has not yet taken back pages just freed.
+                np.ones(2 * stack.rows * stack.sample_bytes, "u1")
             return epoch_rate(loader)
 
     first, later = "h5feed, first epoch", "h5feed"
     others = {
         first: first_epoch,
+        f"{first}, recycled pages": functools.partial(first_epoch, recycled=True),
         "bare inflate": functools.partial(bare.from_file, path, batch_size, seconds),
         "bare gather": functools.partial(bare.from_file, decoded, batch_size, seconds),
     }

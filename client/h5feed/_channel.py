@@ -48,6 +48,7 @@ class _Session:
         self.sent: deque[int] = deque()
         self.arrived: dict[int, Packed | Answer] = {}
         self.announced = -1
+        self.slotted = 0
 
 
 class Channel:
@@ -187,6 +188,8 @@ class Channel:
         self._flush(session)
 
     def _flush(self, session: _Session) -> None:
+        if len(session.sent) == len(self._orders) > 0 and session.sent[-1] <= session.slotted:
+            return  # Free slots can wait for the next request.
         link, (free, retired) = session.link, session.slots.given_back()
         for index in range(len(session.sent), len(self._orders)):
             read, leases = self._orders[index]
@@ -204,6 +207,7 @@ class Channel:
 
     def _sort(self, session: _Session, reply: messages.Reply, frame: object) -> None:
         if isinstance(reply, Batch):
+            session.slotted = reply.slotted
             buffer = session.slots.mapping(reply.slot, session.link) if frame is None else frame
             if session.sent[0] <= reply.id <= session.sent[-1]:
                 session.arrived[reply.id] = Packed(reply, buffer)

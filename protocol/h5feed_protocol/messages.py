@@ -171,6 +171,8 @@ class Batch(Message, frozen=True):
     layout: bytes
     lent: bool = False
     """Whether the client may keep views. If not, it copies and frees the slot at once."""
+    slotted: Count = 0
+    """The latest read that has a slot. Until a later one is open, freeing slots is not urgent."""
 
 
 class Dropped(Message, frozen=True):

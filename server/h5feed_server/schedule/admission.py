@@ -12,7 +12,7 @@ from h5feed_server.schedule.slots import slot_size
 from h5feed_server.schedule.streams import Stream
 
 _AHEAD_PER_WORKER = 64 << 20
-_LOCAL, _REMOTE = (4 << 20, 48), (64 << 20, 128)
+_LOCAL, _REMOTE = (16 << 20, 64), (64 << 20, 128)
 """The bytes and the batches to have under way for the sake of the round trip."""
 
 

@@ -243,6 +243,7 @@ class Scheduler:
             job.slot = self.slots.take(stream, job.size, job.repeated, now)
         if not job.slot:
             return False
+        stream.slotted = max(stream.slotted, job.read.id)
         parts = parts_of(stream, job)
         job.unfinished = len(parts)
         if job.repeated:
@@ -300,7 +301,8 @@ class Scheduler:
         if not (job.cancelled or job.error) and job.result[1] <= slot.size:
             slot.new = False
             layout, size = job.result
-            batch = Batch(job.read.id, slot.number, layout, self.slots.deliver(stream, slot, now))
+            lent = self.slots.deliver(stream, slot, now)
+            batch = Batch(job.read.id, slot.number, layout, lent, stream.slotted)
             self._answer(stream, job, batch, size)
             return
         self.slots.give_back(stream, slot, now)

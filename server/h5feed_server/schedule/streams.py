@@ -118,6 +118,8 @@ class Stream:
     """Jobs without a slot."""
     parts: deque[Part] = field(default_factory=deque)
     """Parts that have a slot, but not yet their blocks."""
+    slotted: int = 0
+    """The id of the latest request to be given a slot."""
     under_way: int = 0
     """Parts that have their blocks."""
     tasks: int = 0
