@@ -5,7 +5,6 @@ time, since mapped pages cannot be dropped. The kernel's count of bytes read sho
 """
 
 import random
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,6 @@ from benchmarks import data, layouts, pagecache, usage
 from benchmarks.budget import Budget
 from benchmarks.harness import Bench, Figure, case, ratio, timed
 from benchmarks.trainer import epoch_rate
-
-H5PY_SECONDS = 1.5
 
 
 def _disk_bytes(pid: int) -> int:
@@ -37,12 +34,7 @@ def _race(
     budget = Budget(2048)
 
     def plain_h5py() -> float:
-        start, read = time.perf_counter(), 0
-        for sample in h5py_samples():
-            read += sample.nbytes
-            if time.perf_counter() - start > bench.seconds(H5PY_SECONDS):
-                break
-        return read / (time.perf_counter() - start)
+        return size / timed(lambda: sum(sample.nbytes for sample in h5py_samples()))
 
     def chill() -> None:
         """Each contender follows a whole read, so a host's own cache treats all alike."""

@@ -31,7 +31,7 @@ class Slots:
         self._budget, self._most, self._cache, self._actions = budget, most, cache, actions
         self._count = 0
         self._streams: list[Stream] = []
-        self._pool = self._share = self._lean_share = budget
+        self._pool = self._share = self._lean_pool = self._lean_share = budget
 
     def divide(self, streams: list[Stream]) -> None:
         self._streams = streams
@@ -40,8 +40,8 @@ class Slots:
         self._share = self._pool // max(loaders, 1)
         images = {image for stream in streams for image in stream.images.values()}
         decoded = FRAME_SLACK * sum(image.blocks.cost.total for image in images)
-        spare = max(self._budget - int(decoded), self._budget // _LEAN_PART)
-        self._lean_share = min(spare // max(loaders, 1), self._share)
+        self._lean_pool = max(self._budget - int(decoded), self._budget // _LEAN_PART)
+        self._lean_share = min(self._lean_pool // max(loaders, 1), self._share)
 
     def take(self, stream: Stream, size: int, owed: bool, now: float) -> Slot | None:
         """`owed` says that the client cannot go on without it, whatever other slots it has."""
@@ -117,6 +117,7 @@ class Slots:
             and self._count < self._most
             and self._within_share(len(stream.slots) + 1, size)
             and self.bytes + size <= self._pool
+            and (len(stream.slots) < _FEW or self.bytes + size <= self._lean_pool)
             and size <= self._cache.room
         )
 

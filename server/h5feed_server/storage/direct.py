@@ -6,7 +6,7 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, expand, largest, runs, spread
+from h5feed_server.columns import Column, expand, largest, runs, smallest, spread
 from h5feed_server.plan.boxes import as_array
 from h5feed_server.storage.files import OpenFile
 from h5feed_server.storage.moves import Moves
@@ -17,6 +17,8 @@ Opener = Callable[[int], OpenFile]
 
 _PAGE = 4096
 _MOST_RANGES = 1 << 16
+_STREAMED_FROM = 16 << 20
+"""The kernel's own read-ahead serves such a run better, and in larger pages."""
 
 
 def read_in_place(
@@ -36,7 +38,7 @@ def read_in_place(
     plain = not moves.count and not moves.cast
     origins, sizes = moves.origins, spread(moves.run, len(moves))
     reads = 0
-    if not warm:
+    if not warm and not (plain and smallest(moves.run) >= _STREAMED_FROM):
         for number, start, stop in parts:
             starts, stops = merged(*_ranges(moves.take(slice(start, stop))))
             announce(opened(number).descriptor, starts, stops)
