@@ -21,10 +21,7 @@ def _figures(entry: Entry) -> list[Figure]:
 def _conditions(entry: Entry) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in entry["versions"].items())
     scale = "" if entry["scale"] == 1 else f" Data at {entry['scale']:g} of its full size."
-    return (
-        f"Measured on {entry['date']}, on {entry['hardware']}, with {versions}. "
-        f"Medians of {entry['runs']} runs, unless a case says otherwise.{scale}"
-    )
+    return f"Measured on {entry['date']}, on {entry['hardware']}, with {versions}.{scale}"
 
 
 def markdown(entries: Mapping[str, Entry]) -> Iterator[str]:
@@ -34,7 +31,10 @@ def markdown(entries: Mapping[str, Entry]) -> Iterator[str]:
         if _conditions(entry) != stated:
             stated = _conditions(entry)
             yield f"{stated}\n"
-        yield f"### {name}\n\n{entry['title']}.\n"
+        runs = "" if entry["runs"] == 3 else f" (`--runs {entry['runs']}`)"
+        yield f"### {name}\n\n{entry['title']}{runs}.\n"
+        if name == "mixing":
+            yield "![Test accuracy over three epochs, for each width of the shuffle](mixing.png)\n"
         yield "| | Measured | Target | Note |\n| --- | ---: | --- | --- |"
         for figure in _figures(entry):
             verdict = "**missed**" if figure.verdict == "missed" else figure.verdict
