@@ -27,7 +27,7 @@ def test_a_stream_is_unchanged_by_a_cut_link_and_the_timeout_holds(serve, datase
                 [*near.prefix, sys.executable, "-c", TRAINER, address, timeout],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
+                stderr=subprocess.PIPE,
                 text=True,
                 cwd=Path(__file__).parents[2],
             )
@@ -37,7 +37,7 @@ def test_a_stream_is_unchanged_by_a_cut_link_and_the_timeout_holds(serve, datase
             before = [[one.stdout.readline().strip() for _ in range(10)] for one in trainers]
             far.ip(f"link set {INTERFACE} down")
             print(file=patient.stdin, flush=True)
-            output = impatient.communicate("\n", timeout=15)[0]
+            output = impatient.communicate("\n", timeout=15)[1]
             assert f"ServerUnavailable: no daemon answered within 7 s at {address}" in output
             far.ip(f"link set {INTERFACE} up")
             *after, reconnects = patient.stdout.read().splitlines()
