@@ -56,8 +56,9 @@ class Prefetcher:
         # After a training step this code is out of the processor's caches, and each message wakes
         # three threads. So the work is done for several batches at a time.
         channel = self.channel
-        due = channel.prefetch - len(self._ahead) >= min(channel.prefetch // 2, _BURST)
-        if due := due or began - self._topped_up > _LONGEST_SILENCE:
+        room, burst = channel.prefetch - len(self._ahead), min(channel.prefetch // 2, _BURST)
+        due = room >= burst or began - self._topped_up > _LONGEST_SILENCE
+        if due:
             self._topped_up = began
             self._top_up(route)
         if due or not channel.has_next:  # The daemon may lack the slots that have come free.
