@@ -26,7 +26,8 @@ from h5feed_protocol.messages import Batch, Failure, Lease, Open, Opened, Read, 
 from h5feed_protocol.text import printable
 
 T = TypeVar("T")
-Answer = dict[str, Any] | Exception
+Answer = list[dict[str, Any]] | Exception
+"""The batches of one read."""
 
 _MOST_LOSSES = 20
 """In a row, without an answer. A daemon that dies of a request would else be asked for ever."""
@@ -49,6 +50,7 @@ class _Session:
         self.arrived: dict[int, Packed | Answer] = {}
         self.announced = -1
         self.slotted = 0
+        self.bundle = 1
 
 
 class Channel:
@@ -59,7 +61,7 @@ class Channel:
         self._orders: deque[Order] = deque()
         self._session: _Session | None = None
         self._lost: tuple[Address, Lost] | None = None
-        self.prefetch = 1
+        self.prefetch, self.bundles = 1, 0
         self.reconnects = 0
         self.closed = False
 
@@ -96,6 +98,15 @@ class Channel:
     def take(self) -> Answer:
         """The answer to the oldest order. That is withdrawn only if this returns."""
         return self._retrying(self._take)
+
+    @property
+    def connected(self) -> bool:
+        return self._session is not None and self._session.link.usable
+
+    @property
+    def bundle(self) -> int:
+        """The most batches that an order should have at present."""
+        return self._session.bundle if self._session else 1
 
     @property
     def has_next(self) -> bool:
@@ -162,7 +173,8 @@ class Channel:
                 "changed; serve the same again, or open the dataset anew"
             )
         if self._start:
-            self.prefetch = link.ask(_signed(self._start), messages.Started).prefetch
+            started = link.ask(_signed(self._start), messages.Started)
+            self.prefetch, self.bundles = started.prefetch, started.bundles
 
     def _take(self, session: _Session) -> Answer:
         if len(session.sent) < len(self._orders):
@@ -172,7 +184,7 @@ class Channel:
             self._sort(session, *session.link.receive(lambda: self._flush(session)))
         answer = session.arrived.pop(session.sent.popleft())
         if type(answer) is Packed:
-            answer = session.slots.unpack(answer, self._orders[0].read.count)
+            answer = session.slots.unpack(answer, self._orders[0].read)
         self._orders.popleft()
         return answer  # type: ignore[return-value]
 
@@ -184,7 +196,7 @@ class Channel:
             if answer is None or (type(answer) is Packed and session.slots.must_copy(answer)):
                 break
             if type(answer) is Packed:
-                session.arrived[number] = session.slots.unpack(answer, order.read.count)
+                session.arrived[number] = session.slots.unpack(answer, order.read)
         self._flush(session)
 
     def _flush(self, session: _Session) -> None:
@@ -207,7 +219,7 @@ class Channel:
 
     def _sort(self, session: _Session, reply: messages.Reply, frame: object) -> None:
         if isinstance(reply, Batch):
-            session.slotted = reply.slotted
+            session.slotted, session.bundle = reply.slotted, reply.bundle
             buffer = session.slots.mapping(reply.slot, session.link) if frame is None else frame
             if session.sent[0] <= reply.id <= session.sent[-1]:
                 session.arrived[reply.id] = Packed(reply, buffer)

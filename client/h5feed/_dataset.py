@@ -123,7 +123,7 @@ class Dataset:
             self._asking = False
         if isinstance(result, Exception):
             raise result
-        return result
+        return result[0]
 
     def _list_items(self, start: int) -> messages.Items:
         with self._lock():

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from h5feed._indices import checked_indices, occurrences
 from h5feed_protocol.messages import Opened
-from h5feed_protocol.order import Plan, Shuffle
+from h5feed_protocol.order import Plan, Shuffle, Spans, places_at
 from h5feed_protocol.permutation import Indices, Purpose, mix, uniform
 
 
@@ -92,9 +92,9 @@ class Epoch:
         if opened.random and self._indices is not None:
             self._draws = occurrences(self._indices)
 
-    def take(self, start: int, stop: int) -> tuple[Indices, Indices | None]:
+    def take(self, spans: Spans) -> tuple[Indices, Indices | None]:
         """The samples at these positions, and how often each was drawn before."""
-        places = self._shuffle.take(start, stop) if self._shuffle else np.arange(start, stop)
+        places = places_at(spans, self._shuffle)
         if self._indices is None:
             return places, None
         return self._indices[places], None if self._draws is None else self._draws[places]

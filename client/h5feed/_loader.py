@@ -114,7 +114,7 @@ class Loader:
 
     def close(self) -> None:
         """Gives its memory back now, and not when it is collected. Its batches stay right."""
-        self._prefetcher.channel.close()
+        self._prefetcher.close()
 
     def __len__(self) -> int:
         """Batches in a whole epoch."""
@@ -264,16 +264,16 @@ class _Pass(Iterator[dict[str, Any]]):
             raise StopIteration
         if self._loads != loader._loads:
             (self._cursor, self._route), self._loads = loader._bind(), loader._loads
-        taken = loader._prefetcher.take(self._cursor, self._route)
-        self._cursor = taken[0].after if taken else None
+        step = loader._prefetcher.take(self._cursor, self._route)
+        self._cursor = step[0] if step else None
         loader._now = self._cursor or loader._upcoming
-        if taken is None:
+        if step is None:
             raise StopIteration
-        step, batch = taken
+        _, samples, batch = step
         if isinstance(batch, Exception):
             raise batch
         loader._batches += 1
-        loader._samples += step.order.read.count
+        loader._samples += samples
         return loader._convert(batch)
 
 

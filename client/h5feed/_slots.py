@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5feed._link import Link
-from h5feed_protocol.columns import unpack_batch
+from h5feed_protocol.columns import unpack_bundle
 from h5feed_protocol.errors import ProtocolError
 from h5feed_protocol.limits import MAX_VIEWS
-from h5feed_protocol.messages import Batch
+from h5feed_protocol.messages import Batch, Read
 
 _GET_SEALS, _SEAL_SHRINK = 1034, 2  # Conda's Pythons are built without these names.
 _VIEW_FROM = 64 << 10
@@ -91,17 +91,19 @@ class Slots:
         batch, buffer = packed
         return _is_large_slot(buffer) and not (batch.lent and self._has_room())
 
-    def unpack(self, packed: Packed, samples: int) -> dict[str, Any]:
+    def unpack(self, packed: Packed, read: Read) -> list[dict[str, Any]]:
         batch, buffer = packed
         # NumPy makes this array the base of every view, and of every view of those.
         root = np.frombuffer(buffer, np.uint8)
         if _is_large_slot(buffer) and not self.must_copy(packed):
             self._lend(batch.slot, root)
-            return unpack_batch(batch.layout, root, samples, _VIEW_FROM)
-        own = root.flags.writeable and not isinstance(buffer, Mapping)
-        arrays = unpack_batch(batch.layout, root, samples, _VIEW_FROM if own else np.inf)
+            return unpack_bundle(batch.layout, root, read.count, read.batches, _VIEW_FROM)
+        # Nothing bounds the frames that a trainer keeps, so each may hold only one batch.
+        own = root.flags.writeable and not isinstance(buffer, Mapping) and read.batches == 1
+        view_from = _VIEW_FROM if own else np.inf
+        batches = unpack_bundle(batch.layout, root, read.count, read.batches, view_from)
         self.freed.append(batch.slot)
-        return arrays
+        return batches
 
     def given_back(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The slots to free and those to retire, each named once."""

@@ -1,19 +1,21 @@
-"""Cuts epochs into steps, and gives one rank's request for each. There is no I/O here."""
+"""Cuts epochs into steps, and gives one rank's requests for them. There is no I/O here."""
 
+import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from h5feed._channel import Order
 from h5feed._epochs import Epoch, Windows
 from h5feed._indices import checked_indices, occurrences
+from h5feed._pace import Pace
 from h5feed._ranks import Ranks
 from h5feed_protocol import limits
 from h5feed_protocol.errors import StateError
 from h5feed_protocol.messages import Lease, Opened, Read
-from h5feed_protocol.permutation import Indices
 
 _MOST_CUTS = 4096
 _REPEAT = 1 << 40
@@ -26,11 +28,23 @@ class Cursor(NamedTuple):
     """The samples of the epoch that all ranks together have been handed."""
 
 
-class Step(NamedTuple):
+class Stretch(NamedTuple):
+    """The steps that one order is for."""
+
     at: Cursor
-    after: Cursor | None
-    """None for the last of an epoch."""
+    end: int
+    """The position after them."""
+    last: bool
+    """Whether the epoch ends there."""
     order: Order
+
+    def cursors(self) -> Iterator[tuple[Cursor, Cursor | None]]:
+        """Those before and after each step. There is none after an epoch's last."""
+        (epoch, position), before = self.at, self.at
+        width = (self.end - position) // self.order.read.batches
+        for between in range(position + width, self.end, width):
+            yield before, (before := Cursor(epoch, between))
+        yield before, None if self.last else Cursor(epoch, self.end)
 
 
 class Split(NamedTuple):
@@ -51,17 +65,20 @@ class Planned(NamedTuple):
     fixed: bool
     epoch_of: Callable[[int], Epoch]
 
-    def steps(self, cursor: Cursor) -> Iterator[Step]:
+    def stretches(self, cursor: Cursor, pace: Pace) -> Iterator[Stretch]:
         """Goes on from one epoch into the next, for as long as they have steps."""
         split, ranks, (number, position) = self.split, self.ranks, cursor
         width, first_lease = split.batch_size * ranks.world_size, 0
-        while count := split.steps(ranks.world_size, position):
+        while left := split.steps(ranks.world_size, position):
             epoch = self.epoch_of(number)
             leases = _Leases(epoch.windows, number, first_lease) if epoch.windows else None
-            for left in reversed(range(count)):
-                end = min(position + width, split.length)
-                order = _order(epoch, number, position, end, ranks, leases)
-                yield Step(Cursor(number, position), Cursor(number, end) if left else None, order)
+            while left:
+                # A bundle is of full steps within one window.
+                reach = leases.window_end(position) if leases else split.length
+                steps = max(min(pace.next_bundle(), (reach - position) // width), 1)
+                end, left = min(position + steps * width, split.length), left - steps
+                order = _order(epoch, number, position, end, steps, ranks, leases)
+                yield Stretch(Cursor(number, position), end, not left, order)
                 position = end
             first_lease += len(epoch.windows.bounds) - 1 if epoch.windows else 0
             number, position = number + (not self.fixed), 0
@@ -74,8 +91,8 @@ class Sampled:
         self._sampler, self._samples, self._random = sampler, opened.plan.samples, opened.random
         self._begun = False
 
-    def steps(self, cursor: Cursor) -> Iterator[Step]:
-        """Replays the sampler up to the cursor."""
+    def stretches(self, cursor: Cursor, _: Pace) -> Iterator[Stretch]:
+        """Replays the sampler up to the cursor. Its batches may differ, so none are bundled."""
         if self._begun and isinstance(self._sampler, Iterator):
             raise ValueError(
                 "this pass was interrupted, and its batch_sampler is an iterator, which cannot be "
@@ -88,8 +105,7 @@ class Sampled:
             assert read is not None
             at, position = Cursor(cursor.epoch, position), position + read.count
             if found := found or at == cursor:
-                after = None if following is None else Cursor(cursor.epoch, position)
-                yield Step(at, after, Order(read))
+                yield Stretch(at, position, following is None, Order(read))
             elif position > cursor.position:
                 break
         if not found:
@@ -119,24 +135,33 @@ Route = Planned | Sampled
 
 
 def _order(
-    epoch: Epoch, number: int, position: int, end: int, ranks: Ranks, leases: "_Leases | None"
+    epoch: Epoch,
+    number: int,
+    position: int,
+    end: int,
+    steps: int,
+    ranks: Ranks,
+    leases: "_Leases | None",
 ) -> Order:
-    count = -(-(end - position) // ranks.world_size)
-    start = position + ranks.rank * count
-    repeats = min(max(start + count - end, 0), count)
-    indices: Indices | None = None
-    draws: Indices | None = None
+    size = -(-(end - position) // (ranks.world_size * steps))
+    start, count = position + ranks.rank * size, size * steps
+    gap = size * (ranks.world_size - 1) if steps > 1 else 0
+    repeats = min(max(start + size - end, 0), size)
+    cuts, announced = leases.of(min(start, end - 1), count, end) if leases else ((), ())
+    read = Read(
+        0, count, number, start, None, None, repeats, cuts, rank=ranks.rank, batches=steps, gap=gap
+    )
     if repeats:
         # Repeats come from the step itself, whose blocks are at hand.
         rounds, places = np.divmod(np.arange(start, start + count) - position, end - position)
-        indices, draws = epoch.take(position, end)
+        indices, draws = epoch.take([(position, end)])
         indices, draws = indices[places], rounds * _REPEAT + (0 if draws is None else draws[places])
     elif epoch.explicit:
-        indices, draws = epoch.take(start, start + count)
-    cuts, announced = leases.of(min(start, end - 1), count, end) if leases else ((), ())
-    start = start if indices is None else 0
-    read = Read(0, count, number, start, indices, draws, repeats, cuts, rank=ranks.rank)
-    return Order(read, announced)
+        indices, draws = epoch.take(read.spans())
+    else:
+        return Order(read, announced)
+    named = msgspec.structs.replace(read, start=0, gap=0, indices=indices, draws=draws)
+    return Order(named, announced)
 
 
 class _Leases:
@@ -147,6 +172,9 @@ class _Leases:
         self._bounds: list[int] = windows.bounds.tolist()
         self._at = 0
         self._announced: tuple[Lease, ...] = ()
+
+    def window_end(self, position: int) -> int:
+        return self._bounds[bisect.bisect_right(self._bounds, position, self._at)]
 
     def of(
         self, start: int, count: int, end: int

@@ -92,6 +92,23 @@ def unpack_batch(layout: bytes, buffer: Bytes, samples: int, view_from: float) -
     return batch
 
 
+def unpack_bundle(
+    layout: bytes, buffer: Bytes, samples: int, batches: int, view_from: float
+) -> list[dict[str, Any]]:
+    """As `unpack_batch`, cut into equal batches. No copy is shared between two of them."""
+    if batches == 1:
+        return [unpack_batch(layout, buffer, samples, view_from)]
+    size = samples // batches
+    bundle: list[dict[str, Any]] = [{} for _ in range(batches)]
+    for name, column in unpack_batch(layout, buffer, samples, view_from=0).items():
+        if not isinstance(column, np.ndarray):
+            raise ProtocolError("a bundle has a column that is not dense")
+        view = column.nbytes // batches >= view_from
+        for batch, start in zip(bundle, range(0, samples, size), strict=True):
+            batch[name] = _kept(column[start : start + size], view)
+    return bundle
+
+
 def _kept(array: NDArray[Any], view: bool) -> NDArray[Any]:
     if view and array.flags.aligned:
         return array

@@ -6,6 +6,8 @@ MAX_ENTRIES = 1 << 16
 """Entries in all lists and maps of one such message. An array of indices is one."""
 MAX_BATCH = 1 << 20
 """Samples in one request."""
+MAX_BUNDLE = 64
+"""Batches in one request."""
 MAX_PREFETCH = 256
 """Unanswered requests of one client."""
 MAX_VIEWS = 8

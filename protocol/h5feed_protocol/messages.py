@@ -18,6 +18,7 @@ VERSION = 1
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Name = Annotated[str, msgspec.Meta(max_length=1024)]
 BatchSize = Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_BATCH)]
+Bundle = Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_BUNDLE)]
 Seed = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -94,6 +95,18 @@ class Read(Message, frozen=True):
     rank: Count = 0
     waited: Count = 0
     """Microseconds that the trainer has spent waiting since it last said so."""
+    batches: Bundle = 1
+    """More make a bundle: equal batches that are answered as one, for the client to cut apart."""
+    gap: Count = 0
+    """The positions between one of them and the next, which are other ranks'."""
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The ranges of its positions."""
+        if not self.gap:
+            return [(self.start, self.start + self.count)]
+        size = self.count // self.batches
+        starts = (self.start + number * (size + self.gap) for number in range(self.batches))
+        return [(start, start + size) for start in starts]
 
 
 class Release(Message, frozen=True):
@@ -163,6 +176,9 @@ class Opened(Message, frozen=True):
 
 class Started(Message, frozen=True):
     prefetch: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PREFETCH)]
+    """The batches to ask for ahead."""
+    bundles: Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_PREFETCH)] = 0
+    """The reads to keep open, however many batches each has."""
 
 
 class Batch(Message, frozen=True):
@@ -173,6 +189,8 @@ class Batch(Message, frozen=True):
     """Whether the client may keep views. If not, it copies and frees the slot at once."""
     slotted: Count = 0
     """The latest read that has a slot. Until a later one is open, freeing slots is not urgent."""
+    bundle: Bundle = 1
+    """The most batches that further reads should bundle."""
 
 
 class Dropped(Message, frozen=True):

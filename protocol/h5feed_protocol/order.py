@@ -6,6 +6,7 @@ depend on this order, so it never changes.
 """
 
 import zlib
+from collections.abc import Sequence
 from typing import Annotated, Self
 
 import msgspec
@@ -13,6 +14,9 @@ import numpy as np
 
 from h5feed_protocol.limits import MAX_GROUPS, MAX_SAMPLES
 from h5feed_protocol.permutation import Indices, Purpose, mix, permute
+
+Spans = Sequence[tuple[int, int]]
+"""Ranges of positions."""
 
 _PAGE = 8192
 
@@ -93,6 +97,12 @@ class Shuffle:
         return places
 
 
+def places_at(spans: Spans, shuffle: Shuffle | None) -> Indices:
+    """What stands at these positions. The result must not be written to."""
+    runs = [shuffle.take(*span) if shuffle else np.arange(*span) for span in spans]
+    return np.concatenate(runs) if runs[1:] else runs[0]
+
+
 class Order:
     """The order of a whole dataset in any epoch, shuffled or not."""
 
@@ -101,11 +111,11 @@ class Order:
         self._sizes = plan.sizes()
         self._recent: dict[int, Shuffle] = {}
 
-    def samples(self, epoch: int, start: int, stop: int) -> Indices:
+    def samples(self, epoch: int, spans: Spans) -> Indices:
         if not self._shuffle:
-            return np.arange(start, stop)
+            return places_at(spans, None)
         if epoch not in self._recent:
             if len(self._recent) == 2:  # Prefetch reaches from one epoch into the next.
                 del self._recent[next(iter(self._recent))]
             self._recent[epoch] = Shuffle(self._sizes, self._plan.window, self._seed, epoch)
-        return self._recent[epoch].take(start, stop)
+        return places_at(spans, self._recent[epoch])

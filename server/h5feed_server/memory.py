@@ -14,6 +14,7 @@ from h5feed_protocol.columns import Bytes
 
 HUGE_PAGE = 2 << 20
 
+_LARGEST_TEMPORARY = 4 << 20
 _MAP_FIXED, _MADV_COLLAPSE, _PUNCH_HOLE = 0x10, 25, 3
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
 _ADD_SEALS, _SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1033, 1, 2, 4
@@ -83,6 +84,14 @@ def trim_heap() -> None:
     """Gives back what `malloc` keeps of freed memory. Cataloguing leaves ten times its result."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def keep_freed_arrays() -> None:
+    """Spares each read the page faults of its temporary arrays.
+
+    glibc gives back what is freed beyond twice the largest mapping that it has yet undone.
+    """
+    bytes(_LARGEST_TEMPORARY)
 
 
 class _Mapping:

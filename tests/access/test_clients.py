@@ -123,10 +123,14 @@ def test_requests_past_the_limits_are_refused(client):
     for keys in (
         {"count": limits.MAX_BATCH + 1},
         {"count": 1, "indices": indices([0, 1])},
+        {"count": 3, "batches": 2},
+        {"count": limits.MAX_BUNDLE + 1, "batches": limits.MAX_BUNDLE + 1},
         {"count": 1, "free": [0] * limits.MAX_ENTRIES},
     ):
         with pytest.raises(Failure, match="ProtocolError"):
             client.ask("read", id=1, **keys)
+    with pytest.raises(Failure, match="IndexError"):
+        client.ask("read", id=1, count=2, batches=2, gap=2**62)
     with pytest.raises(Failure, match=r"ConfigError.*memory"):
         client.read(limits.MAX_BATCH)
 

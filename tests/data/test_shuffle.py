@@ -23,7 +23,7 @@ def hostile(tmp_path_factory):
 
 
 def order_of(plan):
-    return Order(plan, seed=0, shuffle=True).samples(0, 0, plan.samples)
+    return Order(plan, seed=0, shuffle=True).samples(0, [(0, plan.samples)])
 
 
 def is_full(plan):

@@ -14,7 +14,7 @@ from h5feed_protocol.permutation import hashed, mix, uniform
 
 
 def epoch(plan, seed=0, number=0):
-    return Order(plan, seed, True).samples(number, 0, plan.samples)
+    return Order(plan, seed, True).samples(number, [(0, plan.samples)])
 
 
 def is_even(counts):
@@ -42,8 +42,8 @@ def test_the_hashes_are_pinned():
     ],
 )
 def test_the_full_permutation_is_pinned(size, first, last):
-    assert Order(Plan(size), 0, True).samples(0, 0, len(first)).tolist() == first
-    assert Order(Plan(size), 2**64 - 1, True).samples(7, size - 2, size).tolist() == last
+    assert Order(Plan(size), 0, True).samples(0, [(0, len(first))]).tolist() == first
+    assert Order(Plan(size), 2**64 - 1, True).samples(7, [(size - 2, size)]).tolist() == last
 
 
 def test_the_order_of_groups_is_pinned():
@@ -74,7 +74,7 @@ def test_a_position_has_its_sample_however_it_is_reached(plan):
     for number in np.repeat(rng.integers(3, size=20), 10).tolist():
         start = int(rng.integers(plan.samples))
         stop = min(start + int(rng.choice([1, 64, 2048, 2049, 9000])), plan.samples)
-        assert np.array_equal(order.samples(number, start, stop), expected[number][start:stop])
+        assert np.array_equal(order.samples(number, [(start, stop)]), expected[number][start:stop])
 
 
 @pytest.mark.parametrize("window", [1, 7, 49, 50, 1000])
@@ -112,7 +112,7 @@ def test_a_sample_says_nothing_of_its_position_or_its_neighbours(size):
 def test_memory_does_not_grow_with_the_samples():
     tracemalloc.start()
     try:
-        Order(Plan(10**8), 0, True).samples(0, 10**8 // 2, 10**8 // 2 + 64)
+        Order(Plan(10**8), 0, True).samples(0, [(10**8 // 2, 10**8 // 2 + 64)])
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()

@@ -118,5 +118,5 @@ def test_the_page_lists_exactly_the_messages_and_their_keys():
 
 def test_the_page_states_the_limits():
     stated = re.findall(r"\| ([\d,]+) \|", PAGE[PAGE.index("## Limits") :])
-    names = "MESSAGE ENTRIES BATCH PREFETCH PENDING_SAMPLES LEASES GROUPS ITEMS_LISTED"
+    names = "MESSAGE ENTRIES BATCH BUNDLE PREFETCH PENDING_SAMPLES LEASES GROUPS ITEMS_LISTED"
     assert stated == [f"{getattr(limits, f'MAX_{name}'):,}" for name in names.split()]

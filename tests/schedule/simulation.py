@@ -37,38 +37,46 @@ class Trainer:
         opened = SimpleNamespace(random=False, run=planned.run)
         epoch = functools.partial(Epoch, opened, planned.plan, choice, shuffle, seed)
         split = Split(choice.length, size, False)
-        self.steps = Planned(split, ranks, False, epoch).steps(Cursor(0))
+        self.bundles, self.allowed = options.get("bundles", False), options.get("allowed", 1)
+        self.largest = 1
+        self.stretches = Planned(split, ranks, False, epoch).stretches(Cursor(0), self)
         self.left = epochs * split.steps(ranks.world_size)
         self.asked, self.arrived, self.views = deque(), {}, deque()
         self.ids, self.announced, self.notices, self.frozen = 0, -1, [], False
         world.trainers[self.stream.number] = self
         self.ask()
 
+    def next_bundle(self):
+        return self.allowed if self.bundles else 1
+
     def ask(self):
-        while len(self.asked) < self.stream.prefetch:
-            read, leases = next(self.steps).order
+        while len(self.asked) < self.stream.prefetch.batches:
+            read, leases = next(self.stretches).order
+            self.largest = max(self.largest, read.batches)
             for lease in leases:
                 if lease.number > self.announced:
                     self.announced = lease.number
                     self.world.scheduler.announce(self.stream, lease)
             self.ids += 1
-            self.asked.append(self.ids)
+            self.asked.append((self.ids, read.batches))
             self.world.scheduler.read(self.stream, msgspec.structs.replace(read, id=self.ids))
 
     @property
     def can_step(self):
         ahead = any(self.left < partner.left for partner in self.partners)
-        return not (self.frozen or ahead) and self.asked[0] in self.arrived
+        return not (self.frozen or ahead) and self.asked[0][0] in self.arrived
 
     def step(self):
-        batch = self.arrived.pop(self.asked.popleft())
+        number, steps = self.asked.popleft()
+        batch = self.arrived.pop(number)
+        self.allowed = batch.bundle
         viewed = batch.lent and len(self.views) < MAX_VIEWS
         self.views.extend([batch.slot] * viewed)
         free = [] if viewed else [batch.slot]
         while len(self.views) > self.keeps:
             free.append(self.views.popleft())
         self.world.scheduler.release(self.stream, tuple(free))
-        self.left -= 1
+        self.left = max(self.left - steps, 0)
         self.ask() if self.left else self.leave()
 
     def leave(self):

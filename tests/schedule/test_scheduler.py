@@ -8,6 +8,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.model import Dataset, DatasetConfig, FieldConfig
 from h5feed_server.plan.dataset import plan_dataset
+from h5feed_server.schedule.actions import Send
 from h5feed_server.schedule.leases import IDLE_AFTER
 from tests.schedule.simulation import World
 
@@ -106,15 +107,18 @@ def test_what_can_never_fit_is_refused_at_the_start_with_the_value_to_set(plan):
         World(4 * BLOCK).add(plan("plain"), 256)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(20))
 def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed):
     choose = random.Random(seed).choice
-    world = World(choose([9, 12, 30]) * BLOCK, seed, choose([1, 2, 5]), deaths=choose([0, 0.05]))
+    world = World(
+        choose([9, 12, 30, 90]) * BLOCK, seed, choose([1, 2, 5]), deaths=choose([0, 0.05])
+    )
     datasets = [plan("plain"), plan("rows"), plan("tall", window=choose([1, 3, 6]))]
     trainers = []
     for _ in range(choose([2, 4, 7])):
         options = {"shuffle": choose([True, True, False]), "lends": choose([True, False])}
-        size, keeps = choose([7, 16, 50]), choose([0, 1, 3, 1000])
+        options["bundles"] = seed % 2 and choose([True, True, False])
+        size, keeps = choose([3, 7, 16, 50]), choose([0, 1, 3, 1000])
         trainers.append(world.add(choose(datasets), size, choose([0, 1]), keeps=keeps, **options))
         if len(trainers) > 1 and choose([True, False]):
             trainers[-1].partners = [trainers[-2]]
@@ -130,6 +134,24 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
     scheduler = world.scheduler
     assert (scheduler.streams, scheduler.slots.bytes, scheduler.leases.leased) == ({}, 0, {})
     assert scheduler.cache.room == world.budget
+
+
+def test_bundles_shrink_to_a_clients_share_as_others_arrive(plan):
+    world, planned = World(64 * BLOCK), plan("plain")
+    first = world.add(planned, 4, epochs=40, bundles=True)
+    world.run(until=lambda: first.largest > 1)
+    alone = first.allowed
+    others = [world.add(planned, 4, seed, epochs=4, bundles=True) for seed in range(7)]
+    world.run(until=lambda: all(other.left < 400 for other in others))
+    assert (alone, first.allowed) == (42, 5)
+    world.run()
+
+
+def test_a_bundle_that_leaves_no_room_for_its_window_is_refused(plan):
+    world = World(8 * BLOCK)
+    world.add(plan("tall", window=6), 4, bundles=True, allowed=48)  # As a roomier daemon had said.
+    failures = [one.message for one in world.scheduler.actions if isinstance(one, Send)]
+    assert failures and all(failure.error == "ConfigError" for failure in failures)
 
 
 def test_an_idle_trainers_slots_make_way_for_a_shuffle_window(plan):

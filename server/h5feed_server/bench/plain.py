@@ -139,7 +139,7 @@ def batches(catalog: Catalog, size: int, seed: int, start: int, stop: int) -> It
         for epoch in itertools.count():
             position = start
             while position < stop:
-                indices = order.samples(epoch, position, min(position + count, stop))
+                indices = order.samples(epoch, [(position, min(position + count, stop))])
                 reader.batch(np.sort(indices), seed, epoch)
                 yield len(indices)
                 position, count = position + len(indices), min(2 * count, size)

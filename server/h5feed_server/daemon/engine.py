@@ -138,6 +138,8 @@ class Engine:
         name = session.edition.opened.name
         if not isinstance(message, Batch):
             session.send(message)
+            if action.batches > 1:  # Its batches are asked for again, and those at fault count.
+                return
             if isinstance(message, Failure):
                 self.served[name, "errors"] += 1
                 self.last_failure = time.monotonic(), message.message
@@ -149,7 +151,7 @@ class Engine:
         assert isinstance(slot, tasks.SlotShare) and descriptor is not None
         session.deliver(message, action.size, descriptor, slot.size)
         session.samples += action.samples
-        self.served[name, "batches"] += 1
+        self.served[name, "batches"] += action.batches
         self.served[name, "samples"] += action.samples
         self.served[name, "bytes"] += action.size
 

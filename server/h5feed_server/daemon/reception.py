@@ -113,9 +113,7 @@ class Reception:
         stream, scheduler = session.stream, self._engine.scheduler
         match request:
             case messages.Read() if stream:
-                session.rank = request.rank
-                session.epochs.append(request.epoch)
-                session.waited += request.waited / 1e6
+                session.note(request)
                 if request.free:
                     scheduler.release(stream, request.free)
                 scheduler.read(stream, request)
@@ -133,8 +131,9 @@ class Reception:
                 self._shelf.find(request, functools.partial(self._opened, session))
             case messages.Start() if session.edition and not stream:
                 session.stream = self._engine.start(session, request)
-                session.epochs = deque(maxlen=session.stream.prefetch + 1)
-                session.send(messages.Started(session.stream.prefetch))
+                prefetch = session.stream.prefetch
+                session.epochs = deque(maxlen=prefetch.batches + 1)
+                session.send(messages.Started(prefetch.batches, prefetch.bundles))
                 log.debug("%s reads %s", *map(printable, _names(session)))
             case messages.ListItems() if session.edition:
                 session.send(session.edition.items_from(request.start))

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from h5feed_protocol.columns import Bytes
-from h5feed_protocol.messages import Batch, Dropped, Reply
+from h5feed_protocol.messages import Batch, Dropped, Read, Reply
 from h5feed_server import memory
 from h5feed_server.daemon.editions import Edition
 from h5feed_server.daemon.endpoints import Router, SlotSocket
@@ -26,7 +26,7 @@ class Session:
     """The dispatcher's ticks since the client was last heard."""
     rank: int = 0
     epochs: deque[int] = field(default_factory=deque)
-    """Those of its latest requests. The trainer is at the first."""
+    """Those of its latest batches. The trainer is at the first, or shortly before."""
     started: float = field(default_factory=time.monotonic)
     samples: int = 0
     waited: float = 0.0
@@ -36,6 +36,12 @@ class Session:
     @property
     def maps_slots(self) -> bool:
         return memory.SEALABLE and self.slot_socket is not None
+
+    def note(self, read: Read) -> None:
+        """Keeps what `h5feed status` shows."""
+        self.rank = read.rank
+        self.epochs.extend([read.epoch] * read.batches)
+        self.waited += read.waited / 1e6
 
     def send(self, reply: Reply, payload: Bytes | None = None) -> None:
         self.gone = self.gone or not self.router.send(self.peer, reply, payload)

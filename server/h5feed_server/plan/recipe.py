@@ -96,7 +96,7 @@ class Recipe:
     def samples(self, read: Read) -> Samples:
         index = read.indices
         if index is None:
-            index = self._order.samples(read.epoch, read.start, read.start + read.count)
+            index = self._order.samples(read.epoch, read.spans())
         return locate(self.catalog, index, read.draws, self.start.seed, read.epoch)
 
     def blocks_of(self, samples: Samples, source: int) -> Indices:

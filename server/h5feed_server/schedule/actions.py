@@ -12,6 +12,7 @@ class Send(NamedTuple):
     size: int = 0
     """A batch's bytes."""
     samples: int = 0
+    batches: int = 1
 
 
 class CloseSlot(NamedTuple):

@@ -11,10 +11,6 @@ from h5feed_server.plan.recipe import Recipe
 from h5feed_server.schedule.slots import slot_size
 from h5feed_server.schedule.streams import Stream
 
-_AHEAD_PER_WORKER = 64 << 20
-_LOCAL, _REMOTE = (16 << 20, 64), (64 << 20, 128)
-"""The bytes and the batches to have under way for the sake of the round trip."""
-
 
 def sample_bytes(recipe: Recipe) -> float:
     """What a sample takes in a slot: at most, under a transform that keeps to one shape."""
@@ -26,14 +22,6 @@ def sample_bytes(recipe: Recipe) -> float:
         for info in recipe.infos
     )
     return sum(sizes) + 8 * (len(recipe.meta) + len(recipe.catalog.crop_extents))
-
-
-def default_prefetch(batch_bytes: float, workers: int, remote: bool) -> int:
-    """Enough to keep the workers busy and to cover the round trip."""
-    batch_bytes = max(batch_bytes, 1)
-    busy = min(_AHEAD_PER_WORKER * workers // batch_bytes, 2 * workers + 8)
-    in_flight, most = _REMOTE if remote else _LOCAL
-    return int(min(max(busy, min(in_flight // batch_bytes, most), 3), _REMOTE[1]))
 
 
 def check_fit(
@@ -69,7 +57,9 @@ def check_read(stream: Stream, read: Read) -> None:
             raise ProtocolError("a request's indices and draws must number its count")
     if read.repeats > read.count or (read.leases and sum(n for _, n in read.leases) != read.count):
         raise ProtocolError("a request's repeats and leases must agree with its count")
-    low, high = read.start, read.start + read.count - 1
+    if read.count % read.batches:
+        raise ProtocolError("the batches of a bundle must be of equal size")
+    low, high = read.start, read.start + read.count + (read.batches - 1) * read.gap - 1
     if read.indices is not None:
         low, high = read.indices.min(), read.indices.max()
     if low < 0 or high >= samples:

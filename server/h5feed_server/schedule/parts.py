@@ -13,15 +13,17 @@ def parts_of(stream: Stream, job: Job) -> list[Part]:
     recipe, count = stream.recipe, job.read.count
     windows: tuple[tuple[int | None, int], ...] = job.read.leases or ((None, count),)
     sample = max(stream.sample_weight, job.size // count)
-    small = len(windows) == 1 and sample * count <= _TASK_BYTES and not recipe.staged
+    # A long task would keep other clients waiting, and other workers idle.
+    least = count / (_MOST_PARTS if recipe.staged else job.read.batches)
+    brief = max(_TASK_SECONDS / stream.sample_seconds, least)
+    large = _TASK_BYTES * job.read.batches
+    small = len(windows) == 1 and sample * count <= large and count <= brief
     if small or not recipe.sized:
         return [Part(stream, job, 0, count, windows[0][0])]
-    task = max(_TASK_BYTES, sample * count // _MOST_PARTS)
+    task = max(large, sample * count // _MOST_PARTS)
     # Shares of one sample would each write its padding, over what the others have read.
     shares = 1 if recipe.padded or recipe.staged else max(math.ceil(sample / task), 1)
-    most = task / sample if sample else count
-    if recipe.staged:  # A long task would keep other clients waiting, and other workers idle.
-        most = min(most, max(_TASK_SECONDS / stream.sample_seconds, count / _MOST_PARTS))
+    most = min(task / sample if sample else count, brief)
     parts: list[Part] = []
     first = 0
     for lease, length in windows:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from h5feed_protocol import limits
 from h5feed_protocol.columns import ALIGNMENT
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.messages import Batch, Failure, Lease, Read
@@ -21,6 +20,7 @@ from h5feed_server.schedule.fills import Fills, FillWork
 from h5feed_server.schedule.lanes import FairQueue, Lane
 from h5feed_server.schedule.leases import Leases
 from h5feed_server.schedule.parts import parts_of
+from h5feed_server.schedule.prefetch import prefetch_for
 from h5feed_server.schedule.slots import Slots, slot_size
 from h5feed_server.schedule.streams import Job, Part, Stream, Use, Window
 from h5feed_server.schedule.work import FATAL_KILLS, Chore, Work, fatal
@@ -59,8 +59,6 @@ class Scheduler:
         window = planned.window_bytes(start.plan, recipe.cached) if start.shuffle else 0
         if start.batch_size:
             admission.check_fit(recipe, count, batch, window, self._budget, self._reserved)
-        prefetch = start.prefetch or admission.default_prefetch(batch, self._workers, not lends)
-        prefetch = min(prefetch, limits.MAX_PENDING_SAMPLES // count)
         images = {source: self.cache.image(planned.blocks[source]) for source in recipe.cached}
         for image in images.values():
             image.streams += 1
@@ -70,7 +68,8 @@ class Scheduler:
             recipe,
             images,
             lends,
-            prefetch,
+            prefetch_for(recipe, batch, self._workers, remote=not lends),
+            max(batch, 1),
             window,
             sample,
             recipe.sample_weight(),
@@ -230,9 +229,11 @@ class Scheduler:
     def _give_slot(self, stream: Stream, job: Job) -> bool:
         recipe, count, now = stream.recipe, job.read.count, self._clock()
         job.size = job.size or self._expected_size(stream, job)
-        if slot_size(job.size) > self._budget:
+        # A bundle that was meant for a roomier daemon fails, and its batches come one by one.
+        window = stream.window_bytes if job.read.batches > 1 else 0
+        if slot_size(job.size) + window > self._budget:
             try:
-                admission.check_fit(recipe, count, job.size, 0, self._budget, self._reserved)
+                admission.check_fit(recipe, count, job.size, window, self._budget, self._reserved)
             except ConfigError as error:
                 job.error = error
                 self._answer(stream, job)
@@ -302,7 +303,8 @@ class Scheduler:
             slot.new = False
             layout, size = job.result
             lent = self.slots.deliver(stream, slot, now)
-            batch = Batch(job.read.id, slot.number, layout, lent, stream.slotted)
+            bundle = self.slots.bundle_for(stream)
+            batch = Batch(job.read.id, slot.number, layout, lent, stream.slotted, bundle)
             self._answer(stream, job, batch, size)
             return
         self.slots.give_back(stream, slot, now)
@@ -321,7 +323,7 @@ class Scheduler:
         stream.pending -= job.read.count
         stream.active_at = self._clock()
         answer = batch or Failure.of(job.error or DataError(), job.read.id)
-        self.actions.append(Send(stream.number, answer, size, job.read.count))
+        self.actions.append(Send(stream.number, answer, size, job.read.count, job.read.batches))
 
     def _decode_ahead(self) -> bool:
         for window, stream in self.leases.leased.items():

@@ -14,6 +14,8 @@ from h5feed_server.schedule.cache import Cache
 from h5feed_server.schedule.streams import Slot, Stream, Use
 from h5feed_server.workers import tasks
 
+_VIEWED = 2
+"""A trainer still has its last batch while it takes the next."""
 _FEW, _LEAN_PART = 4, 8
 """Beyond a few slots a client, decoded data goes first, down to this part of the budget."""
 
@@ -51,7 +53,7 @@ class Slots:
                 slot.use = Use.FILLING
                 return slot
             self.close(stream, slot)
-        if len(stream.slots) > stream.prefetch + MAX_VIEWS + 1:
+        if len(stream.slots) > stream.prefetch.batches + MAX_VIEWS + 1:
             return None
         size = slot_size(size)
         if owed or all(slot.use is Use.LENT for slot in stream.slots.values()):
@@ -72,6 +74,13 @@ class Slots:
         lent = stream.lends and (any(others) or self._can_borrow(stream, slot.size))
         slot.use, slot.since = Use.LENT if lent else Use.PASSING, now
         return lent
+
+    def bundle_for(self, stream: Stream) -> int:
+        """The batches that a bundle may have, if all slots are to fit half the client's share."""
+        if stream.prefetch.bundle == 1:
+            return 1
+        room = self._lean_share // (2 * (stream.prefetch.bundles + _VIEWED))
+        return max(min(room // stream.batch_bytes, stream.prefetch.bundle), 1)
 
     def give_back(self, stream: Stream, slot: Slot, now: float) -> None:
         slot.use, slot.since = Use.FREE, now

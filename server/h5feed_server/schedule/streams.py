@@ -13,6 +13,7 @@ from h5feed_server.plan.recipe import Recipe
 from h5feed_server.plan.samples import Samples
 from h5feed_server.schedule.cache import Image
 from h5feed_server.schedule.lanes import Lane
+from h5feed_server.schedule.prefetch import Prefetch
 
 Holding = list[tuple[Image, Indices]]
 
@@ -104,7 +105,8 @@ class Stream:
     images: dict[int, Image]
     lends: bool
     """Whether the client maps its slots."""
-    prefetch: int
+    prefetch: Prefetch
+    batch_bytes: int
     window_bytes: int
     sample_bytes: float
     """What to expect in a slot, where that is not known ahead. It grows with experience."""

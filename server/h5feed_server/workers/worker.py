@@ -34,6 +34,7 @@ class Worker:
         self._arena: Bytes = np.empty(0, np.uint8)
 
     def run(self) -> None:
+        memory.keep_freed_arrays()
         self._pipe.send(tasks.Ready())
         with contextlib.suppress(EOFError):
             while True:

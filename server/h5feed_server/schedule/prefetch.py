@@ -1,0 +1,53 @@
+"""How far a client should ask ahead, and how many batches it may bundle in one request.
+
+A request costs the trainer, the dispatcher and a worker the same whatever its size. So a trainer
+that takes batches quickly asks for several at a time, and cuts them apart itself.
+"""
+
+from typing import NamedTuple
+
+from h5feed_protocol import limits
+from h5feed_server.plan.recipe import Recipe
+
+_AHEAD_PER_WORKER = 64 << 20
+_BUNDLED_SAMPLES = 1 << 16
+"""Beyond these, the arrays in which a worker plans a read outgrow the processor's cache."""
+
+
+class _Way(NamedTuple):
+    """What is needed to cover a transport's round trip."""
+
+    bytes: int
+    batches: int
+    bundles: int
+    bundle_bytes: int
+
+
+_LOCAL = _Way(16 << 20, 64, 0, 64 << 20)
+_REMOTE = _Way(64 << 20, 128, 32, 256 << 10)  # The batches of a bundle are copied out of a frame.
+
+
+class Prefetch(NamedTuple):
+    batches: int
+    bundles: int = 0
+    """The requests to keep open, however many batches each has."""
+    bundle: int = 1
+    """The most batches in one, where memory is ample."""
+
+
+def prefetch_for(recipe: Recipe, batch_bytes: int, workers: int, remote: bool) -> Prefetch:
+    """Enough to keep the workers busy and to cover the round trip."""
+    start, size, way = recipe.start, max(batch_bytes, 1), _REMOTE if remote else _LOCAL
+    count = start.batch_size or 1
+    busy = min(_AHEAD_PER_WORKER * workers // size, 2 * workers + 8)
+    enough = min(max(busy, min(way.bytes // size, way.batches), 3), _REMOTE.batches)
+    batches = min(start.prefetch or enough, limits.MAX_PENDING_SAMPLES // count)
+    # Padding follows from a batch's own samples, and a stage costs far more than a request.
+    if recipe.ragged or recipe.staged or not start.batch_size:
+        return Prefetch(batches)
+    bundles = min(max(workers + 2, way.bundles), batches)
+    weight = max(size, count * recipe.sample_weight())
+    bundle = min(way.bundle_bytes // weight, _BUNDLED_SAMPLES // count, limits.MAX_BUNDLE)
+    if start.prefetch:
+        bundle = min(bundle, batches // bundles)
+    return Prefetch(batches, bundles, bundle) if bundle > 1 else Prefetch(batches)
