@@ -150,6 +150,30 @@ def test_an_external_link_is_read_from_the_other_file(path, assert_right, storag
     assert_right(VALUES)
 
 
+@pytest.mark.parametrize("decoy", [True, False])
+@pytest.mark.parametrize("virtual", [False, True], ids=["link", "virtual"])
+def test_the_parent_of_a_linked_folder_is_that_of_its_target(opened, tmp_path, virtual, decoy):
+    for folder in ("disk/v2", "disk/raw", *["raw"] * decoy):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "current").symlink_to("disk/v2")
+    source, front = write(tmp_path / "disk/raw/a.h5", x=VALUES), tmp_path / "current/front.h5"
+    if decoy:
+        write(tmp_path / "raw/a.h5", x=-VALUES)
+    with h5py.File(front, "w") as file:
+        if virtual:
+            layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+            layout[:] = h5py.VirtualSource("../raw/a.h5", "x", VALUES.shape)
+            file.create_virtual_dataset("x", layout)
+        else:
+            file["x"] = h5py.ExternalLink("../raw/a.h5", "/x")
+    dataset = opened(front)
+    with h5py.File(front) as file:
+        assert_same(dataset[:]["x"], read(file["x"]))
+    source.unlink()
+    with pytest.raises(h5feed.DataError, match=r"a\.h5 can no longer be opened"):
+        dataset[0]
+
+
 @pytest.mark.parametrize("keys", [{"fields": ["x"]}, {}, {"items": "/**"}, {"items": "/*/y"}])
 def test_a_link_to_a_lost_file_is_named_and_never_passed_over(opened, path, keys):
     with h5py.File(path, "w") as file:

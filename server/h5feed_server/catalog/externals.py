@@ -42,7 +42,7 @@ def externals_of(array: Handle, holder: str, where: str, depth: int = 0) -> Exte
     filters: dict[int, None] = {}
     chunk = None
     for source in _sources(creation, holder, where):
-        file = os.path.abspath(os.fsdecode(h5py.h5f.get_name(source)))
+        file = hdf5.file_of(source)
         inner, own = externals_of(source, file, where, depth + 1), source.get_create_plist()
         files += [file, *inner.files]
         filters |= dict.fromkeys(hdf5.filters_of(own) + inner.filters)

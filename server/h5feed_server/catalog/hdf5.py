@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from pathlib import Path
 from typing import Any
 
 import h5py
@@ -63,6 +64,18 @@ def open_array(file: h5py.File, path: str, chunk_cache: int, slots: int = 521) -
     # External storage is found beside its HDF5 file, whatever folder the daemon runs in.
     access.set_efile_prefix(b"${ORIGIN}")
     return h5py.h5d.open(file.id, encode(path), access)
+
+
+def file_of(array: Handle) -> str:
+    """The absolute path of the file that holds an array, however HDF5 came to open it."""
+    path = str(Path(os.fsdecode(h5py.h5f.get_name(array))).absolute())
+    short = os.path.normpath(path)
+    if short == path:
+        return path
+    # After a symbolic link to a folder, ".." is the parent of its target.
+    folder = os.path.dirname(short)
+    same = os.path.isdir(folder) and os.path.samefile(folder, os.path.dirname(path))
+    return short if same else path
 
 
 def has_filter(number: int) -> bool:

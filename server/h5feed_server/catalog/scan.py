@@ -125,7 +125,7 @@ class _Scanner:
         chunk = creation.get_chunk() if chunked else shape
         holder, holder_size = file.path, file.size
         if array.fileno != file.number:
-            holder = os.path.abspath(os.fsdecode(h5py.h5f.get_name(array)))
+            holder = hdf5.file_of(array)
             self.found.holders[len(self.found.ranks)] = holder
             holder_size = self.found.stamps.setdefault(holder, first_stamp(holder))[1]
         address: int | None = 0
