@@ -97,6 +97,10 @@ CASES = {
         {**field(attr="size", dtype="float32"), "sample": "item"},
         r'"size" of "/demo_2" .*is "None", which is no float32.*"str"',
     ),
+    "attribute is no truth value": (
+        {**field(attr="size", dtype="bool"), "sample": "item"},
+        r'"size" of "/demo_2" .*is "None", which is no bool.*"str"',
+    ),
     "taken name": (
         {**DEMOS, "fields": {"window_mask": "states"}, "window": 2, "window_pad": [1, 0]},
         '"window_mask" has a name that h5feed itself gives',
@@ -137,6 +141,16 @@ def test_the_error_names_the_cause(opened, folder, monkeypatch, case):
 def test_an_attribute_whose_type_changes_can_be_served_as_text(opened, folder):
     keys = field(attr="size", dtype="str") | {"files": folder / "demos.h5", "sample": "item"}
     assert opened(**keys)[:]["f"] == ["2.5", "None"]
+
+
+def test_an_attribute_that_says_false_is_false(opened, tmp_path):
+    stored = ["False", "0", np.bytes_("false"), False, "TRUE", np.bytes_("1")]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number, value in enumerate(stored):
+            file.create_group(str(number)).attrs["ok"] = value
+    fields = {"ok": {"attr": "ok", "dtype": "bool"}}
+    dataset = opened(tmp_path / "a.h5", items="*", sample="item", fields=fields)
+    assert dataset[:]["ok"].tolist() == [False] * 4 + [True] * 2
 
 
 def test_samples_that_are_taken_for_fields_get_a_warning_whose_remedy_works(opened, tmp_path):

@@ -22,6 +22,7 @@ from h5feed_server.catalog.model import HANDLE, Encoding, Route, hdf5_path, plac
 from h5feed_server.catalog.names import Names, decode
 
 _INDEXED = (Route.CHUNKS, Route.INFLATED)
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Target(NamedTuple):
@@ -221,17 +222,23 @@ def _attribute_value(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
     if value.dtype.hasobject and not all(isinstance(one, str | bytes) for one in value.flat):
         raise Unservable("holds references or variable-length arrays, which cannot be served")
     if cast == "str" or (value.dtype.hasobject and not cast):
-        texts = [decode(one) if isinstance(one, bytes) else str(one) for one in value.flat]
-        return np.array(texts, object).reshape(value.shape)
+        return np.array(_texts(value), object).reshape(value.shape)
     if not cast or value.dtype.kind not in "OS":
         return value
     try:
+        if np.dtype(cast).kind == "b":  # To NumPy, "False" and "0" are true.
+            truths = [_TRUTHS[text.strip().lower()] for text in _texts(value)]
+            return np.array(truths, bool).reshape(value.shape)
         return value.astype(cast)
-    except (ValueError, OverflowError):
+    except (KeyError, ValueError, OverflowError):
         raise Unservable(
             f'is {quoted(stored)[:80]}, which is no {cast}; give the field dtype = "str" and '
             "convert it in a transform"
         ) from None
+
+
+def _texts(value: np.ndarray[Any, Any]) -> list[str]:
+    return [decode(one) if isinstance(one, bytes) else str(one) for one in value.flat]
 
 
 def _try_filters(array: Handle, encoding: Encoding, where: str) -> None:
