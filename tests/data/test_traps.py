@@ -216,6 +216,17 @@ def test_a_virtual_array_gives_its_sources_and_fills_its_gaps(path, assert_right
     assert_right(np.array([*range(10), -1, -1, -1], "<i4"))
 
 
+def test_a_single_virtual_value_can_come_from_a_compressed_source(opened, path):
+    write(path.with_name("source.h5"), x=gzip(counting(5), 5))
+    single, taken = h5py.h5s.create(h5py.h5s.SCALAR), h5py.h5s.create_simple((5,))
+    taken.select_hyperslab((3,), (1,))
+    creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    creation.set_virtual(single, b"source.h5", b"x", taken)
+    with h5py.File(path, "w") as file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I32LE, single, dcpl=creation)
+    assert_same(opened(path, sample="item")[:]["x"], counting(5)[3:4])
+
+
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [

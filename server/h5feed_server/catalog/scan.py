@@ -194,7 +194,7 @@ class _Scanner:
             self.found.others[len(self.found.ranks)] = files
             self.found.stamps |= {file: first_stamp(file) for file in files}
         encoding = msgspec.structs.replace(encoding, filters=filters)
-        if chunk is None or encoding.variable:
+        if chunk is None or encoding.variable or not array.rank:
             return encoding, array.shape
         # Blocks in the shape of the sources' chunks keep those from being decoded for every row.
         chunk = ((1,) * array.rank + chunk)[-array.rank :]
