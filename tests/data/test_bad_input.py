@@ -34,6 +34,11 @@ CASES = {
     "no item": ({**DEMOS, "items": "/x*"}, r'no item matches "/x\*" in .*demos\.h5'),
     "no array": ({"files": "demos.h5"}, r"demos\.h5 holds no array directly; set fields or items"),
     "group": (field(path="."), r'"/demo_1" in .*demos\.h5 is a group.*"states"'),
+    "named type": (field(path="kind"), r'"/demo_1/kind" in .*demos\.h5 is a named type'),
+    "path inside an array": (
+        {"files": "three.h5", "items": "x", "fields": ["x"]},
+        r'no "/x/x" .*"/x" is an array.*"\." is the item itself',
+    ),
     "lacking field": (field(path="extra"), r'no "/demo_2/extra" in .*demos\.h5'),
     "unequal fields": (
         {**DEMOS, "fields": ["states", "short"]},
@@ -118,6 +123,7 @@ def folder(tmp_path_factory):
         first["mixed"], second["mixed"] = counting(5), counting(8, dtype="u1")
         for group in (first, second):
             group.update(scalar=1, null=h5py.Empty("f4"), table=np.zeros(5, [("energy", "f4")]))
+        first["kind"] = np.dtype("f4")
         first.attrs.update(size=2.5, only=1)
         second.attrs.update(size="None")
     write(folder / "none.h5", x=counting(0))

@@ -84,7 +84,7 @@ def _sources(creation: Handle, holder: str, where: str) -> Iterator[Handle]:
                 if isinstance(source, h5py.h5d.DatasetID):
                     if not all(_covers(source, creation, index) for index in indices):
                         raise DataError(
-                            f"{where} is virtual, and maps more than the {source.shape} that its "
+                            f"{where} is virtual, and does not fit the {source.shape} that its "
                             f"source {place(name, path)} holds; write the virtual array again"
                         )
                     yield source

@@ -74,6 +74,8 @@ def _missing(file: h5py.File, path: str, error: Exception) -> ConfigError:
             "link or is damaged, so restore what it points to or leave it out"
         )
     advice = f"in {quoted(parent)}, {suggestion(name, names)}"
+    if isinstance(group, h5py.h5d.DatasetID):
+        advice = f'{quoted(parent)} is an array and not a group; the path "." is the item itself'
     if is_attribute:
         advice = (
             f"{quoted(parent)} has an attribute of that name, so write the field as "

@@ -115,6 +115,8 @@ class _Scanner:
             ) from None
 
     def _array(self, file: _File, path: str, array: Handle) -> None:
+        if isinstance(array, h5py.h5t.TypeID):
+            raise Unservable("is a named type and holds no data; leave it out")
         if not isinstance(array, h5py.h5d.DatasetID):
             raise Unservable(f"is a group; name an array in it: {listing(children(array))}")
         space, creation = array.get_space(), array.get_create_plist()
