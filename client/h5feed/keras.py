@@ -92,6 +92,12 @@ class Loader(keras.utils.PyDataset):  # type: ignore[misc]
         return len(self)
 
     def on_epoch_begin(self) -> None:
+        # Keras's threads would mix up the order, and each of its processes would repeat the pass.
+        if self.workers > 1 or self.use_multiprocessing:
+            raise ValueError(
+                "h5feed's own workers read ahead, and Keras's would reorder or repeat batches; "
+                "leave the loader's workers and use_multiprocessing as they are"
+            )
         self._beginning, self._counted = True, False
 
     def on_epoch_end(self) -> None:

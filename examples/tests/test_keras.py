@@ -142,6 +142,14 @@ def test_what_keras_cannot_take_is_refused_by_name(numbered, tmp_path):
         h5feed.keras.Loader(ragged, x="rows")[0]
 
 
+@pytest.mark.parametrize(("name", "value"), [("workers", 2), ("use_multiprocessing", True)])
+def test_workers_of_keras_are_refused(numbered, name, value):
+    with h5feed.keras.Loader(numbered, 15, x="x") as loader:
+        setattr(loader, name, value)
+        with pytest.raises(ValueError, match="reorder or repeat"):
+            witness().predict(loader, verbose=0)
+
+
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="it needs a JAX distribution")
 def test_a_second_split_by_keras_is_refused(numbered, monkeypatch):
     monkeypatch.setattr(keras.distribution.DataParallel, "num_data_shards", 2)
