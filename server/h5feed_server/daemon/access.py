@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import socket
+from pathlib import Path
 
 import zmq
 from zmq.utils import z85
@@ -20,12 +21,13 @@ _SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 4096
 def check_access(server: Server) -> str | None:
     """The token, if there is one. Raises ConfigError for settings that would let anybody in."""
     if server.token_file:
-        return _read_token(server)
+        return _read_token(server.token_file)
     if server.encrypt:
         raise ConfigError("encrypt needs a token_file; make one with `h5feed token FILE`")
     for address in server.listen:
-        remote = isinstance(address, Remote) and not server.insecure
-        if remote and not ipaddress.ip_address(resolved(address).host).is_loopback:  # type: ignore[arg-type]
+        if server.insecure or not isinstance(address, Remote):
+            continue
+        if not ipaddress.ip_address(resolved(address).host).is_loopback:
             raise ConfigError(
                 f"{address} can be reached from other hosts, and there is no token; make one with "
                 "`h5feed token FILE` and set token_file, or set insecure = true"
@@ -46,11 +48,10 @@ def resolved(address: Remote) -> Remote:
     return Remote(str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0]), address.port)
 
 
-def _read_token(server: Server) -> str:
-    assert server.token_file
-    name = printable(server.token_file)
+def _read_token(path: Path) -> str:
+    name = printable(path)
     try:
-        with server.token_file.open(encoding="utf-8-sig") as file:
+        with path.open(encoding="utf-8-sig") as file:
             token = file.read(_LONGEST_TOKEN + 1).strip()
     except (OSError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
