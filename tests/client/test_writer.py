@@ -112,6 +112,24 @@ def test_text_bytes_and_attributes_are_kept(path):
         assert list(file.attrs["classes"]) == ["cat", "dog"]
 
 
+def test_bytes_in_a_list_keep_their_trailing_zeros(path):
+    with h5feed.Writer(path) as writer:
+        writer.append({"blobs": [b"a\0", b"b"]})
+    with h5py.File(path) as file:
+        assert [blob.tobytes() for blob in file["blobs"][0]] == [b"a\0", b"b"]
+
+
+@pytest.mark.parametrize("first", [0.5, 0.5j])
+def test_an_integer_is_never_rounded_to_fit_a_field_of_floats(path, first):
+    with h5feed.Writer(path) as writer:
+        writer.extend({"x": [first, 2**60, np.inf]})
+        with pytest.raises(ValueError, match="do not fit"):
+            writer.append({"x": 2**53 + 1})
+        writer.append({"x": 2**53})
+    with h5py.File(path) as file:
+        assert file["x"][:].tolist() == [first, 2**60, np.inf, 2**53]
+
+
 def test_blobs_of_equal_length_stay_blobs(path):
     with h5feed.Writer(path) as writer:
         writer.extend({"blob": [b"ab", b"cd"]})
@@ -156,6 +174,11 @@ def test_a_refused_sample_leaves_the_writer_as_it_was(path, sample, message):
         ({"a": np.zeros((1, 0))}, "holds nothing"),
         ({"a": np.zeros(1, "M8[s]")}, "no type"),
         ({"a": ["nul\0"]}, "NUL"),
+        ({"a": [["nul\0"]]}, "NUL"),
+        ({"a": [1, "one"]}, "int and str"),
+        ({"a": [[0.5, b"half"]]}, "bytes and float"),
+        ({"a": [2**63 + 1, -1]}, "would round"),
+        ({"a": [np.array([2**53 + 1]), np.array([0.5])]}, "would round"),
     ],
 )
 def test_a_refused_first_batch_sets_no_fields(path, batch, message):

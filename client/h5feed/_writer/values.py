@@ -12,6 +12,8 @@ from h5feed_protocol.text import quoted
 _TEXT = h5py.string_dtype()
 _BLOB = h5py.vlen_dtype(np.uint8)
 _NUMBERS = "biufc"
+_EXACT_BELOW = 2.0**53
+"""float64 holds every integer that is smaller."""
 
 
 def as_rows(name: str, values: Any) -> Rows:
@@ -26,7 +28,26 @@ def as_rows(name: str, values: Any) -> Rows:
         raise ValueError(problem) from None
     if rows.ndim == 0:
         raise ValueError(f"{quoted(name)} is a single value; a batch has one for each sample")
+    if isinstance(values, list | tuple):
+        rows = _unchanged(name, values, rows)
     return _variable(name, rows.ravel().tolist(), rows.shape) if rows.dtype.kind in "OTU" else rows
+
+
+def _unchanged(name: str, values: Sequence[Any], rows: Rows) -> Rows:
+    """NumPy finds one type for a list even where that changes some of its values."""
+    if all(isinstance(value, np.ndarray) and value.dtype == rows.dtype for value in values):
+        return rows
+    if rows.dtype.kind in "SU":
+        given = np.array(values, object)
+        return rows if np.array_equal(given, rows.astype(object)) else given
+    if rows.dtype == np.float64 and (large := np.abs(rows) >= _EXACT_BELOW).any():
+        for value in np.array(values, object)[large]:
+            if isinstance(value, int | np.integer) and int(value) != float(value):
+                raise ValueError(
+                    f"{quoted(name)} holds {value} in a list that NumPy would round to float64; "
+                    "pass an array of the type that you want"
+                )
+    return rows
 
 
 def _variable(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> Rows:
@@ -77,7 +98,9 @@ def conform(name: str, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any])
     if (given.kind in _NUMBERS and dtype.kind in _NUMBERS) or given.kind == dtype.kind == "S":
         with np.errstate(all="ignore"):
             cast = (rows if dtype.kind == "c" else rows.real).astype(dtype)
-        if np.array_equal(cast, rows, equal_nan=dtype.kind in "fc"):
+            # NumPy compares an integer with a float as floats, where rounding does not show.
+            rounded = given.kind in "iu" and (cast.real.astype(given) != rows).any()
+        if not rounded and np.array_equal(cast, rows, equal_nan=dtype.kind in "fc"):
             return cast
     raise ValueError(
         f"{quoted(name)} is {_describe(given)} with values that do not fit {_describe(dtype)}, "
