@@ -8,8 +8,12 @@ from h5feed_protocol.text import printable
 
 def main() -> None:
     try:
-        from h5feed_server.commands.app import app  # Here, since Ctrl-C may come meanwhile.
+        # Here, since Ctrl-C may come meanwhile.
+        from h5feed_server.commands.app import app
+        from h5feed_server.workers.process import spawn_all
 
+        # It raises the limit on open files, so that every command reads what a daemon would.
+        spawn_all(0)
         app(prog_name="h5feed")
     except (Error, OSError, MemoryError) as error:
         lines = (str(error) or "there is not enough memory").split("\n")

@@ -1,4 +1,6 @@
+import functools
 import os
+import resource
 from pathlib import Path
 
 import h5py
@@ -8,7 +10,7 @@ import pytest
 
 import h5feed
 from h5feed_server.pack.target import Target
-from tests.daemons import CORPUS
+from tests.daemons import CORPUS, run
 from tests.pack.oracle import assert_same_content
 
 COMPRESSIONS = ["none", "gzip"]
@@ -130,6 +132,26 @@ def test_a_virtual_array_is_never_packed_as_fill_values(refusal, values):
         assert "in other files" in refusal("in.h5", "out.h5")
     os.remove("part.h5")
     assert "is missing" in refusal("in.h5", "out.h5")
+
+
+def test_a_virtual_array_of_more_files_than_may_be_open_is_whole_or_refused(tmp_path):
+    layout = h5py.VirtualLayout((100, 2), "i8")
+    for row in range(100):
+        with h5py.File(tmp_path / f"{row}.h5", "w") as file:
+            layout[row] = h5py.VirtualSource(file.create_dataset("x", data=[row, 1]))
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    (tmp_path / "feed.toml").write_text('[datasets.a]\nfiles = "in.h5"\n')
+
+    def limited(hard, *arguments):
+        limit = functools.partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, hard))
+        return run(*arguments, cwd=tmp_path, preexec_fn=limit)
+
+    assert "ulimit -n 400" in limited(64, "pack", "in.h5", "out.h5").stderr
+    assert limited(400, "inspect", "feed.toml").returncode == 0
+    assert limited(400, "pack", "in.h5", "out.h5").returncode == 0
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert file["x"][:].tolist() == [[row, 1] for row in range(100)]
 
 
 def test_a_damaged_chunk_is_named(refusal):

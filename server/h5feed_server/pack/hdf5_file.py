@@ -15,6 +15,7 @@ from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import listing, printable
 from h5feed_server.catalog import hdf5
 from h5feed_server.catalog.externals import externals_of
+from h5feed_server.catalog.files import handle_allowance
 from h5feed_server.catalog.model import place
 from h5feed_server.catalog.names import encode, long_series
 from h5feed_server.pack import attributes
@@ -96,6 +97,11 @@ class _Job:
         array, where = self._tree.array(path), place(str(self._source), path)
         externals = externals_of(array.id, str(self._source), where)
         self._target.watch(externals.files)
+        if array.is_virtual and (count := len(externals.files)) > handle_allowance():
+            raise DataError(
+                f"{where} reads {count} other files, and HDF5 gives fill values for those that it "
+                f"cannot keep open; set `ulimit -n {4 * count}`, or pack them through a config"
+            )
         filters = hdf5.filters_of(array.id.get_create_plist()) + externals.filters
         missing = [number for number in filters if not hdf5.has_filter(number)]
         if array.shape and array.size and attributes.is_self_contained(array.id.get_type()):
