@@ -1,5 +1,6 @@
 """The `h5feed` command's entry: turns what it raises into a message and an exit status."""
 
+import io
 import sys
 
 from h5feed_protocol.errors import Error
@@ -7,6 +8,8 @@ from h5feed_protocol.text import printable
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Its encoding may lack a name's letters.
     try:
         # Here, since Ctrl-C may come meanwhile.
         from h5feed_server.commands.app import app

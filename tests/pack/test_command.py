@@ -152,3 +152,12 @@ def test_an_array_for_each_sample_gets_the_hint_to_pack_a_config(pack, arrays, h
     with h5py.File("in.h5", "w") as file:
         file.update({f"images/{number}": np.zeros((2, 2)) for number in range(arrays)})
     assert ("packing a config stacks them" in pack("in.h5", "out.h5")) == hinted
+
+
+def test_a_tilde_that_names_no_user_and_letters_that_the_terminal_lacks_do_no_harm(tmp_path):
+    with h5py.File(tmp_path / "~in.h5", "w") as file:
+        file["caf\u00e9"] = np.arange(3)
+    for arguments in ["pack", "~in.h5", "~out.h5"], ["inspect", "~out.h5"], ["token", "~caf\u00e9"]:
+        done = run(*arguments, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+        assert (done.returncode, done.stderr) == (0, "")
+        assert r"caf\xe9" in done.stdout

@@ -1,6 +1,5 @@
 """`h5feed inspect`: its options and its exit status."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -26,7 +25,6 @@ def inspect(
 
     report = report_on(paths)
     if text := as_json(report) if json else as_text(report):
-        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
-        sys.stdout.flush()
+        print(text, flush=True)
     if report.errors:
         raise ConfigError("\n".join(report.errors))

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import os
 import re
 import signal
 import sys
@@ -71,7 +72,7 @@ def pack(
     from h5feed_server.pack.images import Decoder
     from h5feed_server.pack.target import Target
 
-    *sources, output = paths
+    *sources, output = (Path(os.path.expanduser(path)) for path in paths)
     if not sources:
         raise typer.BadParameter("OUT.h5 is missing; name the file to write after the source")
     if level is not None and compression is Compression.NONE:
@@ -79,7 +80,7 @@ def pack(
     decoder = Decoder(None if resize is None else _image_size(resize), color.value)
     with _orderly_exit() as exit_if_caught, _progress(exit_if_caught) as progress:
         target = Target(
-            output.expanduser(),
+            output,
             compression="gzip" if compression is Compression.GZIP else None,
             level=level,
             force=force,
@@ -87,7 +88,7 @@ def pack(
             progress=progress,
         )
         lines = job.run(
-            [source.expanduser() for source in sources],
+            sources,
             target,
             dataset=dataset,
             decoder=decoder,

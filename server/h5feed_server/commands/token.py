@@ -16,7 +16,7 @@ def token(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="It must not exist yet.")],
 ) -> None:
     """Write a new secret for TCP clients, readable by its owner only."""
-    path = file.expanduser()
+    path = Path(os.path.expanduser(file))
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
