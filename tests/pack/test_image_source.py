@@ -28,6 +28,8 @@ def test_a_folder_as_people_keep_it_is_packed_and_the_strays_are_counted(pack):
         "cat/10 caf\u00e9.png": (PIXELS, RGB),
         "cat/more/\udce9.bmp": (GRAY, np.dstack([GRAY] * 3)),
         "dog/deep.png": (GRAY.astype("u2") * 257, np.dstack([GRAY] * 3)),
+        "dog/deep.tif": (GRAY.astype("u2") * 257, np.dstack([GRAY] * 3)),
+        "dog/deeper.pgm": (GRAY.astype("i4") * 257, np.dstack([GRAY] * 3)),
         "dog/palette.gif": (palette, palette.convert("RGB")),
         "loose.TIFF": (RGB, RGB),
     }
@@ -38,7 +40,7 @@ def test_a_folder_as_people_keep_it_is_packed_and_the_strays_are_counted(pack):
     os.symlink("..", "in/dog/up")
     summary = pack("in", "out.h5")
     assert packed("file").tolist() == list(images)
-    assert packed("label").tolist() == [0, 0, 0, 1, 1, -1]
+    assert packed("label").tolist() == [0, 0, 0, 1, 1, 1, 1, -1]
     expected = np.array([result for _, result in images.values()])
     np.testing.assert_array_equal(packed("image"), expected, strict=True)
     with h5py.File("out.h5") as file:
@@ -89,6 +91,12 @@ def test_an_unreadable_image_is_named_or_on_request_skipped(pack, refusal, damag
     assert "in/a/17.png" in refusal("in", "out.h5")
     assert 'Skipped 1 unreadable file: "a/17.png"' in pack("in", "out.h5", "--skip-unreadable")
     assert packed("file").tolist() == [f"a/{index}.png" for index in range(30) if index != 17]
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+def test_pixels_without_a_scale_are_not_packed_as_black(refusal, dtype):
+    save("in/a.tif", GRAY.astype(dtype))
+    assert "no 8-bit scale" in refusal("in", "out.h5")
 
 
 def test_a_folder_without_a_readable_image_is_refused(refusal):

@@ -35,11 +35,12 @@ class Decoder:
                     opened.draft(None, (2 * max(self.size),) * 2)
                 ImageOps.exif_transpose(opened, in_place=True)
                 image: Image.Image = opened
-                if image.mode == "F":
-                    raise ValueError("its pixels are floats, which have no 8-bit scale")
+                # Outside TIFF, the mode "I" stands for unsigned 16-bit grey.
+                if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
+                    raise ValueError("its pixels are signed or of 32 bits, with no 8-bit scale")
                 if image.mode.startswith("I"):
                     # Pillow would clip 16-bit grey at 255, and make nearly all of it white.
-                    image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype("u1"))
+                    image = Image.fromarray((np.asarray(image) >> 8).astype("u1"))
                 if "transparency" in image.info:
                     image = image.convert("RGBA")
                 image = image.convert(_MODES[self.color])
