@@ -89,11 +89,11 @@ def test_a_signal_that_strikes_a_finaliser_still_ends_the_command(number, status
 import signal, time, weakref
 from h5feed_server.commands.signals import exit_on_signals
 signal.signal(signal.SIGINT, signal.default_int_handler)
-exit_on_signals()
-watched = set()
-watcher = weakref.ref(watched, lambda _: signal.raise_signal({int(number)}))
-del watched
-time.sleep(20)
+with exit_on_signals():
+    watched = set()
+    watcher = weakref.ref(watched, lambda _: signal.raise_signal({int(number)}))
+    del watched
+    time.sleep(20)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
     assert done.returncode == status

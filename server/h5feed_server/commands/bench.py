@@ -18,6 +18,7 @@ handles and 8 MiB of chunk cache an array. It runs second, so the page cache can
 and it sends its batches to no trainer."""
 
 
+@exit_on_signals()
 def bench(
     paths: Annotated[list[Path], typer.Argument(metavar="FILE.h5... | CONFIG.toml")],
     dataset: Annotated[
@@ -49,7 +50,6 @@ def bench(
 
     if math.isnan(seconds):
         raise typer.BadParameter("it is not a number", param_hint="--seconds")
-    exit_on_signals()
     flags = {"workers": workers, "memory": memory}
     if any(map(is_config, paths)):
         config = load(paths, flags)

@@ -9,7 +9,6 @@ def demo() -> None:
     """Serve a small file to two trainers, and show the rate beside plain h5py."""
     from h5feed_server.bench.demo import run
 
-    exit_on_signals()
-    with contextlib.closing(run()) as lines:
+    with exit_on_signals(), contextlib.closing(run()) as lines:
         for line in lines:
             print(line, flush=True)

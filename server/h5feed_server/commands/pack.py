@@ -1,16 +1,17 @@
-"""`h5feed pack`: its options, its progress bar, and an end by signal that leaves nothing behind."""
+"""`h5feed pack`: its options and its progress bar."""
 
 import contextlib
 import enum
 import os
 import re
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from h5feed_server.commands.signals import exit_on_signals
 
 
 class Compression(enum.StrEnum):
@@ -78,7 +79,7 @@ def pack(
     if level is not None and compression is Compression.NONE:
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
     decoder = Decoder(None if resize is None else _image_size(resize), color.value)
-    with _orderly_exit() as exit_if_caught, _progress(exit_if_caught) as progress:
+    with exit_on_signals(), _progress() as progress:
         target = Target(
             output,
             compression="gzip" if compression is Compression.GZIP else None,
@@ -105,30 +106,7 @@ def _image_size(text: str) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def _orderly_exit() -> Iterator[Callable[[], None]]:
-    """Turns signals into an exit that unwinds, and so removes the unfinished file.
-
-    Python drops an exception that strikes a finaliser, so the function given raises it again.
-    """
-    caught: list[int] = []
-
-    def exit_if_caught() -> None:
-        if caught:
-            sys.exit(128 + caught[0])
-
-    def catch(number: int, _: object) -> None:
-        caught.append(number)
-        exit_if_caught()
-
-    with contextlib.ExitStack() as restore:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                restore.callback(signal.signal, number, signal.signal(number, catch))
-        yield exit_if_caught
-
-
-@contextlib.contextmanager
-def _progress(on_step: Callable[[], None]) -> Iterator[Callable[[int, int], object]]:
+def _progress() -> Iterator[Callable[[int, int], object]]:
     """A bar on a terminal. A log gets a line for each tenth, once the job has proved slow."""
     from rich import progress
     from rich.console import Console
@@ -147,7 +125,6 @@ def _progress(on_step: Callable[[], None]) -> Iterator[Callable[[int, int], obje
 
         def update(done: int, total: int) -> None:
             nonlocal logged
-            on_step()
             bar.update(task, completed=done, total=total)
             tenths = 10 * done // max(total, 1)
             if bar.disable and tenths > logged and (bar.tasks[0].elapsed or 0) > 5:

@@ -1,19 +1,26 @@
 """Lets a command clean up after SIGTERM and SIGHUP, as it does after Ctrl-C."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterator
 
 _RETRY = 0.05
 
 
-def exit_on_signals() -> None:
+@contextlib.contextmanager
+def exit_on_signals() -> Iterator[None]:
     """By default they end a process on the spot. One that is ignored, as under nohup, stays so."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
-    sys.unraisablehook = _signal_again
+    with contextlib.ExitStack() as restore:
+        restore.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+        sys.unraisablehook = _signal_again
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+        yield
 
 
 def _signal_again(dropped: "sys.UnraisableHookArgs") -> None:
