@@ -12,11 +12,11 @@ import h5feed
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import size
 from h5feed_server.bench import fed, plain
-from h5feed_server.bench.dataset import sample_bytes
 from h5feed_server.bench.race import race
 from h5feed_server.bench.report import comparison
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import load
+from h5feed_server.opening import sample_bytes
 
 _SAMPLES, _SHAPE, _BATCH = 2048, (128, 128, 3), 64
 _TRAINERS = 2

@@ -10,11 +10,11 @@ from pathlib import Path
 import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import listing, printable, quoted, suggestion
-from h5feed_server.bench.dataset import open_privately, sample_bytes
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import load, server_settings
 from h5feed_server.config.model import Dataset
 from h5feed_server.inspection.figures import shuffled_read
+from h5feed_server.opening import open_privately, sample_bytes
 from h5feed_server.pack.report import Report, counted
 from h5feed_server.pack.rows import budget
 from h5feed_server.pack.target import Target, batch_rows

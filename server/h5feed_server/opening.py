@@ -1,0 +1,33 @@
+"""Opens a config's dataset through the client, for the commands that read it as a trainer does."""
+
+import contextlib
+import math
+import sys
+
+import msgspec
+import numpy as np
+
+import h5feed
+from h5feed_server.config.model import Dataset, Server
+
+
+def open_privately(dataset: Dataset, server: Server) -> h5feed.Dataset:
+    """As a script in the config's folder would, so that paths and the transform are found."""
+    sys.path.insert(0, str(dataset.folder))
+    try:
+        with contextlib.chdir(dataset.folder):
+            keys = msgspec.to_builtins(dataset.config)
+            return h5feed.open(**keys, workers=server.workers, memory=server.memory)
+    finally:
+        sys.path.remove(str(dataset.folder))
+
+
+def sample_bytes(dataset: h5feed.Dataset) -> int:
+    """Or 0, where samples differ in size."""
+    total = 0
+    for field in dataset.fields.values():
+        extents = [extent for extent in field.shape if extent is not None]
+        if len(extents) < len(field.shape):
+            return 0
+        total += math.prod(extents) * np.dtype(field.dtype).itemsize
+    return total
