@@ -5,9 +5,6 @@ import re
 import h5py
 import pytest
 
-from h5feed_server.catalog.build import build_catalog
-from h5feed_server.config.load import load
-from h5feed_server.inspection.figures import shuffled_read
 from h5feed_server.inspection.report import report_on
 
 ROW = 2 * 128 * 128 * 4
@@ -43,15 +40,13 @@ def test_a_chunk_per_row_is_fully_shuffled_at_no_cost(inspected, compression):
     assert figures.epoch_bytes == 210_000 * 2 * ROW
 
 
-def test_hostile_chunks_give_their_cost_and_a_buffer_that_mends_the_mix(inspected, tmp_path):
+def test_hostile_chunks_give_their_cost_and_a_buffer_that_mends_the_mix(inspected):
     figures, advice = inspected((6563, 1, 4, 4))
     assert (figures.decoded_per_byte, figures.plan.decoded_per_byte) == (6563, 1)
     plan = figures.plan
     assert (plan.kind, plan.groups, plan.groups_per_window) == ("windows", 32, 2)
     assert 4 * BLOCK <= figures.memory.window <= 4.5 * BLOCK
     assert "poor shuffle" in advice
-    [dataset] = load([tmp_path / "feed.toml"]).datasets.values()
-    assert shuffled_read(build_catalog(dataset, index_chunks=False)).endswith("(6,563x)")
 
     figures, advice = inspected((6563, 1, 4, 4), keys=suggested("shuffle_buffer", advice))
     assert figures.plan.groups_per_window >= 16

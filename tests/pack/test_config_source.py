@@ -76,3 +76,10 @@ def test_what_cannot_be_stacked_is_refused(refusal, config, options, message):
 def test_a_file_of_the_dataset_is_never_the_output(refusal, config):
     part = config.parent / "parts" / "1.h5"
     assert "part of the source" in refusal(config, part, "--dataset", "items", "--force")
+
+
+def test_the_summary_gives_the_cost_of_the_datasets_own_samples(pack, tmp_path):
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("x", data=np.ones((40, 32, 32), "f4"), chunks=(20, 8, 8), compression=1)
+    (tmp_path / "feed.toml").write_text('[datasets.a]\nfiles = "in.h5"\n')
+    assert "3.125 MiB for 160 KiB of samples (20x), from 1 item" in pack("feed.toml", "out.h5")

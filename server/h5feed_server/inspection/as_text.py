@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from h5feed_protocol.text import listing, printable, size
-from h5feed_server.inspection.figures import Figures, Output, times
+from h5feed_server.inspection.figures import Figures, Output, counted, times
 from h5feed_server.inspection.report import DatasetReport, FileReport, Report
 from h5feed_server.inspection.series import series_in
 from h5feed_server.inspection.tree import Array, Group, Node, type_name
@@ -27,7 +27,7 @@ def as_text(report: Report) -> str:
 
 
 def _file(file: FileReport) -> list[str]:
-    further = f", and {_counted(file.alike, 'more file')}" if file.alike else ""
+    further = f", and {counted(file.alike, 'more file')}" if file.alike else ""
     rows = [*_details(file.tree, "  "), *islice(_members(file.tree, "  "), _MOST_LINES + 1)]
     if len(rows) > _MOST_LINES:
         rows[_MOST_LINES:] = [["  ... and more lines; see --json"]]
@@ -79,8 +79,8 @@ def _details(node: Node, indent: str) -> Iterator[Row]:
 def _dataset(dataset: DatasetReport) -> list[str]:
     figures = dataset.figures
     about = "about " if figures.estimated else ""
-    items = f" in {_counted(figures.items, 'item')}" if figures.items > figures.files else ""
-    count = f"{_counted(figures.samples, 'sample')}{items} in {_counted(figures.files, 'file')}"
+    items = f" in {counted(figures.items, 'item')}" if figures.items > figures.files else ""
+    count = f"{counted(figures.samples, 'sample')}{items} in {counted(figures.files, 'file')}"
     fields: list[Row] = [
         [*_output(one), "; ".join(one.read_paths), times(one.decoded_per_byte)]
         for one in figures.fields[:_MOST_ROWS]
@@ -122,7 +122,7 @@ def _plan(figures: Figures) -> str:
         return "A full shuffle, with the data decoded once and kept in memory."
     return (
         f"Shuffle windows, each mixing up to {plan.groups_per_window:,} of {plan.groups:,} groups "
-        f"of consecutive samples: about {_counted(plan.samples_per_window, 'sample')}."
+        f"of consecutive samples: about {counted(plan.samples_per_window, 'sample')}."
     )
 
 
@@ -147,7 +147,3 @@ def _wrapped(text: str, first: str, further: str) -> list[str]:
     wrapper = textwrap.TextWrapper(_WIDTH, first, further)
     wrapper.break_long_words = wrapper.break_on_hyphens = False
     return wrapper.wrap(printable(text))
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -12,11 +12,10 @@ import numpy as np
 from h5feed_protocol import dtypes
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Plan
-from h5feed_protocol.text import size
-from h5feed_server.catalog.model import Catalog, Route
+from h5feed_server.catalog.model import Route
 from h5feed_server.columns import largest, product
 from h5feed_server.inspection.tree import type_name
-from h5feed_server.plan.dataset import Planned, plan_dataset
+from h5feed_server.plan.dataset import Planned
 from h5feed_server.plan.recipe import field_infos
 from h5feed_server.plan.shuffle import group_sizes
 
@@ -58,17 +57,12 @@ class Figures(msgspec.Struct, frozen=True):
     memory: MemoryFigures
 
 
-def shuffled_read(catalog: Catalog) -> str:
-    """The cost of an epoch that reads each sample by itself, worded to follow "the epoch"."""
-    costs = plan_dataset(catalog, 1 << 50).costs
-    if not any(cost.total for cost in costs):
-        return "reads each sample in place, with nothing to decode"
-    wanted, alone = sum(cost.wanted for cost in costs), sum(cost.alone for cost in costs)
-    return f"decodes {size(alone)} for {size(wanted)} of samples ({times(_ratio(alone, wanted))})"
-
-
 def times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def output_of(info: FieldInfo) -> Output:

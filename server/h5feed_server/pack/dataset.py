@@ -13,9 +13,9 @@ from h5feed_protocol.text import listing, printable, quoted, suggestion
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import load, server_settings
 from h5feed_server.config.model import Dataset
-from h5feed_server.inspection.figures import shuffled_read
+from h5feed_server.inspection.figures import counted
 from h5feed_server.opening import open_privately, sample_bytes
-from h5feed_server.pack.report import Report, counted
+from h5feed_server.pack.report import IN_PLACE, Report, decoding
 from h5feed_server.pack.rows import budget
 from h5feed_server.pack.target import Target, batch_rows
 from h5feed_server.plan.dataset import plan_dataset
@@ -29,7 +29,8 @@ def pack_dataset(config: Path, name: str | None, target: Target) -> Report:
     chosen = _choose(load([config]).datasets, name, config)
     planned = plan_dataset(build_catalog(chosen, index_chunks=False), target.memory)
     target.protect(planned.catalog.items.files)
-    read = math.ceil(sum(cost.wanted for cost in planned.costs) / planned.catalog.samples)
+    wanted = sum(cost.wanted for cost in planned.costs)
+    read = math.ceil(wanted / planned.catalog.samples)
     most = _MOST_ITEMS if chosen.transform or chosen.config.sample == "item" else sys.maxsize
     block = sum(blocks.largest for blocks in planned.blocks.values())
     memory = budget(block, read * min(batch_rows(read), most), target.memory)
@@ -47,14 +48,16 @@ def pack_dataset(config: Path, name: str | None, target: Target) -> Report:
         target.expect(len(dataset) * width)
         size = min(batch_rows(max(read, width)), most)
         for batch in h5feed.Loader(dataset, size, rank=0, world_size=1):
-            before = len(writer)
+            written = len(writer)
             try:
                 writer.extend(batch)
             except ValueError as error:
                 raise DataError(f"{chosen.name}: {error}") from None
-            target.advance((len(writer) - before) * width)
-    items = counted(len(planned.catalog.items), "item")
-    return Report(f"{shuffled_read(planned.catalog)}, from {items}")
+            target.advance((len(writer) - written) * width)
+    before = IN_PLACE
+    if wanted and any(cost.total for cost in planned.costs):
+        before = decoding(sum(cost.alone for cost in planned.costs), wanted)
+    return Report(f"{before}, from {counted(len(planned.catalog.items), 'item')}")
 
 
 def _choose(datasets: dict[str, Dataset], name: str | None, config: Path) -> Dataset:

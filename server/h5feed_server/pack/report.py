@@ -25,8 +25,8 @@ class Report:
     """The last line, where another kind of source would do more."""
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def decoding(decoded: float, wanted: float) -> str:
+    return f"decodes {size(decoded)} for {size(wanted)} of samples ({times(decoded / wanted)})"
 
 
 def row_cost(layouts: Collection[Layout]) -> str:
@@ -34,8 +34,7 @@ def row_cost(layouts: Collection[Layout]) -> str:
     if not any(layout.filtered and layout.nbytes for layout in layouts):
         return IN_PLACE
     decoded = sum(one.nbytes * (one.block_rows if one.filtered else 1) for one in layouts)
-    wanted = sum(layout.nbytes for layout in layouts)
-    return f"decodes {size(decoded)} for {size(wanted)} of samples ({times(decoded / wanted)})"
+    return decoding(decoded, sum(layout.nbytes for layout in layouts))
 
 
 def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Iterator[str]:
