@@ -130,6 +130,15 @@ def test_an_integer_is_never_rounded_to_fit_a_field_of_floats(path, first):
         assert file["x"][:].tolist() == [first, 2**60, np.inf, 2**53]
 
 
+def test_a_later_sample_loses_no_mask(path):
+    with h5feed.Writer(path) as writer:
+        writer.append({"x": np.ma.masked_equal([1, 2], 3)})
+        with pytest.raises(ValueError, match="masked"):
+            writer.append({"x": np.ma.masked_equal([1, 2], 2)})
+    with h5py.File(path) as file:
+        assert file["x"][:].tolist() == [[1, 2]]
+
+
 def test_blobs_of_equal_length_stay_blobs(path):
     with h5feed.Writer(path) as writer:
         writer.extend({"blob": [b"ab", b"cd"]})
@@ -175,6 +184,8 @@ def test_a_refused_sample_leaves_the_writer_as_it_was(path, sample, message):
         ({"a": np.zeros(1, "M8[s]")}, "no type"),
         ({"a": ["nul\0"]}, "NUL"),
         ({"a": [["nul\0"]]}, "NUL"),
+        ({"a": np.ma.masked_equal([1, 2], 2)}, "masked"),
+        ({"a": [np.ma.masked_equal([1, 2], 2)]}, "masked"),
         ({"a": [1, "one"]}, "int and str"),
         ({"a": [[0.5, b"half"]]}, "bytes and float"),
         ({"a": [2**63 + 1, -1]}, "would round"),

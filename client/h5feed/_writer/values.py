@@ -21,6 +21,11 @@ def as_rows(name: str, values: Any) -> Rows:
     # NumPy would make fixed-width strings of these, which lose their trailing zeros.
     if isinstance(values, list | tuple) and values and type(values[0]) in (str, bytes):
         return _variable(name, values, (len(values),))
+    if any(map(_is_masked, values if isinstance(values, list | tuple) else [values])):
+        raise ValueError(
+            f"{quoted(name)} has masked values, and HDF5 has no mask; pass array.filled(value), "
+            "and the mask as a field of its own"
+        )
     try:
         rows = np.asarray(values, order="C")
     except ValueError:
@@ -31,6 +36,10 @@ def as_rows(name: str, values: Any) -> Rows:
     if isinstance(values, list | tuple):
         rows = _unchanged(name, values, rows)
     return _variable(name, rows.ravel().tolist(), rows.shape) if rows.dtype.kind in "OTU" else rows
+
+
+def _is_masked(value: object) -> bool:
+    return isinstance(value, np.ma.MaskedArray) and bool(np.ma.flatten_mask(value.mask).any())
 
 
 def _unchanged(name: str, values: Sequence[Any], rows: Rows) -> Rows:

@@ -181,7 +181,7 @@ class Writer:
         rows = []
         for name, array in fields.items():
             value = sample.get(name)
-            if not isinstance(value, _PLAIN):
+            if not isinstance(value, _PLAIN) or isinstance(value, np.ma.MaskedArray):
                 return None
             row = np.asarray(value, order="C")
             if row.shape != array.shape or row.dtype != array.dtype or row.dtype.hasobject:
