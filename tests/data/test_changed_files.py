@@ -132,6 +132,17 @@ def test_a_file_behind_a_link_or_a_virtual_array_is_watched_too(opened, path, re
         dataset[0]
 
 
+def test_a_virtual_source_that_only_links_onwards_is_watched(opened, path):
+    front, middle = path.with_name("front.h5"), path.with_name("middle.h5")
+    through_link(middle, write(path, x=counting(64)))
+    through_virtual(front, middle)
+    dataset = opened(front)
+    assert_same(epoch(dataset, 1)["x"], counting(64))
+    middle.unlink()
+    with pytest.raises(h5feed.DataError, match=r"middle\.h5 can no longer be opened"):
+        dataset[0]
+
+
 def test_handles_do_not_outlast_a_virtual_arrays_source(path):
     """A worker that took no part in cataloguing the new files still holds the old ones."""
     front = write_virtual(path.with_name("front.h5"), [write(path, x=counting(64))], 64)

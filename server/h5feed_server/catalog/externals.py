@@ -17,6 +17,7 @@ import h5py
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
 from h5feed_server.catalog import hdf5
+from h5feed_server.catalog.files import absolute
 from h5feed_server.catalog.hdf5 import Handle
 from h5feed_server.catalog.items import lookup
 from h5feed_server.catalog.model import place
@@ -41,10 +42,10 @@ def externals_of(array: Handle, holder: str, where: str, depth: int = 0) -> Exte
     files: list[str] = []
     filters: dict[int, None] = {}
     chunk = None
-    for source in _sources(creation, holder, where):
+    for named, source in _sources(creation, holder, where):
         file = hdf5.file_of(source)
         inner, own = externals_of(source, file, where, depth + 1), source.get_create_plist()
-        files += [file, *inner.files]
+        files += [file, absolute(named), *inner.files]  # They differ behind an external link.
         filters |= dict.fromkeys(hdf5.filters_of(own) + inner.filters)
         chunk = chunk or (own.get_chunk() if own.get_nfilters() else inner.chunk)
     return Externals(list(dict.fromkeys(files)), tuple(filters), chunk)
@@ -68,8 +69,8 @@ def _raw_files(array: Handle, creation: Handle, holder: str, where: str) -> Iter
         yield path
 
 
-def _sources(creation: Handle, holder: str, where: str) -> Iterator[Handle]:
-    """Each source, open until the next is asked for."""
+def _sources(creation: Handle, holder: str, where: str) -> Iterator[tuple[str, Handle]]:
+    """Each source with the file that is named for it. It is open until the next is asked for."""
     mappings = collections.defaultdict(list)
     for index in range(creation.get_virtual_count()):
         key = creation.get_virtual_filename(index), creation.get_virtual_dsetname(index)
@@ -81,13 +82,13 @@ def _sources(creation: Handle, holder: str, where: str) -> Iterator[Handle]:
             file = _find(name, holder)
             with hdf5.open_file(file) if file else contextlib.nullcontext() as opened:
                 source = lookup(opened.id, path) if opened else None
-                if isinstance(source, h5py.h5d.DatasetID):
+                if file and isinstance(source, h5py.h5d.DatasetID):
                     if not all(_covers(source, creation, index) for index in indices):
                         raise DataError(
                             f"{where} is virtual, and does not fit the {source.shape} that its "
                             f"source {place(name, path)} holds; write the virtual array again"
                         )
-                    yield source
+                    yield file, source
                 elif number:  # A numbered series ends at its first gap.
                     break
                 else:

@@ -33,6 +33,16 @@ def find_files(patterns: Sequence[str], folder: Path) -> list[str]:
     return found
 
 
+def absolute(name: str) -> str:
+    """As `abspath`, except that after a symbolic link to a folder ".." is its target's parent."""
+    path = str(Path(name).absolute())
+    short = os.path.normpath(path)
+    if short == path:
+        return path
+    folder, given = os.path.dirname(short), os.path.dirname(path)
+    return short if os.path.realpath(folder) == os.path.realpath(given) else path
+
+
 def handle_allowance() -> int:
     """The files that one kind of handle may keep open. Transforms need some too."""
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4

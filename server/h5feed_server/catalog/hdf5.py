@@ -2,13 +2,13 @@
 
 import importlib
 import os
-from pathlib import Path
 from typing import Any
 
 import h5py
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
+from h5feed_server.catalog.files import absolute
 from h5feed_server.catalog.names import encode
 
 Handle = Any
@@ -68,14 +68,7 @@ def open_array(file: h5py.File, path: str, chunk_cache: int, slots: int = 521) -
 
 def file_of(array: Handle) -> str:
     """The absolute path of the file that holds an array, however HDF5 came to open it."""
-    path = str(Path(os.fsdecode(h5py.h5f.get_name(array))).absolute())
-    short = os.path.normpath(path)
-    if short == path:
-        return path
-    # After a symbolic link to a folder, ".." is the parent of its target.
-    folder = os.path.dirname(short)
-    same = os.path.isdir(folder) and os.path.samefile(folder, os.path.dirname(path))
-    return short if same else path
+    return absolute(os.fsdecode(h5py.h5f.get_name(array)))
 
 
 def has_filter(number: int) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from h5feed_server.catalog.files import find_files, first_stamp
+from h5feed_server.catalog.files import absolute, find_files, first_stamp
 from h5feed_server.catalog.names import natural
 from h5feed_server.inspection.series import alike, outline
 from h5feed_server.inspection.survey import survey
@@ -44,7 +44,7 @@ class Family:
 def families_of(paths: Sequence[Path]) -> list[Family]:
     """A path may be a glob that no shell has expanded."""
     found = find_files([str(path) for path in paths], Path.cwd())
-    files = sorted(set(map(os.path.abspath, found)), key=natural)
+    files = sorted(set(map(absolute, found)), key=natural)
     for file in files:
         first_stamp(file)
     folder = os.path.commonpath([os.path.dirname(file) for file in files])
