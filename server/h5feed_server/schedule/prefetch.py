@@ -10,7 +10,7 @@ from h5feed_protocol import limits
 from h5feed_server.plan.recipe import Recipe
 
 _AHEAD_PER_WORKER = 64 << 20
-_BUNDLED_SAMPLES = 1 << 16
+_BUNDLED_SAMPLES = 1 << 17
 """Beyond these, the arrays in which a worker plans a read outgrow the processor's cache."""
 
 

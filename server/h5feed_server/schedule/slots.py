@@ -71,7 +71,8 @@ class Slots:
     def deliver(self, stream: Stream, slot: Slot, now: float) -> bool:
         """Returns whether the client may keep views: only if it could still get another batch."""
         others = (one.use is not Use.LENT for one in stream.slots.values() if one is not slot)
-        lent = stream.lends and (any(others) or self._can_borrow(stream, slot.size))
+        another = stream.under_way > 0 or any(others)
+        lent = stream.lends and (another or self._can_borrow(stream, slot.size))
         slot.use, slot.since = Use.LENT if lent else Use.PASSING, now
         return lent
 
