@@ -59,7 +59,12 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def serve(
-    dataset: Mapping[str, Any], *, tcp: str = "", prefix: Sequence[str] = (), **server: Any
+    dataset: Mapping[str, Any],
+    *,
+    tcp: str = "",
+    prefix: Sequence[str] = (),
+    program: Sequence[str] = (H5FEED,),
+    **server: Any,
 ) -> Iterator[Daemon]:
     """A daemon that serves `dataset` as `NAME` and has finished starting.
 
@@ -72,13 +77,13 @@ def serve(
         listen = [address, tcp] if tcp else [address]
         write_config(folder / "feed.toml", dataset, {"listen": listen, "workers": WORKERS} | server)
         with (folder / "log").open("w") as log:
-            command = [*prefix, H5FEED, "serve", str(folder / "feed.toml")]
+            command = [*prefix, *program, "serve", str(folder / "feed.toml")]
             start = time.perf_counter()
             process = subprocess.Popen(command, stdout=log, stderr=log)
         try:
             _await_answer(process, address)
             daemon = Daemon(process.pid, address, time.perf_counter() - start)
-            usage.await_idle(process.pid)  # Workers may still be importing.
+            usage.await_idle(process.pid, limit=60)  # Workers may still be importing.
             yield daemon
         except Exception as error:
             error.add_note(f"The daemon's log:\n{(folder / 'log').read_text()[-3000:]}")

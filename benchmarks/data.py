@@ -34,13 +34,15 @@ def _deflated_chunks(shape: tuple[int, ...], dtype: str, level: int) -> list[byt
         return list(pool.map(compress, range(DISTINCT_CHUNKS)))
 
 
-def fill_deflated(array: h5py.Dataset) -> None:
+def fill_deflated(array: h5py.Dataset, blank: bool = False) -> None:
     """Fill a gzip dataset with chunks that HDF5's own zlib made, used over and over.
 
     Each copy lies at its own place in the file and costs a full decode, so readers gain nothing,
     while gigabytes are made in seconds.
     """
     chunks = _deflated_chunks(array.chunks, array.dtype.str, array.compression_opts)
+    if blank:
+        chunks = [zlib.compress(np.zeros(array.chunks, array.dtype).tobytes())]
     axes = (range(0, size, step) for size, step in zip(array.shape, array.chunks, strict=True))
     for origin, chunk in zip(itertools.product(*axes), itertools.cycle(chunks)):
         array.id.write_direct_chunk(origin, chunk)
@@ -57,6 +59,7 @@ class Stack:
     chunks: tuple[int, ...] | None = None
     gzip: int | None = None
     arrays: tuple[str, ...] = ("x",)
+    blank: bool = False  # Compressed zeros, where only the chunks' number matters.
 
     @property
     def rows(self) -> int:
@@ -103,7 +106,7 @@ class Stack:
                 if self.gzip is None:
                     self._fill_plain(array, seed=number << 32)
                 else:
-                    fill_deflated(array)
+                    fill_deflated(array, self.blank)
 
     def _fill_plain(self, array: h5py.Dataset, seed: int) -> None:
         step = max(1, (32 << 20) // self.sample_bytes)

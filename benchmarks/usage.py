@@ -23,6 +23,10 @@ def cpu_seconds(*pids: int) -> float:
     return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e9
 
 
+def main_thread_seconds(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def await_idle(pid: int, limit: float = 10) -> None:
     """Wait until a process family has stopped working, or for `limit` seconds."""
     deadline = time.monotonic() + limit

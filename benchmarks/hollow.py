@@ -1,0 +1,26 @@
+"""`h5feed` with workers that answer each task at once, and read and write nothing.
+
+The dispatcher is the real one. It then has as much to do as the trainers can ask of it, which on
+a small machine real workers never allow. The batches are empty, so nothing may look at them.
+"""
+
+import sys
+
+from h5feed_server.__main__ import main
+from h5feed_server.workers import process, tasks, worker
+
+
+def _gather(self: worker.Worker, task: tasks.Gather) -> tuple[bytes, int]:
+    layout = self._known[task.recipe]._recipe.layout(task.read.count, None)
+    return layout.packed, layout.size
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "serve":
+        process.__name__ = __spec__.name  # The module that a worker is started as.
+        main()
+    else:
+        for name, hollow in {"_gather": _gather, "_fill": lambda *_: None}.items():
+            assert hasattr(worker.Worker, name)
+            setattr(worker.Worker, name, hollow)
+        process._main(*map(int, sys.argv[1:]))
