@@ -13,6 +13,10 @@ def size(count: float) -> str:
     return f"{count:.4g} TiB"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(text: object) -> str:
     """The text with control characters escaped, so that a name cannot drive a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

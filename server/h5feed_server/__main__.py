@@ -13,10 +13,9 @@ def main() -> None:
     try:
         # Here, since Ctrl-C may come meanwhile.
         from h5feed_server.commands.app import app
-        from h5feed_server.workers.process import spawn_all
+        from h5feed_server.workers.process import raise_open_files
 
-        # It raises the limit on open files, so that every command reads what a daemon would.
-        spawn_all(0)
+        raise_open_files()  # So that every command reads what a daemon would.
         app(prog_name="h5feed")
     except (Error, OSError, MemoryError) as error:
         lines = (str(error) or "there is not enough memory").split("\n")

@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from h5feed_protocol.text import listing, printable, size
-from h5feed_server.inspection.figures import Figures, Output, counted, times
+from h5feed_protocol.text import counted, listing, printable, size
+from h5feed_server.inspection.figures import Figures, Output, times
 from h5feed_server.inspection.report import DatasetReport, FileReport, Report
 from h5feed_server.inspection.series import series_in
 from h5feed_server.inspection.tree import Array, Group, Node, type_name

@@ -61,10 +61,6 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def output_of(info: FieldInfo) -> Output:
     dtype = "text" if info.dtype is None else type_name(dtypes.rebuild(info.dtype))
     return Output(info.name, info.shape, dtype)

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.text import listing, printable, quoted, suggestion
+from h5feed_protocol.text import counted, listing, printable, quoted, suggestion
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import load, server_settings
 from h5feed_server.config.model import Dataset
-from h5feed_server.inspection.figures import counted
 from h5feed_server.opening import open_privately, sample_bytes
 from h5feed_server.pack.report import IN_PLACE, Report, decoding
 from h5feed_server.pack.rows import budget

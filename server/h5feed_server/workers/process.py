@@ -32,11 +32,15 @@ class Process(NamedTuple):
     pipe: Pipe
 
 
-def spawn_all(count: int) -> list[Process]:
-    """Also raises the limit on open files, which is often kept low only for `select`'s sake."""
+def raise_open_files() -> None:
+    """The limit is often kept low only for `select`'s sake."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
+def spawn_all(count: int) -> list[Process]:
+    raise_open_files()
     return [spawn() for _ in range(count)]
 
 
