@@ -4,27 +4,27 @@ A bundle never lasts a trainer long, so one with slow steps holds no more memory
 daemon still hears from it often. The batches are the same however they are bundled.
 """
 
-_BUNDLE_LASTS = 0.05
+_BUNDLE_LASTS = 0.04
 """Seconds, at most."""
 _SMOOTHING = 0.25
-_GROWTH = 4
-"""Each larger size of bundle needs new slots, so there are few sizes."""
+# A larger bundle needs new slots, whose pages cost more than a short run saves. So there are few
+# sizes, and each is taken up only after so many bundles' worth of batches.
+_GROWTH, _EARNED_AFTER = 4, 64
 
 
 class Pace:
     def __init__(self) -> None:
-        self._bundle = 1
+        self._bundle, self._taken, self._singles = 1, 0, 0
         self._seconds = _BUNDLE_LASTS
         """From one batch to the next."""
-        self._singles = 0
 
-    def observe(self, seconds: float, allowed: int) -> None:
-        """A batch has lately lasted the trainer so long, and the daemon allows such a bundle."""
-        self._seconds += _SMOOTHING * (min(seconds, _BUNDLE_LASTS) - self._seconds)
-        bundle = 1
-        while bundle < allowed and bundle * _GROWTH * self._seconds <= _BUNDLE_LASTS:
-            bundle *= _GROWTH
-        self._bundle = min(bundle, allowed)
+    def observe(self, batches: int, seconds: float, allowed: int) -> None:
+        """The trainer has gone through these batches, and the daemon allows such a bundle."""
+        self._taken += batches
+        self._seconds += _SMOOTHING * (min(seconds / batches, _BUNDLE_LASTS) - self._seconds)
+        while allowed > 1 and not self._suits(allowed):
+            allowed //= _GROWTH
+        self._bundle = max(allowed, 1)
 
     def unbundle(self, batches: int) -> None:
         """Has the next batches asked for one by one."""
@@ -35,3 +35,6 @@ class Pace:
             return self._bundle
         self._singles -= 1
         return 1
+
+    def _suits(self, bundle: int) -> bool:
+        return bundle * self._seconds <= _BUNDLE_LASTS and bundle * _EARNED_AFTER <= self._taken

@@ -63,7 +63,7 @@ class Prefetcher:
     def _fetch(self, at: Cursor, route: Route) -> bool:
         """False where no stretch begins at the cursor. A bundle that fails leaves nothing ready."""
         began, channel = time.perf_counter(), self.channel
-        self._pace.observe((began - self._fetched) / self._last_bundle, channel.bundle)
+        self._pace.observe(self._last_bundle, began - self._fetched, channel.bundle)
         self._fetched = began
         if not (self._route is route and self._ahead and self._ahead[0].at == at):
             self._route, self._submitted = None, False

@@ -20,17 +20,13 @@ from tests.daemons import wait_for
 @pytest.fixture(autouse=True)
 def bundles(monkeypatch):
     """Makes every trainer count as quick, and gives the sizes of the bundles that were chosen."""
-    chosen, observe, next_bundle = [], Pace.observe, Pace.next_bundle
-
-    def quick(self, _, allowed):
-        self._seconds = 0.0
-        observe(self, 0.0, allowed)
+    chosen, next_bundle = [], Pace.next_bundle
 
     def noted(self):
         chosen.append(next_bundle(self))
         return chosen[-1]
 
-    monkeypatch.setattr(Pace, "observe", quick)
+    monkeypatch.setattr(Pace, "_suits", lambda *_: True)
     monkeypatch.setattr(Pace, "next_bundle", noted)
     return chosen
 
@@ -155,12 +151,21 @@ def test_an_interrupt_anywhere_in_a_bundle_mixes_up_no_batch(rows):
 
 @pytest.mark.parametrize(
     ("step", "allowed", "bundle"),
-    [(1e-5, 64, 64), (1e-5, 5, 5), (0.002, 64, 16), (0.01, 64, 4), (0.02, 64, 1), (9, 64, 1)],
+    [(1e-5, 64, 64), (1e-5, 5, 5), (0.002, 64, 16), (0.009, 64, 4), (0.02, 5, 1), (9, 64, 1)],
 )
 def test_a_bundle_lasts_a_trainer_only_briefly(monkeypatch, step, allowed, bundle):
     monkeypatch.undo()
     pace = Pace()
-    for seconds in [math.inf, *[step] * 30]:
-        pace.observe(seconds, allowed)
+    for seconds in [math.inf, *[step] * 5000]:
+        pace.observe(1, seconds, allowed)
     assert pace.next_bundle() == bundle
     assert bundle == 1 or bundle * step <= _pace._BUNDLE_LASTS
+
+
+def test_a_short_run_takes_no_large_slots(monkeypatch):
+    monkeypatch.undo()
+    pace, first_at = Pace(), {}
+    for taken in range(1, 2000):
+        pace.observe(1, 1e-5, 16)
+        first_at.setdefault(pace.next_bundle(), taken)
+    assert first_at == {1: 1, 4: 256, 16: 1024}
