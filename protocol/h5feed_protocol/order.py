@@ -19,6 +19,8 @@ Spans = Sequence[tuple[int, int]]
 """Ranges of positions."""
 
 _PAGE = 8192
+_AT_ONCE = 1 << 15
+"""Positions whose arrays stay in the processor's cache through the rounds of a permutation."""
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -85,12 +87,12 @@ class Shuffle:
 
     def _compute(self, start: int, stop: int) -> Indices:
         runs = []
-        window = int(self.bounds.searchsorted(start, "right")) - 1
         while start < stop:
+            window = int(self.bounds.searchsorted(start, "right")) - 1
             low, high = self.bounds[window : window + 2].tolist()
-            within = np.arange(start - low, min(stop, high) - low)
+            within = np.arange(start - low, min(stop, high, start + _AT_ONCE) - low)
             runs.append(low + permute(within, high - low, mix(self._key, window)))
-            start, window = high, window + 1
+            start += len(within)
         places = np.concatenate(runs) if runs[1:] else runs[0]
         if len(self._groups) > 1:
             places += self._shifts[self._edges.searchsorted(places, "right") - 1]

@@ -11,7 +11,7 @@ from h5feed_server.plan.recipe import Recipe
 
 _AHEAD_PER_WORKER = 64 << 20
 _BUNDLED_SAMPLES = 1 << 17
-"""Beyond these, the arrays in which a worker plans a read outgrow the processor's cache."""
+"""A worker plans a read in several arrays of that length."""
 
 
 class _Way(NamedTuple):
