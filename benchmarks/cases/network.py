@@ -23,26 +23,35 @@ from benchmarks.trainer import Stream, endless, rate
 PORT = 7555
 
 
-def _raw_rate(stack: data.Stack, seconds: float) -> float:
+def _raw_rate(
+    stack: data.Stack, seconds: float, sides: tuple[Namespace, Namespace] | None = None
+) -> float:
     """One process sends a batch's bytes over and over, and another receives them in place."""
     batch = np.ones((stack.batch_size, stack.sample_bytes), "u1")
+    address = DAEMON_HOST if sides else "127.0.0.1", free_port()
 
-    def send(_: Start) -> float:
-        with listener.accept()[0] as connection, contextlib.suppress(ConnectionError):
-            while True:
-                connection.sendall(batch)
+    def send(start: Start) -> float:
+        if sides:
+            sides[0].enter()
+        with socket.create_server(address) as listener:
+            start()
+            with listener.accept()[0] as connection, contextlib.suppress(ConnectionError):
+                while True:
+                    connection.sendall(batch)
         return 0
 
-    def receive(_: Start) -> float:
+    def receive(start: Start) -> float:
         def batches() -> Stream:
             while connection.recv_into(batch, 0, socket.MSG_WAITALL) == batch.nbytes:
                 yield {"x": batch}
 
-        with socket.create_connection(listener.getsockname()) as connection:
+        if sides:
+            sides[1].enter()
+        start()
+        with socket.create_connection(address) as connection:
             return rate(batches(), seconds)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return together([send, receive])[1]
+    return together([send, receive])[1]
 
 
 @case
@@ -86,11 +95,12 @@ def _across(side: Namespace, batch_size: int, seconds: float, _: Start) -> tuple
 def latency(bench: Bench) -> Iterator[Figure]:
     """Batches of 64 table rows between network namespaces, with and without a 10 ms round trip"""
     stack = replace(data.TABLE, batch_size=64).warmed(bench)
+    bulk = replace(stack, batch_size=2048)
     with contextlib.ExitStack() as running:
-        jobs = {}
+        jobs, wires = {}, {}
         # Both run over the same kind of wire, whose own CPU cost is considerable.
         for name, milliseconds in {"no delay": 0, "delayed": 10}.items():
-            near, far = running.enter_context(link(milliseconds))
+            wires[name] = near, far = running.enter_context(link(milliseconds))
             listen = {"tcp": f"tcp://{DAEMON_HOST}:{PORT}", "insecure": True}
             running.enter_context(serve(stack.config(bench), prefix=near.prefix, **listen))
             jobs[name] = functools.partial(_across, far, stack.batch_size, bench.seconds(2))
@@ -99,6 +109,7 @@ def latency(bench: Bench) -> Iterator[Figure]:
             seen = {}
             for name, job in jobs.items():
                 [(seen[name], seen[f"{name} trip"])] = together([job])
+                seen[f"{name} raw"] = _raw_rate(bulk, bench.seconds(2), wires[name])
             return seen
 
         seen = bench.medians(run)
@@ -106,3 +117,4 @@ def latency(bench: Bench) -> Iterator[Figure]:
         note = f"round trip {seen[f'{name} trip'] * 1e3:.1f} ms"
         yield Figure(name, seen[name], "batches/s", note=note)
     yield ratio("delayed over no delay", seen["delayed"], seen["no delay"], at_least=0.8)
+    yield ratio("the same for a raw TCP stream", seen["delayed raw"], seen["no delay raw"])

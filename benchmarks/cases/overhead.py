@@ -1,7 +1,7 @@
 """What a batch costs outside the workers: the trainer's CPU, the dispatcher's, and a first start.
 
-The dispatcher is the daemon's main process, and the workers are its children. If the workers spend
-N times the dispatcher's CPU on a job, then N busy workers keep the dispatcher's one thread busy.
+These processes share two cores with the workers, whose copies empty the processor's caches between
+any two requests. The case `dispatcher` measures a dispatcher that is kept busy.
 """
 
 import itertools
@@ -32,25 +32,13 @@ with h5feed.open(sys.argv[1], workers=2) as dataset:
 def _costs(daemon: Daemon, stream: Stream, batches: int) -> dict[str, float]:
     """CPU seconds a batch. The trainer does not read the batches: that would be its own work."""
 
-    def clocks() -> tuple[float, float]:
-        return usage.cpu_seconds(daemon.pid), usage.cpu_seconds(*usage.family(daemon.pid)[1:])
-
-    before, trainer = clocks(), time.process_time()
+    dispatcher, trainer = usage.cpu_seconds(daemon.pid), time.process_time()
     for _ in itertools.islice(stream, batches):
         pass
-    trainer, after = time.process_time() - trainer, clocks()
-    spent = {
-        "trainer": trainer,
-        "dispatcher": after[0] - before[0],
-        "workers": after[1] - before[1],
+    return {
+        "trainer": (time.process_time() - trainer) / batches,
+        "dispatcher": (usage.cpu_seconds(daemon.pid) - dispatcher) / batches,
     }
-    return {name: seconds / batches for name, seconds in spent.items()}
-
-
-def _saturation(name: str, costs: dict[str, float]) -> Figure:
-    return Figure(
-        f"{name}: dispatcher saturates at", costs["workers"] / costs["dispatcher"], "workers"
-    )
 
 
 def _steady(bench: Bench, name: str, stack: data.Stack) -> Iterator[Figure]:
@@ -64,12 +52,11 @@ def _steady(bench: Bench, name: str, stack: data.Stack) -> Iterator[Figure]:
         f"{name}: trainer CPU a batch", costs["trainer"] * 1e3, "ms", at_most=0.3, note=size
     )
     yield Figure(f"{name}: dispatcher CPU a batch", costs["dispatcher"] * 1e3, "ms")
-    yield _saturation(name, costs)
 
 
 @case
 def batch_cost(bench: Bench) -> Iterator[Figure]:
-    """CPU of the trainer and of the dispatcher for each local batch and decoded chunk"""
+    """CPU of the trainer and of the dispatcher for each local batch and decoded chunk, on shared cores"""
     for stack in (data.IMAGES, data.FEATURES, data.TABLE):
         yield from _steady(bench, stack.name, stack)
     yield from _steady(bench, "small batches", SMALL)
@@ -84,7 +71,6 @@ def batch_cost(bench: Bench) -> Iterator[Figure]:
     per_chunk = costs["dispatcher"] / gzip.batch_size * 1e3
     note = "first epoch, the batches' own cost included"
     yield Figure("gzip-rows: dispatcher CPU a decoded chunk", per_chunk, "ms", note=note)
-    yield _saturation("gzip-rows", costs)
 
 
 @case
