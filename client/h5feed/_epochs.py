@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from h5feed._indices import checked_indices, occurrences
 from h5feed_protocol.messages import Opened
-from h5feed_protocol.order import Plan, Shuffle, Spans, places_at
+from h5feed_protocol.order import Plan, Shuffle, Spans, positions_in
 from h5feed_protocol.permutation import Indices, Purpose, mix, uniform
 
 
@@ -94,7 +94,7 @@ class Epoch:
 
     def take(self, spans: Spans) -> tuple[Indices, Indices | None]:
         """The samples at these positions, and how often each was drawn before."""
-        places = places_at(spans, self._shuffle)
+        places = self._shuffle.take(spans) if self._shuffle else positions_in(spans)
         if self._indices is None:
             return places, None
         return self._indices[places], None if self._draws is None else self._draws[places]

@@ -16,7 +16,7 @@ from h5feed_protocol.limits import MAX_GROUPS, MAX_SAMPLES
 from h5feed_protocol.permutation import Indices, Purpose, mix, permute
 
 Spans = Sequence[tuple[int, int]]
-"""Ranges of positions."""
+"""Ascending ranges of positions."""
 
 _PAGE = 8192
 _AT_ONCE = 1 << 15
@@ -74,35 +74,36 @@ class Shuffle:
         """The groups that a window mixes."""
         return np.sort(self._groups[self._first_groups[window] : self._first_groups[window + 1]])
 
-    def take(self, start: int, stop: int) -> Indices:
+    def take(self, spans: Spans) -> Indices:
         """What stands at these positions. The result must not be written to."""
-        if stop - start > _PAGE // 4:
-            return self._compute(start, stop)
+        start, stop = spans[0][0], spans[-1][1]
+        if spans[1:] or stop - start > _PAGE // 4:
+            return self._at(positions_in(spans))
         # NumPy's cost per call dwarfs its cost per element, so small batches share a page.
         if start < self._page_start or stop > self._page_start + len(self._page):
             self._page_start = start - start % (_PAGE // 2)
             page_stop = min(self._page_start + _PAGE, int(self.bounds[-1]))
-            self._page = self._compute(self._page_start, page_stop)
+            self._page = self._at(np.arange(self._page_start, page_stop))
         return self._page[start - self._page_start : stop - self._page_start]
 
-    def _compute(self, start: int, stop: int) -> Indices:
+    def _at(self, positions: Indices) -> Indices:
         runs = []
-        while start < stop:
-            window = int(self.bounds.searchsorted(start, "right")) - 1
+        while len(positions):
+            window = int(self.bounds.searchsorted(positions[0], "right")) - 1
             low, high = self.bounds[window : window + 2].tolist()
-            within = np.arange(start - low, min(stop, high, start + _AT_ONCE) - low)
-            runs.append(low + permute(within, high - low, mix(self._key, window)))
-            start += len(within)
+            count = min(int(positions.searchsorted(high)), _AT_ONCE)
+            runs.append(low + permute(positions[:count] - low, high - low, mix(self._key, window)))
+            positions = positions[count:]
         places = np.concatenate(runs) if runs[1:] else runs[0]
         if len(self._groups) > 1:
             places += self._shifts[self._edges.searchsorted(places, "right") - 1]
         return places
 
 
-def places_at(spans: Spans, shuffle: Shuffle | None) -> Indices:
-    """What stands at these positions. The result must not be written to."""
-    runs = [shuffle.take(*span) if shuffle else np.arange(*span) for span in spans]
-    return np.concatenate(runs) if runs[1:] else runs[0]
+def positions_in(spans: Spans) -> Indices:
+    return (
+        np.concatenate([np.arange(*span) for span in spans]) if spans[1:] else np.arange(*spans[0])
+    )
 
 
 class Order:
@@ -115,9 +116,9 @@ class Order:
 
     def samples(self, epoch: int, spans: Spans) -> Indices:
         if not self._shuffle:
-            return places_at(spans, None)
+            return positions_in(spans)
         if epoch not in self._recent:
             if len(self._recent) == 2:  # Prefetch reaches from one epoch into the next.
                 del self._recent[next(iter(self._recent))]
             self._recent[epoch] = Shuffle(self._sizes, self._plan.window, self._seed, epoch)
-        return places_at(spans, self._recent[epoch])
+        return self._recent[epoch].take(spans)

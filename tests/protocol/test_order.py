@@ -83,7 +83,7 @@ def test_windows_hold_whole_groups_and_are_dealt_evenly(window):
     shuffle, group_of = Shuffle(sizes, window, 0, 0), np.repeat(np.arange(50), sizes)
     dealt = [shuffle.groups(at) for at in range(len(shuffle.bounds) - 1)]
     for groups, bounds in zip(dealt, itertools.pairwise(shuffle.bounds.tolist()), strict=True):
-        assert sorted(shuffle.take(*bounds)) == list(np.flatnonzero(np.isin(group_of, groups)))
+        assert sorted(shuffle.take([bounds])) == list(np.flatnonzero(np.isin(group_of, groups)))
     assert sorted(np.concatenate(dealt)) == list(range(50))
     assert max(map(len, dealt)) <= min(window, min(map(len, dealt)) + 1)
 
