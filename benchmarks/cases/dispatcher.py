@@ -66,8 +66,8 @@ def _dispatcher_clock(daemon: Daemon) -> Callable[[], float]:
 
 
 def _hollow(bench: Bench, stack: data.Stack) -> contextlib.AbstractContextManager[Daemon]:
-    # No page of this memory is ever touched.
-    return serve(stack.config(bench), program=HOLLOW, workers=bench.scaled(CORES), memory="512GiB")
+    # The default of a host with 512 GiB. No page of it is ever touched.
+    return serve(stack.config(bench), program=HOLLOW, workers=bench.scaled(CORES), memory="256GiB")
 
 
 def _figures(name: str, unit: str, worker: float, dispatcher: float) -> Iterator[Figure]:

@@ -56,7 +56,7 @@ def _steady(bench: Bench, name: str, stack: data.Stack) -> Iterator[Figure]:
 
 @case
 def batch_cost(bench: Bench) -> Iterator[Figure]:
-    """CPU of the trainer and of the dispatcher for each local batch and decoded chunk, on shared cores"""
+    """The trainer's and the dispatcher's CPU on shared cores, for a batch and a decoded chunk"""
     for stack in (data.IMAGES, data.FEATURES, data.TABLE):
         yield from _steady(bench, stack.name, stack)
     yield from _steady(bench, "small batches", SMALL)

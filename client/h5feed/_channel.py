@@ -61,7 +61,7 @@ class Channel:
         self._orders: deque[Order] = deque()
         self._session: _Session | None = None
         self._lost: tuple[Address, Lost] | None = None
-        self.prefetch, self.bundles = 1, 0
+        self.prefetch, self.reads = 1, 0
         self.reconnects = 0
         self.closed = False
 
@@ -174,7 +174,7 @@ class Channel:
             )
         if self._start:
             started = link.ask(_signed(self._start), messages.Started)
-            self.prefetch, self.bundles = started.prefetch, started.bundles
+            self.prefetch, self.reads = started.prefetch, started.reads
 
     def _take(self, session: _Session) -> Answer:
         if len(session.sent) < len(self._orders):

@@ -1,7 +1,7 @@
 """Chooses how many batches to bundle in one request, by how quickly the trainer takes them.
 
-A bundle never lasts a trainer long, so one with slow steps holds no more memory for it, and the
-daemon still hears from it often. The batches are the same however they are bundled.
+A bundle should not last a trainer long. So one with slow steps gets none, and holds no memory for
+them. The batches are the same however they are bundled.
 """
 
 _BUNDLE_LASTS = 0.04
@@ -21,7 +21,9 @@ class Pace:
     def observe(self, batches: int, seconds: float, allowed: int) -> None:
         """The trainer has gone through these batches, and the daemon allows such a bundle."""
         self._taken += batches
-        self._seconds += _SMOOTHING * (min(seconds / batches, _BUNDLE_LASTS) - self._seconds)
+        if batches:  # One pause is enough to end bundles, and a few quick steps bring them back.
+            each = min(seconds / batches, _BUNDLE_LASTS / _SMOOTHING)
+            self._seconds += _SMOOTHING * (each - self._seconds)
         while allowed > 1 and not self._suits(allowed):
             allowed //= _GROWTH
         self._bundle = max(allowed, 1)

@@ -27,8 +27,8 @@ _LONGEST_SILENCE = 0.5
 class Prefetcher:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.waited = self._topped_up = self._fetched = 0.0
-        self._pace, self._last_bundle = Pace(), 1
+        self.waited = self._topped_up = self._fetched = self._arrived = 0.0
+        self._pace, self._taken = Pace(), 0
         self._ready: deque[tuple[Cursor, Step]] = deque()
         """What is left of the stretch that was fetched last."""
         self._ahead: deque[Stretch] = deque()
@@ -51,20 +51,30 @@ class Prefetcher:
 
     def take(self, at: Cursor, route: Route) -> Step | None:
         """The step at a cursor, or None where there is none."""
-        ready = self._ready
-        # A forked child is not connected, and must leave alone what its parent may write to.
-        if not (self._route is route and ready and ready[0][0] == at and self.channel.connected):
+        ready, now = self._ready, time.perf_counter()
+        if ready and not (
+            self._route is route
+            and ready[0][0] == at
+            # A forked child is not, and must leave alone what its parent may write to.
+            and self.channel.connected
+            # A trainer that has turned slow starts again, with the requests that suit it now.
+            and now - self._arrived < _LONGEST_SILENCE
+        ):
+            self._route = None
             ready.clear()
-        while not ready:
-            if not self._fetch(at, route):
-                return None
-        return ready.popleft()[1]
+        if not ready:
+            while not ready and self._fetch(at, route):
+                pass
+            self._arrived = time.perf_counter()
+            self.waited += self._arrived - now
+        self._taken += 1
+        return ready.popleft()[1] if ready else None
 
     def _fetch(self, at: Cursor, route: Route) -> bool:
         """False where no stretch begins at the cursor. A bundle that fails leaves nothing ready."""
         began, channel = time.perf_counter(), self.channel
-        self._pace.observe(self._last_bundle, began - self._fetched, channel.bundle)
-        self._fetched = began
+        self._pace.observe(self._taken, began - self._fetched, channel.bundle)
+        self._taken, self._fetched = 0, began
         if not (self._route is route and self._ahead and self._ahead[0].at == at):
             self._route, self._submitted = None, False
             self._ahead.clear()
@@ -79,18 +89,17 @@ class Prefetcher:
         self._submitted = False
         answer = channel.take()
         stretch = self._ahead.popleft()
-        self._last_bundle = bundle = stretch.order.read.batches
-        self._batches_ahead -= bundle
-        if isinstance(answer, Exception) and bundle > 1:
-            self._pace.unbundle(bundle)  # Only the batches that have the fault may fail.
+        read = stretch.order.read
+        self._batches_ahead -= read.batches
+        if isinstance(answer, Exception) and read.batches > 1:
+            self._route = None
+            self._pace.unbundle(read.batches)  # Only the batches that have the fault may fail.
             return True
         self._keep_up(route, began)
         self._submitted = True
-        size = stretch.order.read.count // bundle
         results: Sequence[Result] = [answer] if isinstance(answer, Exception) else answer
         for (before, after), result in zip(stretch.cursors(), results, strict=True):
-            self._ready.append((before, (after, size, result)))
-        self.waited += time.perf_counter() - began
+            self._ready.append((before, (after, read.count // read.batches, result)))
         return True
 
     def _keep_up(self, route: Route, now: float) -> None:
@@ -99,7 +108,7 @@ class Prefetcher:
         channel = self.channel
         due = (
             channel.prefetch - self._batches_ahead >= min(channel.prefetch // 2, _BURST)
-            or len(self._ahead) < channel.bundles
+            or len(self._ahead) < channel.reads
             or now - self._topped_up > _LONGEST_SILENCE
         )
         if due:
@@ -114,7 +123,7 @@ class Prefetcher:
         samples = sum(stretch.order.read.count for stretch in ahead)
         batches = sum(stretch.order.read.batches for stretch in ahead)
         while samples <= _ROOM_FOR_ANY_BATCH and (
-            len(ahead) < max(channel.bundles, 1)
+            len(ahead) < max(channel.reads, 1)
             or batches + ahead[-1].order.read.batches <= channel.prefetch
         ):
             if not (stretch := next(self._stretches, None)):

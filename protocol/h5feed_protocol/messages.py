@@ -177,7 +177,7 @@ class Opened(Message, frozen=True):
 class Started(Message, frozen=True):
     prefetch: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PREFETCH)]
     """The batches to ask for ahead."""
-    bundles: Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_PREFETCH)] = 0
+    reads: Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_PREFETCH)] = 0
     """The reads to keep open, however many batches each has."""
 
 

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import time
 
 import h5py
 import numpy as np
 import pytest
 
-from h5feed import DataError, Loader, _pace
+from h5feed import DataError, Loader, _pace, _prefetch
 from h5feed._dialling import daemon_status
 from h5feed._pace import Pace
 from h5feed._slots import mapping_of
@@ -128,6 +129,18 @@ def test_a_forked_child_shares_no_batch_that_was_still_to_come(rows, tmp_path):
     with Child(child):
         next(batches)["x"][...] = -1
         (tmp_path / "written").touch()
+
+
+def test_a_trainer_that_pauses_within_a_bundle_asks_anew(rows, monkeypatch):
+    loader = Loader(rows, 4)
+    batches = in_a_bundle(loader)
+    position = loader.state_dict()["position"]
+    monkeypatch.undo()
+    monkeypatch.setattr(_pace, "_EARNED_AFTER", 0)
+    time.sleep(_prefetch._LONGEST_SILENCE)
+    assert labels(next(batches))[0] == position
+    assert not loader._prefetcher._ready
+    assert order(batches) == list(range(position + 4, ROWS))
 
 
 def test_a_closed_loader_gives_no_more_of_its_bundle(daemon):

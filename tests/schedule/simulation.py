@@ -14,8 +14,9 @@ import numpy as np
 from h5feed._epochs import Epoch, choice_of
 from h5feed._ranks import Ranks
 from h5feed._steps import Cursor, Planned, Split
+from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.limits import MAX_VIEWS
-from h5feed_protocol.messages import Batch, Notice, Start
+from h5feed_protocol.messages import Batch, Notice, Read, Start
 from h5feed_server.plan.recipe import Recipe, field_infos
 from h5feed_server.schedule.actions import CloseSlot, Discard, Publish
 from h5feed_server.schedule.scheduler import Scheduler
@@ -38,7 +39,7 @@ class Trainer:
         epoch = functools.partial(Epoch, opened, planned.plan, choice, shuffle, seed)
         split = Split(choice.length, size, False)
         self.bundles, self.allowed = options.get("bundles", False), options.get("allowed", 1)
-        self.largest = 1
+        self.largest, self.refused = 1, 0
         self.stretches = Planned(split, ranks, False, epoch).stretches(Cursor(0), self)
         self.left = epochs * split.steps(ranks.world_size)
         self.asked, self.arrived, self.views = deque(), {}, deque()
@@ -57,9 +58,19 @@ class Trainer:
                 if lease.number > self.announced:
                     self.announced = lease.number
                     self.world.scheduler.announce(self.stream, lease)
-            self.ids += 1
-            self.asked.append((self.ids, read.batches))
-            self.world.scheduler.read(self.stream, msgspec.structs.replace(read, id=self.ids))
+            try:
+                self.send(read)
+            except ConfigError:
+                self.refused += 1
+                size = read.count // read.batches
+                for start in range(read.start, read.start + read.count, size):
+                    cuts = tuple((lease, size) for lease, _ in read.leases)
+                    self.send(Read(0, size, read.epoch, start, leases=cuts))
+
+    def send(self, read):
+        self.ids += 1
+        self.world.scheduler.read(self.stream, msgspec.structs.replace(read, id=self.ids))
+        self.asked.append((self.ids, read.batches))
 
     @property
     def can_step(self):

@@ -8,7 +8,6 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.model import Dataset, DatasetConfig, FieldConfig
 from h5feed_server.plan.dataset import plan_dataset
-from h5feed_server.schedule.actions import Send
 from h5feed_server.schedule.leases import IDLE_AFTER
 from tests.schedule.simulation import World
 
@@ -111,7 +110,7 @@ def test_what_can_never_fit_is_refused_at_the_start_with_the_value_to_set(plan):
 def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed):
     choose = random.Random(seed).choice
     world = World(
-        choose([9, 12, 30, 90]) * BLOCK, seed, choose([1, 2, 5]), deaths=choose([0, 0.05])
+        choose([9, 12, 30, 300]) * BLOCK, seed, choose([1, 2, 5]), deaths=choose([0, 0.05])
     )
     datasets = [plan("plain"), plan("rows"), plan("tall", window=choose([1, 3, 6]))]
     trainers = []
@@ -137,21 +136,35 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
 
 
 def test_bundles_shrink_to_a_clients_share_as_others_arrive(plan):
-    world, planned = World(64 * BLOCK), plan("plain")
-    first = world.add(planned, 4, epochs=40, bundles=True)
+    world, planned = World(256 * BLOCK), plan("plain")
+    first = world.add(planned, 4, epochs=80, bundles=True)
     world.run(until=lambda: first.largest > 1)
     alone = first.allowed
     others = [world.add(planned, 4, seed, epochs=4, bundles=True) for seed in range(7)]
     world.run(until=lambda: all(other.left < 400 for other in others))
     assert (alone, first.allowed) == (42, 5)
+    world.run(until=lambda: all(other.left < 100 for other in others))
+    assert max(slot.size for slot in first.stream.slots.values()) <= 2 * 5 * 4 * ROW
     world.run()
+
+
+def test_no_bundles_are_offered_while_a_loader_waits_for_its_turn(plan):
+    world, planned = World(12 * BLOCK), plan("tall", window=8)
+    first = world.add(planned, 1, seed=1, bundles=True)
+    world.scheduler.slots.bundle_for = lambda _: 2  # Whatever the memory.
+    world.run(until=lambda: first.left < 750)
+    assert first.allowed == 2
+    world.add(planned, 1, seed=2)
+    world.run(until=lambda: first.left < 550)
+    assert first.allowed == 1
 
 
 def test_a_bundle_that_leaves_no_room_for_its_window_is_refused(plan):
     world = World(8 * BLOCK)
-    world.add(plan("tall", window=6), 4, bundles=True, allowed=48)  # As a roomier daemon had said.
-    failures = [one.message for one in world.scheduler.actions if isinstance(one, Send)]
-    assert failures and all(failure.error == "ConfigError" for failure in failures)
+    trainer = world.add(plan("tall", window=6), 4, bundles=True, allowed=24)  # As another said.
+    world.run()
+    assert trainer.refused
+    assert (trainer.left, trainer.notices, world.uncached) == (0, [], 0)
 
 
 def test_an_idle_trainers_slots_make_way_for_a_shuffle_window(plan):

@@ -3,7 +3,6 @@
 import functools
 import logging
 import traceback
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -113,7 +112,7 @@ class Reception:
         stream, scheduler = session.stream, self._engine.scheduler
         match request:
             case messages.Read() if stream:
-                session.note(request)
+                session.note(request, stream.prefetch)
                 if request.free:
                     scheduler.release(stream, request.free)
                 scheduler.read(stream, request)
@@ -132,8 +131,7 @@ class Reception:
             case messages.Start() if session.edition and not stream:
                 session.stream = self._engine.start(session, request)
                 prefetch = session.stream.prefetch
-                session.epochs = deque(maxlen=prefetch.batches + 1)
-                session.send(messages.Started(prefetch.batches, prefetch.bundles))
+                session.send(messages.Started(prefetch.batches, prefetch.reads))
                 log.debug("%s reads %s", *map(printable, _names(session)))
             case messages.ListItems() if session.edition:
                 session.send(session.edition.items_from(request.start))

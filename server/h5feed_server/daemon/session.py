@@ -9,6 +9,7 @@ from h5feed_protocol.messages import Batch, Dropped, Read, Reply
 from h5feed_server import memory
 from h5feed_server.daemon.editions import Edition
 from h5feed_server.daemon.endpoints import Router, SlotSocket
+from h5feed_server.schedule.prefetch import Prefetch
 from h5feed_server.schedule.streams import Stream
 
 
@@ -26,7 +27,7 @@ class Session:
     """The dispatcher's ticks since the client was last heard."""
     rank: int = 0
     epochs: deque[int] = field(default_factory=deque)
-    """Those of its latest batches. The trainer is at the first, or shortly before."""
+    """Those of its latest requests. The trainer is at the first."""
     started: float = field(default_factory=time.monotonic)
     samples: int = 0
     waited: float = 0.0
@@ -37,10 +38,12 @@ class Session:
     def maps_slots(self) -> bool:
         return memory.SEALABLE and self.slot_socket is not None
 
-    def note(self, read: Read) -> None:
+    def note(self, read: Read, prefetch: Prefetch) -> None:
         """Keeps what `h5feed status` shows."""
         self.rank = read.rank
-        self.epochs.extend([read.epoch] * read.batches)
+        self.epochs.append(read.epoch)
+        while len(self.epochs) > max(prefetch.batches // read.batches, prefetch.reads, 1) + 1:
+            self.epochs.popleft()
         self.waited += read.waited / 1e6
 
     def send(self, reply: Reply, payload: Bytes | None = None) -> None:

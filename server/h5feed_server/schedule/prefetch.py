@@ -19,7 +19,7 @@ class _Way(NamedTuple):
 
     bytes: int
     batches: int
-    bundles: int
+    reads: int
     bundle_bytes: int
 
 
@@ -29,8 +29,8 @@ _REMOTE = _Way(64 << 20, 128, 32, 256 << 10)  # The batches of a bundle are copi
 
 class Prefetch(NamedTuple):
     batches: int
-    bundles: int = 0
-    """The requests to keep open, however many batches each has."""
+    reads: int = 0
+    """The reads to keep open, however many batches each has."""
     bundle: int = 1
     """The most batches in one, where memory is ample."""
 
@@ -45,9 +45,9 @@ def prefetch_for(recipe: Recipe, batch_bytes: int, workers: int, remote: bool) -
     # Padding follows from a batch's own samples, and a stage costs far more than a request.
     if recipe.ragged or recipe.staged or not start.batch_size:
         return Prefetch(batches)
-    bundles = min(max(workers + 2, way.bundles), batches)
+    reads = min(max(workers + 2, way.reads), batches)
     weight = max(size, count * recipe.sample_weight())
     bundle = min(way.bundle_bytes // weight, _BUNDLED_SAMPLES // count, limits.MAX_BUNDLE)
     if start.prefetch:
-        bundle = min(bundle, batches // bundles)
-    return Prefetch(batches, bundles, bundle) if bundle > 1 else Prefetch(batches)
+        bundle = min(bundle, batches // reads)
+    return Prefetch(batches, reads, bundle) if bundle > 1 else Prefetch(batches)

@@ -88,6 +88,8 @@ class Scheduler:
 
     def read(self, stream: Stream, read: Read) -> None:
         admission.check_read(stream, read)
+        if read.batches > 1 and not self.slots.has_room_for(stream, read.batches):
+            raise ConfigError("there is no room for such a bundle; ask for its batches one by one")
         stream.jobs[read.id] = job = Job(read)
         stream.pending += read.count
         stream.active_at = self._clock()
@@ -229,11 +231,9 @@ class Scheduler:
     def _give_slot(self, stream: Stream, job: Job) -> bool:
         recipe, count, now = stream.recipe, job.read.count, self._clock()
         job.size = job.size or self._expected_size(stream, job)
-        # A bundle that was meant for a roomier daemon fails, and its batches come one by one.
-        window = stream.window_bytes if job.read.batches > 1 else 0
-        if slot_size(job.size) + window > self._budget:
+        if slot_size(job.size) > self._budget:
             try:
-                admission.check_fit(recipe, count, job.size, window, self._budget, self._reserved)
+                admission.check_fit(recipe, count, job.size, 0, self._budget, self._reserved)
             except ConfigError as error:
                 job.error = error
                 self._answer(stream, job)
@@ -303,7 +303,8 @@ class Scheduler:
             slot.new = False
             layout, size = job.result
             lent = self.slots.deliver(stream, slot, now)
-            bundle = self.slots.bundle_for(stream)
+            # A pause within a bundle would cost the client its turn, where others wait for one.
+            bundle = 1 if self.leases.queue else self.slots.bundle_for(stream)
             batch = Batch(job.read.id, slot.number, layout, lent, stream.slotted, bundle)
             self._answer(stream, job, batch, size)
             return

@@ -77,16 +77,20 @@ class Slots:
         return lent
 
     def bundle_for(self, stream: Stream) -> int:
-        """The batches that a bundle may have, if all slots are to fit half the client's share."""
+        """The batches that a bundle may have, so that its slots take only a lean part."""
         if stream.prefetch.bundle == 1:
             return 1
-        room = self._lean_share // (2 * (stream.prefetch.bundles + _VIEWED))
+        room = self._lean_share // (_LEAN_PART * (stream.prefetch.reads + _VIEWED))
         return max(min(room // stream.batch_bytes, stream.prefetch.bundle), 1)
+
+    def has_room_for(self, stream: Stream, bundle: int) -> bool:
+        """It has, unless the bundle was meant for a much roomier daemon."""
+        return _FEW * bundle * stream.batch_bytes <= self._lean_share
 
     def give_back(self, stream: Stream, slot: Slot, now: float) -> None:
         slot.use, slot.since = Use.FREE, now
         excess = len(stream.slots) > 1 and not self._within_share(len(stream.slots), slot.size)
-        if stream.closed or self.starved or excess:
+        if stream.closed or self.starved or excess or self._is_oversized(stream, slot):
             self.close(stream, slot)
         else:
             stream.free.append(slot)
@@ -130,6 +134,12 @@ class Slots:
             and (len(stream.slots) < _FEW or self.bytes + size <= self._lean_pool)
             and size <= self._cache.room
         )
+
+    def _is_oversized(self, stream: Stream, slot: Slot) -> bool:
+        """Whether it was made for far larger bundles than the client's share now allows."""
+        if stream.prefetch.bundle == 1:
+            return False
+        return slot.size > 2 * slot_size(self.bundle_for(stream) * stream.batch_bytes)
 
     def _within_share(self, count: int, size: int) -> bool:
         return count * size <= (self._share if count <= _FEW else self._lean_share)
