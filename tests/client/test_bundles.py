@@ -164,7 +164,7 @@ def test_an_interrupt_anywhere_in_a_bundle_mixes_up_no_batch(rows):
 
 @pytest.mark.parametrize(
     ("step", "allowed", "bundle"),
-    [(1e-5, 64, 64), (1e-5, 5, 5), (0.002, 64, 16), (0.009, 64, 4), (0.02, 5, 1), (9, 64, 1)],
+    [(1e-5, 64, 64), (1e-5, 5, 5), (0.001, 64, 16), (0.004, 64, 4), (0.02, 5, 1), (9, 64, 1)],
 )
 def test_a_bundle_lasts_a_trainer_only_briefly(monkeypatch, step, allowed, bundle):
     monkeypatch.undo()
@@ -173,6 +173,33 @@ def test_a_bundle_lasts_a_trainer_only_briefly(monkeypatch, step, allowed, bundl
         pace.observe(1, seconds, allowed)
     assert pace.next_bundle() == bundle
     assert bundle == 1 or bundle * step <= _pace._BUNDLE_LASTS
+
+
+def test_a_slow_trainer_whose_batches_come_in_bursts_gets_no_bundles(monkeypatch):
+    monkeypatch.undo()
+    pace, chosen = Pace(), set()
+    for seconds in [0.45, *[1e-4] * 14] * 100:
+        pace.observe(1, seconds, 8)
+        chosen.add(pace.next_bundle())
+    assert chosen == {1}
+
+
+@pytest.mark.parametrize("step", [0.005, 0.01])
+def test_a_pace_near_a_bound_settles_on_one_size(monkeypatch, step):
+    monkeypatch.undo()
+    pace, chosen = Pace(), []
+    for seconds in [0.9 * step] * 2000 + ([1.1 * step] * 500 + [0.9 * step] * 500) * 5:
+        pace.observe(1, seconds, 4)
+        chosen.append(pace.next_bundle())
+    assert len(set(chosen[1000:])) == 1
+
+
+def test_bundles_are_soon_back_after_a_pause(monkeypatch):
+    monkeypatch.undo()
+    pace = Pace()
+    for seconds in [*[1e-4] * 2000, 600, *[1e-4] * 400]:
+        pace.observe(1, seconds, 16)
+    assert pace.next_bundle() == 16
 
 
 def test_a_short_run_takes_no_large_slots(monkeypatch):
