@@ -264,16 +264,16 @@ class _Pass(Iterator[dict[str, Any]]):
             raise StopIteration
         if self._loads != loader._loads:
             (self._cursor, self._route), self._loads = loader._bind(), loader._loads
-        step = loader._prefetcher.take(self._cursor, self._route)
-        self._cursor = step[0] if step else None
+        taken = loader._prefetcher.take(self._cursor, self._route)
+        self._cursor = taken[0].after if taken else None
         loader._now = self._cursor or loader._upcoming
-        if step is None:
+        if taken is None:
             raise StopIteration
-        _, samples, batch = step
+        step, batch = taken
         if isinstance(batch, Exception):
             raise batch
         loader._batches += 1
-        loader._samples += samples
+        loader._samples += step.samples
         return loader._convert(batch)
 
 

@@ -11,12 +11,11 @@ from typing import Any
 
 from h5feed._channel import Channel
 from h5feed._pace import Pace
-from h5feed._steps import Cursor, Route, Stretch
+from h5feed._steps import Cursor, Route, Step, Stretch
 from h5feed_protocol import limits
 
 Result = dict[str, Any] | Exception
-Step = tuple[Cursor | None, int, Result]
-"""The cursor after it, or None for the last of an epoch; its samples; its batch or its error."""
+"""A step's batch, or its error."""
 
 _ROOM_FOR_ANY_BATCH = limits.MAX_PENDING_SAMPLES - limits.MAX_BATCH
 _BURST = 16
@@ -27,9 +26,9 @@ _LONGEST_SILENCE = 0.5
 class Prefetcher:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.waited = self._topped_up = self._fetched = self._arrived = 0.0
+        self.waited = self._topped_up = self._arrived = 0.0
         self._pace, self._taken = Pace(), 0
-        self._ready: deque[tuple[Cursor, Step]] = deque()
+        self._ready: deque[tuple[Step, Result]] = deque()
         """What is left of the stretch that was fetched last."""
         self._ahead: deque[Stretch] = deque()
         self._batches_ahead = 0
@@ -49,12 +48,12 @@ class Prefetcher:
         self.channel.close()
         self._ready.clear()
 
-    def take(self, at: Cursor, route: Route) -> Step | None:
+    def take(self, at: Cursor, route: Route) -> tuple[Step, Result] | None:
         """The step at a cursor, or None where there is none."""
         ready, now = self._ready, time.perf_counter()
         if ready and not (
             self._route is route
-            and ready[0][0] == at
+            and ready[0][0].at == at
             # A forked child is not, and must leave alone what its parent may write to.
             and self.channel.connected
             # A trainer that has turned slow starts again, with the requests that suit it now.
@@ -63,19 +62,17 @@ class Prefetcher:
             self._route = None
             ready.clear()
         if not ready:
-            while not ready and self._fetch(at, route):
+            while not ready and self._fetch(at, route, now):
                 pass
             self._arrived = time.perf_counter()
             self.waited += self._arrived - now
         self._taken += 1
-        return ready.popleft()[1] if ready else None
+        return ready.popleft() if ready else None
 
-    def _fetch(self, at: Cursor, route: Route) -> bool:
+    def _fetch(self, at: Cursor, route: Route, now: float) -> bool:
         """False where no stretch begins at the cursor. A bundle that fails leaves nothing ready."""
-        began, channel = time.perf_counter(), self.channel
-        self._pace.observe(self._taken, began - self._fetched, channel.bundle)
-        self._taken, self._fetched = 0, began
-        if not (self._route is route and self._ahead and self._ahead[0].at == at):
+        channel = self.channel
+        if not (self._route is route and self._ahead and self._ahead[0].steps[0].at == at):
             self._route, self._submitted = None, False
             self._ahead.clear()
             self._stretches = route.stretches(at, self._pace)
@@ -83,23 +80,21 @@ class Prefetcher:
             channel.cancel()
             for stretch in self._ahead:
                 channel.submit(stretch.order)
-            self._top_up(route)
+            self._top_up(route, now)
             if not self._ahead:
                 return False
         self._submitted = False
         answer = channel.take()
-        stretch = self._ahead.popleft()
-        read = stretch.order.read
-        self._batches_ahead -= read.batches
-        if isinstance(answer, Exception) and read.batches > 1:
+        steps = self._ahead.popleft().steps
+        self._batches_ahead -= len(steps)
+        if isinstance(answer, Exception) and len(steps) > 1:
             self._route = None
-            self._pace.unbundle(read.batches)  # Only the batches that have the fault may fail.
+            self._pace.unbundle(len(steps))  # Only the batches that have the fault may fail.
             return True
-        self._keep_up(route, began)
+        self._keep_up(route, now)
         self._submitted = True
         results: Sequence[Result] = [answer] if isinstance(answer, Exception) else answer
-        for (before, after), result in zip(stretch.cursors(), results, strict=True):
-            self._ready.append((before, (after, read.count // read.batches, result)))
+        self._ready.extend(zip(steps, results, strict=True))
         return True
 
     def _keep_up(self, route: Route, now: float) -> None:
@@ -112,25 +107,26 @@ class Prefetcher:
             or now - self._topped_up > _LONGEST_SILENCE
         )
         if due:
-            self._topped_up = now
-            self._top_up(route)
+            self._top_up(route, now)
         if due or not channel.has_next:  # The daemon may lack the slots that have come free.
             channel.catch_up()
 
-    def _top_up(self, route: Route) -> None:
+    def _top_up(self, route: Route, now: float) -> None:
         self._route = None  # An exception would end the generator.
         channel, ahead = self.channel, self._ahead
-        samples = sum(stretch.order.read.count for stretch in ahead)
-        batches = sum(stretch.order.read.batches for stretch in ahead)
+        self._pace.observe(self._taken, now - self._topped_up, channel.bundle)
+        self._taken, self._topped_up = 0, now
+        samples = batches = 0
+        for steps, order in ahead:
+            samples, batches = samples + order.read.count, batches + len(steps)
         while samples <= _ROOM_FOR_ANY_BATCH and (
-            len(ahead) < max(channel.reads, 1)
-            or batches + ahead[-1].order.read.batches <= channel.prefetch
+            len(ahead) < max(channel.reads, 1) or batches + len(ahead[-1].steps) <= channel.prefetch
         ):
             if not (stretch := next(self._stretches, None)):
                 break
             ahead.append(stretch)
             channel.submit(stretch.order)
             samples += stretch.order.read.count
-            batches += stretch.order.read.batches
+            batches += len(stretch.steps)
         self._batches_ahead = batches
         self._route, self._submitted = route, True

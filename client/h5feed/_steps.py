@@ -28,23 +28,19 @@ class Cursor(NamedTuple):
     """The samples of the epoch that all ranks together have been handed."""
 
 
+class Step(NamedTuple):
+    at: Cursor
+    after: Cursor | None
+    """None for the last of an epoch."""
+    samples: int
+    """This rank's."""
+
+
 class Stretch(NamedTuple):
     """The steps that one order is for."""
 
-    at: Cursor
-    end: int
-    """The position after them."""
-    last: bool
-    """Whether the epoch ends there."""
+    steps: list[Step]
     order: Order
-
-    def cursors(self) -> Iterator[tuple[Cursor, Cursor | None]]:
-        """Those before and after each step. There is none after an epoch's last."""
-        (epoch, position), before = self.at, self.at
-        width = (self.end - position) // self.order.read.batches
-        for between in range(position + width, self.end, width):
-            yield before, (before := Cursor(epoch, between))
-        yield before, None if self.last else Cursor(epoch, self.end)
 
 
 class Split(NamedTuple):
@@ -78,7 +74,10 @@ class Planned(NamedTuple):
                 steps = max(min(pace.next_bundle(), (reach - position) // width), 1)
                 end, left = min(position + steps * width, split.length), left - steps
                 order = _order(epoch, number, position, end, steps, ranks, leases)
-                yield Stretch(Cursor(number, position), end, not left, order)
+                cursors = [Cursor(number, start) for start in range(position, end, width)]
+                afters = [*cursors[1:], Cursor(number, end) if left else None]
+                samples = itertools.repeat(order.read.count // steps)
+                yield Stretch(list(map(Step, cursors, afters, samples)), order)
                 position = end
             first_lease += len(epoch.windows.bounds) - 1 if epoch.windows else 0
             number, position = number + (not self.fixed), 0
@@ -105,7 +104,8 @@ class Sampled:
             assert read is not None
             at, position = Cursor(cursor.epoch, position), position + read.count
             if found := found or at == cursor:
-                yield Stretch(at, position, following is None, Order(read))
+                after = None if following is None else Cursor(cursor.epoch, position)
+                yield Stretch([Step(at, after, read.count)], Order(read))
             elif position > cursor.position:
                 break
         if not found:
