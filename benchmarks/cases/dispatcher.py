@@ -53,7 +53,7 @@ def _steady(
         loaders = (daemon.shuffled(size, seed=seed, **options) for seed in range(trainers))
         streams = [endless(stack.enter_context(loader)) for loader in loaders]
         run = functools.partial(_cpu_a_batch, clock, streams)
-        run(bench.seconds(6))  # Until bundles have grown, and each worker knows each slot.
+        run(bench.seconds(12))  # Until bundles have grown, and each worker knows each slot.
         return bench.race({"cpu": lambda: run(bench.seconds(1))})["cpu"]
 
 
