@@ -14,7 +14,7 @@ import h5feed
 from h5feed_protocol.messages import Read
 from h5feed_server.plan import blocks
 from h5feed_server.storage import dataset as storage
-from h5feed_server.storage import moves
+from h5feed_server.storage import direct, moves
 from tests.daemons import TRANSPORTS
 from tests.data.arrays import TYPES, one_of, write_random_array
 from tests.data.inprocess import InProcess
@@ -78,6 +78,8 @@ def vary_thresholds(rng, patch):
     if rng.random() < 0.3:
         patch.setattr(moves, "_ONE_BY_ONE_FROM", 16)
     patch.setattr(storage, "blocks_read", one_of(rng, [lambda: 0, itertools.count().__next__]))
+    if rng.random() < 0.4:
+        patch.setattr(direct, "_STREAMED_FROM", 1)
 
 
 def batches(rng, dataset):

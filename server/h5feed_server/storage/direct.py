@@ -6,7 +6,7 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, expand, largest, runs, smallest, spread
+from h5feed_server.columns import Column, expand, largest, pick, runs, smallest, spread
 from h5feed_server.plan.boxes import as_array
 from h5feed_server.storage.files import OpenFile
 from h5feed_server.storage.moves import Moves
@@ -17,7 +17,7 @@ Opener = Callable[[int], OpenFile]
 
 _PAGE = 4096
 _MOST_RANGES = 1 << 16
-_STREAMED_FROM = 16 << 20
+_STREAMED_FROM = 8 << 20
 """The kernel's own read-ahead serves such a run better, and in larger pages."""
 
 
@@ -25,6 +25,10 @@ def read_in_place(
     moves: Moves, file: Column, opened: Opener, destination: Bytes, warm: bool, map_files: bool
 ) -> None:
     """`map_files` is false where there are too many files to keep them all mapped."""
+    streamed = not warm and not moves.cast and smallest(moves.run) >= _STREAMED_FROM
+    if streamed:  # A worker's share of a huge sample may be several such runs.
+        moves, box = moves.unrolled()
+        file = pick(file, box)
     if type(file) is int:
         parts = [(file, 0, len(moves))]
     else:
@@ -38,7 +42,7 @@ def read_in_place(
     plain = not moves.count and not moves.cast
     origins, sizes = moves.origins, spread(moves.run, len(moves))
     reads = 0
-    if not warm and not (plain and smallest(moves.run) >= _STREAMED_FROM):
+    if not warm and not streamed:
         for number, start, stop in parts:
             starts, stops = merged(*_ranges(moves.take(slice(start, stop))))
             announce(opened(number).descriptor, starts, stops)

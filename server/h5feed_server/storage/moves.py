@@ -13,7 +13,7 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, equals, groups, pick, picks, product, spread
+from h5feed_server.columns import Column, equals, expand, groups, pick, picks, product, spread
 from h5feed_server.plan.boxes import Offsets, as_array
 
 Buffer = Bytes | bytes | bytearray
@@ -65,6 +65,16 @@ class Moves(msgspec.Struct):
             pick(self.run, which),
             self.cast,
         )
+
+    def unrolled(self) -> tuple["Moves", Indices]:
+        """The same moves with a box for each run, and the box that each run was in."""
+        owner, origins, target = np.arange(len(self)), self.origins, as_array(self.target)
+        for axis in zip(self.count, self.source_strides, self.target_strides, strict=True):
+            count, read, write = (spread(column, len(self))[owner] for column in axis)
+            which, number = expand(count)
+            origins = origins[which] + number * read[which]
+            owner, target = owner[which], target[which] + number * write[which]
+        return Moves(0, 1, origins, target, [], [], [], pick(self.run, owner), self.cast), owner
 
     def copy(self, source: Buffer, destination: Bytes) -> None:
         self.copy_from([(source, 0, len(self.index))], destination)
