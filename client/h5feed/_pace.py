@@ -23,7 +23,7 @@ class Pace:
     def observe(self, batches: int, seconds: float, allowed: int) -> None:
         """The trainer has gone through these batches, and the daemon allows such a bundle."""
         self._taken += batches
-        if batches:  # One pause is enough to end bundles, and a few quick steps bring them back.
+        if batches:  # One pause is enough to end bundles, and quick steps bring them back.
             each = min(seconds / batches, _BUNDLE_LASTS / _SMOOTHING)
             self._lately += _SMOOTHING * (each - self._lately)
             excess = min(seconds, _LONGEST_PAUSE) - batches * self._usually
