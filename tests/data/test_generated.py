@@ -23,6 +23,8 @@ from tests.data.oracle import Oracle, assert_same, read
 
 SEEDS = range(*map(int, os.environ.get("H5FEED_TEST_SEEDS", "1000:1100").split(":")))
 SERVED_ARRAYS, SERVED_LAYOUTS = range(3 * len(TYPES)), range(40)
+PREFETCH = 4
+"""The default would make dozens of epochs of such small datasets, which nothing here looks at."""
 
 
 def write_array(seed, folder):
@@ -51,7 +53,7 @@ def test_served_arrays_equal_h5py(served, transport):
     for name, (_, wanted) in arrays.items():
         with daemon.connect(name, transport) as dataset:
             seen = []
-            for batch in h5feed.Loader(dataset, 12, shuffle=True, meta=True):
+            for batch in h5feed.Loader(dataset, 12, shuffle=True, meta=True, prefetch=PREFETCH):
                 assert_same(batch["x"], wanted[batch["_index"]], name)
                 seen += batch["_index"].tolist()
         assert sorted(seen) == list(range(len(wanted))), name
@@ -65,7 +67,7 @@ def test_served_layouts_equal_numpy_indexing(served):
         with daemon.connect(name, transport) as dataset:
             assert len(dataset) == len(oracle.samples), name
             for shuffle in (True, False):
-                loader = h5feed.Loader(dataset, 11, shuffle=shuffle, meta=True)
+                loader = h5feed.Loader(dataset, 11, shuffle=shuffle, meta=True, prefetch=PREFETCH)
                 for batch in itertools.islice(loader, 4):
                     oracle.check(batch)
 
