@@ -7,6 +7,10 @@ import pytest
 
 from tests.daemons import Daemon
 
+# For the hundreds of processes that tests start.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle threads spin, and count against memory caps.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each would compile the server again.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def runtime_folder():

@@ -34,7 +34,7 @@ def shared_daemon(serve_module, datasets, tmp_path_factory):
         file.create_dataset("x", (1 << 20, 1 << 16), "u1", chunks=(1, 1 << 16))
     more = {"huge": {"files": path}, "mapped": {"files": path, "transform": "identity:same"}}
     path.with_name("identity.py").write_text("def same(sample, rng):\n    return sample\n")
-    env = os.environ | {"PYTHONPATH": str(path.parent), "OPENBLAS_NUM_THREADS": "1"}
+    env = os.environ | {"PYTHONPATH": str(path.parent)}
     daemon = serve_module(
         datasets | more, env=env, workers=1, memory="64MiB", max_clients=MAX_CLIENTS
     )

@@ -42,7 +42,7 @@ class Script(subprocess.Popen):
                 *([file] if file else ["-c", code]),
                 *arguments,
             ],
-            env=inherited | {"OPENBLAS_NUM_THREADS": "1", **dict(env)},
+            env=inherited | dict(env),
             text=True,
             **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
             **options,
