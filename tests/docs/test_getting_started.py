@@ -11,7 +11,7 @@ import pytest
 from tests.daemons import H5FEED, run
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("*/README.md"))]
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")])
 
 
 def test_every_step_works_as_written(tmp_path, monkeypatch):
