@@ -18,7 +18,7 @@ def runtime_folder():
     folder = tempfile.mkdtemp(prefix="h5t-", dir="/tmp")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("H5FEED_") or name in ("RANK", "WORLD_SIZE"):
+            if name.startswith(("H5FEED_", "SLURM_MEM_")) or name in ("RANK", "WORLD_SIZE"):
                 patch.delenv(name)
         patch.setenv("H5FEED_RUNTIME_DIR", folder)
         yield folder

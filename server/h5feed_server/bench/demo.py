@@ -37,7 +37,7 @@ def run() -> Generator[str, None, None]:
             ours = race(readers, _SAMPLES, _LIMIT)
             _check(dataset, path)
             width = sample_bytes(dataset)
-        catalog = build_catalog(load([path]).datasets[path.stem], index_chunks=False)
+        catalog = build_catalog(load([path], serving=False).datasets[path.stem], index_chunks=False)
         readers = [
             functools.partial(plain.batches, catalog, _BATCH, seed, 0, _SAMPLES) for seed in seeds
         ]

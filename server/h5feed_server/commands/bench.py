@@ -50,12 +50,13 @@ def bench(
 
     if math.isnan(seconds):
         raise typer.BadParameter("it is not a number", param_hint="--seconds")
+    # The private server holds these against the host's limits, and says so once.
     flags = {"workers": workers, "memory": memory}
     if any(map(is_config, paths)):
-        config = load(paths, flags)
+        config = load(paths, flags, serving=False)
         server, datasets = config.server, config.datasets
     else:
-        server = server_settings(flags)
+        server = server_settings(flags, serving=False)
         datasets = {one.name: one for one in proposed_datasets(paths)}
     name = next(iter(datasets)) if dataset is None else dataset
     if name not in datasets:

@@ -47,7 +47,7 @@ def pack(
         typer.Option(
             metavar="SIZE",
             help="The most memory for decoded chunks.",
-            show_default="half of the host's",
+            show_default="as for serve",
         ),
     ] = None,
     dataset: Annotated[
@@ -85,7 +85,7 @@ def pack(
             compression="gzip" if compression is Compression.GZIP else None,
             level=level,
             force=force,
-            memory=server_settings({"memory": memory}).memory,
+            memory=server_settings({"memory": memory}, serving=False).memory,
             progress=progress,
         )
         lines = job.run(

@@ -33,7 +33,9 @@ def serve(
     memory: Annotated[
         str | None,
         typer.Option(
-            metavar="SIZE", help="For the cache and batches.", show_default="half of the host's"
+            metavar="SIZE",
+            help="For the cache and batches.",
+            show_default="half of what the host allows",
         ),
     ] = None,
     token_file: Annotated[

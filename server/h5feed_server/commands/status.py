@@ -67,7 +67,7 @@ def _read_token(file: str) -> str | None:
     from h5feed_server.config.load import server_settings
     from h5feed_server.daemon.access import check_access
 
-    return check_access(server_settings({"token_file": file}))
+    return check_access(server_settings({"token_file": file}, serving=False))
 
 
 def _every_second(ask: Callable[[], Report]) -> Iterator[Report | ServerUnavailable]:

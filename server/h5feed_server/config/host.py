@@ -1,9 +1,25 @@
-"""What this process may use of its host. Affinity and container limits count."""
+"""What this process may use of its host. Affinity, cgroups and a Slurm allocation count."""
 
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
+
+_CGROUP_MEMORY = ("", "memory.max"), ("", "memory.high"), ("memory", "memory.limit_in_bytes")
+_SLURM_MEMORY = (
+    ("SLURM_MEM_PER_NODE",),
+    ("SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"),
+    ("SLURM_MEM_PER_GPU", "SLURM_GPUS_ON_NODE"),
+)
+"""The variables whose product is a job's memory on this node, in MiB."""
+
+
+class MemoryAllowance(NamedTuple):
+    """The bytes that a cgroup or Slurm allows all of a job's processes together."""
+
+    size: int
+    name: str
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -17,12 +33,29 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def usable_memory(root: Path = Path("/")) -> int:
-    limits = [
-        *_settings(root, "", "memory.max"),
-        *_settings(root, "memory", "memory.limit_in_bytes"),
+    allowance = memory_allowance(root)
+    return allowance.size if allowance else _installed_memory()
+
+
+def memory_allowance(root: Path = Path("/")) -> MemoryAllowance | None:
+    """The tightest allowance, if any is below the installed memory."""
+    found = [
+        MemoryAllowance(int(text), f"the cgroup's {name}")
+        for controller, name in _CGROUP_MEMORY
+        for text in _settings(root, controller, name)
+        if text.isdecimal()
     ]
-    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([installed, *(int(limit) for limit in limits if limit.isdigit())])
+    for names in _SLURM_MEMORY:
+        factors = [os.environ.get(name, "") for name in names]
+        if all(map(str.isdecimal, factors)):
+            size = math.prod(map(int, factors)) << 20
+            found.append(MemoryAllowance(size, f"Slurm's {' times '.join(names)}"))
+    # `sbatch --mem=0` stands for all of a node's memory.
+    return min((one for one in found if 0 < one.size < _installed_memory()), default=None)
+
+
+def _installed_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def _settings(root: Path, controller: str, name: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ Shorthands are spelled out first, so that one schema checks them all.
 """
 
 import glob
+import logging
 import os
 import posixpath
 import re
@@ -17,8 +18,8 @@ import msgspec
 from h5feed_protocol import addresses
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
-from h5feed_protocol.text import printable, quoted, suggestion
-from h5feed_server.config import host
+from h5feed_protocol.text import printable, quoted, size, suggestion
+from h5feed_server.config import host, limits
 from h5feed_server.config.lines import line_of, syntax_advice
 from h5feed_server.config.model import (
     MAX_WORKERS,
@@ -38,6 +39,10 @@ Keys = tuple[str, ...]
 MAX_CONFIG = 16 << 20
 MAX_NAME = 1024
 
+log = logging.getLogger("h5feed.config")
+log.setLevel(logging.WARNING)  # A private server, which logs only errors, must show these too.
+
+_LEAST_DEFAULT_MEMORY = 1 << 20
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
 _LISTS = ("listen", "files", "items", "crop_stride", "crop_axes")
 _SIZES = ("memory", "shuffle_buffer")
@@ -63,11 +68,16 @@ def is_config(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def load(paths: Sequence[Path], flags: Mapping[str, Any] | None = None) -> Config:
-    """The config in one TOML file, or one that makes a dataset of each HDF5 file."""
+def load(
+    paths: Sequence[Path], flags: Mapping[str, Any] | None = None, *, serving: bool = True
+) -> Config:
+    """The config in one TOML file, or one that makes a dataset of each HDF5 file.
+
+    `serving` is false where no server runs with these settings, so the host's limits do not apply.
+    """
     paths = [Path(os.path.expanduser(path)).absolute() for path in paths]
     if not any(map(is_config, paths)):
-        return Config(server_settings(flags or {}), _bare(paths))
+        return Config(server_settings(flags or {}, serving=serving), _bare(paths))
     if len(paths) > 1:
         raise ConfigError("give one config file, or else only HDF5 files")
     path = paths[0]
@@ -78,7 +88,7 @@ def load(paths: Sequence[Path], flags: Mapping[str, Any] | None = None) -> Confi
         named = _table(tables.get("datasets", {}), ("datasets",))
         if not named:
             raise _Invalid((), 'there is no dataset; add a [datasets.NAME] table with files = "…"')
-        server = _server(tables.get("server", {}), path.parent, flags or {})
+        server = _server(tables.get("server", {}), path.parent, flags or {}, serving)
         datasets = {
             name: _dataset(name, table, path.parent, ("datasets", name))
             for name, table in named.items()
@@ -93,9 +103,10 @@ def load(paths: Sequence[Path], flags: Mapping[str, Any] | None = None) -> Confi
     return Config(server, datasets)
 
 
-def server_settings(flags: Mapping[str, Any]) -> Server:
+def server_settings(flags: Mapping[str, Any], *, serving: bool = True) -> Server:
+    """The settings that flags alone give. `serving` is as for `load`."""
     try:
-        return _server({}, Path.cwd(), flags)
+        return _server({}, Path.cwd(), flags, serving)
     except _Invalid as error:
         raise ConfigError(str(error)) from None
 
@@ -159,7 +170,7 @@ def _bare(paths: Sequence[Path]) -> dict[str, Dataset]:
     return datasets
 
 
-def _server(table: object, folder: Path, flags: Mapping[str, Any]) -> Server:
+def _server(table: object, folder: Path, flags: Mapping[str, Any], serving: bool) -> Server:
     given = {key: value for key, value in flags.items() if value not in (None, [])}
     _convert(given, ServerConfig, ())
     config = _convert({**_table(table, ("server",)), **given}, ServerConfig, ("server",))
@@ -174,11 +185,14 @@ def _server(table: object, folder: Path, flags: Mapping[str, Any]) -> Server:
     token_file = resolved(
         "token_file", lambda base: base / os.path.expanduser(config.token_file or "")
     )
+    memory = config.memory or _default_memory()
+    if serving:
+        resolved("memory", lambda _: _check_memory(memory))
     return Server(
         listen=tuple(dict.fromkeys(listen)) or (addresses.default(),),
         socket_mode=resolved("socket_mode", lambda _: _mode(config.socket_mode)),
         workers=config.workers or min(host.usable_cores(), MAX_WORKERS),
-        memory=config.memory or host.usable_memory() // 2,
+        memory=memory,
         token_file=token_file if config.token_file else None,
         encrypt=config.encrypt,
         insecure=config.insecure,
@@ -186,6 +200,24 @@ def _server(table: object, folder: Path, flags: Mapping[str, Any]) -> Server:
         max_clients=config.max_clients,
         task_timeout=config.task_timeout,
     )
+
+
+def _default_memory() -> int:
+    allowed = (limit.default_memory for limit in limits.process_limits())
+    return max(min([host.usable_memory() // 2, *allowed]), _LEAST_DEFAULT_MEMORY)
+
+
+def _check_memory(memory: int) -> None:
+    """An allowance gets only a warning, since memory is taken as needed and the data may fit."""
+    limits.check_memory(memory)
+    if (allowance := host.memory_allowance()) and memory > allowance.size:
+        log.warning(
+            "memory is %s, but %s is %s, so the job may be slowed or killed once the cache "
+            "fills; lower memory, leave it out to get half of that limit, or raise the limit",
+            size(memory),
+            allowance.name,
+            size(allowance.size),
+        )
 
 
 def _mode(text: str) -> int:

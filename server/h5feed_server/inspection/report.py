@@ -61,7 +61,7 @@ def report_on(paths: Sequence[Path]) -> Report:
 
 
 def _on_files(paths: Sequence[Path]) -> Report:
-    families, memory = families_of(paths), server_settings({}).memory
+    families, memory = families_of(paths), server_settings({}, serving=False).memory
     proposals, remarks = propose(families)
     report = Report(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
     for family in families:

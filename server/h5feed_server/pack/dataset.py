@@ -25,7 +25,7 @@ _MOST_ITEMS = 256
 
 
 def pack_dataset(config: Path, name: str | None, target: Target) -> Report:
-    chosen = _choose(load([config]).datasets, name, config)
+    chosen = _choose(load([config], serving=False).datasets, name, config)
     planned = plan_dataset(build_catalog(chosen, index_chunks=False), target.memory)
     target.protect(planned.catalog.items.files)
     wanted = sum(cost.wanted for cost in planned.costs)
@@ -34,7 +34,7 @@ def pack_dataset(config: Path, name: str | None, target: Target) -> Report:
     block = sum(blocks.largest for blocks in planned.blocks.values())
     memory = budget(block, read * min(batch_rows(read), most), target.memory)
     with (
-        open_privately(chosen, server_settings({"memory": memory})) as dataset,
+        open_privately(chosen, server_settings({"memory": memory}, serving=False)) as dataset,
         target.writer(len(dataset)) as writer,
     ):
         for field, info in dataset.fields.items():

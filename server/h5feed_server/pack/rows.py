@@ -8,6 +8,7 @@ import numpy as np
 
 import h5feed
 from h5feed_server.catalog import hdf5
+from h5feed_server.config.limits import process_limits
 from h5feed_server.pack.objects import Layout
 from h5feed_server.pack.target import Rows, batch_rows
 
@@ -15,12 +16,14 @@ Batches = Generator[Rows, None, None]
 
 # Smaller arrays are decoded in less time than it takes to start the workers.
 _PARALLEL_FROM = 32 << 20
-_SLOTS = 96 << 20
+_SLOTS, _LEAST = 96 << 20, 1 << 20
 
 
 def budget(block: int, batch: int, limit: int) -> int:
     """Room to decode one block while another is written. More would only keep what is done with."""
-    return min(int(2.5 * block) + max(_SLOTS, 4 * batch), max(limit, _SLOTS, 4 * batch))
+    batches = max(_SLOTS, 4 * batch)
+    allowed = (max(one.default_memory, _LEAST) for one in process_limits())
+    return min(int(2.5 * block) + batches, max(limit, batches), *allowed)
 
 
 def _opaque(array: h5py.Dataset) -> np.dtype[np.void]:
