@@ -17,5 +17,6 @@ USER 10001:10001
 EXPOSE 9555
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m \
     CMD ["python", "-c", "import urllib.request as r; r.build_opener(r.ProxyHandler({})).open('http://127.0.0.1:9555/readyz')"]
-ENTRYPOINT ["h5feed", "serve", "--listen", "ipc:///run/h5feed/feed.sock", "--socket-mode", "660", "--metrics", "0.0.0.0:9555"]
+# PID 1 loses a SIGTERM that comes before it has a handler. A blocked one waits until h5feed has.
+ENTRYPOINT ["env", "--block-signal=TERM", "h5feed", "serve", "--listen", "ipc:///run/h5feed/feed.sock", "--socket-mode", "660", "--metrics", "0.0.0.0:9555"]
 CMD ["/data/feed.toml"]

@@ -53,3 +53,11 @@ def linked_hosts():
             host.ip(f"link set {INTERFACE} up")
             host.ip("link set lo up")
         yield first, second
+
+
+def as_pid_1():
+    """A prefix that makes a command the first process of a namespace, as in a container."""
+    prefix = ["unshare", "--map-root-user", "--pid", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("PID namespaces cannot be made here")
+    return prefix

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from tests.daemons import H5FEED, wait_for
+from tests.namespaces import as_pid_1
 
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
 TRAINER = """
@@ -39,6 +40,20 @@ def instruction(pattern):
     return json.loads(re.search(rf"{pattern} (\[.*\])", (DOCKER / "Dockerfile").read_text())[1])
 
 
+def entry_point():
+    """What the image runs before `h5feed`, and the arguments that it gives that."""
+    words = instruction("ENTRYPOINT")
+    return words[: words.index("h5feed")], words[words.index("h5feed") + 1 :]
+
+
+def test_the_image_keeps_a_sigterm_that_comes_before_python_runs(tmp_path):
+    signalled = "import os, sys; os.kill(os.getpid(), 15); os.execv(sys.argv[1], sys.argv[1:])"
+    prefix = [*as_pid_1(), *entry_point()[0], sys.executable, "-c", signalled]
+    # If the signal were lost, the missing config would give status 1.
+    done = subprocess.run([*prefix, *H5FEED, "serve", tmp_path / "absent.toml"], timeout=100)
+    assert done.returncode == 0
+
+
 def test_a_trainer_gets_shared_memory_through_nothing_but_the_socket_folder(serve, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*container(), "true"]).returncode:
         pytest.skip("this needs unshare, ip and the right to make namespaces")
@@ -48,9 +63,9 @@ def test_a_trainer_gets_shared_memory_through_nothing_but_the_socket_folder(serv
         file["x"] = np.ones((100, 64, 1024), np.uint8)
     daemon = serve({"train": {"files": data / "train.h5"}}, workers=1, start=False)
     volume = f"mount -t tmpfs run /run; mkdir /run/h5feed; mount --bind {daemon.folder} /run/h5feed"
-    _, *arguments = instruction("ENTRYPOINT")
+    launcher, arguments = entry_point()
     with (daemon.folder / "log").open("w") as log:
-        command = [*container(volume), *H5FEED, *arguments, daemon.config]
+        command = [*container(volume), *launcher, *H5FEED, *arguments, daemon.config]
         daemon.process = subprocess.Popen(command, stderr=log)
     [first] = wait_for(lambda: "h5feed.connect(" in daemon.log and daemon.workers())
 

@@ -54,7 +54,7 @@ def catches_sigterm(pid):
 
 
 MOMENTS = {
-    "reading its config": lambda daemon: catches_sigterm(daemon.process.pid),
+    "starting": lambda daemon: catches_sigterm(daemon.process.pid),
     "importing": lambda daemon: daemon.workers(),
     "loading": lambda daemon: is_listening(daemon.tcp),
 }

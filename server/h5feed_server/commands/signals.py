@@ -12,19 +12,19 @@ _RETRY = 0.05
 
 @contextlib.contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """By default they end a process on the spot. One that is ignored, as under nohup, stays so."""
+    """Turns both signals into `SystemExit`. One that is ignored, as under nohup, stays ignored."""
     with contextlib.ExitStack() as restore:
         restore.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
         sys.unraisablehook = _signal_again
         for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is signal.SIG_DFL:
-                restore.callback(signal.signal, number, signal.SIG_DFL)
+            if (previous := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                restore.callback(signal.signal, number, previous)
                 signal.signal(number, lambda caught, _: sys.exit(128 + caught))
         yield
 
 
 def _signal_again(dropped: "sys.UnraisableHookArgs") -> None:
-    """Python drops an exception that strikes a finaliser, and every import runs some."""
+    """Sends a signal again if its exception was raised in a finaliser, where Python drops it."""
     error = dropped.exc_value
     if isinstance(error, KeyboardInterrupt):
         number = int(signal.SIGINT)
@@ -33,7 +33,7 @@ def _signal_again(dropped: "sys.UnraisableHookArgs") -> None:
     else:
         sys.__unraisablehook__(dropped)
         return
-    # Later, since it would be dropped in this hook too.
+    # The signal is sent after a pause, since its exception would be dropped in this hook too.
     timer = threading.Timer(_RETRY, os.kill, (os.getpid(), number))
     timer.daemon = True
     timer.start()
