@@ -1,7 +1,10 @@
 """How figures and users' names appear in messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def size(count: float) -> str:
@@ -26,11 +29,17 @@ def quoted(name: object) -> str:
     return f'"{printable(name)}"'
 
 
+def abridged(entries: Sequence[T], most: int) -> Sequence[T]:
+    """The first entries, or all where only one would be left: "and 1 more" takes as much room."""
+    return entries if len(entries) <= most + 1 else entries[:most]
+
+
 def listing(names: Iterable[object], most: int = 12) -> str:
     """The first names, quoted, and how many more there are."""
     every = list(names)
-    shown = ", ".join(map(quoted, every[:most])) or "none"
-    return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
+    shown = abridged(every, most)
+    text = ", ".join(map(quoted, shown)) or "none"
+    return text if len(shown) == len(every) else f"{text} and {len(every) - len(shown)} more"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

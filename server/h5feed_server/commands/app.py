@@ -6,15 +6,18 @@ import typer
 
 from h5feed_server.commands.bench import bench
 from h5feed_server.commands.demo import demo
+from h5feed_server.commands.help import PlainHelpCommand, PlainHelpGroup
 from h5feed_server.commands.inspect import inspect
 from h5feed_server.commands.pack import pack
 from h5feed_server.commands.serve import serve
 from h5feed_server.commands.status import status
 from h5feed_server.commands.token import token
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=PlainHelpGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 for command in (demo, inspect, serve, status, bench, pack, token):
-    app.command()(command)
+    app.command(cls=PlainHelpCommand)(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -9,16 +9,13 @@ from h5feed_protocol.errors import ConfigError
 
 
 def inspect(
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="FILE.h5... | CONFIG.toml",
-            help="HDF5 files to propose a config for, or a config to check.",
-        ),
-    ],
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE.h5... | CONFIG.toml")],
     json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
-    """Explain files or a config: the layout, the cost of a shuffled read, and the plan."""
+    """Explain files or a config: the layout, the cost of a shuffled read, and the plan.
+
+    For HDF5 files it proposes a config. A config it checks as the daemon would.
+    """
     from h5feed_server.inspection.as_json import as_json
     from h5feed_server.inspection.as_text import as_text
     from h5feed_server.inspection.report import report_on

@@ -26,20 +26,14 @@ class Color(enum.StrEnum):
 
 
 def pack(
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="SOURCE... OUT.h5",
-            help="An HDF5 file, a .toml config, .npy files, or a folder of images or .npy files; "
-            "and then the file to write.",
-        ),
-    ],
+    paths: Annotated[list[Path], typer.Argument(metavar="SOURCE... OUT.h5")],
     compression: Annotated[
         Compression,
         typer.Option(case_sensitive=False, help="gzip compresses each sample by itself."),
     ] = Compression.NONE,
     level: Annotated[
-        int | None, typer.Option(min=1, max=9, help="1 is the fastest.", show_default="4")
+        int | None,
+        typer.Option(min=1, max=9, metavar="N", help="1 is the fastest.", show_default="4"),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT.h5 if it exists.")] = False,
     memory: Annotated[
@@ -67,7 +61,10 @@ def pack(
         bool, typer.Option("--skip-unreadable", help="Leave out a folder's damaged files.")
     ] = False,
 ) -> None:
-    """Write HDF5 that is fast to shuffle."""
+    """Write HDF5 that is fast to shuffle.
+
+    SOURCE is an HDF5 file, a .toml config, .npy files, or a folder of images or .npy files.
+    """
     from h5feed_server.config.load import server_settings
     from h5feed_server.pack import job
     from h5feed_server.pack.images import Decoder

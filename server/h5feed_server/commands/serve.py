@@ -8,13 +8,7 @@ import typer
 
 
 def serve(
-    paths: Annotated[
-        list[Path],
-        typer.Argument(
-            metavar="CONFIG.toml | FILE.h5...",
-            help="A config, or files that each become a dataset named by their stem.",
-        ),
-    ],
+    paths: Annotated[list[Path], typer.Argument(metavar="CONFIG.toml | FILE.h5...")],
     listen: Annotated[
         list[str] | None,
         typer.Option(
@@ -28,7 +22,8 @@ def serve(
         typer.Option(metavar="OCTAL", help="Who may use local sockets.", show_default="600"),
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(help="Reader processes.", show_default="the usable cores")
+        int | None,
+        typer.Option(metavar="N", help="Reader processes.", show_default="the usable cores"),
     ] = None,
     memory: Annotated[
         str | None,
@@ -49,7 +44,8 @@ def serve(
         str | None, typer.Option(metavar="HOST:PORT", help="For Prometheus and health checks.")
     ] = None,
     max_clients: Annotated[
-        int | None, typer.Option(help="Open datasets and loaders.", show_default="1024")
+        int | None,
+        typer.Option(metavar="N", help="Open datasets and loaders.", show_default="1024"),
     ] = None,
     task_timeout: Annotated[
         float | None,
@@ -61,7 +57,10 @@ def serve(
         bool, typer.Option("--verbose", "-v", help="Also log each trainer that comes and goes.")
     ] = False,
 ) -> None:
-    """Run the daemon in the foreground. Flags override the config's server table."""
+    """Run the daemon in the foreground.
+
+    It serves a config, whose server table the flags override, or files named by their stems.
+    """
     from h5feed_server.config.load import load
     from h5feed_server.daemon import public
 

@@ -13,9 +13,12 @@ from h5feed_protocol.text import printable
 
 
 def token(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="It must not exist yet.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
 ) -> None:
-    """Write a new secret for TCP clients, readable by its owner only."""
+    """Write a new secret for TCP clients, readable by its owner only.
+
+    FILE must not exist yet.
+    """
     path = Path(os.path.expanduser(file))
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
