@@ -83,3 +83,26 @@ def test_the_summary_gives_the_cost_of_the_datasets_own_samples(pack, tmp_path):
         file.create_dataset("x", data=np.ones((40, 32, 32), "f4"), chunks=(20, 8, 8), compression=1)
     (tmp_path / "feed.toml").write_text('[datasets.a]\nfiles = "in.h5"\n')
     assert "3.125 MiB for 160 KiB of samples (20x), from 1 item" in pack("feed.toml", "out.h5")
+
+
+@pytest.mark.parametrize(
+    ("keys", "frozen"),
+    [
+        ("", []),
+        ("crop = [50]\ncrop_stride = [50]", []),
+        ("crop = [50]", ["The random crops are"]),
+        ("transform = 'pack_scaling:scale'\ntransform_args.by = 2", ["The transform is"]),
+    ],
+)
+def test_the_summary_says_what_was_frozen(pack, config, keys, frozen):
+    table = "[datasets.a]\nfiles = 'parts/0.h5'\nfields.x = 'scan_0'\n"
+    (other := config.with_name("other.toml")).write_text(table + keys)
+    lines = pack(other, "out.h5").splitlines()
+    assert [line.partition(" frozen")[0] for line in lines if "frozen" in line] == frozen
+
+
+@pytest.mark.parametrize(("count", "end"), [(13, "  /x12  "), (14, "  and 2 more")])
+def test_the_summary_names_a_last_array_and_does_not_count_it(pack, count, end):
+    with h5py.File("in.h5", "w") as file:
+        file.update({f"x{number:02}": np.ones(3) for number in range(count)})
+    assert pack("in.h5", "out.h5").splitlines()[13].startswith(end)

@@ -5,6 +5,7 @@ Crops and transforms are those of epoch 0 under seed 0.
 
 import math
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import h5feed
@@ -56,7 +57,23 @@ def pack_dataset(config: Path, name: str | None, target: Target) -> Report:
     before = IN_PLACE
     if wanted and any(cost.total for cost in planned.costs):
         before = decoding(sum(cost.alone for cost in planned.costs), wanted)
-    return Report(f"{before}, from {counted(len(planned.catalog.items), 'item')}")
+    return Report(
+        f"{before}, from {counted(len(planned.catalog.items), 'item')}", list(_frozen(chosen))
+    )
+
+
+def _frozen(dataset: Dataset) -> Iterator[str]:
+    """Notes on what a trainer would get anew in each epoch, and the output holds only once."""
+    if dataset.config.crop and not dataset.config.crop_stride:
+        yield (
+            "The random crops are frozen: every epoch of the output has those of seed 0, epoch 0.\n"
+            "For new ones, pack without crop, and set it in the config that you train from."
+        )
+    if dataset.transform:
+        yield (
+            "The transform is frozen: it ran once a sample, with the rng of seed 0, epoch 0.\n"
+            "If it draws from rng, pack without it, and set it in the config that you train from."
+        )
 
 
 def _choose(datasets: dict[str, Dataset], name: str | None, config: Path) -> Dataset:

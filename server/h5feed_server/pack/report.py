@@ -6,7 +6,7 @@ from pathlib import Path
 
 import h5py
 
-from h5feed_protocol.text import printable, size
+from h5feed_protocol.text import abridged, printable, size
 from h5feed_server.inspection.figures import times
 from h5feed_server.pack.objects import Layout, Tree
 
@@ -41,7 +41,7 @@ def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Ite
     yield f"Wrote {printable(path)}: {size(path.stat().st_size)} in {seconds:.1f} s"
     with h5py.File(path, "r", locking=False) as file:
         tree = Tree(file)
-        shown = [(name, tree.array(name)) for name in tree.arrays[:_MOST_ARRAYS]]
+        shown = [(name, tree.array(name)) for name in abridged(tree.arrays, _MOST_ARRAYS)]
         for name, array in shown:
             yield f"  {printable(name)}  {array.shape}  {_layout(array)}"
         if more := len(tree.arrays) - len(shown):
