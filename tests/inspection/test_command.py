@@ -179,3 +179,35 @@ def test_a_quoted_glob_stands_for_its_files(tmp_path):
     files = [write(tmp_path / f"vols/{n}.h5", {"x": noise(n, (5, 2))}) for n in range(3)]
     assert as_text(report_on([tmp_path / "vols/*.h5"])) == as_text(report_on(files))
     assert "no file matches" in report_on([tmp_path / "absent/*.h5"]).errors[0]
+
+
+@pytest.mark.parametrize("count", [17, 18])
+def test_no_list_ends_in_one_more(tmp_path, count):
+    arrays = {name: noise(0, (5, 2)) for name in "abcdefghijklmnopqr"[:count]}
+    files = [write(tmp_path / f"part{number}.h5", arrays) for number in range(2)]
+    text = as_text(report_on(files))
+    assert " 1 more" not in text and "part1.h5" in text.splitlines()[0]
+    assert text.count("... and 2 more") == (2 if count == 18 else 0)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "text", "attributes"])
+def test_variable_length_values_count_at_their_size(tmp_path, kind):
+    lengths = np.random.default_rng(0).integers(1000, 5000, 300)
+    with h5py.File(tmp_path / "train.h5", "w") as file:
+        if kind == "arrays":
+            rows = file.create_dataset("x", (300,), h5py.vlen_dtype("f4"))
+            for row, length in enumerate(lengths):
+                rows[row] = np.ones(length, "f4")
+        elif kind == "text":
+            file["x"] = np.array(["four" * length for length in lengths], h5py.string_dtype())
+        else:
+            for row, length in enumerate(lengths):
+                file.create_group(f"g{row}").attrs["x"] = "four" * length
+    keys = "items = '*'\nsample = 'item'\nfields.x.attr = 'x'" if kind == "attributes" else ""
+    report = report_on([config_for(tmp_path / "train.h5", keys)])
+    [dataset] = json.loads(as_json(report))["datasets"]
+    assert dataset["epoch_bytes"] == pytest.approx(4 * lengths.sum(), rel=0.1)
+    text = as_text(report)
+    assert re.search(r"about 3\.\d+ MiB an epoch", text)
+    assert re.search(r"A batch of 64 takes about [78]\d\d(\.\d)? KiB\.", text)
+    assert ("read once at the start" in text) == (kind == "attributes")

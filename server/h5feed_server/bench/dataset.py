@@ -9,6 +9,7 @@ from h5feed_server.bench.race import race
 from h5feed_server.bench.report import comparison
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.model import Dataset, Server
+from h5feed_server.inspection.lengths import variable_bytes
 from h5feed_server.opening import open_privately, sample_bytes
 
 _LARGEST_BATCH = 256 << 20
@@ -22,6 +23,8 @@ def bench_dataset(
     samples = catalog.samples
     with open_privately(dataset, server) as opened:
         width = sample_bytes(opened)
+        if width and not dataset.transform:
+            width += round(variable_bytes(catalog))
         room = min(_LARGEST_BATCH, server.memory // 8)
         size = batch_size or min(_USUAL_BATCH, max(room // max(width, 1), 1))
         yield f"{printable(dataset.name)}: {samples:,} samples of {listing(opened.fields)}"

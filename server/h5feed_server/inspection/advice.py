@@ -35,7 +35,7 @@ def _on_mixing(planned: Planned, figures: Figures) -> Iterator[str]:
         enough = figures.memory.window // plan.groups_per_window * min(GOOD_MIX, plan.groups)
         yield (
             "the chunks allow only a poor shuffle, which harms training if the data is sorted; "
-            + remedy(enough, figures.memory.sample)
+            + remedy(enough, figures.memory.whole_sample)
         )
     elif plan.kind == "windows":
         yield (
@@ -52,27 +52,27 @@ def _on_mixing(planned: Planned, figures: Figures) -> Iterator[str]:
 
 def _on_memory(figures: Figures, memory: int) -> Iterator[str]:
     needs = figures.memory
-    if (needs.window + needs.sample) * _LOOSE > memory:
+    if (needs.window + needs.whole_sample) * _LOOSE > memory:
         what = f"a shuffle window takes {size(needs.window)} and " if needs.window else ""
-        enough = int((needs.window + _BATCHES * needs.sample * _batch(figures)) * _LOOSE)
+        enough = int((needs.window + _BATCHES * needs.whole_sample * _batch(figures)) * _LOOSE)
         yield (
-            f"{what}a sample takes {size(needs.sample)}, but memory is {size(memory)}, which is "
-            f"too little for a loader; set memory = {setting(enough)}"
+            f"{what}a sample takes {size(needs.whole_sample)}, but memory is {size(memory)}, "
+            f"which is too little for a loader; set memory = {setting(enough)}"
             + (", or lower shuffle_buffer" if needs.window else "")
         )
-    elif needs.sample * _BATCH * _BATCHES > memory:
-        most = max(memory // (needs.sample * _BATCHES), 1)
+    elif needs.whole_sample * _BATCH * _BATCHES > memory:
+        most = max(memory // (needs.whole_sample * _BATCHES), 1)
         yield f"samples are large: with {size(memory)} of memory, keep batches to about {most}"
     elif needs.cache * _LOOSE > memory:
         yield (
             f"the decoded data, {size(needs.cache)}, does not fit in {size(memory)} of memory, so "
-            f"every epoch decodes; with memory = {memory_for(needs.cache, needs.sample)} "
+            f"every epoch decodes; with memory = {memory_for(needs.cache, needs.whole_sample)} "
             "only the first would"
         )
 
 
 def _batch(figures: Figures) -> int:
-    return max(min(_BATCH, (1 << 30) // max(figures.memory.sample, 1)), 1)
+    return max(min(_BATCH, (1 << 30) // max(figures.memory.whole_sample, 1)), 1)
 
 
 def _on_storage(figures: Figures) -> Iterator[str]:

@@ -4,14 +4,16 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from h5feed_protocol.text import counted, listing, printable, size
-from h5feed_server.inspection.figures import Figures, Output, times
+from h5feed_protocol.text import abridged, counted, listing, printable, size
+from h5feed_server.inspection.figures import FieldFigures, Figures, Output, times
 from h5feed_server.inspection.report import DatasetReport, FileReport, Report
 from h5feed_server.inspection.series import series_in
 from h5feed_server.inspection.tree import Array, Group, Node, type_name
 from h5feed_server.plan.shuffle import memory_for
 
 _WIDTH, _MOST_ROWS, _MOST_LINES, _WIDEST_COLUMN = 100, 16, 120, 56
+_BATCH = 64
+_PLAINER_READ_PATHS = {"held in the catalog": "read once at the start"}
 
 Row = Sequence[str]
 
@@ -27,7 +29,8 @@ def as_text(report: Report) -> str:
 
 
 def _file(file: FileReport) -> list[str]:
-    further = f", and {counted(file.alike, 'more file')}" if file.alike else ""
+    others = file.files[1] if file.alike == 1 else counted(file.alike, "more file")
+    further = f", and {others}" if file.alike else ""
     rows = [*_details(file.tree, "  "), *islice(_members(file.tree, "  "), _MOST_LINES + 1)]
     if len(rows) > _MOST_LINES:
         rows[_MOST_LINES:] = [["  ... and more lines; see --json"]]
@@ -38,7 +41,7 @@ def _members(group: Group, indent: str) -> Iterator[Row]:
     """Each series is shown by its first member."""
     firsts = {one.members[0]: one for one in series_in(group) if len(one.members) > 2}
     repeats = {member for one in firsts.values() for member in one.members[1:]}
-    shown = [member for member in group.members if member not in repeats][:_MOST_ROWS]
+    shown = abridged([member for member in group.members if member not in repeats], _MOST_ROWS)
     left = group.count
     for member in shown:
         yield _row(member, indent)
@@ -54,7 +57,10 @@ def _members(group: Group, indent: str) -> Iterator[Row]:
             varied = ", of differing shapes" if len(shapes) > 1 else ""
             seen = f" ({len(alike)} were looked at)" if unseen else ""
             yield [f"{indent}... and {more:,} more like it{varied}{seen}"]
-    if left:
+    looked_at = {member.name for member in group.members}
+    if left == 1 and (names := [name for name in group.names if name not in looked_at]):
+        yield [f"{indent}{names[0]}  was not looked at"]
+    elif left:
         yield [f"{indent}... and {left:,} more"]
 
 
@@ -79,25 +85,33 @@ def _details(node: Node, indent: str) -> Iterator[Row]:
 def _dataset(dataset: DatasetReport) -> list[str]:
     figures = dataset.figures
     about = "about " if figures.estimated else ""
+    roughly = "about " if figures.memory.variable and not figures.estimated else ""
     items = f" in {counted(figures.items, 'item')}" if figures.items > figures.files else ""
     count = f"{counted(figures.samples, 'sample')}{items} in {counted(figures.files, 'file')}"
     fields: list[Row] = [
-        [*_output(one), "; ".join(one.read_paths), times(one.decoded_per_byte)]
-        for one in figures.fields[:_MOST_ROWS]
+        [*_output(one), _read_paths(one), times(one.decoded_per_byte)]
+        for one in abridged(figures.fields, _MOST_ROWS)
     ]
-    if len(figures.fields) > _MOST_ROWS:
-        fields.append([f"  ... and {len(figures.fields) - _MOST_ROWS} more"])
+    if left := len(figures.fields) - len(fields):
+        fields.append([f"  ... and {left} more"])
     facts = [("Cost", _cost(figures)), ("Plan", _plan(figures)), ("Memory", _memory(figures))]
     if dataset.transformed:
-        results = (" ".join(_output(one)).strip() for one in dataset.transformed[:_MOST_ROWS])
+        shown = abridged(dataset.transformed, _MOST_ROWS)
+        results = [" ".join(_output(one)).strip() for one in shown]
+        if left := len(dataset.transformed) - len(shown):
+            results.append(f"and {left} more")
         facts.insert(0, ("Result", f"The transform gives {', '.join(results)}."))
     facts += [("Advice", advice) for advice in dataset.advice]
     return [
         f"Dataset {dataset.name}{f': {dataset.layout}' if dataset.layout else ''}",
-        f"  {about}{count}, {size(figures.epoch_bytes)} an epoch",
+        f"  {about}{count}, {roughly}{size(figures.epoch_bytes)} an epoch",
         *_aligned([["  Field", "Shape", "Type", "Read path", "Decoded per byte wanted"], *fields]),
         *(line for label, fact in facts for line in _wrapped(fact, f"  {label:8}", " " * 10)),
     ]
+
+
+def _read_paths(field: FieldFigures) -> str:
+    return "; ".join(_PLAINER_READ_PATHS.get(path, path) for path in field.read_paths)
 
 
 def _output(output: Output) -> list[str]:
@@ -128,11 +142,13 @@ def _plan(figures: Figures) -> str:
 
 def _memory(figures: Figures) -> str:
     memory = figures.memory
-    window = f"{size(memory.window)} to shuffle, and " if memory.window else ""
+    window = f"Shuffling takes {size(memory.window)}. " if memory.window else ""
+    ragged = any(None in field.shape for field in figures.fields)
+    bound = "about " if memory.variable else "up to " if ragged else ""
     spare = memory.cache > memory.window
-    enough = memory_for(memory.cache, memory.sample)
+    enough = memory_for(memory.cache, memory.whole_sample)
     cache = f" With memory = {enough}, only the first epoch decodes." if spare else ""
-    return f"{window}{size(memory.sample)} for each sample of a few batches.{cache}"
+    return f"{window}A batch of {_BATCH} takes {bound}{size(_BATCH * memory.whole_sample)}.{cache}"
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:

@@ -14,6 +14,7 @@ from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Plan
 from h5feed_server.catalog.model import Route
 from h5feed_server.columns import largest, product
+from h5feed_server.inspection.lengths import variable_bytes
 from h5feed_server.inspection.tree import type_name
 from h5feed_server.plan.dataset import Planned
 from h5feed_server.plan.recipe import field_infos
@@ -41,8 +42,14 @@ class PlanFigures(msgspec.Struct, frozen=True):
 
 class MemoryFigures(msgspec.Struct, frozen=True):
     sample: int
+    variable: int
+    """The mean bytes of a sample's variable-length values, which `sample` leaves out."""
     window: int
     cache: int
+
+    @property
+    def whole_sample(self) -> int:
+        return self.sample + self.variable
 
 
 class Figures(msgspec.Struct, frozen=True):
@@ -73,16 +80,21 @@ def figures_of(planned: Planned, files: int, items: int) -> Figures:
     wanted = sum(cost.wanted for cost in costs)
     plan, window = _plan(planned, scale)
     sample = sum(largest(product(field.shape)) * field.dtype.itemsize for field in catalog.fields)
+    variable = variable_bytes(catalog)
+    # The costs count a fixed-size handle in the place of each variable-length value.
+    variable_sources = {field.source for field in catalog.fields if field.variable}
+    fixed = sum(cost.wanted for number, cost in enumerate(costs) if number not in variable_sources)
+    cache = round(sum(cost.total for cost in costs) * scale)
     return Figures(
         files=files,
         items=items,
         samples=round(catalog.samples * scale),
         estimated=scale != 1,
-        epoch_bytes=round(wanted * scale),
+        epoch_bytes=round((fixed + variable * catalog.samples) * scale),
         decoded_per_byte=_ratio(sum(cost.alone for cost in costs), wanted),
         fields=_fields(planned),
         plan=plan,
-        memory=MemoryFigures(sample, window, round(sum(cost.total for cost in costs) * scale)),
+        memory=MemoryFigures(sample, round(variable), window, cache),
     )
 
 

@@ -24,10 +24,17 @@ from h5feed_server.plan.dataset import plan_dataset
 
 @dataclass(frozen=True)
 class FileReport:
-    path: str
+    files: Sequence[str]
+    """The file that is shown, and then those that it stands for."""
     tree: Group
-    alike: int
-    """How many further files this one stands for."""
+
+    @property
+    def path(self) -> str:
+        return self.files[0]
+
+    @property
+    def alike(self) -> int:
+        return len(self.files) - 1
 
     @property
     def size(self) -> int:
@@ -66,7 +73,7 @@ def _on_files(paths: Sequence[Path]) -> Report:
     report = Report(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
     for family in families:
         for one in (family, *family.partners.values()):
-            report.files.append(FileReport(one.files[0], one.tree, len(one.files) - 1))
+            report.files.append(FileReport(one.files, one.tree))
     for proposal in proposals:
         planned = plan_dataset(proposal.catalog, memory)
         figures = figures_of(planned, proposal.files, proposal.items)
@@ -97,7 +104,7 @@ def _on_config(config: Config) -> Report:
         with contextlib.suppress(Error):
             files = find_files(dataset.config.files, dataset.folder)
             if all(shown.path != files[0] for shown in report.files):
-                report.files.append(FileReport(files[0], survey(files[0]), len(files) - 1))
+                report.files.append(FileReport(files, survey(files[0])))
         try:
             planned, infos = rehearse(dataset, config.server)
         except Error as error:

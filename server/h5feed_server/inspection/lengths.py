@@ -1,0 +1,58 @@
+"""Estimates the size of variable-length values, which no shape tells, by reading some of them."""
+
+import contextlib
+import itertools
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5feed_server.catalog import hdf5
+from h5feed_server.catalog.model import Catalog, Field
+from h5feed_server.catalog.names import encode
+from h5feed_server.columns import pick, product
+
+_DRAWS = 256
+_ENOUGH_BYTES = 64 << 20
+"""A field's draws end once they have read this much."""
+
+
+def variable_bytes(catalog: Catalog) -> float:
+    """The mean bytes of the text and variable-length arrays in one sample."""
+    fields = [field for field in catalog.fields if field.variable]
+    return sum(statistics.fmean(list(_sizes(catalog, field)) or [0]) for field in fields)
+
+
+def _sizes(catalog: Catalog, field: Field) -> Iterator[int]:
+    """For random samples, the size of one random element times the sample's number of elements."""
+    rng, source = np.random.default_rng(0), catalog.sources[field.source]
+    # The draws are random, since evenly spread ones could fall in step with a pattern in the data.
+    items = catalog.bounds.searchsorted(rng.integers(catalog.samples, size=_DRAWS), "right") - 1
+    arrays = [int(catalog.items.array_of(source, item)) for item in items.tolist()]
+    elements, read = product(field.shape), 0
+    for array, draws in itertools.groupby(arrays):
+        # `inspect` does not look for damaged values, so one that it meets is passed over.
+        with (
+            contextlib.suppress(*hdf5.FAULTS),
+            hdf5.open_file(catalog.items.files[pick(source.opened, array)]) as file,
+        ):
+            found = file[encode(catalog.items.path_of(source, array))]
+            stored = np.asarray(found.attrs[source.attr], object) if source.attr else found
+            for _ in draws:
+                size = _size_of_an_element(stored, rng)
+                yield size * pick(elements, array)
+                if (read := read + size) > _ENOUGH_BYTES:
+                    return
+
+
+def _size_of_an_element(
+    stored: h5py.Dataset | np.ndarray[Any, Any], rng: np.random.Generator
+) -> int:
+    if not stored.size:
+        return 0
+    value = stored[tuple(int(rng.integers(extent)) for extent in stored.shape)]
+    if isinstance(value, str):
+        return len(encode(value))
+    return len(value) if isinstance(value, bytes) else np.asarray(value).nbytes
