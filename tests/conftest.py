@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -10,6 +11,11 @@ from tests.daemons import Daemon
 # For the hundreds of processes that tests start.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle threads spin, and count against memory caps.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each would compile the server again.
+
+# A shell starts a background job with SIGINT ignored, and child processes inherit that. A handler
+# is not inherited, so with one that does nothing, the commands under test still get Ctrl-C.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
