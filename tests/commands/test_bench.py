@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from h5feed_server.bench.race import Rate, Result
+from h5feed_server.bench.race import RaceResult, Rate
 from h5feed_server.bench.report import comparison
 from tests.daemons import run
 
@@ -67,7 +67,7 @@ def test_an_unknown_dataset_gets_the_nearest_name(folder):
 
 
 def test_a_ratio_is_given_only_between_like_epochs():
-    fed, plain = Result(Rate(100, 50.0), Rate(900, 900.0)), Result(Rate(4, 2.0), None)
+    fed, plain = RaceResult(Rate(100, 50.0), Rate(900, 900.0)), RaceResult(Rate(4, 2.0), None)
     *_, ratios, note = comparison(fed, plain, 100, 0)
 
     assert ratios.split() == ["ratio", "25x", "-"]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.pack.target import Target
+from h5feed_server.pack.target import PackOutput
 from tests.daemons import CORPUS, run
 from tests.pack.oracle import assert_same_content
 
@@ -166,7 +166,7 @@ def test_a_damaged_chunk_is_named(refusal):
 def test_a_source_that_is_cut_short_meanwhile_gives_no_file_of_zeros(refusal, monkeypatch):
     with h5py.File("in.h5", "w") as file:
         file["a"], file["b"] = np.ones(9999), np.ones(9999)
-    monkeypatch.setattr(Target, "advance", lambda *_: os.truncate("in.h5", 100_000))
+    monkeypatch.setattr(PackOutput, "advance", lambda *_: os.truncate("in.h5", 100_000))
     assert "while it was packed" in refusal("in.h5", "out.h5")
 
 

@@ -28,7 +28,7 @@ def is_uncut(config: DatasetConfig, field: Field) -> bool:
 
 def cutter(config: DatasetConfig, field: Field, array: int, stored: Any) -> Cutter:
     if not is_uncut(config, field) or any(config.window_pad):
-        return _Boxes(config, field, array, stored).sample
+        return _GeneralCutter(config, field, array, stored).sample
     dtype, window = field.dtype, config.window
     if field.row_axis is None:
         return lambda *_: np.asarray(stored[()], dtype)
@@ -37,7 +37,9 @@ def cutter(config: DatasetConfig, field: Field, array: int, stored: Any) -> Cutt
     return lambda row, _: np.asarray(stored[row], dtype)
 
 
-class _Boxes:
+class _GeneralCutter:
+    """Cuts the samples that need more than one plain index: selected, cropped or padded ones."""
+
     def __init__(self, config: DatasetConfig, field: Field, array: int, stored: Any) -> None:
         self._field, self._stored = field, stored
         self._crop = list(zip(field.crop_axes, config.crop or (), strict=False))
@@ -78,7 +80,7 @@ class _Boxes:
 
     def _split(self, axis: int, positions: Positions) -> tuple[Any, Any]:
         """What to read along an axis, and then what to take from that."""
-        if axis >= self._rank:  # It lies inside an element, which is read whole.
+        if axis >= self._rank:  # This axis lies inside an element, which is read whole.
             return None, positions
         if not positions:
             return slice(0), None

@@ -33,6 +33,8 @@ _KEPT_WHOLE = 1 << 20
 
 
 class PlainReader:
+    """Reads a dataset's batches with h5py alone. Each of h5py's reading processes has one."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._file = functools.lru_cache(_OPEN_ARRAYS)(hdf5.open_file)
@@ -40,7 +42,7 @@ class PlainReader:
         self._transformer = Transformer(catalog, Times())
 
     def batch(self, indices: Indices, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
-        """`indices` must rise, as h5py needs them to."""
+        """Reads one batch. `indices` must rise, as h5py needs them to."""
         catalog = self._catalog
         samples = locate(catalog, indices, None, seed, epoch)
         batch = self._read(samples)
@@ -62,7 +64,7 @@ class PlainReader:
 
     @functools.cached_property
     def _contiguous(self) -> dict[int, h5py.Dataset]:
-        """The fields that one read gives a batch of. Over chunks h5py is very slow at that."""
+        """The arrays from which one indexed read gives a batch. On chunks that is very slow."""
         config = self._catalog.config
         if len(self._catalog.items) > 1 or config.window or config.crop:
             return {}
@@ -114,7 +116,7 @@ class PlainReader:
 @functools.cache
 def _access(filters: tuple[int, ...]) -> hdf5.Handle:
     for one in filters:
-        hdf5.has_filter(one)  # It loads the plugins.
+        hdf5.has_filter(one)  # Asking for a filter loads its plugin.
     access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
     # Without a chunk cache HDF5 reads unfiltered chunks straight into place.
     access.set_chunk_cache(_CHUNK_SLOTS, _CHUNK_CACHE if filters else 0, 0.75)

@@ -1,7 +1,7 @@
 """Runs readers in processes of their own, and times their first epoch and the later ones.
 
-Only this side watches the clock, and it ends the processes, so a batch that takes minutes cannot
-make a measurement overrun its limit.
+Only the parent process watches the deadline, and it ends the readers, so a batch that takes
+minutes cannot make a measurement overrun its limit.
 """
 
 import contextlib
@@ -20,10 +20,13 @@ from h5feed_protocol.text import printable
 from h5feed_server.workers.process import ONE_THREAD
 
 Reader = Callable[[], Iterator[int]]
-"""It must pickle. The call prepares, untimed. The iterator gives each batch's size, without end."""
+"""Prepares a reading process, untimed, and gives an endless iterator of its batches' sizes.
+
+It is pickled to reach that process.
+"""
 
 _EXTERNAL_STORAGE = {"HDF5_EXTFILE_PREFIX": "${ORIGIN}"}
-"""It is found beside its HDF5 file, as the workers find it."""
+"""Has h5py look for external storage beside its HDF5 file, as the workers do."""
 _REPORT_EVERY = 0.05
 _SHORTEST = 1.0
 """Later epochs are timed for at least so many seconds."""
@@ -37,7 +40,7 @@ class Lap(NamedTuple):
 
 
 class Rate(NamedTuple):
-    """Of all processes together."""
+    """The samples that all of one side's processes read together, and how quickly."""
 
     samples: int
     per_second: float
@@ -48,13 +51,15 @@ class Rate(NamedTuple):
         return cls(sum(lap.samples for lap in laps), rate)
 
 
-class Result(NamedTuple):
+class RaceResult(NamedTuple):
+    """One side's rates, in the first epoch and in the later ones."""
+
     first: Rate
     later: Rate | None
     """None where the limit cut the first epoch short."""
 
 
-def race(readers: Sequence[Reader], epoch: int, limit: float) -> Result:
+def race(readers: Sequence[Reader], epoch: int, limit: float) -> RaceResult:
     """`epoch` is each reader's samples in one. `limit` is the seconds for each of the two rates."""
     with contextlib.ExitStack() as stack:
         pipes = [stack.enter_context(_process()) for _ in readers]
@@ -84,7 +89,7 @@ def race(readers: Sequence[Reader], epoch: int, limit: float) -> Result:
         if finished := follow(0, 0):
             follow(1, _SHORTEST)
         first, later = map(Rate.of, zip(*laps.values(), strict=True))
-        return Result(first, later if finished else None)
+        return RaceResult(first, later if finished else None)
 
 
 @contextlib.contextmanager

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from h5feed_protocol.text import size
-from h5feed_server.bench.race import Rate, Result
+from h5feed_server.bench.race import RaceResult, Rate
 
 
-def comparison(fed: Result, plain: Result, epoch: int, sample_bytes: float) -> Iterator[str]:
+def comparison(
+    fed: RaceResult, plain: RaceResult, epoch: int, sample_bytes: float
+) -> Iterator[str]:
     """`epoch` is the samples that all of a side's processes read in one."""
 
     def cell(rate: Rate | None) -> str:

@@ -15,7 +15,7 @@ from h5feed_protocol.text import printable, size
 from h5feed_server.daemon.status import Status
 
 _LOG_WIDTH = 200
-"""Where the output is no terminal, lines should stay whole for grep."""
+"""The width where the output is no terminal, so that lines stay whole for grep."""
 
 
 def show(reports: Iterable[dict[str, Any] | Error], live: bool) -> None:

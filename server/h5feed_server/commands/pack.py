@@ -14,12 +14,16 @@ import typer
 from h5feed_server.commands.signals import exit_on_signals
 
 
-class Compression(enum.StrEnum):
+class CompressionChoice(enum.StrEnum):
+    """The values of `--compression`."""
+
     NONE = "none"
     GZIP = "gzip"
 
 
-class Color(enum.StrEnum):
+class ColorChoice(enum.StrEnum):
+    """The values of `--color`."""
+
     RGB = "rgb"
     GRAY = "gray"
     RGBA = "rgba"
@@ -28,9 +32,9 @@ class Color(enum.StrEnum):
 def pack(
     paths: Annotated[list[Path], typer.Argument(metavar="SOURCE... OUT.h5")],
     compression: Annotated[
-        Compression,
+        CompressionChoice,
         typer.Option(case_sensitive=False, help="gzip compresses each sample by itself."),
-    ] = Compression.NONE,
+    ] = CompressionChoice.NONE,
     level: Annotated[
         int | None,
         typer.Option(min=1, max=9, metavar="N", help="1 is the fastest.", show_default="4"),
@@ -55,8 +59,8 @@ def pack(
         ),
     ] = None,
     color: Annotated[
-        Color, typer.Option(case_sensitive=False, help="The channels that every image gets.")
-    ] = Color.RGB,
+        ColorChoice, typer.Option(case_sensitive=False, help="The channels that every image gets.")
+    ] = ColorChoice.RGB,
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out a folder's damaged files.")
     ] = False,
@@ -67,19 +71,19 @@ def pack(
     """
     from h5feed_server.config.load import server_settings
     from h5feed_server.pack import job
-    from h5feed_server.pack.images import Decoder
-    from h5feed_server.pack.target import Target
+    from h5feed_server.pack.images import ImageDecoder
+    from h5feed_server.pack.target import PackOutput
 
     *sources, output = (Path(os.path.expanduser(path)) for path in paths)
     if not sources:
         raise typer.BadParameter("OUT.h5 is missing; name the file to write after the source")
-    if level is not None and compression is Compression.NONE:
+    if level is not None and compression is CompressionChoice.NONE:
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
-    decoder = Decoder(None if resize is None else _image_size(resize), color.value)
+    decoder = ImageDecoder(None if resize is None else _image_size(resize), color.value)
     with exit_on_signals(), _progress() as progress:
-        target = Target(
+        target = PackOutput(
             output,
-            compression="gzip" if compression is Compression.GZIP else None,
+            compression="gzip" if compression is CompressionChoice.GZIP else None,
             level=level,
             force=force,
             memory=server_settings({"memory": memory}, serving=False).memory,

@@ -71,7 +71,7 @@ def _read_token(file: str) -> str | None:
 
 
 def _every_second(ask: Callable[[], Report]) -> Iterator[Report | ServerUnavailable]:
-    """A daemon that has answered once may be restarting, so its silence ends nothing."""
+    """Asks for ever. After a first answer, silence is only reported: it may be a restart."""
     yield ask()
     while True:
         time.sleep(_INTERVAL)

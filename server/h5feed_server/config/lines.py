@@ -15,7 +15,7 @@ from h5feed_protocol.text import printable
 
 _STATEMENT = re.compile(r"^[ \t]*+(?:\[|[^#\n=]++=)", re.MULTILINE)
 _ATTEMPTS = 64
-"""Lines inside a multi-line value can look like statements. So many in a row are passed over."""
+"""Lines inside a multi-line value can look like statements. Up to this many are skipped."""
 
 _SLIPS = {
     r"^\s*```": "remove the Markdown fence",

@@ -58,7 +58,9 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
 }
 
 
-class _Invalid(Exception):
+class _InvalidKey(Exception):
+    """A fault in one key of a config. It keeps the key's path, so that its line can be found."""
+
     def __init__(self, keys: Keys, reason: object) -> None:
         super().__init__(f"{printable('.'.join(keys))}: {reason}" if keys else str(reason))
         self.keys = keys
@@ -87,13 +89,15 @@ def load(
         _refuse_unknown(tables, ("server", "datasets"), ())
         named = _table(tables.get("datasets", {}), ("datasets",))
         if not named:
-            raise _Invalid((), 'there is no dataset; add a [datasets.NAME] table with files = "…"')
+            raise _InvalidKey(
+                (), 'there is no dataset; add a [datasets.NAME] table with files = "…"'
+            )
         server = _server(tables.get("server", {}), path.parent, flags or {}, serving)
         datasets = {
             name: _dataset(name, table, path.parent, ("datasets", name))
             for name, table in named.items()
         }
-    except _Invalid as error:
+    except _InvalidKey as error:
         line = line_of(text, error.keys)
         raise ConfigError(f"{printable(path)}{f', line {line}' if line else ''}: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -107,7 +111,7 @@ def server_settings(flags: Mapping[str, Any], *, serving: bool = True) -> Server
     """The settings that flags alone give. `serving` is as for `load`."""
     try:
         return _server({}, Path.cwd(), flags, serving)
-    except _Invalid as error:
+    except _InvalidKey as error:
         raise ConfigError(str(error)) from None
 
 
@@ -121,7 +125,7 @@ def defined(definition: Definition) -> Dataset:
             )
     try:
         config = _dataset_config(definition.keys, ())
-    except _Invalid as error:
+    except _InvalidKey as error:
         raise ConfigError(str(error)) from None
     first = Path(definition.folder, config.files[0])
     if is_config(first):
@@ -179,7 +183,7 @@ def _server(table: object, folder: Path, flags: Mapping[str, Any], serving: bool
         try:
             return resolve(Path.cwd() if key in given else folder)
         except ValueError as error:
-            raise _Invalid((key,) if key in given else ("server", key), error) from None
+            raise _InvalidKey((key,) if key in given else ("server", key), error) from None
 
     listen = resolved("listen", lambda base: [addresses.parse(a, base) for a in config.listen])
     token_file = resolved(
@@ -241,14 +245,14 @@ def _host_and_port(text: str | None) -> tuple[str, int] | None:
 
 def _dataset(name: str, table: object, folder: Path, keys: Keys) -> Dataset:
     if not 0 < len(name) <= MAX_NAME:
-        raise _Invalid(keys, f"a dataset's name must have 1 to {MAX_NAME} characters")
+        raise _InvalidKey(keys, f"a dataset's name must have 1 to {MAX_NAME} characters")
     config = _dataset_config(table, keys)
     if not config.transform:
         return Dataset(name, folder, config)
     if not _TARGET.fullmatch(config.transform):
         reason = f'{quoted(config.transform)} is not of the form "module:function"'
         reason += ", which has no folder and no .py" if ".py:" in config.transform else ""
-        raise _Invalid((*keys, "transform"), reason)
+        raise _InvalidKey((*keys, "transform"), reason)
     transform = Transform(config.transform, config.transform_args, (str(folder),))
     return Dataset(name, folder, config, transform)
 
@@ -265,15 +269,17 @@ def _fields(fields: object, keys: Keys) -> dict[str, FieldConfig]:
         fields = [fields]
     if isinstance(fields, list | tuple):
         if not all(isinstance(path, str) for path in fields):
-            raise _Invalid(keys, "a list of fields holds HDF5 paths only; use a table of names")
+            raise _InvalidKey(keys, "a list of fields holds HDF5 paths only; use a table of names")
         named = {posixpath.basename(path.rstrip("/")): path for path in fields}
         if len(named) < len(fields):
-            raise _Invalid(keys, 'two paths end alike; name them, as in { x = "a/v", y = "b/v" }')
+            raise _InvalidKey(
+                keys, 'two paths end alike; name them, as in { x = "a/v", y = "b/v" }'
+            )
         fields = named
     tables = {}
     for name, field in _table(fields, keys).items():
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME):
-            raise _Invalid(keys, f"a field's name must be text of 1 to {MAX_NAME} characters")
+            raise _InvalidKey(keys, f"a field's name must be text of 1 to {MAX_NAME} characters")
         table = {"path": field} if isinstance(field, str) else _table(field, (*keys, name))
         if isinstance(table.get("static"), str) and "path" not in table:
             table = {**table, "path": table["static"], "static": True}
@@ -283,7 +289,7 @@ def _fields(fields: object, keys: Keys) -> dict[str, FieldConfig]:
 
 def _table(value: object, keys: Keys) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise _Invalid(keys, f"expected a table of keys, but found {quoted(value)[:80]}")
+        raise _InvalidKey(keys, f"expected a table of keys, but found {quoted(value)[:80]}")
     return value
 
 
@@ -295,7 +301,7 @@ def _refuse_unknown(table: Mapping[str, Any], known: Sequence[str], keys: Keys) 
             advice = f"it belongs in {home}" if home else suggestion(str(key).lower(), known)
             if key in _LOADER_KEYS:
                 advice = f"it belongs to the Loader, as in h5feed.Loader(dataset, {key}=…)"
-            raise _Invalid((*keys, str(key)), f"unknown key; {advice}")
+            raise _InvalidKey((*keys, str(key)), f"unknown key; {advice}")
 
 
 def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
@@ -303,7 +309,7 @@ def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
     spelled = {}
     for key, value in table.items():
         if key == "crop" and type(value) is int:
-            raise _Invalid(
+            raise _InvalidKey(
                 (*keys, key),
                 f"give an extent for each axis to cut, as in {[value] * 3} for a cube, "
                 f"{[value] * 2} for a square or {[value]} for the last axis alone",
@@ -316,7 +322,7 @@ def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
             try:
                 value = parse_size(value)
             except ValueError as error:
-                raise _Invalid((*keys, key), error) from None
+                raise _InvalidKey((*keys, key), error) from None
         spelled[key] = value
     try:
         return msgspec.convert(spelled, kind)
@@ -324,10 +330,12 @@ def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
         reason, _, place = str(error).partition(" - at `$.")
         key = re.split(r"\W", place)[0]
         if not key:
-            raise _Invalid(
+            raise _InvalidKey(
                 keys, reason.replace("Object missing required field", "add the key")
             ) from None
         reason = reason.replace(" | null", "").replace("Expected", "expected")
         reason = re.sub(r"Invalid enum value.*", 'expected "row" or "item"', reason)
         reason = re.sub(r"matching regex.*", "without a NUL character", reason)
-        raise _Invalid((*keys, key), f"{quoted(table[key])[:80]} is not valid: {reason}") from None
+        raise _InvalidKey(
+            (*keys, key), f"{quoted(table[key])[:80]} is not valid: {reason}"
+        ) from None

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from h5feed_protocol.text import listing, size
 from h5feed_server.catalog.model import Route
 from h5feed_server.config.sizes import setting
-from h5feed_server.inspection.figures import Figures, times
+from h5feed_server.inspection.figures import DatasetFigures, times
 from h5feed_server.plan.cost import CHEAP
 from h5feed_server.plan.dataset import Planned
 from h5feed_server.plan.shuffle import GOOD_MIX, memory_for, remedy
 
 _BATCH, _BATCHES = 32, 4
 _LOOSE = 1.1
-"""HDF5's own caches take a little of `memory` too."""
+"""Needs are multiplied by this, since HDF5's own caches take a little of `memory` too."""
 _MANY_ITEMS, _SMALL_SAMPLE = 100_000, 1 << 20
 _WORTH_PACKING = 1 << 30
 
 
-def advice_on(planned: Planned, figures: Figures, memory: int) -> list[str]:
+def advice_on(planned: Planned, figures: DatasetFigures, memory: int) -> list[str]:
     said = [
         *planned.catalog.warnings,
         *_on_mixing(planned, figures),
@@ -27,7 +27,7 @@ def advice_on(planned: Planned, figures: Figures, memory: int) -> list[str]:
     return [f"{one[0].upper()}{one[1:]}." for one in said]
 
 
-def _on_mixing(planned: Planned, figures: Figures) -> Iterator[str]:
+def _on_mixing(planned: Planned, figures: DatasetFigures) -> Iterator[str]:
     plan = figures.plan
     if planned.mixing and not figures.estimated:
         yield planned.mixing.removeprefix(f"{planned.catalog.name}: ")
@@ -50,7 +50,7 @@ def _on_mixing(planned: Planned, figures: Figures) -> Iterator[str]:
         )
 
 
-def _on_memory(figures: Figures, memory: int) -> Iterator[str]:
+def _on_memory(figures: DatasetFigures, memory: int) -> Iterator[str]:
     needs = figures.memory
     if (needs.window + needs.whole_sample) * _LOOSE > memory:
         what = f"a shuffle window takes {size(needs.window)} and " if needs.window else ""
@@ -71,11 +71,11 @@ def _on_memory(figures: Figures, memory: int) -> Iterator[str]:
         )
 
 
-def _batch(figures: Figures) -> int:
+def _batch(figures: DatasetFigures) -> int:
     return max(min(_BATCH, (1 << 30) // max(figures.memory.whole_sample, 1)), 1)
 
 
-def _on_storage(figures: Figures) -> Iterator[str]:
+def _on_storage(figures: DatasetFigures) -> Iterator[str]:
     slow = [field.name for field in figures.fields if Route.LIBRARY.value in field.read_paths]
     if slow and figures.samples > 10_000:
         yield (

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from h5feed_server.inspection.report import Report
-from h5feed_server.inspection.tree import Array, Group, Node, type_name
+from h5feed_server.inspection.report import InspectionReport
+from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, type_name
 
 
-def as_json(report: Report) -> str:
+def as_json(report: InspectionReport) -> str:
     files = [
         {"path": one.path, "bytes": one.size, "alike": one.alike, "tree": _node(one.tree)}
         for one in report.files
@@ -24,13 +24,13 @@ def as_json(report: Report) -> str:
     return json.dumps({"files": files, "datasets": datasets, **rest}, indent=2)
 
 
-def _node(node: Node) -> dict[str, Any]:
+def _node(node: TreeNode) -> dict[str, Any]:
     keys = {"path": node.path, "link": node.link, "problem": node.problem}
     every = {"kind": "other", **keys, "attributes": node.attributes}
-    if isinstance(node, Group):
+    if isinstance(node, GroupNode):
         members = list(map(_node, node.members))
         return every | {"kind": "group", "count": node.count, "members": members}
-    if isinstance(node, Array):
+    if isinstance(node, ArrayNode):
         form = {"kind": "array", "shape": node.shape, "dtype": type_name(node.dtype)}
         stored = {"storage": node.storage, "chunks": node.chunks, "filters": node.filters}
         return every | form | stored

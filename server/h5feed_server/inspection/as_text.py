@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from h5feed_protocol.text import abridged, counted, listing, printable, size
-from h5feed_server.inspection.figures import FieldFigures, Figures, Output, times
-from h5feed_server.inspection.report import DatasetReport, FileReport, Report
+from h5feed_server.inspection.figures import DatasetFigures, FieldDescription, FieldFigures, times
+from h5feed_server.inspection.report import DatasetReport, FileReport, InspectionReport
 from h5feed_server.inspection.series import series_in
-from h5feed_server.inspection.tree import Array, Group, Node, type_name
+from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, type_name
 from h5feed_server.plan.shuffle import memory_for
 
 _WIDTH, _MOST_ROWS, _MOST_LINES, _WIDEST_COLUMN = 100, 16, 120, 56
@@ -18,8 +18,8 @@ _PLAINER_READ_PATHS = {"held in the catalog": "read once at the start"}
 Row = Sequence[str]
 
 
-def as_text(report: Report) -> str:
-    """The config comes last, so that it can be copied in one piece."""
+def as_text(report: InspectionReport) -> str:
+    """The whole report. The config comes last, so that it can be copied in one piece."""
     parts = [*map(_file, report.files), *map(_dataset, report.datasets)]
     parts += [_wrapped(f"{one[0].upper()}{one[1:]}.", "", "") for one in report.remarks]
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
@@ -37,8 +37,8 @@ def _file(file: FileReport) -> list[str]:
     return [f"{file.path} ({size(file.size)}){further}", *_aligned(rows)]
 
 
-def _members(group: Group, indent: str) -> Iterator[Row]:
-    """Each series is shown by its first member."""
+def _members(group: GroupNode, indent: str) -> Iterator[Row]:
+    """The rows for a group's members. Of a series, only the first member is shown."""
     firsts = {one.members[0]: one for one in series_in(group) if len(one.members) > 2}
     repeats = {member for one in firsts.values() for member in one.members[1:]}
     shown = abridged([member for member in group.members if member not in repeats], _MOST_ROWS)
@@ -46,14 +46,14 @@ def _members(group: Group, indent: str) -> Iterator[Row]:
     for member in shown:
         yield _row(member, indent)
         yield from _details(member, f"{indent}  ")
-        if isinstance(member, Group):
+        if isinstance(member, GroupNode):
             yield from _members(member, f"{indent}  ")
         left -= 1
         if member in firsts and (len(firsts) == 1 or not group.sampled):
             alike = firsts[member].members
             unseen = group.count - len(group.members)
             left -= (more := len(alike) - 1 + unseen)
-            shapes = {one.shape for one in alike if isinstance(one, Array)}
+            shapes = {one.shape for one in alike if isinstance(one, ArrayNode)}
             varied = ", of differing shapes" if len(shapes) > 1 else ""
             seen = f" ({len(alike)} were looked at)" if unseen else ""
             yield [f"{indent}... and {more:,} more like it{varied}{seen}"]
@@ -64,19 +64,19 @@ def _members(group: Group, indent: str) -> Iterator[Row]:
         yield [f"{indent}... and {left:,} more"]
 
 
-def _row(node: Node, indent: str) -> Row:
-    name = f"{indent}{node.name}{'/' if isinstance(node, Group) else ''}"
+def _row(node: TreeNode, indent: str) -> Row:
+    name = f"{indent}{node.name}{'/' if isinstance(node, GroupNode) else ''}"
     name += f" -> {node.link}" if node.link else ""
-    if not isinstance(node, Array):
-        return [name if isinstance(node, Group) else f"{name}  {node.problem}"]
+    if not isinstance(node, ArrayNode):
+        return [name if isinstance(node, GroupNode) else f"{name}  {node.problem}"]
     storage = f"chunks {node.chunks}" if node.chunks else node.storage
     return [name, str(node.shape), type_name(node.dtype), ", ".join([storage, *node.filters])]
 
 
-def _details(node: Node, indent: str) -> Iterator[Row]:
-    if node.problem and isinstance(node, Array | Group):
+def _details(node: TreeNode, indent: str) -> Iterator[Row]:
+    if node.problem and isinstance(node, ArrayNode | GroupNode):
         yield [f"{indent}! {node.problem}"]
-    if isinstance(node, Array) and node.dtype.names:
+    if isinstance(node, ArrayNode) and node.dtype.names:
         yield [f"{indent}columns {listing(node.dtype.names, 4)}"]
     if node.labels:
         yield [f"{indent}attributes {listing(node.labels, 4)}"]
@@ -114,12 +114,12 @@ def _read_paths(field: FieldFigures) -> str:
     return "; ".join(_PLAINER_READ_PATHS.get(path, path) for path in field.read_paths)
 
 
-def _output(output: Output) -> list[str]:
+def _output(output: FieldDescription) -> list[str]:
     shape = str(output.shape).replace("None", "any")
     return [f"  {output.name}", shape, output.dtype]
 
 
-def _cost(figures: Figures) -> str:
+def _cost(figures: DatasetFigures) -> str:
     if not figures.memory.cache:
         return "Samples are read in place, with nothing to decode."
     alone, planned = times(figures.decoded_per_byte), times(figures.plan.decoded_per_byte)
@@ -128,7 +128,7 @@ def _cost(figures: Figures) -> str:
     return f"A sample read by itself decodes {alone} its bytes; under the plan, {planned}."
 
 
-def _plan(figures: Figures) -> str:
+def _plan(figures: DatasetFigures) -> str:
     plan = figures.plan
     if plan.kind == "full":
         return "A full shuffle."
@@ -140,7 +140,7 @@ def _plan(figures: Figures) -> str:
     )
 
 
-def _memory(figures: Figures) -> str:
+def _memory(figures: DatasetFigures) -> str:
     memory = figures.memory
     window = f"Shuffling takes {size(memory.window)}. " if memory.window else ""
     ragged = any(None in field.shape for field in figures.fields)
@@ -152,7 +152,7 @@ def _memory(figures: Figures) -> str:
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:
-    """Rows of one cell stand outside the columns."""
+    """Pads the cells into columns. A row of a single cell does not count towards the widths."""
     cells = [list(map(printable, row)) for row in rows]
     columns = zip(*(row for row in cells if len(row) > 1), strict=True)
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in columns] or [0]

@@ -8,16 +8,16 @@ import numpy as np
 
 from h5feed_server.catalog import hdf5
 from h5feed_server.catalog.items import open_object
-from h5feed_server.inspection.tree import Array, Node, some_of
+from h5feed_server.inspection.tree import ArrayNode, TreeNode, some_of
 from h5feed_server.inspection.words import FACTS, says
 
 _ITEMS, _CANDIDATES, _CHOSEN, _LARGEST = 24, 64, 8, 1024
 
 
 def label_attributes(
-    items: Mapping[str, Sequence[Node]],
+    items: Mapping[str, Sequence[TreeNode]],
 ) -> tuple[dict[str, str | None], list[str]]:
-    """Given items by file: the chosen names with the `dtype` that each needs, and the others."""
+    """Takes items by file. Gives the chosen names with the `dtype` each needs, and the others."""
     examples = some_of([(file, one) for file, own in items.items() for one in own], _ITEMS)
     names = [
         name for name in examples[0][1].labels if all(name in one.attributes for _, one in examples)
@@ -32,7 +32,7 @@ def label_attributes(
     steady = [name for name, seen in values.items() if _is_steady(seen)]
     varying = [name for name in steady if len({one.tobytes() for one in values[name]}) > 1]
     # In a group the labels are mostly arrays, and text beside them says where it came from.
-    if not isinstance(examples[0][1], Array):
+    if not isinstance(examples[0][1], ArrayNode):
         varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
     chosen = ([name for name in steady if name == "y" or says(name, FACTS)] or varying)[:_CHOSEN]
     casts = {name: common_type([one.dtype for one in values[name]]) for name in chosen}

@@ -11,7 +11,7 @@ from h5feed_server.catalog.files import absolute, find_files, first_stamp
 from h5feed_server.catalog.names import natural
 from h5feed_server.inspection.series import alike, outline
 from h5feed_server.inspection.survey import survey
-from h5feed_server.inspection.tree import Group, some_of
+from h5feed_server.inspection.tree import GroupNode, some_of
 from h5feed_server.inspection.words import (
     INPUTS,
     LABELS,
@@ -26,23 +26,23 @@ _SURVEYED = 16
 
 
 @dataclass
-class Family:
-    """Files with one layout, of one split."""
+class FileFamily:
+    """Files that have one layout and belong to one split, and so can make one dataset."""
 
     name: str
     files: list[str] = field(default_factory=list)
-    trees: dict[str, Group] = field(default_factory=dict)
-    """Of those files that were surveyed, which the first always is."""
-    partners: dict[str, "Family"] = field(default_factory=dict)
-    """By the word that marks them, label files in the same order."""
+    trees: dict[str, GroupNode] = field(default_factory=dict)
+    """The tree of each file that was surveyed. The first file always has one."""
+    partners: dict[str, "FileFamily"] = field(default_factory=dict)
+    """The label files that pair with `files`, keyed by the word that marks them as labels."""
 
     @property
-    def tree(self) -> Group:
+    def tree(self) -> GroupNode:
         return self.trees[self.files[0]]
 
 
-def families_of(paths: Sequence[Path]) -> list[Family]:
-    """A path may be a glob that no shell has expanded."""
+def families_of(paths: Sequence[Path]) -> list[FileFamily]:
+    """Sorts the files into families. A path may be a glob that no shell has expanded."""
     found = find_files([str(path) for path in paths], Path.cwd())
     files = sorted(set(map(absolute, found)), key=natural)
     for file in files:
@@ -62,13 +62,13 @@ def families_of(paths: Sequence[Path]) -> list[Family]:
             for role in roles:
                 own = [partners[file][role] for file in family.files]
                 trees = {file: survey(file) for file in some_of(own, 2)}
-                family.partners[role] = Family(_name(own), own, trees)
+                family.partners[role] = FileFamily(_name(own), own, trees)
             families.append(family)
     return families
 
 
 def _partners(stems: dict[str, str]) -> dict[str, dict[str, str]]:
-    """For "images/1" or "train_x", the "labels/1" or "train_y" beside it."""
+    """Finds each file's label files: "labels/1" for "images/1", or "train_y" for "train_x"."""
     alike_named: dict[tuple[str, ...], list[tuple[str, str]]] = {}
     for file, stem in stems.items():
         said = words(stem)
@@ -83,19 +83,19 @@ def _partners(stems: dict[str, str]) -> dict[str, dict[str, str]]:
     return partners
 
 
-def _by_layout(files: list[str], most: int) -> list[Family]:
-    """A file that is not surveyed goes with the last one before it that is named alike."""
+def _by_layout(files: list[str], most: int) -> list[FileFamily]:
+    """Groups files by layout. One that is not surveyed joins the last one of a similar name."""
     patterns = [without_numbers(file) for file in files]
     firsts = dict(zip(reversed(patterns), reversed(files), strict=True))
     surveyed = {*some_of(files, most), *(firsts.values() if len(firsts) <= 2 * most else ())}
-    families: list[Family] = []
-    by_pattern: dict[str, Family] = {}
-    family = Family("")
+    families: list[FileFamily] = []
+    by_pattern: dict[str, FileFamily] = {}
+    family = FileFamily("")
     for file, pattern in zip(files, patterns, strict=True):
         if file in surveyed:
             tree = survey(file)
             fitting = (one for one in families if alike(outline(one.tree), outline(tree)))
-            family = by_pattern[pattern] = next(fitting, Family(""))
+            family = by_pattern[pattern] = next(fitting, FileFamily(""))
             family.trees[file] = tree
             if not family.files:
                 families.append(family)

@@ -8,10 +8,17 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.text import listing
 from h5feed_server.catalog.samples import SAMPLE_KEYS
 from h5feed_server.inspection.attributes import common_type, label_attributes
-from h5feed_server.inspection.families import Family
-from h5feed_server.inspection.layouts import Layout
+from h5feed_server.inspection.families import FileFamily
+from h5feed_server.inspection.layouts import LayoutGuess
 from h5feed_server.inspection.tables import is_writable
-from h5feed_server.inspection.tree import Array, Group, Node, arrays_below, servable, weight
+from h5feed_server.inspection.tree import (
+    ArrayNode,
+    GroupNode,
+    TreeNode,
+    arrays_below,
+    servable,
+    weight,
+)
 from h5feed_server.inspection.words import split_of, without_split
 
 Fields = dict[str, dict[str, Any]]
@@ -21,9 +28,9 @@ _RAGGED_NOTE = "Samples differ in shape and come as lists; a field with pad_valu
 
 
 class FieldChooser:
-    """The fields of one layout in one family of files. Each step adds to `notes`."""
+    """Chooses the fields to propose for one layout in a family. Each step adds to `notes`."""
 
-    def __init__(self, family: Family, layout: Layout) -> None:
+    def __init__(self, family: FileFamily, layout: LayoutGuess) -> None:
         self._family, self._layout = family, layout
         self._by_file = {file: layout.examples(tree)[0] for file, tree in family.trees.items()}
         self._items = [item for items in self._by_file.values() for item in items]
@@ -89,8 +96,9 @@ class FieldChooser:
     def are_default(self, fields: Fields) -> bool:
         """Whether they are too many to list, and just what a config without `fields` gives."""
         return len(fields) > _LISTED_UP_TO and all(
-            isinstance(item, Group)
-            and fields == {a.name: {"path": a.name} for a in item.members if isinstance(a, Array)}
+            isinstance(item, GroupNode)
+            and fields
+            == {a.name: {"path": a.name} for a in item.members if isinstance(a, ArrayNode)}
             for item in self._items
         )
 
@@ -107,7 +115,7 @@ class FieldChooser:
             names[_unused(name, names)] = {}
         return list(names)
 
-    def _sample_shape(self, array: Array, axis: int) -> tuple[int, ...]:
+    def _sample_shape(self, array: ArrayNode, axis: int) -> tuple[int, ...]:
         return array.shape if self._by_item else array.shape[:axis] + array.shape[axis + 1 :]
 
     def _left_out(self, paths: Sequence[str]) -> list[str]:
@@ -120,9 +128,11 @@ class FieldChooser:
             and not (array.unwritten or (split and split_of(path) not in ("", split)))
         ]
 
-    def _counterparts(self, partner: Family, main: Array) -> Iterator[tuple[str, list[Array]]]:
+    def _counterparts(
+        self, partner: FileFamily, main: ArrayNode
+    ) -> Iterator[tuple[str, list[ArrayNode]]]:
         """Each array that goes with the first item, and those at its place in other items."""
-        items: list[Node] = [
+        items: list[TreeNode] = [
             item for tree in partner.trees.values() for item in self._layout.examples(tree)[0]
         ]
         if not items or items[0].path != self._items[0].path:
@@ -133,7 +143,7 @@ class FieldChooser:
 
 
 def spelled(fields: Fields) -> Any:
-    """The shortest way to write them."""
+    """The shortest way to write these fields in a config."""
     tables = {
         name: {key: value for key, value in table.items() if (key, value) != ("path", ".")}
         for name, table in fields.items()
@@ -146,7 +156,7 @@ def spelled(fields: Fields) -> Any:
     return list(short.values()) if as_list else short
 
 
-def _columns(tables: Sequence[Array]) -> Iterator[tuple[str, dict[str, str]]]:
+def _columns(tables: Sequence[ArrayNode]) -> Iterator[tuple[str, dict[str, str]]]:
     """Compounds of differing types are no one field, but each of their members can be."""
     for name in tables[0].dtype.names or ():
         if all(name in (table.dtype.names or ()) for table in tables):

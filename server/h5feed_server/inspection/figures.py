@@ -21,18 +21,24 @@ from h5feed_server.plan.recipe import field_infos
 from h5feed_server.plan.shuffle import group_sizes
 
 
-class Output(msgspec.Struct, frozen=True):
+class FieldDescription(msgspec.Struct, frozen=True):
+    """A field's name, and the shape and type that it has in one sample."""
+
     name: str
     shape: tuple[int | None, ...]
     dtype: str
 
 
-class FieldFigures(Output, frozen=True):
+class FieldFigures(FieldDescription, frozen=True):
+    """A stored field, with how it is read and what a random read of it decodes."""
+
     read_paths: list[str]
     decoded_per_byte: float
 
 
 class PlanFigures(msgspec.Struct, frozen=True):
+    """How an epoch is shuffled, and what it decodes when it is read in that order."""
+
     kind: Literal["full", "cached", "windows"]
     groups: int
     groups_per_window: int
@@ -41,6 +47,8 @@ class PlanFigures(msgspec.Struct, frozen=True):
 
 
 class MemoryFigures(msgspec.Struct, frozen=True):
+    """The bytes that a sample, a shuffle window and the fully decoded data take."""
+
     sample: int
     variable: int
     """The mean bytes of a sample's variable-length values, which `sample` leaves out."""
@@ -52,7 +60,9 @@ class MemoryFigures(msgspec.Struct, frozen=True):
         return self.sample + self.variable
 
 
-class Figures(msgspec.Struct, frozen=True):
+class DatasetFigures(msgspec.Struct, frozen=True):
+    """All the numbers that `inspect` reports on one dataset."""
+
     files: int
     items: int
     samples: int
@@ -68,12 +78,12 @@ def times(ratio: float) -> str:
     return f"{ratio:,.0f}x" if ratio >= 10 else f"{ratio:.1f}x"
 
 
-def output_of(info: FieldInfo) -> Output:
+def output_of(info: FieldInfo) -> FieldDescription:
     dtype = "text" if info.dtype is None else type_name(dtypes.rebuild(info.dtype))
-    return Output(info.name, info.shape, dtype)
+    return FieldDescription(info.name, info.shape, dtype)
 
 
-def figures_of(planned: Planned, files: int, items: int) -> Figures:
+def figures_of(planned: Planned, files: int, items: int) -> DatasetFigures:
     """Where the catalog has fewer `items` than the dataset, the others are taken to be alike."""
     catalog, costs = planned.catalog, planned.costs
     scale = items / len(catalog.items)
@@ -85,7 +95,7 @@ def figures_of(planned: Planned, files: int, items: int) -> Figures:
     variable_sources = {field.source for field in catalog.fields if field.variable}
     fixed = sum(cost.wanted for number, cost in enumerate(costs) if number not in variable_sources)
     cache = round(sum(cost.total for cost in costs) * scale)
-    return Figures(
+    return DatasetFigures(
         files=files,
         items=items,
         samples=round(catalog.samples * scale),
@@ -128,7 +138,10 @@ def _plan(planned: Planned, scale: float) -> tuple[PlanFigures, int]:
 
 
 def _windows_at_scale(planned: Planned, scale: float) -> tuple[int, int, int]:
-    """Some items may fit `shuffle_buffer` where all do not. Their groups are the same, though."""
+    """Estimates the groups, the groups in a window and a window's bytes for the whole dataset.
+
+    The catalog's own plan is no guide: its few items may fit `shuffle_buffer` when all do not.
+    """
     catalog, costs = planned.catalog, planned.costs
     costly = [number for number in planned.blocks if costs[number].costly]
     leader = max(costly, key=lambda number: costs[number].alone)

@@ -13,12 +13,12 @@ from typing import Any
 
 from h5feed_protocol.text import listing
 from h5feed_server.inspection import words
-from h5feed_server.inspection.rows import Rows, rows_of, sparse_matrices
+from h5feed_server.inspection.rows import RowArrays, rows_of, sparse_matrices
 from h5feed_server.inspection.series import series_in
 from h5feed_server.inspection.tree import (
-    Array,
-    Group,
-    Node,
+    ArrayNode,
+    GroupNode,
+    TreeNode,
     arrays_below,
     matching,
     servable,
@@ -27,31 +27,33 @@ from h5feed_server.inspection.tree import (
 from h5feed_server.inspection.words import says, split_of
 
 _NEGLIGIBLE = 0.1
-"""A share of the largest layout's bytes. What has less is taken for metadata."""
+"""A layout with less than this part of the largest one's bytes is taken for metadata."""
 _MOST_LAYOUTS = 8
 _WINDOW_NOTE = "For runs of consecutive steps, add window = 10."
 
 
 @dataclass
-class Layout:
+class LayoutGuess:
+    """One guess at what a file's items, samples and fields are."""
+
     kind: str
     name: str
-    """Among the layouts of one file."""
+    """Tells this layout apart from the others in the same file."""
     items: list[str]
     fields: dict[str, dict[str, Any]]
-    """By path from the item, the field's other keys."""
+    """Each field's config keys, keyed by its path from the item."""
     weight: float
     keys: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def examples(self, root: Group) -> tuple[list[Node], float]:
+    def examples(self, root: GroupNode) -> tuple[list[TreeNode], float]:
         """The items that were surveyed, and about how many the file has."""
         found = [matching(root, pattern) for pattern in self.items]
         return [one for nodes, _ in found for one in nodes], sum(count for _, count in found)
 
 
-def layouts_in(root: Group, many_files: bool) -> list[Layout]:
-    """Those of splits in the usual order, and otherwise the largest first."""
+def layouts_in(root: GroupNode, many_files: bool) -> list[LayoutGuess]:
+    """Guesses a file's layouts. A training split comes first, and then the largest."""
     sparse = tuple(f"{group.path.rstrip('/')}/" for group in sparse_matrices(root))
     loose = [one for [one] in servable(root).values() if not one.path.startswith(sparse)]
     if not loose:
@@ -78,47 +80,49 @@ def layouts_in(root: Group, many_files: bool) -> list[Layout]:
                 )
     if not layouts and many_files and _is_one_sample(root, loose):
         whole: dict[str, dict[str, Any]] = {array.path[1:]: {} for array in loose}
-        return [Layout("a file per sample", "", ["/"], whole, weight(root), {"sample": "item"})]
+        return [
+            LayoutGuess("a file per sample", "", ["/"], whole, weight(root), {"sample": "item"})
+        ]
     layouts += [_of_rows(rows, many_files) for rows in rows_of(root, loose)]
     least = _NEGLIGIBLE * max((layout.weight for layout in layouts), default=0)
-    # A small validation set counts where its training set does.
+    # A small validation set is kept if its training set is large enough to be kept.
     splits = any(split_of(layout.name) and layout.weight >= least for layout in layouts)
     layouts = [one for one in layouts if one.weight >= least or (splits and split_of(one.name))]
     layouts.sort(key=lambda layout: (not layout.name.startswith("train"), -layout.weight))
     return layouts[:_MOST_LAYOUTS]
 
 
-def _series_below(group: Group) -> Iterator[list[str]]:
+def _series_below(group: GroupNode) -> Iterator[list[str]]:
     """The globs of the outermost series, or of the inner ones where those are mere folders."""
-    rest = [one for one in group.members if isinstance(one, Group) and not one.alias]
+    rest = [one for one in group.members if isinstance(one, GroupNode) and not one.alias]
     for patterns, members in series_in(group):
         paths = [posixpath.join(glob.escape(group.path), pattern) for pattern in patterns]
-        folders = [member for member in members if isinstance(member, Group)]
+        folders = [member for member in members if isinstance(member, GroupNode)]
         while folders and _are_folders(folders):
             paths = [f"{path}/*" for path in paths]
-            folders = [one for one in folders[0].members if isinstance(one, Group)]
+            folders = [one for one in folders[0].members if isinstance(one, GroupNode)]
         rest = [one for one in rest if one not in members]
         yield paths
     for member in rest:
         yield from _series_below(member)
 
 
-def _are_folders(groups: Sequence[Group]) -> bool:
+def _are_folders(groups: Sequence[GroupNode]) -> bool:
     """Whether each holds just a series, as the folder of a class does."""
     only_series = [series.patterns for series in series_in(groups[0])] == [["*"]]
     return only_series and (groups[0].count >= 8 or len({one.names for one in groups}) > 1)
 
 
-def _of_series(root: Group, patterns: list[str]) -> Layout:
+def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
     folder = posixpath.dirname(patterns[0].partition("*")[0])
     name = split_of(patterns[0]) or folder.strip("/").replace("/", "_")
-    layout = Layout("a dataset per sample", name, patterns, {}, 0, {"sample": "item"})
+    layout = LayoutGuess("a dataset per sample", name, patterns, {}, 0, {"sample": "item"})
     items, count = layout.examples(root)
     typical = max(items, key=weight)
     arrays = {path: own[items.index(typical)] for path, own in servable(*items).items()}
     layout.fields = {path: {} for path in arrays}
     layout.weight = count * sum(map(weight, items)) / len(items)
-    if isinstance(typical, Array):
+    if isinstance(typical, ArrayNode):
         if typical.dtype.names and len(typical.shape) == 1:
             layout.kind, layout.keys = "rows of several tables", {}
         else:
@@ -145,7 +149,7 @@ def _of_series(root: Group, patterns: list[str]) -> Layout:
     return layout
 
 
-def _steps(item: Node, arrays: dict[str, Array]) -> tuple[int, ...]:
+def _steps(item: TreeNode, arrays: dict[str, ArrayNode]) -> tuple[int, ...]:
     """The length that an episode's arrays share, or nothing where the item is no episode."""
     shapes = [array.shape for array in arrays.values() if array.shape]
     if not shapes:
@@ -158,7 +162,7 @@ def _steps(item: Node, arrays: dict[str, Array]) -> tuple[int, ...]:
     return steps if agreeing == len(shapes) and not pictures and steps > (4,) else ()
 
 
-def _is_one_sample(root: Group, arrays: Sequence[Array]) -> bool:
+def _is_one_sample(root: GroupNode, arrays: Sequence[ArrayNode]) -> bool:
     main = max(arrays, key=lambda array: array.size)
     others = [array for array in arrays if array is not main]
     if _is_volume(arrays) or any(array.scales for array in arrays):
@@ -172,7 +176,7 @@ def _is_one_sample(root: Group, arrays: Sequence[Array]) -> bool:
     return not main.shape or any(says(name, words.LABELS) for name in (*single, *root.attributes))
 
 
-def _is_volume(arrays: Sequence[Array]) -> bool:
+def _is_volume(arrays: Sequence[ArrayNode]) -> bool:
     """Whether these are volumes of one size, and no stacks of pictures."""
     arrays = [array for array in arrays if array.shape]
     if len({array.shape[-3:] for array in arrays}) != 1:
@@ -191,14 +195,16 @@ def _is_volume(arrays: Sequence[Array]) -> bool:
     )
 
 
-def _of_rows(rows: Rows, many_files: bool) -> Layout:
+def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
     item = posixpath.commonpath([posixpath.dirname(array.path) for array in rows.axes])
     fields: dict[str, dict[str, Any]] = {
         posixpath.relpath(array.path, item): {"axis": axis} if axis else {}
         for array, axis in rows.axes.items()
     }
     name = rows.split or item.strip("/").replace("/", "_")
-    layout = Layout(rows.kind, name, [glob.escape(item)], fields, rows.weight, notes=rows.notes)
+    layout = LayoutGuess(
+        rows.kind, name, [glob.escape(item)], fields, rows.weight, notes=rows.notes
+    )
     arrays = list(rows.axes)
     if rows.kind == "rows" and _is_volume(arrays):
         box = arrays[0].shape[-3:]

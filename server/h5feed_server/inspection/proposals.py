@@ -1,6 +1,6 @@
 """Proposes datasets for bare files. None is proposed that the daemon's own catalog refuses.
 
-Where there are too many items to catalog at once, some stand for all.
+Where there are too many items to catalog quickly, the figures are estimated from some of them.
 """
 
 import glob
@@ -16,26 +16,28 @@ from h5feed_server.catalog.build import build_catalog
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.load import defined
 from h5feed_server.config.model import Dataset
-from h5feed_server.inspection.families import Family, families_of, files_key
+from h5feed_server.inspection.families import FileFamily, families_of, files_key
 from h5feed_server.inspection.fields import FieldChooser, Fields, spelled
-from h5feed_server.inspection.layouts import Layout, layouts_in
+from h5feed_server.inspection.layouts import LayoutGuess, layouts_in
 from h5feed_server.inspection.rows import sparse_matrices
 from h5feed_server.inspection.tables import table_text
 from h5feed_server.inspection.tree import some_of
 from h5feed_server.inspection.words import split_of
 
 _MOST_ARRAYS, _MOST_FILES = 2000, 64
-"""So many are catalogued in a few tenths of a second."""
+"""A proposal is checked against this many, which takes a few tenths of a second."""
 
 
 @dataclass(frozen=True)
 class Proposal:
+    """A dataset that `inspect` proposes, with its TOML table and the catalog that checked it."""
+
     dataset: Dataset
     table: str
     kind: str
     notes: list[str]
     catalog: Catalog
-    """Of all items, or of some."""
+    """It has only some of the items where there are too many to scan quickly."""
     files: int
     items: int
 
@@ -48,7 +50,7 @@ def proposed_datasets(paths: Sequence[Path]) -> list[Dataset]:
     return [proposal.dataset for proposal in proposals]
 
 
-def propose(families: Sequence[Family]) -> tuple[list[Proposal], list[str]]:
+def propose(families: Sequence[FileFamily]) -> tuple[list[Proposal], list[str]]:
     """The proposals, and remarks on what got none."""
     proposals: dict[str, Proposal] = {}
     remarks = []
@@ -72,7 +74,7 @@ def propose(families: Sequence[Family]) -> tuple[list[Proposal], list[str]]:
     return list(proposals.values()), remarks
 
 
-def _names(family: Family, layout: Layout, layouts: int) -> Iterator[str]:
+def _names(family: FileFamily, layout: LayoutGuess, layouts: int) -> Iterator[str]:
     own = layout.name if layouts > 1 or split_of(layout.name) else ""
     yield (own or family.name)[:200]
     name = "_".join(filter(None, [Path(family.files[0]).stem, own]))[:200]
@@ -81,7 +83,7 @@ def _names(family: Family, layout: Layout, layouts: int) -> Iterator[str]:
         name += "_"
 
 
-def _proposal(name: str, family: Family, layout: Layout) -> Proposal:
+def _proposal(name: str, family: FileFamily, layout: LayoutGuess) -> Proposal:
     chooser = FieldChooser(family, layout)
     stored = chooser.stored()
     if not stored:
@@ -107,7 +109,7 @@ def _proposal(name: str, family: Family, layout: Layout) -> Proposal:
     return tried(plainest)
 
 
-def _kind(family: Family, layout: Layout, fields: Fields) -> str:
+def _kind(family: FileFamily, layout: LayoutGuess, fields: Fields) -> str:
     keys = {key for table in fields.values() for key in table}
     shards = layout.kind == "rows" and len(family.files) > 1
     labels = [
@@ -117,7 +119,7 @@ def _kind(family: Family, layout: Layout, fields: Fields) -> str:
     return f"{kind}, with labels in {' and '.join(labels)}" if labels else kind
 
 
-def _keys(files: list[str], layout: Layout, fields: Fields, default: bool) -> dict[str, Any]:
+def _keys(files: list[str], layout: LayoutGuess, fields: Fields, default: bool) -> dict[str, Any]:
     keys: dict[str, Any] = {"files": files_key(files)}
     if layout.items != ["/"]:
         keys["items"] = layout.items if len(layout.items) > 1 else layout.items[0]
@@ -132,7 +134,9 @@ def _keys(files: list[str], layout: Layout, fields: Fields, default: bool) -> di
     return keys
 
 
-def _catalog(name: str, family: Family, layout: Layout, fields: Fields) -> tuple[Catalog, int]:
+def _catalog(
+    name: str, family: FileFamily, layout: LayoutGuess, fields: Fields
+) -> tuple[Catalog, int]:
     """A catalog of as many items as there is time for, and how many there are in all."""
     counts = [layout.examples(tree)[1] for tree in family.trees.values()]
     each = max(sum(counts) / len(counts), 1)

@@ -24,22 +24,26 @@ from h5feed_server.plan.dataset import Planned, plan_dataset
 _FEW_FILES, _MOST_WORKERS = 64, 16
 
 
-class Loaded(NamedTuple):
+class CheckedDataset(NamedTuple):
+    """A dataset that has loaded, with the fields that its transform gives, if it has one."""
+
     planned: Planned
     transformed: list[FieldInfo] | None
 
 
-def rehearse(dataset: Dataset, server: Server) -> Loaded:
-    """Raises what `h5feed serve` would report."""
+def rehearse(dataset: Dataset, server: Server) -> CheckedDataset:
+    """Loads and plans a dataset, or raises what `h5feed serve` would report."""
     many = any(map(glob.has_magic, dataset.config.items))
     many |= len(find_files(dataset.config.files, dataset.folder)) > _FEW_FILES
     if not (many or dataset.transform):
         # Listing the chunks of a large array takes seconds, and changes no figure.
-        return Loaded(plan_dataset(build_catalog(dataset, index_chunks=False), server.memory), None)
+        return CheckedDataset(
+            plan_dataset(build_catalog(dataset, index_chunks=False), server.memory), None
+        )
     return _in_workers(dataset, server, min(server.workers, _MOST_WORKERS) if many else 1)
 
 
-def _in_workers(dataset: Dataset, server: Server, count: int) -> Loaded:
+def _in_workers(dataset: Dataset, server: Server, count: int) -> CheckedDataset:
     from h5feed_server.daemon.dispatcher import Dispatcher
     from h5feed_server.daemon.editions import Edition
     from h5feed_server.workers.process import spawn_all
@@ -61,12 +65,12 @@ def _in_workers(dataset: Dataset, server: Server, count: int) -> Loaded:
     edition = dispatcher.shelf.named.get(dataset.name)
     if not isinstance(edition, Edition):
         raise KeyboardInterrupt  # Nothing but a signal ends the run early.
-    return Loaded(edition.planned, edition.opened.fields if dataset.transform else None)
+    return CheckedDataset(edition.planned, edition.opened.fields if dataset.transform else None)
 
 
 @contextlib.contextmanager
 def _output_to_stderr() -> Iterator[None]:
-    """What a transform prints must not end up in the JSON."""
+    """Redirects standard output, so that what a transform prints stays out of the JSON."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

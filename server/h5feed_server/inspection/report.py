@@ -14,19 +14,21 @@ from h5feed_server.config.load import is_config, load, server_settings
 from h5feed_server.config.model import Config
 from h5feed_server.inspection.advice import advice_on
 from h5feed_server.inspection.families import families_of
-from h5feed_server.inspection.figures import Figures, Output, figures_of, output_of
+from h5feed_server.inspection.figures import DatasetFigures, FieldDescription, figures_of, output_of
 from h5feed_server.inspection.proposals import Proposal, propose
 from h5feed_server.inspection.rehearsal import rehearse
 from h5feed_server.inspection.survey import survey
-from h5feed_server.inspection.tree import Group
+from h5feed_server.inspection.tree import GroupNode
 from h5feed_server.plan.dataset import plan_dataset
 
 
 @dataclass(frozen=True)
 class FileReport:
+    """One file's tree, shown on behalf of all the files that are like it."""
+
     files: Sequence[str]
     """The file that is shown, and then those that it stands for."""
-    tree: Group
+    tree: GroupNode
 
     @property
     def path(self) -> str:
@@ -43,15 +45,19 @@ class FileReport:
 
 @dataclass(frozen=True)
 class DatasetReport:
+    """What `inspect` says about one dataset, proposed or from a config."""
+
     name: str
     layout: str | None
-    figures: Figures
-    transformed: list[Output] | None
+    figures: DatasetFigures
+    transformed: list[FieldDescription] | None
     advice: list[str]
 
 
 @dataclass
-class Report:
+class InspectionReport:
+    """The whole result of `h5feed inspect`, before it is written as text or JSON."""
+
     files: list[FileReport] = field(default_factory=list)
     datasets: list[DatasetReport] = field(default_factory=list)
     config: str | None = None
@@ -60,17 +66,17 @@ class Report:
     errors: list[str] = field(default_factory=list)
 
 
-def report_on(paths: Sequence[Path]) -> Report:
+def report_on(paths: Sequence[Path]) -> InspectionReport:
     try:
         return _on_config(load(paths)) if any(map(is_config, paths)) else _on_files(paths)
     except Error as error:
-        return Report(errors=[str(error)])
+        return InspectionReport(errors=[str(error)])
 
 
-def _on_files(paths: Sequence[Path]) -> Report:
+def _on_files(paths: Sequence[Path]) -> InspectionReport:
     families, memory = families_of(paths), server_settings({}, serving=False).memory
     proposals, remarks = propose(families)
-    report = Report(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
+    report = InspectionReport(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
     for family in families:
         for one in (family, *family.partners.values()):
             report.files.append(FileReport(one.files, one.tree))
@@ -90,10 +96,10 @@ def _annotated(proposal: Proposal) -> str:
     return f"{proposal.table}\n{''.join(comments)}"
 
 
-def _on_config(config: Config) -> Report:
+def _on_config(config: Config) -> InspectionReport:
     from h5feed_server.daemon.access import check_access
 
-    report = Report()
+    report = InspectionReport()
     try:
         check_access(config.server)
     except Error as error:

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from h5feed_protocol.text import listing, quoted
-from h5feed_server.inspection.tree import Array, Group, Node, arrays_below
+from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, arrays_below
 from h5feed_server.inspection.words import split_of, words
 
 
 @dataclass
-class Rows:
+class RowArrays:
+    """Arrays whose rows belong together, each with the axis that counts its rows."""
+
     kind: str
-    axes: dict[Array, int]
+    axes: dict[ArrayNode, int]
     split: str = ""
     notes: list[str] = field(default_factory=list)
 
@@ -26,8 +28,8 @@ class Rows:
         return {posixpath.dirname(array.path) for array in self.axes}
 
 
-def sparse_matrices(node: Node) -> Iterator[Group]:
-    if isinstance(node, Group):
+def sparse_matrices(node: TreeNode) -> Iterator[GroupNode]:
+    if isinstance(node, GroupNode):
         if {"data", "indices", "indptr"} <= set(node.names):
             yield node
         else:
@@ -35,13 +37,13 @@ def sparse_matrices(node: Node) -> Iterator[Group]:
                 yield from sparse_matrices(member)
 
 
-def rows_of(root: Group, arrays: Sequence[Array]) -> Iterator[Rows]:
+def rows_of(root: GroupNode, arrays: Sequence[ArrayNode]) -> Iterator[RowArrays]:
     aliased = set(_behind_soft_links(root))
     arrays = [array for array in arrays if array.shape and array not in aliased]
     if any("MATLAB_class" in array.attributes for array in arrays):
         arrays = list(filter(_is_matlab_data, arrays))
     by_split = collections.defaultdict(list)
-    # A column "p_val" is no split, so there must be one to train on.
+    # Names count as splits only beside a training split, so that a column "p_val" is not one.
     has_splits = any(split_of(array.path).startswith("train") for array in arrays)
     for array in arrays:
         by_split[split_of(array.path) if has_splits else ""].append(array)
@@ -57,19 +59,19 @@ def rows_of(root: Group, arrays: Sequence[Array]) -> Iterator[Rows]:
             yield rows
 
 
-def _behind_soft_links(node: Node) -> Iterator[Array]:
+def _behind_soft_links(node: TreeNode) -> Iterator[ArrayNode]:
     if node.alias:
         yield from arrays_below(node)
-    elif isinstance(node, Group):
+    elif isinstance(node, GroupNode):
         for member in node.members:
             yield from _behind_soft_links(member)
 
 
-def _equally_long(arrays: Sequence[Array]) -> list[Rows]:
+def _equally_long(arrays: Sequence[ArrayNode]) -> list[RowArrays]:
     """The largest set of equally long arrays, and further large ones in groups of their own."""
-    by_length: dict[int, Rows] = {}
+    by_length: dict[int, RowArrays] = {}
     for array in arrays:
-        by_length.setdefault(array.shape[0], Rows("rows", {})).axes[array] = 0
+        by_length.setdefault(array.shape[0], RowArrays("rows", {})).axes[array] = 0
     largest, *others = sorted(by_length.values(), key=lambda rows: -rows.weight)
     found = [largest]
     for rows in others:
@@ -79,7 +81,7 @@ def _equally_long(arrays: Sequence[Array]) -> list[Rows]:
     return found
 
 
-def _along_a_scale(arrays: Sequence[Array]) -> Rows:
+def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     main = max(arrays, key=lambda array: (bool(array.scales), array.size))
     scales = list(filter(None, main.scales))
     if not scales:
@@ -97,24 +99,24 @@ def _along_a_scale(arrays: Sequence[Array]) -> Rows:
         notes.append(
             "Values come as stored: apply scale_factor, add_offset and _FillValue in a transform."
         )
-    return Rows("rows along a dimension scale", axes or {main: 0}, notes=notes)
+    return RowArrays("rows along a dimension scale", axes or {main: 0}, notes=notes)
 
 
-def _is_matlab_data(array: Array) -> bool:
+def _is_matlab_data(array: ArrayNode) -> bool:
     text = array.dtype == "u2" and "MATLAB_int_decode" in array.attributes
     return not (text or array.path.startswith("/#") or "MATLAB_empty" in array.attributes)
 
 
-def _matlab(arrays: Sequence[Array]) -> Rows:
+def _matlab(arrays: Sequence[ArrayNode]) -> RowArrays:
     """HDF5 shows MATLAB's axes reversed, so a matrix has its rows last, and a stack first."""
     main = max(arrays, key=lambda array: array.size)
     first, last = main.shape[0], main.shape[-1]
     ends = (last, first) if len(main.shape) == 2 else (first, last)
 
-    def with_length(length: int) -> dict[Array, int]:
+    def with_length(length: int) -> dict[ArrayNode, int]:
         axes = {array: len(array.shape) - 1 for array in arrays if array.shape[-1] == length}
         return axes | {array: 0 for array in arrays if array.shape[0] == length}
 
     axes = max((with_length(length) for length in ends if length > 1), key=len, default={main: 0})
     note = "A sample's axes are in the reverse of MATLAB's order; .T turns them back."
-    return Rows("MATLAB arrays", axes, notes=[note])
+    return RowArrays("MATLAB arrays", axes, notes=[note])

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from h5feed_server.inspection.tree import Array, Group, Node
+from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode
 from h5feed_server.inspection.words import (
     EPISODES,
     is_numbered,
@@ -24,17 +24,19 @@ _SERIAL_NUMBER = re.compile(r"[0-9]{3}")
 
 
 class Series(NamedTuple):
+    """Members of a group that are instances of one thing, such as `demo_0`, `demo_1` and so on."""
+
     patterns: list[str]
-    """Within the group."""
-    members: list[Node]
+    """The globs that match the members, relative to their group."""
+    members: list[TreeNode]
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def outline(node: Node) -> Outline:
+def outline(node: TreeNode) -> Outline:
     """The paths and ranks of the arrays below a node, with serial names left open."""
-    if isinstance(node, Array):
+    if isinstance(node, ArrayNode):
         return frozenset([("", len(node.shape))])
-    if not isinstance(node, Group):
+    if not isinstance(node, GroupNode):
         return frozenset()
     found = set()
     for member in node.members:
@@ -47,13 +49,13 @@ def alike(one: Outline, other: Outline) -> bool:
     return 3 * len(one & other) >= 2 * len(one | other)
 
 
-def series_in(group: Group) -> list[Series]:
-    clusters: list[tuple[object, Outline, list[Node]]] = []
+def series_in(group: GroupNode) -> list[Series]:
+    clusters: list[tuple[object, Outline, list[TreeNode]]] = []
     for member in group.members:
         shape = outline(member)
-        if member.problem or not shape or (isinstance(member, Array) and member.scales):
+        if member.problem or not shape or (isinstance(member, ArrayNode) and member.scales):
             continue
-        kind = split_of(member.name), isinstance(member, Array) and _type_class(member)
+        kind = split_of(member.name), isinstance(member, ArrayNode) and _type_class(member)
         for known, first, members in clusters:
             if known == kind and alike(first, shape):
                 members.append(member)
@@ -64,16 +66,16 @@ def series_in(group: Group) -> list[Series]:
     return [Series(_patterns(group, members), members) for members in found]
 
 
-def _type_class(array: Array) -> str:
+def _type_class(array: ArrayNode) -> str:
     return "number" if array.dtype.kind in "biufc" else array.dtype.kind
 
 
-def _instances(group: Group, members: list[Node]) -> list[Node]:
-    """Those of some alike members that are a series, and not just fields of one shape."""
+def _instances(group: GroupNode, members: list[TreeNode]) -> list[TreeNode]:
+    """Picks the similar members that form a series, and are not just fields of one shape."""
     numbered = [member for member in members if is_numbered(member.name)]
     counted = len({without_numbers(member.name) for member in numbered}) == 1
     mostly = len(numbered) >= 0.8 * len(members)
-    arrays = [member for member in members if isinstance(member, Array)]
+    arrays = [member for member in members if isinstance(member, ArrayNode)]
     if not arrays:
         name = members[0].name
         if len(members) == 1 and not (_SERIAL_NUMBER.search(name) or says(name, EPISODES)):
@@ -94,7 +96,7 @@ def _instances(group: Group, members: list[Node]) -> list[Node]:
     return members if many and 2 * len(members) > len(group.members) else []
 
 
-def _patterns(group: Group, members: Sequence[Node]) -> list[str]:
+def _patterns(group: GroupNode, members: Sequence[TreeNode]) -> list[str]:
     names = [member.name for member in members]
     others = [member.name for member in group.members if member not in members]
     if not others:

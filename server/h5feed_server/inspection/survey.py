@@ -21,13 +21,13 @@ from h5feed_server.catalog.model import place
 from h5feed_server.catalog.names import decode, encode, natural
 from h5feed_server.config.model import Dataset, DatasetConfig, FieldConfig
 from h5feed_server.inspection.series import outline
-from h5feed_server.inspection.tree import Array, Group, Node, some_of
+from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, some_of
 from h5feed_server.inspection.words import is_numbered, without_numbers
 
 _MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
 _WHOLE_UP_TO, _SAMPLE = 512, 24
 _ENOUGH_ALIKE = 400
-"""Objects below one group after which further alike members would tell nothing new."""
+"""After this many objects below one group, the survey skips members that look the same."""
 
 _STORAGE = {
     h5py.h5d.COMPACT: "compact",
@@ -38,21 +38,23 @@ _STORAGE = {
 _FILTERS = {1: "gzip", 307: "bzip2", 32004: "lz4", 32008: "bitshuffle", 32015: "zstd"}
 
 
-def survey(path: str) -> Group:
-    """Raises ConfigError where the file cannot be opened."""
+def survey(path: str) -> GroupNode:
+    """Reads a file's tree. Raises ConfigError where the file cannot be opened."""
     first_stamp(path)
     with hdf5.open_file(path, many_objects=True) as file:
         root = _Survey(path).member(file.id, "/", ())
-    if isinstance(root, Group):
+    if isinstance(root, GroupNode):
         return root
-    return Group(path="/", members=(), names=(), count=0, problem=root.problem)
+    return GroupNode(path="/", members=(), names=(), count=0, problem=root.problem)
 
 
 class _Survey:
+    """One walk through a file. It counts the objects that it opens, so as to stop in time."""
+
     def __init__(self, file: str) -> None:
         self._file, self._objects = file, 0
 
-    def member(self, parent: Handle, path: str, above: tuple[Handle, ...]) -> Node:
+    def member(self, parent: Handle, path: str, above: tuple[Handle, ...]) -> TreeNode:
         self._objects += 1
         name = encode(posixpath.basename(path) or "/")
         facts: dict[str, Any] = {"path": path}
@@ -63,24 +65,24 @@ class _Survey:
             elif kind == h5py.h5l.TYPE_EXTERNAL:
                 facts["link"] = ":".join(map(decode, parent.links.get_val(name)))
             elif kind != h5py.h5l.TYPE_HARD:
-                return Node(**facts, problem="is a user-defined link, which cannot be followed")
+                return TreeNode(**facts, problem="is a user-defined link, which cannot be followed")
             found = h5py.h5o.open(parent, name)
             facts["attributes"] = _attribute_names(found)
             if isinstance(found, h5py.h5d.DatasetID):
                 return self._array(found, facts)
             if not isinstance(found, h5py.h5g.GroupID):
-                return Node(**facts, problem="is a named type")
+                return TreeNode(**facts, problem="is a named type")
             if found in above:
-                return Node(**facts, problem="leads back to a group above it")
+                return TreeNode(**facts, problem="leads back to a group above it")
             if len(above) >= _MOST_DEPTH:
-                return Node(**facts, problem="lies too deep to be shown")
+                return TreeNode(**facts, problem="lies too deep to be shown")
             return self._group(found, facts, (*above, found))
         except hdf5.FAULTS as error:
             broken = "link" in facts and "attributes" not in facts
             reason = "is a broken link" if broken else f"cannot be read: {printable(error)}"
-            return Node(**facts, problem=reason)
+            return TreeNode(**facts, problem=reason)
 
-    def _group(self, group: Handle, facts: dict[str, Any], above: tuple[Handle, ...]) -> Group:
+    def _group(self, group: Handle, facts: dict[str, Any], above: tuple[Handle, ...]) -> GroupNode:
         listed: list[bytes] = []
 
         def note(name: bytes) -> bool | None:
@@ -91,26 +93,26 @@ class _Survey:
         stopped, _ = group.links.iterate(note, order=h5py.h5.ITER_NATIVE)
         names = sorted(map(decode, listed), key=natural)
         chosen, began = _worth_a_look(names), self._objects
-        members: list[Node] = []
+        members: list[TreeNode] = []
         for name in chosen:
             if self._objects > _MOST_OBJECTS:
                 break
             members.append(self.member(group, posixpath.join(facts["path"], name), above))
             plenty = self._objects - began > _ENOUGH_ALIKE and len(chosen) > 8 and len(members) > 2
             last = members[-3:]
-            if plenty and isinstance(last[0], Group) and len(set(map(outline, last))) == 1:
+            if plenty and isinstance(last[0], GroupNode) and len(set(map(outline, last))) == 1:
                 break
         members.sort(key=lambda member: natural(member.name))
         count = group.get_num_objs() if stopped else len(names)
-        return Group(**facts, members=tuple(members), names=tuple(names), count=count)
+        return GroupNode(**facts, members=tuple(members), names=tuple(names), count=count)
 
-    def _array(self, array: Handle, facts: dict[str, Any]) -> Node:
+    def _array(self, array: Handle, facts: dict[str, Any]) -> TreeNode:
         if array.shape is None:
-            return Node(**facts, problem="holds no data at all")
+            return TreeNode(**facts, problem="holds no data at all")
         creation = array.get_create_plist()
         storage = "external" if creation.get_external_count() else _STORAGE[creation.get_layout()]
         filters = [creation.get_filter(index) for index in range(creation.get_nfilters())]
-        found = Array(
+        found = ArrayNode(
             **facts,
             shape=array.shape,
             dtype=array.dtype,

@@ -23,8 +23,8 @@ _HOUSEKEEPING = re.compile(
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Node:
-    """By itself, something that holds no data: a named type, a broken link, a loop."""
+class TreeNode:
+    """An object in a surveyed file. A plain node is a named type, a broken link or a loop."""
 
     path: str
     attributes: tuple[str, ...] = ()
@@ -46,14 +46,16 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Array(Node):
+class ArrayNode(TreeNode):
+    """An HDF5 dataset in a surveyed file: its shape, type and storage, without its values."""
+
     shape: tuple[int, ...]
     dtype: DType
     storage: str
     chunks: tuple[int, ...] | None
     filters: tuple[str, ...]
     scales: tuple[str | None, ...] = ()
-    """For each axis, the path of its dimension scale. A scale is its own."""
+    """For each axis, the path of its dimension scale. A scale lists its own path."""
     unwritten: bool = False
     """Whether it is a scale without values, as netCDF makes for a bare dimension."""
 
@@ -63,11 +65,13 @@ class Array(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Group(Node):
-    members: tuple[Node, ...]
-    """Those that were looked at."""
+class GroupNode(TreeNode):
+    """An HDF5 group in a surveyed file, with some or all of its members."""
+
+    members: tuple[TreeNode, ...]
+    """The members that the survey opened."""
     names: tuple[str, ...]
-    """Those that were listed."""
+    """The names that the survey listed, which may be more than it opened."""
     count: int
 
     @property
@@ -88,17 +92,17 @@ def type_name(dtype: DType) -> str:
     return "reference" if inside is None else f"variable-length {type_name(inside)}"
 
 
-def arrays_below(node: Node) -> Iterator[Array]:
-    if isinstance(node, Array):
+def arrays_below(node: TreeNode) -> Iterator[ArrayNode]:
+    if isinstance(node, ArrayNode):
         yield node
-    elif isinstance(node, Group):
+    elif isinstance(node, GroupNode):
         for member in node.members:
             yield from arrays_below(member)
 
 
-def servable(*items: Node) -> dict[str, list[Array]]:
+def servable(*items: TreeNode) -> dict[str, list[ArrayNode]]:
     """By path from an item, the arrays that every item has and that are not empty in all."""
-    found: dict[str, list[Array]] = {}
+    found: dict[str, list[ArrayNode]] = {}
     for item in items:
         for array in arrays_below(item):
             if not array.problem:
@@ -111,19 +115,19 @@ def servable(*items: Node) -> dict[str, list[Array]]:
     }
 
 
-def weight(node: Node) -> float:
+def weight(node: TreeNode) -> float:
     """The decoded bytes below a node, counting those members that were not looked at."""
-    if isinstance(node, Group) and node.members:
+    if isinstance(node, GroupNode) and node.members:
         return sum(map(weight, node.members)) * node.count / len(node.members)
-    return node.size if isinstance(node, Array) and not node.problem else 0
+    return node.size if isinstance(node, ArrayNode) and not node.problem else 0
 
 
-def matching(node: Node, pattern: str) -> tuple[list[Node], float]:
+def matching(node: TreeNode, pattern: str) -> tuple[list[TreeNode], float]:
     """The nodes that a path or glob names, and about how many the whole file has."""
     part, _, rest = pattern.lstrip("/").partition("/")
     if not part:
         return [node], 1
-    if not isinstance(node, Group):
+    if not isinstance(node, GroupNode):
         return [], 0
     below = [matching(one, rest) for one in node.members if fnmatch.fnmatchcase(one.name, part)]
     if not below:
@@ -134,6 +138,6 @@ def matching(node: Node, pattern: str) -> tuple[list[Node], float]:
 
 
 def some_of(things: Sequence[T], most: int) -> list[T]:
-    """Evenly spread, with the first and, from two on, the last."""
+    """Picks up to `most` things at even distances, from the first to the last."""
     places = np.linspace(0, len(things) - 1, min(most, len(things))).round().astype(int)
     return [things[place] for place in places]

@@ -48,7 +48,7 @@ def without_split(name: str) -> str:
 
 
 def shared_start(names: Sequence[str]) -> str:
-    """What all begin with, short of a number that they may go on with."""
+    """The names' common start, without final digits, which may be part of a longer number."""
     return os.path.commonprefix(names).rstrip("0123456789")  # noqa: RUF071
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from h5feed_server.catalog.hdf5 import Handle
 from h5feed_server.catalog.names import encode
-from h5feed_server.pack.objects import Tree
+from h5feed_server.pack.objects import LinkTree
 
 
 def _parts(kind: Handle) -> Iterator[Handle]:
@@ -35,8 +35,8 @@ def is_self_contained(kind: Handle) -> bool:
     )
 
 
-def copy_attributes(tree: Tree, path: str, output: h5py.File) -> None:
-    """Every object that a reference may name must be in the output already."""
+def copy_attributes(tree: LinkTree, path: str, output: h5py.File) -> None:
+    """Copy one object's attributes. Whatever they refer to must be in the output already."""
     source = tree.open(path)
     names: list[bytes] = []
     ordered = source.get_create_plist().get_attr_creation_order()
@@ -58,7 +58,7 @@ def copy_attributes(tree: Tree, path: str, output: h5py.File) -> None:
         copy.write(values, memory)
 
 
-def copy_references(tree: Tree, path: str, output: h5py.File) -> None:
+def copy_references(tree: LinkTree, path: str, output: h5py.File) -> None:
     """Fill in an array of references, which HDF5's own copy leaves null."""
     source = tree.array(path)
     if source.size:
@@ -69,7 +69,7 @@ def copy_references(tree: Tree, path: str, output: h5py.File) -> None:
         h5py.h5d.open(output.id, encode(path)).write(h5py.h5s.ALL, h5py.h5s.ALL, values, memory)
 
 
-def _repoint(values: NDArray[Any], tree: Tree, output: h5py.File) -> None:
+def _repoint(values: NDArray[Any], tree: LinkTree, output: h5py.File) -> None:
     for name in values.dtype.names or ():
         _repoint(values[name], tree, output)
     if values.dtype.kind != "O":
@@ -81,7 +81,7 @@ def _repoint(values: NDArray[Any], tree: Tree, output: h5py.File) -> None:
             values[index] = _counterpart(value, tree, output)
 
 
-def _counterpart(reference: h5r.Reference, tree: Tree, output: h5py.File) -> h5r.Reference:
+def _counterpart(reference: h5r.Reference, tree: LinkTree, output: h5py.File) -> h5r.Reference:
     try:
         path = tree.path_of(h5r.dereference(reference, tree.root))
     except (KeyError, ValueError):  # Its object was deleted.

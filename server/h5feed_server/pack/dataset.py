@@ -15,9 +15,9 @@ from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import load, server_settings
 from h5feed_server.config.model import Dataset
 from h5feed_server.opening import open_privately, sample_bytes
-from h5feed_server.pack.report import IN_PLACE, Report, decoding
+from h5feed_server.pack.report import IN_PLACE, SourceSummary, decoding
 from h5feed_server.pack.rows import budget
-from h5feed_server.pack.target import Target, batch_rows
+from h5feed_server.pack.target import PackOutput, batch_rows
 from h5feed_server.plan.dataset import plan_dataset
 
 # Each item or transformed sample is work in Python, so batches of them are kept short enough for
@@ -25,7 +25,7 @@ from h5feed_server.plan.dataset import plan_dataset
 _MOST_ITEMS = 256
 
 
-def pack_dataset(config: Path, name: str | None, target: Target) -> Report:
+def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSummary:
     chosen = _choose(load([config], serving=False).datasets, name, config)
     planned = plan_dataset(build_catalog(chosen, index_chunks=False), target.memory)
     target.protect(planned.catalog.items.files)
@@ -57,7 +57,7 @@ def pack_dataset(config: Path, name: str | None, target: Target) -> Report:
     before = IN_PLACE
     if wanted and any(cost.total for cost in planned.costs):
         before = decoding(sum(cost.alone for cost in planned.costs), wanted)
-    return Report(
+    return SourceSummary(
         f"{before}, from {counted(len(planned.catalog.items), 'item')}", list(_frozen(chosen))
     )
 

@@ -20,15 +20,15 @@ from h5feed_server.catalog.names import encode, natural
 from h5feed_server.config.host import usable_cores
 from h5feed_server.pack import images
 from h5feed_server.pack.npy_files import is_npy, map_npy
-from h5feed_server.pack.report import Report
-from h5feed_server.pack.target import Rows, Target
+from h5feed_server.pack.report import SourceSummary
+from h5feed_server.pack.target import PackOutput, Rows
 
 _NO_LABEL = -1
 
 
 @dataclass
-class _Listing:
-    """Paths from the folder, as text: there may be millions."""
+class _FolderListing:
+    """The files below a folder, by kind. Paths are plain text, as there may be millions."""
 
     images: list[str] = field(default_factory=list)
     arrays: list[str] = field(default_factory=list)
@@ -54,16 +54,16 @@ class _Listing:
 
 
 def pack_folder(
-    folder: Path, target: Target, decoder: images.Decoder, skip_unreadable: bool
-) -> Report:
-    found = _Listing()
+    folder: Path, target: PackOutput, decoder: images.ImageDecoder, skip_unreadable: bool
+) -> SourceSummary:
+    found = _FolderListing()
     found.add(str(folder))
     read: Callable[[Path], Rows]
     if found.images:
         name, paths, strays, read = "image", found.images, found.arrays + found.others, decoder
         remedy = "give all one size with --resize, as in --resize 256"
     elif found.arrays:
-        if decoder != images.Decoder():
+        if decoder != images.ImageDecoder():
             raise ConfigError(f"--resize and --color are for images; {printable(folder)} has none")
         name, paths, strays, read = "data", found.arrays, found.others, map_npy
         remedy = "if each file is a whole array and not a sample, name the files themselves"
@@ -115,7 +115,7 @@ def pack_folder(
     loose = [path for path in paths if "/" not in path] if classes else []
     verb = "opens and decodes" if found.images else "opens"
     notes = list(_notes(classes, loose, strays, unreadable))
-    return Report(f"{verb} {counted(len(paths), 'file')}", notes)
+    return SourceSummary(f"{verb} {counted(len(paths), 'file')}", notes)
 
 
 def _ahead(

@@ -19,10 +19,10 @@ from h5feed_server.catalog.files import handle_allowance
 from h5feed_server.catalog.model import place
 from h5feed_server.catalog.names import encode, long_series
 from h5feed_server.pack import attributes
-from h5feed_server.pack.objects import Kind, Layout, Tree, keeps_order
-from h5feed_server.pack.report import Report, row_cost
-from h5feed_server.pack.rows import RowReader
-from h5feed_server.pack.target import Target
+from h5feed_server.pack.objects import LinkKind, LinkTree, RowStorage, keeps_order
+from h5feed_server.pack.report import SourceSummary, row_cost
+from h5feed_server.pack.rows import PackRowReader
+from h5feed_server.pack.target import PackOutput
 
 _STACK = (
     "The numbered arrays stay separate. If each is a sample, packing a config stacks them:\n"
@@ -30,22 +30,24 @@ _STACK = (
 )
 
 
-def pack_hdf5(source: Path, target: Target) -> Report:
+def pack_hdf5(source: Path, target: PackOutput) -> SourceSummary:
     target.watch([source])
     with hdf5.open_file(str(source), many_objects=True) as file:
         with _reading(source, "/"):
-            tree = Tree(file)
-        job = _Job(source, tree, target)
+            tree = LinkTree(file)
+        job = _FileCopy(source, tree, target)
         with source.open("rb") as raw:
             user_block = raw.read(file.userblock_size)
         with (
             target.writer(user_block=user_block) as writer,
-            RowReader(str(source.absolute()), target.memory) as reader,
+            PackRowReader(str(source.absolute()), target.memory) as reader,
         ):
             job.copy(writer, reader)
-    foreign = [path for path, kind in tree.links if kind is Kind.FOREIGN]
+    foreign = [path for path, kind in tree.links if kind is LinkKind.FOREIGN]
     notes = [f"Left out user-defined links: {listing(foreign, 3)}"] if foreign else []
-    return Report(row_cost(job.layouts.values()), notes, _STACK if long_series(tree.arrays) else "")
+    return SourceSummary(
+        row_cost(job.layouts.values()), notes, _STACK if long_series(tree.arrays) else ""
+    )
 
 
 @contextlib.contextmanager
@@ -53,7 +55,7 @@ def _reading(source: Path, path: str) -> Iterator[None]:
     try:
         yield
     except hdf5.FAULTS as error:
-        if getattr(error, "filename", None):  # The writer's own failure: h5py's name no file.
+        if getattr(error, "filename", None):  # Only the writer's errors name a file.
             raise
         raise DataError(
             f"cannot copy {place(str(source), path)}: {printable(error)}; if the file is not "
@@ -61,23 +63,26 @@ def _reading(source: Path, path: str) -> Iterator[None]:
         ) from None
 
 
-class _Job:
-    """Surveys the whole source first, so that what cannot work fails before anything is written."""
+class _FileCopy:
+    """The copying of one HDF5 file into the output.
 
-    def __init__(self, source: Path, tree: Tree, target: Target) -> None:
+    It surveys the whole source first, so that what cannot work fails before anything is written.
+    """
+
+    def __init__(self, source: Path, tree: LinkTree, target: PackOutput) -> None:
         self._source, self._tree, self._target = source, tree, target
-        self.layouts: dict[str, Layout] = {}
+        self.layouts: dict[str, RowStorage] = {}
         """The arrays that are rewritten. HDF5 copies the others as they are."""
         for path, kind in tree.links:
             with _reading(source, path):
-                if kind is Kind.ARRAY:
+                if kind is LinkKind.ARRAY:
                     self._survey(path)
-                elif kind is Kind.EXTERNAL:
+                elif kind is LinkKind.EXTERNAL:
                     name, _ = tree.root.links.get_val(encode(path))
                     target.protect([source.parent / os.fsdecode(name)])
         target.expect(sum(layout.nbytes for layout in self.layouts.values()))
 
-    def copy(self, writer: h5feed.Writer, reader: RowReader) -> None:
+    def copy(self, writer: h5feed.Writer, reader: PackRowReader) -> None:
         tree = self._tree
         for path, kind in tree.links:
             with _reading(self._source, path):
@@ -85,11 +90,11 @@ class _Job:
                     self._rewrite(path, writer, reader)
                 else:
                     self._copy(path, kind, writer.file)
-        for path, kind in [("/", Kind.GROUP), *tree.links]:
+        for path, kind in [("/", LinkKind.GROUP), *tree.links]:
             with _reading(self._source, path):
-                if kind in (Kind.GROUP, Kind.ARRAY, Kind.TYPE):
+                if kind in (LinkKind.GROUP, LinkKind.ARRAY, LinkKind.TYPE):
                     attributes.copy_attributes(tree, path, writer.file)
-                copied = kind is Kind.ARRAY and path not in self.layouts
+                copied = kind is LinkKind.ARRAY and path not in self.layouts
                 if copied and attributes.has_references(tree.open(path).get_type()):
                     attributes.copy_references(tree, path, writer.file)
 
@@ -110,7 +115,7 @@ class _Job:
                     f"{where} needs the HDF5 filter {missing[0]}, which is not installed; put its "
                     "plugin on HDF5_PLUGIN_PATH, or pack the other arrays through a config"
                 )
-            self.layouts[path] = Layout.of(array, externals.chunk)
+            self.layouts[path] = RowStorage.of(array, externals.chunk)
         elif array.size and externals.files:
             # HDF5 would copy the pointer alone, and read fill values wherever that led nowhere.
             raise DataError(
@@ -118,7 +123,7 @@ class _Job:
                 "cannot copy; pack the arrays that you need through a config"
             )
 
-    def _rewrite(self, path: str, writer: h5feed.Writer, reader: RowReader) -> None:
+    def _rewrite(self, path: str, writer: h5feed.Writer, reader: PackRowReader) -> None:
         source = self._tree.array(path)
         with contextlib.closing(reader.batches(path, source, self.layouts[path])) as batches:
             writer.add_array(
@@ -128,22 +133,22 @@ class _Job:
                 datatype=h5py.Datatype(source.id.get_type()),
             )
 
-    def _copy(self, path: str, kind: Kind, output: h5py.File) -> None:
+    def _copy(self, path: str, kind: LinkKind, output: h5py.File) -> None:
         tree, name = self._tree, encode(path)
         match kind:
-            case Kind.GROUP:
+            case LinkKind.GROUP:
                 output.create_group(name, track_order=keeps_order(tree.open(path)))
-            case Kind.ARRAY | Kind.TYPE:
+            case LinkKind.ARRAY | LinkKind.TYPE:
                 bare = h5py.h5p.create(h5py.h5p.OBJECT_COPY)
                 bare.set_copy_object(h5py.h5o.COPY_WITHOUT_ATTR_FLAG)
                 h5py.h5o.copy(tree.root, name, output.id, name, bare)
-            case Kind.ALIAS:
+            case LinkKind.ALIAS:
                 first = tree.path_of(tree.open(path))
                 assert first is not None
                 output.id.links.create_hard(name, output.id, encode(first))
-            case Kind.SOFT:
+            case LinkKind.SOFT:
                 output.id.links.create_soft(name, tree.root.links.get_val(name))
-            case Kind.EXTERNAL:
+            case LinkKind.EXTERNAL:
                 file, inside = tree.root.links.get_val(name)
                 output.id.links.create_external(name, self._from_output(file), inside)
 

@@ -17,7 +17,9 @@ _MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
 
 
 @dataclass(frozen=True)
-class Decoder:
+class ImageDecoder:
+    """Turns an image file into an array, at the size and with the channels that were asked for."""
+
     size: tuple[int, int] | None = None
     """Height and width. An image is scaled to cover them, and its middle is kept."""
     color: Color = "rgb"

@@ -12,24 +12,24 @@ from h5feed_server.config.load import is_config
 from h5feed_server.pack.dataset import pack_dataset
 from h5feed_server.pack.folder import pack_folder
 from h5feed_server.pack.hdf5_file import pack_hdf5
-from h5feed_server.pack.images import Decoder
+from h5feed_server.pack.images import ImageDecoder
 from h5feed_server.pack.npy_files import is_npy, pack_npy
 from h5feed_server.pack.report import summary
-from h5feed_server.pack.target import Target
+from h5feed_server.pack.target import PackOutput
 
 
 def run(
     sources: Sequence[Path],
-    target: Target,
+    target: PackOutput,
     *,
     dataset: str | None,
-    decoder: Decoder,
+    decoder: ImageDecoder,
     skip_unreadable: bool,
 ) -> list[str]:
     """Pack the sources, and return the lines of the summary."""
     _check_paths(sources, target)
     source, began = sources[0], time.perf_counter()
-    if not source.is_dir() and (decoder != Decoder() or skip_unreadable):
+    if not source.is_dir() and (decoder != ImageDecoder() or skip_unreadable):
         raise ConfigError("--resize, --color and --skip-unreadable need a folder as the source")
     if dataset is not None and not is_config(source):
         raise ConfigError("--dataset needs a .toml config as the source")
@@ -55,7 +55,7 @@ def run(
     return list(summary(report, target.path, seconds, compressed=bool(target.compression)))
 
 
-def _check_paths(sources: Sequence[Path], target: Target) -> None:
+def _check_paths(sources: Sequence[Path], target: PackOutput) -> None:
     output = printable(target.path)
     for source in sources:
         if not (source.is_file() or source.is_dir()):

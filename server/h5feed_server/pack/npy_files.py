@@ -10,8 +10,8 @@ import numpy as np
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, quoted
 from h5feed_server.catalog.names import encode
-from h5feed_server.pack.report import IN_PLACE, Report
-from h5feed_server.pack.target import Rows, Target, batch_rows
+from h5feed_server.pack.report import IN_PLACE, SourceSummary
+from h5feed_server.pack.target import PackOutput, Rows, batch_rows
 
 
 def is_npy(path: str | Path) -> bool:
@@ -28,7 +28,7 @@ def map_npy(path: Path) -> Rows:
         ) from None
 
 
-def pack_npy(paths: Sequence[Path], target: Target) -> Report:
+def pack_npy(paths: Sequence[Path], target: PackOutput) -> SourceSummary:
     target.watch(paths)
     named: dict[str, Path] = {}
     for path in paths:
@@ -50,7 +50,7 @@ def pack_npy(paths: Sequence[Path], target: Target) -> Report:
                     writer.file[encode(name)] = whole.astype(h5py.string_dtype()) if text else whole
             except (TypeError, ValueError) as error:
                 raise DataError(f"cannot pack {printable(path)}: {printable(error)}") from None
-    return Report(IN_PLACE)
+    return SourceSummary(IN_PLACE)
 
 
 def _batches(path: Path) -> Iterator[Rows]:

@@ -12,7 +12,9 @@ from h5feed_server.catalog.hdf5 import Handle
 from h5feed_server.catalog.names import encode
 
 
-class Kind(enum.Enum):
+class LinkKind(enum.Enum):
+    """What a link in the source leads to, which decides how it is copied."""
+
     GROUP = enum.auto()
     ARRAY = enum.auto()
     TYPE = enum.auto()
@@ -24,18 +26,20 @@ class Kind(enum.Enum):
     """A user-defined link, which only its own program can follow."""
 
 
-class Link(NamedTuple):
+class TreeLink(NamedTuple):
+    """One link in the source file: its path, and what it leads to."""
+
     path: str
-    kind: Kind
+    kind: LinkKind
 
 
-class Layout(NamedTuple):
-    """How the rows of an array are stored."""
+class RowStorage(NamedTuple):
+    """How the rows of an array are stored, which decides what reading one of them costs."""
 
     rows: int
     row_bytes: int
     block_rows: int
-    """The rows that share their chunks."""
+    """The number of consecutive rows that lie in the same chunks."""
     filtered: bool
 
     @classmethod
@@ -52,28 +56,31 @@ class Layout(NamedTuple):
         return self.rows * self.row_bytes
 
 
-_LINKS = {h5py.h5l.TYPE_SOFT: Kind.SOFT, h5py.h5l.TYPE_EXTERNAL: Kind.EXTERNAL}
-_OBJECTS = {h5py.h5o.TYPE_GROUP: Kind.GROUP, h5py.h5o.TYPE_DATASET: Kind.ARRAY}
+_LINKS = {h5py.h5l.TYPE_SOFT: LinkKind.SOFT, h5py.h5l.TYPE_EXTERNAL: LinkKind.EXTERNAL}
+_OBJECTS = {h5py.h5o.TYPE_GROUP: LinkKind.GROUP, h5py.h5o.TYPE_DATASET: LinkKind.ARRAY}
 
 
 def keeps_order(group: Handle) -> bool:
     return bool(group.get_create_plist().get_link_creation_order())
 
 
-class Tree:
+class LinkTree:
+    """Every link of an open HDF5 file, and the first path that leads to each object."""
+
     def __init__(self, file: h5py.File) -> None:
         self.file = file
         self.root = h5py.h5g.open(file.id, b"/")
         self._paths = {h5py.h5o.get_info(self.root).addr: "/"}
         self.links = list(self._walk())
         """A group comes before its members."""
-        self.arrays = [path for path, kind in self.links if kind is Kind.ARRAY]
+        self.arrays = [path for path, kind in self.links if kind is LinkKind.ARRAY]
 
     def array(self, path: str) -> h5py.Dataset:
         handle = self.open(path)
         if handle.get_create_plist().get_external_count():
-            # Only this way is the storage found beside its file. All open handles of an array must
-            # agree on that, and those that come from references cannot.
+            # `open_array` makes HDF5 look for external storage beside the file. It is used only
+            # here, since all open handles of an array must agree on that setting, and a handle
+            # that comes from a reference cannot have it.
             del handle
             handle = hdf5.open_array(self.file, path, chunk_cache=0)
         return h5py.Dataset(handle, readonly=True)
@@ -85,7 +92,7 @@ class Tree:
         """The first path to an object, if any leads to it."""
         return self._paths.get(h5py.h5o.get_info(handle).addr)
 
-    def _walk(self) -> Iterator[Link]:
+    def _walk(self) -> Iterator[TreeLink]:
         groups = [""]
         for parent in groups:
             group = self.open(parent or "/")
@@ -96,11 +103,11 @@ class Tree:
                 path = f"{parent}/{name.decode(errors='surrogateescape')}"
                 link = group.links.get_info(name)
                 if link.type != h5py.h5l.TYPE_HARD:
-                    kind = _LINKS.get(link.type, Kind.FOREIGN)
+                    kind = _LINKS.get(link.type, LinkKind.FOREIGN)
                 elif self._paths.setdefault(link.u, path) != path:
-                    kind = Kind.ALIAS
+                    kind = LinkKind.ALIAS
                 else:
-                    kind = _OBJECTS.get(h5py.h5o.get_info(group, name).type, Kind.TYPE)
-                if kind is Kind.GROUP:
+                    kind = _OBJECTS.get(h5py.h5o.get_info(group, name).type, LinkKind.TYPE)
+                if kind is LinkKind.GROUP:
                     groups.append(path)
-                yield Link(path, kind)
+                yield TreeLink(path, kind)

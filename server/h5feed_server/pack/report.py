@@ -8,28 +8,28 @@ import h5py
 
 from h5feed_protocol.text import abridged, printable, size
 from h5feed_server.inspection.figures import times
-from h5feed_server.pack.objects import Layout, Tree
+from h5feed_server.pack.objects import LinkTree, RowStorage
 
 IN_PLACE = "reads each sample in place, with nothing to decode"
 _MOST_ARRAYS = 12
 
 
 @dataclass(frozen=True)
-class Report:
-    """A source's own part of the summary."""
+class SourceSummary:
+    """The part of `pack`'s final summary that depends on the kind of source."""
 
     before: str
     """What a shuffled read of the source costs."""
     notes: Sequence[str] = ()
     hint: str = ""
-    """The last line, where another kind of source would do more."""
+    """A closing advice, given where another kind of source would pack this data better."""
 
 
 def decoding(decoded: float, wanted: float) -> str:
     return f"decodes {size(decoded)} for {size(wanted)} of samples ({times(decoded / wanted)})"
 
 
-def row_cost(layouts: Collection[Layout]) -> str:
+def row_cost(layouts: Collection[RowStorage]) -> str:
     """The cost of reading every row of these arrays by itself."""
     if not any(layout.filtered and layout.nbytes for layout in layouts):
         return IN_PLACE
@@ -37,10 +37,10 @@ def row_cost(layouts: Collection[Layout]) -> str:
     return decoding(decoded, sum(layout.nbytes for layout in layouts))
 
 
-def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Iterator[str]:
+def summary(report: SourceSummary, path: Path, seconds: float, compressed: bool) -> Iterator[str]:
     yield f"Wrote {printable(path)}: {size(path.stat().st_size)} in {seconds:.1f} s"
     with h5py.File(path, "r", locking=False) as file:
-        tree = Tree(file)
+        tree = LinkTree(file)
         shown = [(name, tree.array(name)) for name in abridged(tree.arrays, _MOST_ARRAYS)]
         for name, array in shown:
             yield f"  {printable(name)}  {array.shape}  {_layout(array)}"
@@ -51,7 +51,7 @@ def summary(report: Report, path: Path, seconds: float, compressed: bool) -> Ite
         yield from report.notes
         yield "A shuffled epoch, one sample at a time:"
         yield f"  before  {report.before}"
-        layouts = [Layout.of(array) for array in map(tree.array, tree.arrays) if array.shape]
+        layouts = [RowStorage.of(array) for array in map(tree.array, tree.arrays) if array.shape]
         yield f"  after   {row_cost(layouts)}"
     if report.hint:
         yield report.hint

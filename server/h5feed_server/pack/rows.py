@@ -9,7 +9,7 @@ import numpy as np
 import h5feed
 from h5feed_server.catalog import hdf5
 from h5feed_server.config.limits import process_limits
-from h5feed_server.pack.objects import Layout
+from h5feed_server.pack.objects import RowStorage
 from h5feed_server.pack.target import Rows, batch_rows
 
 Batches = Generator[Rows, None, None]
@@ -20,7 +20,10 @@ _SLOTS, _LEAST = 96 << 20, 1 << 20
 
 
 def budget(block: int, batch: int, limit: int) -> int:
-    """Room to decode one block while another is written. More would only keep what is done with."""
+    """The `memory` for a private server: enough to decode one block while another is written.
+
+    More would only cache blocks that are never read again.
+    """
     batches = max(_SLOTS, 4 * batch)
     allowed = (max(one.default_memory, _LEAST) for one in process_limits())
     return min(int(2.5 * block) + batches, max(limit, batches), *allowed)
@@ -31,8 +34,11 @@ def _opaque(array: h5py.Dataset) -> np.dtype[np.void]:
     return np.dtype(f"V{array.id.get_type().get_size()}")
 
 
-class RowReader(contextlib.ExitStack):
-    """Large compressed arrays go through h5feed's workers, which stay until this is closed."""
+class PackRowReader(contextlib.ExitStack):
+    """Reads a source file's arrays in batches of rows.
+
+    Large compressed arrays go through a private server, which runs until this reader is closed.
+    """
 
     def __init__(self, file: str, memory: int) -> None:
         super().__init__()
@@ -40,20 +46,21 @@ class RowReader(contextlib.ExitStack):
         self._limit = memory
         self._memory = 0
 
-    def batches(self, path: str, array: h5py.Dataset, layout: Layout) -> Batches:
-        """Opaque elements, which are valid until the next batch is asked for."""
+    def batches(self, path: str, array: h5py.Dataset, layout: RowStorage) -> Batches:
+        """Gives the rows as raw bytes. A batch is valid until the next is asked for."""
         if layout.filtered and layout.nbytes >= _PARALLEL_FROM and _is_native_to_numpy(array):
             return self._from_workers(path, array, layout)
         aligned = layout.block_rows * max(1, batch_rows(layout.row_bytes) // layout.block_rows)
         return _from_library(array, min(aligned, max(1, self._limit // layout.row_bytes)))
 
-    def _from_workers(self, path: str, array: h5py.Dataset, layout: Layout) -> Batches:
+    def _from_workers(self, path: str, array: h5py.Dataset, layout: RowStorage) -> Batches:
         width, size = layout.row_bytes, batch_rows(layout.row_bytes)
         needed = budget(layout.block_rows * width, size * width, self._limit)
         if needed > self._memory:
             self.close()
         with contextlib.ExitStack() as own:
-            # Calls with one budget share a server, so the first stays open for those that follow.
+            # Datasets with the same `memory` share a server. The first stays open, so that
+            # later arrays find that server still running.
             holder = self if needed > self._memory else own
             self._memory = max(needed, self._memory)
             dataset = h5feed.open(self._file, fields={"rows": path}, memory=self._memory)

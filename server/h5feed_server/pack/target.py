@@ -27,7 +27,9 @@ def batch_rows(row_bytes: int) -> int:
 
 
 @dataclass
-class Target:
+class PackOutput:
+    """The file that one `pack` writes: its options, its progress and the sources to guard."""
+
     path: Path
     compression: Literal["gzip"] | None
     level: int | None
@@ -52,13 +54,13 @@ class Target:
                 )
 
     def watch(self, sources: Iterable[str | Path]) -> None:
-        """Protect these files, and publish nothing if one changes: cut short, it reads as zeros."""
+        """Protect these files, and fail if one changes, since a truncated file reads as zeros."""
         new = [path for path in map(str, sources) if path not in self._stamps]
         self.protect(new)
         self._stamps |= {path: first_stamp(path) for path in new}
 
     def expect(self, total: int) -> None:
-        """Take the size of the samples, and fail now instead of after filling the disk."""
+        """Note the bytes that will be written, and fail now if the disk has no room for them."""
         self._total = total
         disk = shutil.disk_usage(self.path.resolve().parent)
         # Some network mounts report no size at all.
