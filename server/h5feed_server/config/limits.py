@@ -86,4 +86,6 @@ def limit_behind(error: BaseException) -> ProcessLimit | None:
     )
     if unmapped or number == errno.ENOMEM or isinstance(error, MemoryError):
         return next(_address_space_limit(), None)
-    return None
+    # NumPy 2.0 wraps the loader's error in one of its own.
+    cause = error.__cause__ if isinstance(error, ImportError) else None
+    return limit_behind(cause) if cause else None
