@@ -4,6 +4,7 @@ A layout lists the columns. It is checked against the buffer before any array is
 """
 
 import functools
+import io
 import itertools
 import math
 import operator
@@ -23,7 +24,9 @@ Shape = Annotated[tuple[Extent, ...], msgspec.Meta(max_length=64)]
 
 ALIGNMENT = 64
 _MAX_EMPTY_LISTS = 1 << 24
-_REMEMBERED_UP_TO = 1 << 16
+_CACHED_UP_TO = 1 << 16
+"""The longest layout, in bytes, whose parsed form is cached."""
+_BYTE = np.dtype(np.uint8)
 
 
 def aligned(size: Any) -> Any:
@@ -61,6 +64,8 @@ class Text(msgspec.Struct, frozen=True, tag="text"):
 
 
 Column = Dense | Ragged | Text
+_SizedColumn = tuple[Column, dtypes.DType, int]
+"""A column, the type of its values, and its size in bytes."""
 
 
 class _Layout(msgspec.Struct, frozen=True):
@@ -73,20 +78,14 @@ def pack_layout(columns: list[Column]) -> bytes:
 
 def unpack_batch(layout: bytes, buffer: Bytes, samples: int, view_from: float) -> dict[str, Any]:
     """The batch in a buffer. Columns of `view_from` bytes or more are views, the rest copies."""
-    parse = _parse_again if len(layout) <= _REMEMBERED_UP_TO else _parse
-    columns, end = parse(layout, samples)
-    if end > len(buffer):
-        raise ProtocolError(f"a batch of {end} bytes came in a buffer of {len(buffer)}")
     batch: dict[str, Any] = {}
     try:
-        for column, dtype, size in columns:
+        for column, dtype, size in _checked_columns(layout, buffer, samples):
             if isinstance(column, Dense):
                 array = np.ndarray(column.shape, dtype, buffer, column.offset)
-                batch[column.name] = _kept(array, size >= view_from)
-                continue
-            values = _values(column, dtype, buffer, size >= view_from)
-            nests = column.nest
-            batch[column.name] = [_nested(values, n) for n in nests] if nests else list(values)
+                batch[column.name] = _view_or_copy(array, size >= view_from)
+            else:
+                batch[column.name] = _list_column(column, dtype, size, buffer, size >= view_from)
     except (ValueError, TypeError, OverflowError) as error:
         raise ProtocolError(f"a batch's layout is impossible: {error}") from None
     return batch
@@ -95,21 +94,40 @@ def unpack_batch(layout: bytes, buffer: Bytes, samples: int, view_from: float) -
 def unpack_bundle(
     layout: bytes, buffer: Bytes, samples: int, batches: int, view_from: float
 ) -> list[dict[str, Any]]:
-    """As `unpack_batch`, cut into equal batches. No copy is shared between two of them."""
+    """As `unpack_batch`, cut into equal batches. No copy is shared between two of them.
+
+    A column gives views where its mean size in one batch is `view_from` bytes or more.
+    """
     if batches == 1:
         return [unpack_batch(layout, buffer, samples, view_from)]
-    size = samples // batches
+    batch_size = samples // batches
+    starts = range(0, samples, batch_size)
     bundle: list[dict[str, Any]] = [{} for _ in range(batches)]
-    for name, column in unpack_batch(layout, buffer, samples, view_from=0).items():
-        if not isinstance(column, np.ndarray):
-            raise ProtocolError("a bundle has a column that is not dense")
-        view = column.nbytes // batches >= view_from
-        for batch, start in zip(bundle, range(0, samples, size), strict=True):
-            batch[name] = _kept(column[start : start + size], view)
+    try:
+        for column, dtype, size in _checked_columns(layout, buffer, samples):
+            name, view = column.name, size // batches >= view_from
+            if isinstance(column, Dense):
+                array = np.ndarray(column.shape, dtype, buffer, column.offset)
+                for batch, start in zip(bundle, starts, strict=True):
+                    batch[name] = _view_or_copy(array[start : start + batch_size], view)
+            else:
+                values = _list_column(column, dtype, size, buffer, view)
+                for batch, start in zip(bundle, starts, strict=True):
+                    batch[name] = values[start : start + batch_size]
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ProtocolError(f"a bundle's layout is impossible: {error}") from None
     return bundle
 
 
-def _kept(array: NDArray[Any], view: bool) -> NDArray[Any]:
+def _checked_columns(layout: bytes, buffer: Bytes, samples: int) -> list[_SizedColumn]:
+    parse = _parse_cached if len(layout) <= _CACHED_UP_TO else _parse
+    columns, end = parse(layout, samples)
+    if end > len(buffer):
+        raise ProtocolError(f"a batch of {end} bytes came in a buffer of {len(buffer)}")
+    return columns
+
+
+def _view_or_copy(array: NDArray[Any], view: bool) -> NDArray[Any]:
     if view and array.flags.aligned:
         return array
     if array.dtype.names is None:
@@ -118,40 +136,59 @@ def _kept(array: NDArray[Any], view: bool) -> NDArray[Any]:
     return array.view(f"V{array.itemsize}").copy().view(array.dtype)
 
 
-def _values(column: Ragged | Text, dtype: dtypes.DType, buffer: Bytes, view: bool) -> Iterator[Any]:
-    offset = column.offset
+def _list_column(
+    column: Ragged | Text, dtype: dtypes.DType, size: int, buffer: Bytes, view: bool
+) -> list[Any]:
+    """A list with each sample's string or array, or with its nested lists of those."""
+    values: list[Any]
     if isinstance(column, Text):
-        data = buffer[offset : offset + sum(column.lengths)].tobytes()
-        for start, stop in itertools.pairwise(itertools.accumulate(column.lengths, initial=0)):
-            yield data[start:stop].decode("utf-8", "surrogateescape")
-        return
-    for shape in column.shapes:
-        array = np.ndarray(shape, dtype, buffer, offset)
-        offset += aligned(array.nbytes)
-        yield _kept(array, view)
+        values = _strings(buffer[column.offset : column.offset + size].tobytes(), column.lengths)
+    else:
+        values, offset = [], column.offset
+        for shape in column.shapes:
+            array = np.ndarray(shape, dtype, buffer, offset)
+            offset += aligned(array.nbytes)
+            values.append(_view_or_copy(array, view))
+    if not column.nest:
+        return values
+    remaining = iter(values)
+    return [_nested(remaining, shape) for shape in column.nest]
+
+
+def _strings(data: bytes, lengths: list[int]) -> list[str]:
+    """Cuts and decodes the strings. Reading them from a stream keeps the loop out of Python."""
+    if data.isascii():
+        # A length in bytes is then a length in characters, so the column is decoded only once.
+        return list(map(io.StringIO(data.decode("ascii"), newline="\n").read, lengths))
+    encoded = map(io.BytesIO(data).read, lengths)
+    encoding, errors = itertools.repeat("utf-8"), itertools.repeat("surrogateescape")
+    return list(map(bytes.decode, encoded, encoding, errors))
 
 
 def _nested(values: Iterator[Any], shape: Sequence[int]) -> Any:
+    """Nested lists of this shape, filled with the next values."""
+    if len(shape) == 1:
+        return list(itertools.islice(values, shape[0]))
     return [_nested(values, shape[1:]) for _ in range(shape[0])] if shape else next(values)
 
 
-def _parse(layout: bytes, samples: int) -> tuple[list[tuple[Column, dtypes.DType, int]], int]:
-    """Each column with its type and size, and the bytes that they need."""
+def _parse(layout: bytes, samples: int) -> tuple[list[_SizedColumn], int]:
+    """The checked columns, and the size of the buffer that they need."""
     columns, end, total = [], 0, 0
     for column in codec.convert(codec.unpack(layout), _Layout).columns:
-        dtype = dtypes.rebuild("|u1" if isinstance(column, Text) else column.dtype)
+        dtype = _BYTE if isinstance(column, Text) else dtypes.rebuild(column.dtype)
         if not dtype.itemsize:  # Any shape would fit the buffer, and copying it could take years.
             raise ProtocolError("a column's type has no size")
         if isinstance(column, Dense):
             size = math.prod(column.shape) * dtype.itemsize
-            whole = column.shape[:1] == (samples,)
+            complete = column.shape[:1] == (samples,)
         elif isinstance(column, Ragged):
             size = sum(aligned(math.prod(shape) * dtype.itemsize) for shape in column.shapes)
-            whole = _is_whole(len(column.shapes), column.nest, samples)
+            complete = _fills_samples(len(column.shapes), column.nest, samples)
         else:
             size = sum(column.lengths)
-            whole = _is_whole(len(column.lengths), column.nest, samples)
-        if not whole:
+            complete = _fills_samples(len(column.lengths), column.nest, samples)
+        if not complete:
             raise ProtocolError(f"a column does not hold the {samples} samples that were asked for")
         columns.append((column, dtype, size))
         end, total = max(end, column.offset + size), total + size
@@ -159,15 +196,16 @@ def _parse(layout: bytes, samples: int) -> tuple[list[tuple[Column, dtypes.DType
     return columns, max(end, total)
 
 
-def _is_whole(values: int, nest: list[Shape] | None, samples: int) -> bool:
+def _fills_samples(values: int, nest: list[Shape] | None, samples: int) -> bool:
+    """Whether this many values, nested in this way, are exactly those of so many samples."""
     if not nest:
         return values == samples
     counts = list(map(math.prod, nest))
     # Lists without values take no room in the buffer, so nothing else bounds their number.
-    hollow = (shape for shape, count in zip(nest, counts, strict=True) if not count)
-    lists = sum(sum(itertools.accumulate(shape, operator.mul)) for shape in hollow)
+    empty = (shape for shape, count in zip(nest, counts, strict=True) if not count)
+    lists = sum(sum(itertools.accumulate(shape, operator.mul)) for shape in empty)
     return len(nest) == samples and sum(counts) == values and lists <= _MAX_EMPTY_LISTS
 
 
 # Most loaders see the same layout in every batch.
-_parse_again = functools.lru_cache(maxsize=64)(_parse)
+_parse_cached = functools.lru_cache(maxsize=64)(_parse)

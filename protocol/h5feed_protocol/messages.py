@@ -66,6 +66,8 @@ class Start(Message, frozen=True):
     prefetch: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PREFETCH)] | None = None
     trainer: Name = ""
     """How `h5feed status` names this client."""
+    list_bundles: bool = False
+    """Whether the client can cut bundles that hold text and ragged columns."""
 
 
 class Lease(Message, frozen=True):
