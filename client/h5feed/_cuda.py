@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from h5feed._slots import Mapping, mapping_of
+from h5feed._slots import SlotMapping, mapping_of
 from h5feed_protocol.errors import Error
 
 ToTensor = Callable[[NDArray[Any]], torch.Tensor]
@@ -28,13 +28,17 @@ def uploads(device: torch.device) -> Iterator[ToTensor]:
     """A function that copies arrays to the device. They must live until the block has ended."""
     training = torch.cuda.current_stream(device)
     copying = _side_stream(training.device)
+    # A fork in another thread takes a slot's pin away, and this list keeps it until the copy ends.
+    pins: list[object] = []
 
     def upload(array: NDArray[Any]) -> torch.Tensor:
         mapping = mapping_of(array)
-        if mapping is not None and mapping.pin is None:
-            mapping.pin = _Pin(mapping, training.device)
+        # Pinning a slot that a fork has made copy-on-write would copy all of its pages.
+        if mapping is not None and mapping.is_shared:
+            mapping.pin = pin = mapping.pin or _CudaRegistration(mapping, training.device)
+            pins.append(pin)
         tensor = torch.from_numpy(array).to(training.device, non_blocking=True)
-        # Or the allocator would give this memory to the next copy while the step still reads it.
+        # The allocator must not give this memory to the next copy while the step still reads it.
         tensor.record_stream(training)
         return tensor
 
@@ -42,8 +46,9 @@ def uploads(device: torch.device) -> Iterator[ToTensor]:
         with torch.cuda.stream(copying):
             yield upload
     finally:
-        # Only this thread waits, and only for the copies. The last step's kernels run on.
+        # Only this thread waits, and only for the copies. The last step's kernels go on.
         copying.record_event().synchronize()
+        pins.clear()
 
 
 @functools.cache
@@ -51,10 +56,10 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-class _Pin:
+class _CudaRegistration:
     """Keeps a slot's pages locked. The mapping owns it, and drops it just before it unmaps."""
 
-    def __init__(self, mapping: Mapping, device: torch.device) -> None:
+    def __init__(self, mapping: SlotMapping, device: torch.device) -> None:
         address = np.frombuffer(mapping, np.uint8).ctypes.data
         with torch.cuda.device(device):
             code = int(_runtime().cudaHostRegister(address, len(mapping), _PORTABLE))

@@ -10,17 +10,19 @@ from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from h5feed._channel import Channel, Order, warn
+from h5feed._connector import Connector, with_client_keys
 from h5feed._indices import checked_indices
+from h5feed._queue import PendingRequest, RequestQueue
+from h5feed._warnings import warn
 from h5feed_protocol import dtypes, limits, messages
 from h5feed_protocol.errors import ProtocolError
-from h5feed_protocol.messages import FieldInfo, Opened, Read, Start
+from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing
 
 
 class Field(NamedTuple):
-    """What one sample holds of a field."""
+    """What one sample holds of a field, as `Dataset.fields` gives it."""
 
     shape: tuple[int | None, ...]
     """None on the axes that vary."""
@@ -29,29 +31,36 @@ class Field(NamedTuple):
 
 
 class Item(NamedTuple):
+    """A group or array that samples are taken from, as `Dataset.items` gives it."""
+
     file: str
     path: str
     samples: range
 
 
 class Dataset:
-    """Made by `h5feed.connect` and `h5feed.open`. It survives pickling and forks."""
+    """A dataset's samples by number, made by `h5feed.connect` or `h5feed.open`.
 
-    def __init__(self, channel: Channel, opened: Opened | None = None) -> None:
-        self._channel = channel
-        self._opened = opened or channel.open()
-        self._others: weakref.WeakSet[Channel] = weakref.WeakSet()
+    It owns one connection, and survives pickling and forks.
+    """
+
+    def __init__(self, connector: Connector) -> None:
+        self._connector, self._queue = connector, RequestQueue(connector.connect)
+        # An unpickled dataset knows its description already, and connects when it is first used.
+        if connector.opened is None:
+            self._queue.connect()
+            assert connector.opened
+            for warning in connector.opened.warnings:
+                warn(warning)
+        self._opened = connector.opened
+        self._loader_queues: weakref.WeakSet[RequestQueue] = weakref.WeakSet()
         self._locks: dict[int, threading.RLock] = {}
-        """By process, since a fork may copy one that is held."""
-        self._asking = False
-        """Stays true where an interrupt or a fork has left a request unanswered."""
+        """One for each process id, since a fork may copy a lock that is held."""
         self._pages: dict[int, messages.Items] = {}
-        for warning in () if opened else self._opened.warnings:
-            warn(warning)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()
-        return Dataset, (self._channel.another(), self._opened)
+        return Dataset, (self._connector.copy(),)
 
     def __repr__(self) -> str:
         fields = listing(info.name for info in self._opened.fields)
@@ -66,8 +75,8 @@ class Dataset:
     def close(self) -> None:
         """Also closes its loaders. Batches that were handed out stay right."""
         with self._lock():
-            for channel in (self._channel, *self._others):
-                channel.close()
+            for queue in (self._queue, *self._loader_queues):
+                queue.close()
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -75,7 +84,7 @@ class Dataset:
 
     @property
     def items(self) -> Sequence[Item]:
-        return _Items(self._opened.items, self._list_items, self._pages)
+        return _LazyItems(self._opened.items, self._list_items, self._pages)
 
     def __len__(self) -> int:
         return self._opened.plan.samples
@@ -111,40 +120,44 @@ class Dataset:
             return {info.name: _empty(info) for info in self._opened.fields}
         read = Read(0, count, indices=indices)
         if self._opened.random:
+            # A random epoch gives each call fresh crops and a fresh `rng`.
             read = Read(0, count, secrets.randbits(62), indices=indices, draws=np.arange(count))
         with self._lock():
-            channel = self._channel
-            if self._asking:
-                channel.cancel()
-            channel.start(Start(self._opened.plan))
-            self._asking = True
-            channel.submit(Order(read))
-            result = channel.take()
-            self._asking = False
-        if isinstance(result, Exception):
-            raise result
-        return result[0]
+            queue, connector = self._queue, self._connector
+            if queue.pending:  # An interrupt or a fork has left a request unanswered.
+                queue.cancel()
+            if connector.start is None:
+                start = Start(self._opened.plan)
+                queue.ask(with_client_keys(start), messages.Started)
+                connector.start = start
+            queue.submit(PendingRequest(read))
+            _, answer = queue.take()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer[0]
 
     def _list_items(self, start: int) -> messages.Items:
         with self._lock():
-            return self._channel.ask(messages.ListItems(start), messages.Items)
+            return self._queue.ask(messages.ListItems(start), messages.Items)
 
     def _lock(self) -> "threading.RLock":
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def _another_channel(self, start: Start) -> Channel:
+    def _new_queue(self, start: Start) -> RequestQueue:
+        """A queue for a loader, with a connection of its own. It is closed with the dataset."""
         self._check_open()
         with self._lock():
-            self._others.add(channel := self._channel.another(start))
-        return channel
+            queue = RequestQueue(self._connector.copy(start).connect)
+            self._loader_queues.add(queue)
+        return queue
 
     def _check_open(self) -> None:
-        if self._channel.closed:
+        if self._queue.closed:
             raise ValueError("the dataset is closed")
 
 
-class _Items(Sequence[Item]):
-    """Fetched a page at a time."""
+class _LazyItems(Sequence[Item]):
+    """The sequence that `Dataset.items` gives. It fetches pages, which the dataset keeps."""
 
     def __init__(
         self, count: int, fetch: Callable[[int], messages.Items], pages: dict[int, messages.Items]

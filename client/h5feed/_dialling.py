@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from h5feed._link import HungUp, Link, Lost, Refused
+from h5feed._connection import Connection, HandshakeClosed, HandshakeRefused
 from h5feed._private import starter
-from h5feed._target import Target, target_of
+from h5feed._target import DaemonTarget, target_of
+from h5feed._transport import ConnectionLost, ask
 from h5feed_protocol.addresses import Address, Remote
 from h5feed_protocol.errors import AuthError, ServerUnavailable
 from h5feed_protocol.messages import Report, Status
@@ -35,38 +36,45 @@ _REMEDIES = {
 
 
 def dial(
-    target: Target, greet: Callable[[Link], T], lost: tuple[Address, Lost] | None = None
-) -> tuple[Link, T]:
-    """A link on which `greet` has succeeded. `lost` says which one this is to replace, and why."""
-    addresses = list(target.addresses)
-    reasons: dict[Address, Lost] = dict([lost] if lost else [])
+    target: DaemonTarget,
+    greet: Callable[[Connection], T],
+    last: Address | None = None,
+    lost: ConnectionLost | None = None,
+) -> tuple[Connection, T]:
+    """A connection on which `greet` has succeeded, and what that returned.
+
+    `last` is the address that answered before. It is tried first, or last if it was since `lost`.
+    """
+    first = target.addresses.index(last) + bool(lost) if last else 0
+    addresses = target.addresses[first:] + target.addresses[:first]
+    reasons: dict[Address, ConnectionLost] = {last: lost} if last and lost else {}
     hang_ups: Counter[Address] = Counter()
-    spent = lost[1].silence if lost else 0.0
+    spent = lost.silence if lost else 0.0
     told = target.settings is not None or target.timeout < 4 * _TELL_AFTER
-    if lost:
-        at = addresses.index(lost[0]) + 1
-        addresses = addresses[at:] + addresses[:at]
     with starter(target) as start:
         for address in itertools.cycle(addresses):
             if spent >= target.timeout:
                 break
-            began, link = time.monotonic(), None
+            began, connection = time.monotonic(), None
             try:
-                link = Link(address, target, target.timeout - spent)
-                return link, greet(link)
+                connection = Connection(address, target, target.timeout - spent)
+                return connection, greet(connection)
             except BaseException as error:
-                if link:
-                    link.close()
-                if not isinstance(error, Lost):
+                if connection:
+                    connection.close()
+                if not isinstance(error, ConnectionLost):
                     raise
                 reasons[address] = reason = error
-            if isinstance(address, Remote) and isinstance(reason, HungUp):
+            if isinstance(address, Remote) and isinstance(reason, HandshakeClosed):
                 # A proxy with no daemon behind it hangs up too, and that is no refusal.
                 asked = time.monotonic()
                 wanted = _mechanism(address, min(_GREETING_WITHIN, target.timeout))
                 reason.silence += min(time.monotonic() - asked, _GREETING_WITHIN)
                 hang_ups[address] = hang_ups[address] + 1 if wanted else 0
-                certain = isinstance(reason, Refused) or hang_ups[address] >= _HANG_UPS_OF_A_REFUSAL
+                certain = (
+                    isinstance(reason, HandshakeRefused)
+                    or hang_ups[address] >= _HANG_UPS_OF_A_REFUSAL
+                )
                 if wanted and certain:
                     raise _refusal(address, target, wanted)
             else:
@@ -82,7 +90,7 @@ def dial(
             time.sleep(pause if address == addresses[-1] else 0)
             # Whatever is beyond this bound is time for which the process was suspended.
             spent += min(time.monotonic() - began, reason.silence + pause + 0.25)
-    raise unavailable(target, reasons)
+    raise _unavailable(target, reasons)
 
 
 def _mechanism(address: Remote, within: float) -> bytes | None:
@@ -97,7 +105,7 @@ def _mechanism(address: Remote, within: float) -> bytes | None:
     return name if greeting[:1] == _GREETING[:1] and name in _REMEDIES else None
 
 
-def _refusal(address: Remote, target: Target, wanted: bytes) -> AuthError:
+def _refusal(address: Remote, target: DaemonTarget, wanted: bytes) -> AuthError:
     shown = b"CURVE" if target.encrypt else b"PLAIN" if target.token else b"NULL"
     remedy = f"the token is wrong; pass {_TOKEN}" if shown == wanted else _REMEDIES[wanted]
     return AuthError(f"the daemon at {address} did not admit this client: {remedy}")
@@ -108,12 +116,12 @@ def daemon_status(
 ) -> dict[str, Any]:
     """For `h5feed status`, whose JSON is the public way to it."""
     target = target_of(address, token, encrypt, timeout)
-    link, report = dial(target, lambda link: link.ask(Status(), Report))
-    link.close()
+    connection, report = dial(target, lambda connection: ask(connection, Status(), Report))
+    connection.close()
     return report.status
 
 
-def unavailable(target: Target, reasons: dict[Address, Lost]) -> ServerUnavailable:
+def _unavailable(target: DaemonTarget, reasons: dict[Address, ConnectionLost]) -> ServerUnavailable:
     found = ", or at ".join(f"{printable(address)} ({why})" for address, why in reasons.items())
     if target.settings is not None:
         return ServerUnavailable(f"the private server fails at {found}; see its output")

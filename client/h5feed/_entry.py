@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from h5feed._channel import Channel
+from h5feed._connector import Connector
 from h5feed._dataset import Dataset
 from h5feed._private import private_target
 from h5feed._target import target_of
@@ -34,7 +34,7 @@ def connect(
     """
     if not isinstance(name, str) or len(name) > 1024:
         raise ValueError("name must be that of one of the daemon's datasets; for a file, use open")
-    return Dataset(Channel(target_of(address, token, encrypt, timeout), Open(name)))
+    return Dataset(Connector(target_of(address, token, encrypt, timeout), Open(name)))
 
 
 def open(
@@ -61,7 +61,7 @@ def open(
         definition = codec.pack(Definition(keys, os.getcwd(), search_path, pickled))
     except (TypeError, OverflowError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
-    return Dataset(Channel(private_target(*settings), Open(definition=definition)))
+    return Dataset(Connector(private_target(*settings), Open(definition=definition)))
 
 
 def _pickle_transform(keys: dict[str, Any]) -> bytes:

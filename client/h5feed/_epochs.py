@@ -18,13 +18,15 @@ from h5feed_protocol.permutation import Indices, Purpose, mix, uniform
 
 
 class Choice(NamedTuple):
-    """A loader's `indices` and `weights`."""
+    """A loader's `indices` and `weights`, checked and copied. The loader owns it."""
 
     indices: Indices | None
     cumulative: NDArray[np.float64] | None
     """The running sum of the weights, over the indices where there are any."""
     length: int
+    """The samples in an epoch."""
     digest: str
+    """Tells in a saved state whether the choice is the same. It is empty without a choice."""
 
 
 def choice_of(indices: Any, weights: Any, samples: int) -> Choice:
@@ -65,30 +67,35 @@ def _checked_weights(given: Any, samples: int) -> NDArray[np.float64]:
     return weights
 
 
-class Windows(NamedTuple):
+class ShuffleWindows(NamedTuple):
+    """The parts of an epoch whose blocks are leased together. Their `Epoch` owns them."""
+
     bounds: Indices
-    """The position at which each begins, and then the epoch's length."""
+    """The position at which each shuffle window begins, and then the epoch's length."""
     ranges: Callable[[int], tuple[Indices, Indices]]
-    """The starts and stops of the runs of samples that one draws on."""
+    """The starts and stops of the runs of samples that a shuffle window draws on."""
 
 
 class Epoch:
+    """One epoch's samples, by position. The generator of that epoch's requests owns it."""
+
     def __init__(
         self, opened: Opened, plan: Plan, choice: Choice, shuffle: bool, seed: int, number: int
     ) -> None:
-        self.explicit = choice.indices is not None or choice.cumulative is not None
-        """If not, the daemon can work out the samples from their positions."""
-        self.windows: Windows | None = None
+        self.number = number
+        self.needs_indices = choice.indices is not None or choice.cumulative is not None
+        """False where the daemon can work out the samples from their positions."""
+        self.shuffle_windows: ShuffleWindows | None = None
         """None where nothing is worth leasing."""
         self._indices = choice.indices
         self._draws: Indices | None = None
         self._shuffle: Shuffle | None = None
         if choice.cumulative is not None:
-            self._indices = _drawn(choice, mix(Purpose.WEIGHTS, seed, number))
+            self._indices = _draw_by_weight(choice, mix(Purpose.WEIGHTS, seed, number))
         if shuffle:
-            self._shuffle_by(plan, seed, number)
+            self._set_up_shuffle(plan, seed, number)
         elif opened.run and (self._indices is None or is_ascending(self._indices)):
-            self._walk(opened.run, plan.samples)
+            self._lease_in_order(opened.run, plan.samples)
         if opened.random and self._indices is not None:
             self._draws = occurrences(self._indices)
 
@@ -99,7 +106,8 @@ class Epoch:
             return places, None
         return self._indices[places], None if self._draws is None else self._draws[places]
 
-    def _shuffle_by(self, plan: Plan, seed: int, number: int) -> None:
+    def _set_up_shuffle(self, plan: Plan, seed: int, number: int) -> None:
+        """Shuffles by the plan's groups. Chosen samples are first sorted into their groups."""
         counts = plan.sizes()
         stops = np.cumsum(counts)
         starts = stops - counts
@@ -110,11 +118,12 @@ class Epoch:
             counts, starts, stops = (values[counts > 0] for values in (counts, starts, stops))
         self._shuffle = shuffle = Shuffle(counts, plan.window, seed, number)
         if plan.groups:
-            self.windows = Windows(
+            self.shuffle_windows = ShuffleWindows(
                 shuffle.bounds, lambda at: (starts[shuffle.groups(at)], stops[shuffle.groups(at)])
             )
 
-    def _walk(self, run: int, samples: int) -> None:
+    def _lease_in_order(self, run: int, samples: int) -> None:
+        """Treats each run of consecutive samples as a shuffle window, so that it is leased."""
         if self._indices is None:
             starts = np.arange(0, samples, run)
             bounds = np.append(starts, samples)
@@ -122,17 +131,20 @@ class Epoch:
             starts = np.unique(self._indices // run) * run
             bounds = np.append(self._indices.searchsorted(starts), len(self._indices))
         stops = np.minimum(starts + run, samples)
-        self.windows = Windows(bounds, lambda at: (starts[at : at + 1], stops[at : at + 1]))
+        self.shuffle_windows = ShuffleWindows(
+            bounds, lambda at: (starts[at : at + 1], stops[at : at + 1])
+        )
 
 
 def is_ascending(indices: Indices) -> bool:
     return bool((indices[1:] >= indices[:-1]).all())
 
 
-def _drawn(choice: Choice, key: int) -> Indices:
+def _draw_by_weight(choice: Choice, key: int) -> Indices:
+    """An epoch's samples, drawn with replacement."""
     cumulative = choice.cumulative
     assert cumulative is not None
-    # Sorted, the search runs through memory in order. The shuffle comes afterwards anyway.
+    # Sorted points make the search go through memory in order. The samples are shuffled later.
     points = np.sort(uniform(choice.length, key)) * cumulative[-1]
     last_with_weight = cumulative.searchsorted(cumulative[-1])
     drawn: Indices = np.minimum(cumulative.searchsorted(points, "right"), last_with_weight)

@@ -9,13 +9,14 @@ from typing import Any, Self
 
 import msgspec
 
-from h5feed._channel import Channel, warn
 from h5feed._dataset import Dataset
 from h5feed._epochs import Epoch, choice_of, is_ascending
 from h5feed._prefetch import Prefetcher
+from h5feed._queue import Cursor, RequestQueue
 from h5feed._ranks import ranks_of, world_size_of
 from h5feed._state import FORMAT, LAST_EPOCH, State, restored
-from h5feed._steps import Cursor, Planned, Route, Sampled, Split
+from h5feed._steps import EpochRequests, RequestSource, SamplerRequests, Split
+from h5feed._warnings import warn
 from h5feed_protocol import limits
 from h5feed_protocol.errors import StateError
 from h5feed_protocol.messages import Start
@@ -65,11 +66,11 @@ class Loader:
                 "indices="
             )
         self._dataset = dataset
-        batch_size = _whole("batch_size", batch_size, 1, limits.MAX_BATCH)
+        batch_size = _checked_int("batch_size", batch_size, 1, limits.MAX_BATCH)
         self._sampler = batch_sampler
-        self._fixed_epoch = _optional("fixed_epoch", fixed_epoch, 0, LAST_EPOCH)
-        self._rank = _optional("rank", rank, 0, 2**31)
-        self._world_size = _optional("world_size", world_size, 1, 2**31)
+        self._fixed_epoch = _optional_int("fixed_epoch", fixed_epoch, 0, LAST_EPOCH)
+        self._rank = _optional_int("rank", rank, 0, 2**31)
+        self._world_size = _optional_int("world_size", world_size, 1, 2**31)
         if rank is not None and world_size is not None:
             ranks_of(self._rank, self._world_size)
         if batch_sampler is not None:
@@ -79,29 +80,33 @@ class Loader:
         self._choice = choice_of(indices, weights, len(dataset))
         self._split = Split(self._choice.length, batch_size, bool(drop_last))
         self._start = Start(
-            dataset._opened.plan,
-            None if batch_sampler is not None else min(batch_size, self._choice.length),
-            bool(shuffle) or weights is not None,
-            _whole("seed", seed, 0, 2**64 - 1),
-            _names(fields),
-            bool(meta),
-            _optional("prefetch", prefetch, 1, limits.MAX_PREFETCH),
+            plan=dataset._opened.plan,
+            batch_size=None if batch_sampler is not None else min(batch_size, self._choice.length),
+            shuffle=bool(shuffle) or weights is not None,
+            seed=_checked_int("seed", seed, 0, 2**64 - 1),
+            fields=_field_names(fields),
+            meta=bool(meta),
+            prefetch=_optional_int("prefetch", prefetch, 1, limits.MAX_PREFETCH),
         )
-        self._now = self._upcoming = Cursor(self._fixed_epoch or 0)
-        """What a state would say, and where the next pass begins."""
-        self._loads = self._batches = self._samples = 0
+        self._cursor = Cursor(self._fixed_epoch or 0)
+        """Where the next batch begins. A saved state holds this."""
+        self._next_pass = self._cursor
+        """Where the next pass begins."""
+        self._states_loaded = 0
+        """A pass that sees this change goes on from the state that was loaded."""
+        self._batches = self._samples = 0
         self._began: float | None = None
-        self._planned: Planned | None = None
-        self._prefetcher = Prefetcher(self._connected(self._start))
+        self._epoch_requests: EpochRequests | None = None
+        self._prefetcher = Prefetcher(self._connected_queue(self._start))
         self._warn_of_cost()
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_open()
-        return vars(self) | {"_prefetcher": None, "_planned": None}
+        return vars(self) | {"_prefetcher": None, "_epoch_requests": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _batches=0, _samples=0, _began=None)
-        self._prefetcher = Prefetcher(self._dataset._another_channel(self._start))
+        self._prefetcher = Prefetcher(self._dataset._new_queue(self._start))
 
     def __repr__(self) -> str:
         return f"<h5feed.Loader of {self.dataset!r}, at epoch {self.epoch}>"
@@ -123,7 +128,7 @@ class Loader:
         return self._split.steps(world_size_of(self._world_size))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return _Pass(self)
+        return _LoaderIterator(self)
 
     @property
     def dataset(self) -> Dataset:
@@ -137,15 +142,15 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch under way, or the next one once the last batch is out."""
-        now = self._now
-        return self._with_steps(now).epoch if now is self._upcoming else now.epoch
+        cursor = self._cursor
+        return self._skip_spent_epoch(cursor).epoch if cursor is self._next_pass else cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next pass. For one that is being resumed, keeps the position."""
-        epoch = _whole("epoch", epoch, 0, LAST_EPOCH)
-        if self._fixed_epoch is None and epoch != self._upcoming.epoch:
-            self._upcoming = Cursor(epoch)
-        self._now = self._upcoming
+        epoch = _checked_int("epoch", epoch, 0, LAST_EPOCH)
+        if self._fixed_epoch is None and epoch != self._next_pass.epoch:
+            self._next_pass = Cursor(epoch)
+        self._cursor = self._next_pass
 
     def state_dict(self) -> dict[str, Any]:
         """Counts what was handed out. It is small, ready for JSON, and the same on all ranks."""
@@ -163,10 +168,10 @@ class Loader:
             )
         start = msgspec.structs.replace(self._start, seed=state.seed, plan=state.plan)
         if start != self._start:
-            self._prefetcher.move_to(self._connected(start))
-            self._start, self._planned = start, None
-        self._now = self._upcoming = Cursor(state.epoch, state.position)
-        self._loads += 1
+            self._prefetcher.replace_queue(self._connected_queue(start))
+            self._start, self._epoch_requests = start, None
+        self._cursor = self._next_pass = Cursor(state.epoch, state.position)
+        self._states_loaded += 1
 
     @property
     def stats(self) -> dict[str, float]:
@@ -180,20 +185,20 @@ class Loader:
             "waited": waited,
             "rate": self._samples / seconds if seconds else 0.0,
             "waiting": waited / seconds if seconds else 0.0,
-            "reconnects": self._prefetcher.channel.reconnects,
+            "reconnects": self._prefetcher.queue.reconnects,
         }
 
     def _convert(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """Where a framework's adapter makes its own arrays."""
+        """A framework's loader overrides this to make its own arrays."""
         return batch
 
-    def _connected(self, start: Start) -> Channel:
-        channel = self._dataset._another_channel(start)
-        channel.open()
-        return channel
+    def _connected_queue(self, start: Start) -> RequestQueue:
+        queue = self._dataset._new_queue(start)
+        queue.connect()
+        return queue
 
     def _check_open(self) -> None:
-        if self._prefetcher.channel.closed:
+        if self._prefetcher.queue.closed:
             raise ValueError("the loader or its dataset is closed")
 
     def _warn_of_cost(self) -> None:
@@ -213,60 +218,67 @@ class Loader:
     def _state(self) -> State:
         start = self._start
         choice = self._choice.digest if self._sampler is None else "batch_sampler"
-        return State(FORMAT, *self._now, start.seed, start.shuffle, start.plan, choice)
+        return State(FORMAT, *self._cursor, start.seed, start.shuffle, start.plan, choice)
 
-    def _bind(self) -> tuple[Cursor, Route]:
-        """Begins a pass."""
+    def _begin_pass(self) -> tuple[Cursor, RequestSource]:
         self._check_open()
-        route, cursor = self._route(), self._with_steps(self._upcoming)
+        source, cursor = self._request_source(), self._skip_spent_epoch(self._next_pass)
         self._began = self._began or time.perf_counter()
-        self._now, self._upcoming = cursor, self._following(cursor)
-        return cursor, route
+        self._cursor, self._next_pass = cursor, self._next_epoch(cursor)
+        return cursor, source
 
-    def _route(self) -> Route:
-        """Holds no reference to the loader, which can so be collected at once."""
+    def _request_source(self) -> RequestSource:
+        """The source holds no reference to the loader, so a dropped loader is freed at once."""
         opened, start = self._dataset._opened, self._start
         if self._sampler is not None:
             _check_unsplit(world_size_of(self._world_size))
-            return Sampled(self._sampler, opened)
+            return SamplerRequests(self._sampler, opened)
         ranks = ranks_of(self._rank, self._world_size)
-        # Prefetch runs on into the next pass only where that takes the very same route.
-        if self._planned is None or self._planned.ranks != ranks:
+        # Prefetch goes on into the next pass only where that has the very same source object.
+        if self._epoch_requests is None or self._epoch_requests.ranks != ranks:
             epoch_of = functools.partial(
                 Epoch, opened, start.plan, self._choice, start.shuffle, start.seed
             )
-            self._planned = Planned(self._split, ranks, self._fixed_epoch is not None, epoch_of)
-        return self._planned
+            self._epoch_requests = EpochRequests(
+                self._split, ranks, self._fixed_epoch is not None, epoch_of
+            )
+        return self._epoch_requests
 
-    def _with_steps(self, cursor: Cursor) -> Cursor:
+    def _skip_spent_epoch(self, cursor: Cursor) -> Cursor:
         """A position that leaves no step at this batch size and world size ends its epoch."""
         if self._sampler is not None or not cursor.position:
             return cursor
         left = self._split.steps(world_size_of(self._world_size), cursor.position)
-        return cursor if left else self._following(cursor)
+        return cursor if left else self._next_epoch(cursor)
 
-    def _following(self, cursor: Cursor) -> Cursor:
+    def _next_epoch(self, cursor: Cursor) -> Cursor:
         return Cursor(cursor.epoch + (self._fixed_epoch is None))
 
 
-class _Pass(Iterator[dict[str, Any]]):
-    """Takes its epoch at the first `next()`. Unlike a generator, it outlives a DataError."""
+class _LoaderIterator(Iterator[dict[str, Any]]):
+    """One pass over a loader, owned by whoever called `iter()`.
 
-    _route: Route
+    It takes its epoch at the first `next()`. Unlike a generator, it can go on after a DataError.
+    """
+
+    _source: RequestSource
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._loads = loader, -1
+        self._loader, self._states_loaded = loader, -1
         self._cursor: Cursor | None = Cursor(0)
+        """None once the pass has ended. The first `next()` sets the real start."""
 
     def __next__(self) -> dict[str, Any]:
         loader = self._loader
         if self._cursor is None:
             raise StopIteration
-        if self._loads != loader._loads:
-            (self._cursor, self._route), self._loads = loader._bind(), loader._loads
-        taken = loader._prefetcher.take(self._cursor, self._route)
+        # The counts differ at the first call, and after each `load_state_dict`.
+        if self._states_loaded != loader._states_loaded:
+            self._cursor, self._source = loader._begin_pass()
+            self._states_loaded = loader._states_loaded
+        taken = loader._prefetcher.take(self._cursor, self._source)
         self._cursor = taken[0].after if taken else None
-        loader._now = self._cursor or loader._upcoming
+        loader._cursor = self._cursor or loader._next_pass
         if taken is None:
             raise StopIteration
         step, batch = taken
@@ -277,10 +289,10 @@ class _Pass(Iterator[dict[str, Any]]):
         return loader._convert(batch)
 
 
-def _check_sampler(sampler: object, overruled: bool) -> None:
+def _check_sampler(sampler: object, has_order_options: bool) -> None:
     if not isinstance(sampler, Iterable):
         raise ValueError(f"batch_sampler must be an iterable of index lists, not {sampler!r:.80}")
-    if overruled:
+    if has_order_options:
         raise ValueError(
             "a batch_sampler makes the batches itself; leave out batch_size, shuffle, drop_last, "
             "indices and weights"
@@ -295,18 +307,18 @@ def _check_unsplit(world_size: int) -> None:
         )
 
 
-def _whole(name: str, value: Any, low: int, high: int) -> int:
+def _checked_int(name: str, value: Any, low: int, high: int) -> int:
     with contextlib.suppress(TypeError):
         if not isinstance(value, bool) and low <= (number := operator.index(value)) <= high:
             return number
     raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.80}")
 
 
-def _optional(name: str, value: Any, low: int, high: int) -> int | None:
-    return None if value is None else _whole(name, value, low, high)
+def _optional_int(name: str, value: Any, low: int, high: int) -> int | None:
+    return None if value is None else _checked_int(name, value, low, high)
 
 
-def _names(fields: Iterable[str] | None) -> list[str] | None:
+def _field_names(fields: Iterable[str] | None) -> list[str] | None:
     if fields is None:
         return None
     names = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else [*fields]

@@ -1,132 +1,154 @@
-"""Keeps requests under way ahead of the trainer. It may guess wrong, and then starts again.
+"""Keeps requests under way ahead of the trainer. It uses no socket, thread or clock of its own.
 
-An interrupt can strike between any two lines. So whatever is being changed is first marked as not
-to be trusted, and the next call mends it.
+The prefetcher guesses that the trainer goes on from its cursor, and starts again where it does not.
+An interrupt can strike between any two lines. So `_source` is None during each change that must
+not be left half done, and the next call then starts again from the cursor too.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from h5feed._channel import Channel
 from h5feed._pace import Pace
-from h5feed._steps import Cursor, Route, Step, Stretch
+from h5feed._queue import Cursor, PendingRequest, RequestQueue, Step
+from h5feed._steps import RequestSource
 from h5feed_protocol import limits
 
-Result = dict[str, Any] | Exception
+Outcome = dict[str, Any] | Exception
 """A step's batch, or its error."""
 
 _ROOM_FOR_ANY_BATCH = limits.MAX_PENDING_SAMPLES - limits.MAX_BATCH
+"""With at most so many samples pending, one more request of any size stays within the limit."""
 _BURST = 16
+"""The batches that a trainer takes, at most, before the requests are topped up."""
 _LONGEST_SILENCE = 0.5
-"""Seconds. A daemon takes a client that asks for nothing to be idle."""
+"""Seconds between requests. A daemon takes a client that is silent for much longer to be idle."""
 
 
 class Prefetcher:
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.waited = self._topped_up = self._arrived = 0.0
-        self._pace, self._taken = Pace(), 0
-        self._ready: deque[tuple[Step, Result]] = deque()
-        """What is left of the stretch that was fetched last."""
-        self._ahead: deque[Stretch] = deque()
-        self._batches_ahead = 0
-        self._stretches: Iterator[Stretch] = iter(())
-        self._route: Route | None = None
-        """Whose `_stretches` follow those ahead. None says that they are not to be trusted."""
-        self._submitted = False
-        """Whether the channel's orders are exactly those of the stretches ahead."""
+    """Decides when to ask for which batches. A loader owns it, and it owns its request queue."""
 
-    def move_to(self, channel: Channel) -> None:
-        channel.reconnects += self.channel.reconnects
-        self._route = None
-        old, self.channel = self.channel, channel
+    def __init__(self, queue: RequestQueue, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.queue, self._clock = queue, clock
+        self.waited = 0.0
+        """The seconds that `take` has spent on getting answers."""
+        self._pace = Pace()
+        self._ready: deque[tuple[Step, Outcome]] = deque()
+        """The batches of the latest answer that the trainer has not taken yet."""
+        self._source: RequestSource | None = None
+        """Where the pending requests and `_upcoming` come from, or None if they are in doubt."""
+        self._upcoming: Iterator[PendingRequest] = iter(())
+        """The requests that follow the pending ones."""
+        self._batches_ahead = 0
+        """The batches in all pending requests. Each top-up counts them anew."""
+        self._taken_since_top_up = 0
+        self._topped_up_at = self._answered_at = 0.0
+
+    def take(self, at: Cursor, source: RequestSource) -> tuple[Step, Outcome] | None:
+        """Waits for the step at a cursor. None where the source has no step there."""
+        ready, now = self._ready, self._clock()
+        if not (ready and self._keep_ready(at, source, now)):
+            while not ready and self._request_from(at, source, now):
+                self._take_answer(source, now)
+            self._answered_at = self._clock()
+            self.waited += self._answered_at - now
+        self._taken_since_top_up += 1
+        return ready.popleft() if ready else None
+
+    def poll(self, at: Cursor, source: RequestSource) -> bool:
+        """Sends and receives as `take` does, but stops where that would wait for a batch.
+
+        True says that `take` will not wait, if it is called before the clock has moved on.
+        """
+        ready, now = self._ready, self._clock()
+        if not (ready and self._keep_ready(at, source, now)):
+            while not ready and self._request_from(at, source, now):
+                if not self.queue.poll():
+                    return False
+                self._take_answer(source, now)
+            self._answered_at = now
+        return True
+
+    def replace_queue(self, queue: RequestQueue) -> None:
+        """Goes on with another queue, as a loader must whose seed or plan has changed."""
+        queue.reconnects += self.queue.reconnects
+        self._source = None
+        old, self.queue = self.queue, queue
         old.close()
 
     def close(self) -> None:
-        self.channel.close()
+        self.queue.close()
         self._ready.clear()
 
-    def take(self, at: Cursor, route: Route) -> tuple[Step, Result] | None:
-        """The step at a cursor, or None where there is none."""
-        ready, now = self._ready, time.perf_counter()
-        if ready and not (
-            self._route is route
-            and ready[0][0].at == at
-            # A forked child is not, and must leave alone what its parent may write to.
-            and self.channel.connected
+    def _keep_ready(self, at: Cursor, source: RequestSource, now: float) -> bool:
+        """Whether the ready batches are the ones to hand out next. If not, it discards them."""
+        if (
+            self._source is source
+            and self._ready[0][0].at == at
+            # A closed loader hands out no more, and a forked child asks for batches of its own.
+            and self.queue.connected
             # A trainer that has turned slow starts again, with the requests that suit it now.
-            and now - self._arrived < _LONGEST_SILENCE
+            and now - self._answered_at < _LONGEST_SILENCE
         ):
-            self._route = None
-            ready.clear()
-        if not ready:
-            while not ready and self._fetch(at, route, now):
-                pass
-            self._arrived = time.perf_counter()
-            self.waited += self._arrived - now
-        self._taken += 1
-        return ready.popleft() if ready else None
+            return True
+        self._source = None
+        self._ready.clear()
+        return False
 
-    def _fetch(self, at: Cursor, route: Route, now: float) -> bool:
-        """False where no stretch begins at the cursor. A bundle that fails leaves nothing ready."""
-        channel = self.channel
-        if not (self._route is route and self._ahead and self._ahead[0].steps[0].at == at):
-            self._route, self._submitted = None, False
-            self._ahead.clear()
-            self._stretches = route.stretches(at, self._pace)
-        if not self._submitted:
-            channel.cancel()
-            for stretch in self._ahead:
-                channel.submit(stretch.order)
-            self._top_up(route, now)
-            if not self._ahead:
-                return False
-        self._submitted = False
-        answer = channel.take()
-        steps = self._ahead.popleft().steps
+    def _request_from(self, at: Cursor, source: RequestSource, now: float) -> bool:
+        """Sees that the oldest pending request begins at the cursor. False if no step is there."""
+        pending = self.queue.pending
+        if not (self._source is source and pending and pending[0].steps[0].at == at):
+            self._source = None
+            self.queue.cancel()
+            self._upcoming = source.requests(at, self._pace)
+            self._top_up(source, now)
+        return bool(pending)
+
+    def _take_answer(self, source: RequestSource, now: float) -> None:
+        """Makes the oldest request's batches ready. A bundle that has failed leaves none ready."""
+        steps, answer = self.queue.take()
         self._batches_ahead -= len(steps)
         if isinstance(answer, Exception) and len(steps) > 1:
-            self._route = None
-            self._pace.unbundle(len(steps))  # Only the batches that have the fault may fail.
-            return True
-        self._keep_up(route, now)
-        self._submitted = True
-        results: Sequence[Result] = [answer] if isinstance(answer, Exception) else answer
-        self._ready.extend(zip(steps, results, strict=True))
-        return True
+            # The batches are asked for again one by one, so that only those at fault fail.
+            self._source = None
+            self._pace.unbundle(len(steps))
+            return
+        self._top_up_if_due(source, now)
+        outcomes: Sequence[Outcome] = [answer] if isinstance(answer, Exception) else answer
+        self._ready.extend(zip(steps, outcomes, strict=True))
 
-    def _keep_up(self, route: Route, now: float) -> None:
+    def _top_up_if_due(self, source: RequestSource, now: float) -> None:
         # After a training step this code is out of the processor's caches, and each message wakes
         # three threads. So the work is done for several batches at a time.
-        channel = self.channel
+        queue, advice = self.queue, self.queue.started
         due = (
-            channel.prefetch - self._batches_ahead >= min(channel.prefetch // 2, _BURST)
-            or len(self._ahead) < channel.reads
-            or now - self._topped_up > _LONGEST_SILENCE
+            advice.prefetch - self._batches_ahead >= min(advice.prefetch // 2, _BURST)
+            or len(queue.pending) < advice.reads
+            or now - self._topped_up_at > _LONGEST_SILENCE
         )
         if due:
-            self._top_up(route, now)
-        if due or not channel.has_next:  # The daemon may lack the slots that have come free.
-            channel.catch_up()
+            self._top_up(source, now)
+        # Where the next answer is missing, the daemon may be waiting for the slots that are unused.
+        if due or not queue.has_answer:
+            queue.catch_up()
 
-    def _top_up(self, route: Route, now: float) -> None:
-        self._route = None  # An exception would end the generator.
-        channel, ahead = self.channel, self._ahead
-        self._pace.observe(self._taken, now - self._topped_up, channel.bundle)
-        self._taken, self._topped_up = 0, now
+    def _top_up(self, source: RequestSource, now: float) -> None:
+        """Submits requests until as many are pending as the daemon has advised."""
+        self._source = None  # An exception in this method would end the generator `_upcoming`.
+        queue, pending, advice = self.queue, self.queue.pending, self.queue.started
+        self._pace.observe(self._taken_since_top_up, now - self._topped_up_at, queue.max_bundle)
+        self._taken_since_top_up, self._topped_up_at = 0, now
         samples = batches = 0
-        for steps, order in ahead:
-            samples, batches = samples + order.read.count, batches + len(steps)
+        for one in pending:
+            samples, batches = samples + one.read.count, batches + one.read.batches
         while samples <= _ROOM_FOR_ANY_BATCH and (
-            len(ahead) < max(channel.reads, 1) or batches + len(ahead[-1].steps) <= channel.prefetch
+            len(pending) < max(advice.reads, 1)
+            or batches + pending[-1].read.batches <= advice.prefetch
         ):
-            if not (stretch := next(self._stretches, None)):
+            if not (request := next(self._upcoming, None)):
                 break
-            ahead.append(stretch)
-            channel.submit(stretch.order)
-            samples += stretch.order.read.count
-            batches += len(stretch.steps)
-        self._batches_ahead = batches
-        self._route, self._submitted = route, True
+            queue.submit(request)
+            samples, batches = samples + request.read.count, batches + request.read.batches
+        self._batches_ahead, self._source = batches, source

@@ -15,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from h5feed._target import Target
+from h5feed._target import DaemonTarget
 from h5feed_protocol import addresses
 from h5feed_protocol.errors import ConfigError, ServerUnavailable
 from h5feed_protocol.messages import VERSION
@@ -24,13 +24,15 @@ _LAUNCH = "H5FEED_LAUNCH"
 _MARKS_OF_A_LAUNCH = ("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
-def private_target(workers: object, memory: object) -> Target:
+def private_target(workers: object, memory: object) -> DaemonTarget:
     settings = json.dumps({"workers": workers, "memory": memory})
     # A launcher may spell the script's path otherwise than the user did.
     script = os.path.normpath(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     identity = ascii([_launch(), script, sys.prefix, VERSION, settings])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    return Target((addresses.parse(f"ipc://{addresses.user_folder()}/{name}"),), settings=settings)
+    return DaemonTarget(
+        (addresses.parse(f"ipc://{addresses.user_folder()}/{name}"),), settings=settings
+    )
 
 
 def _launch() -> str:
@@ -44,7 +46,7 @@ def _launch() -> str:
 
 
 @contextlib.contextmanager
-def starter(target: Target) -> Iterator[Callable[[], None]]:
+def starter(target: DaemonTarget) -> Iterator[Callable[[], None]]:
     """Gives what to call when nothing listens. A server that it starts lasts through the block."""
     lines: list[socket.socket] = []
 
@@ -72,7 +74,7 @@ def starter(target: Target) -> Iterator[Callable[[], None]]:
             line.close()
 
 
-def _spawn(target: Target) -> socket.socket:
+def _spawn(target: DaemonTarget) -> socket.socket:
     module, address = "h5feed_server.daemon.private", str(target.addresses[0])
     ours, theirs = socket.socketpair()
     with theirs:

@@ -8,89 +8,78 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from h5feed._channel import Order
-from h5feed._epochs import Epoch, Windows
+from h5feed._epochs import Epoch, ShuffleWindows
 from h5feed._indices import checked_indices, occurrences
 from h5feed._pace import Pace
+from h5feed._queue import Cursor, PendingRequest, Step
 from h5feed._ranks import Ranks
 from h5feed_protocol import limits
 from h5feed_protocol.errors import StateError
 from h5feed_protocol.messages import Lease, Opened, Read
 
-_MOST_CUTS = 4096
-_REPEAT = 1 << 40
+_MAX_CUTS = 4096
+"""The most shuffle windows that one read names, which keeps its message within the limits."""
+_REPEAT_DRAWS = 1 << 40
 """Sets the draws of a last step's repeats apart from all others."""
 
 
-class Cursor(NamedTuple):
-    epoch: int
-    position: int = 0
-    """The samples of the epoch that all ranks together have been handed."""
-
-
-class Step(NamedTuple):
-    at: Cursor
-    after: Cursor | None
-    """None for the last of an epoch."""
-    samples: int
-    """This rank's."""
-
-
-class Stretch(NamedTuple):
-    """The steps that one order is for."""
-
-    steps: list[Step]
-    order: Order
-
-
 class Split(NamedTuple):
+    """How a loader cuts an epoch of `length` samples into steps."""
+
     length: int
     batch_size: int
     drop_last: bool
 
     def steps(self, world_size: int, position: int = 0) -> int:
+        """The number of steps from a position to the end of the epoch."""
         whole, rest = divmod(self.length - position, self.batch_size * world_size)
         return whole + bool(rest and not self.drop_last)
 
 
-class Planned(NamedTuple):
-    """One rank's way through the epochs."""
+class EpochRequests(NamedTuple):
+    """One rank's requests, epoch after epoch. A loader keeps it for as long as its ranks stay."""
 
     split: Split
     ranks: Ranks
-    fixed: bool
+    fixed_epoch: bool
+    """Whether an epoch is followed by itself, and not by the next."""
     epoch_of: Callable[[int], Epoch]
 
-    def stretches(self, cursor: Cursor, pace: Pace) -> Iterator[Stretch]:
-        """Goes on from one epoch into the next, for as long as they have steps."""
+    def requests(self, cursor: Cursor, pace: Pace) -> Iterator[PendingRequest]:
+        """The requests from the cursor on. They end only where an epoch has no steps."""
         split, ranks, (number, position) = self.split, self.ranks, cursor
-        width, first_lease = split.batch_size * ranks.world_size, 0
-        while left := split.steps(ranks.world_size, position):
-            epoch = self.epoch_of(number)
-            leases = _Leases(epoch.windows, number, first_lease) if epoch.windows else None
-            while left:
-                # A bundle is of full steps within one window.
-                reach = leases.window_end(position) if leases else split.length
-                steps = max(min(pace.next_bundle(), (reach - position) // width), 1)
-                end, left = min(position + steps * width, split.length), left - steps
-                order = _order(epoch, number, position, end, steps, ranks, leases)
-                cursors = [Cursor(number, start) for start in range(position, end, width)]
-                afters = [*cursors[1:], Cursor(number, end) if left else None]
-                samples = itertools.repeat(order.read.count // steps)
-                yield Stretch(list(map(Step, cursors, afters, samples)), order)
+        step_size, first_lease = split.batch_size * ranks.world_size, 0
+        while steps_left := split.steps(ranks.world_size, position):
+            epoch, leases = self.epoch_of(number), None
+            if epoch.shuffle_windows:
+                leases = _EpochLeases(epoch.shuffle_windows, number, first_lease)
+                first_lease += len(epoch.shuffle_windows.bounds) - 1
+            while steps_left:
+                # A bundle holds only full steps, and only those of one shuffle window.
+                limit = leases.end_of_shuffle_window(position) if leases else split.length
+                count = max(min(pace.next_bundle(), (limit - position) // step_size), 1)
+                end, steps_left = (
+                    min(position + count * step_size, split.length),
+                    steps_left - count,
+                )
+                request = _request(epoch, position, end, count, ranks, leases)
+                cursors = [Cursor(number, start) for start in range(position, end, step_size)]
+                afters = [*cursors[1:], Cursor(number, end) if steps_left else None]
+                samples = itertools.repeat(request.read.count // count)
+                request.steps = list(map(Step, cursors, afters, samples))
+                yield request
                 position = end
-            first_lease += len(epoch.windows.bounds) - 1 if epoch.windows else 0
-            number, position = number + (not self.fixed), 0
+            number, position = number + (not self.fixed_epoch), 0
 
 
-class Sampled:
-    """One pass over a batch_sampler. The user may set that up anew before the next."""
+class SamplerRequests:
+    """The requests of a batch_sampler. Each pass has its own, since the user may reset that."""
 
     def __init__(self, sampler: Iterable[Any], opened: Opened) -> None:
         self._sampler, self._samples, self._random = sampler, opened.plan.samples, opened.random
         self._begun = False
 
-    def stretches(self, cursor: Cursor, _: Pace) -> Iterator[Stretch]:
+    def requests(self, cursor: Cursor, _: Pace) -> Iterator[PendingRequest]:
         """Replays the sampler up to the cursor. Its batches may differ, so none are bundled."""
         if self._begun and isinstance(self._sampler, Iterator):
             raise ValueError(
@@ -105,7 +94,7 @@ class Sampled:
             at, position = Cursor(cursor.epoch, position), position + read.count
             if found := found or at == cursor:
                 after = None if following is None else Cursor(cursor.epoch, position)
-                yield Stretch([Step(at, after, read.count)], Order(read))
+                yield PendingRequest(read, steps=[Step(at, after, read.count)])
             elif position > cursor.position:
                 break
         if not found:
@@ -115,6 +104,7 @@ class Sampled:
             )
 
     def _reads(self, epoch: int) -> Iterator[Read]:
+        # A sample that is drawn again gets another crop and `rng`, so its draws are counted.
         drawn = np.zeros(self._samples if self._random else 0, np.uint32)
         for batch in self._sampler:
             indices, draws = checked_indices(batch, self._samples), None
@@ -131,71 +121,77 @@ class Sampled:
             yield Read(0, len(indices), epoch, indices=indices, draws=draws)
 
 
-Route = Planned | Sampled
+RequestSource = EpochRequests | SamplerRequests
 
 
-def _order(
-    epoch: Epoch,
-    number: int,
-    position: int,
-    end: int,
-    steps: int,
-    ranks: Ranks,
-    leases: "_Leases | None",
-) -> Order:
-    size = -(-(end - position) // (ranks.world_size * steps))
-    start, count = position + ranks.rank * size, size * steps
-    gap = size * (ranks.world_size - 1) if steps > 1 else 0
-    repeats = min(max(start + size - end, 0), size)
-    cuts, announced = leases.of(min(start, end - 1), count, end) if leases else ((), ())
+def _request(
+    epoch: Epoch, position: int, end: int, steps: int, ranks: Ranks, leases: "_EpochLeases | None"
+) -> PendingRequest:
+    """This rank's request for the steps that cover the positions up to `end`."""
+    batch_size = -(-(end - position) // (ranks.world_size * steps))
+    start, count = position + ranks.rank * batch_size, batch_size * steps
+    gap = batch_size * (ranks.world_size - 1) if steps > 1 else 0
+    # An epoch's last step is padded with repeats, so that all ranks get equal batches.
+    repeats = min(max(start + batch_size - end, 0), batch_size)
+    cuts, announced = leases.for_read(min(start, end - 1), count, end) if leases else ((), ())
     read = Read(
-        0, count, number, start, None, None, repeats, cuts, rank=ranks.rank, batches=steps, gap=gap
+        id=0,
+        count=count,
+        epoch=epoch.number,
+        start=start,
+        repeats=repeats,
+        leases=cuts,
+        rank=ranks.rank,
+        batches=steps,
+        gap=gap,
     )
     if repeats:
-        # Repeats come from the step itself, whose blocks are at hand.
+        # Repeats come from the step itself, whose blocks the daemon already has.
         rounds, places = np.divmod(np.arange(start, start + count) - position, end - position)
         indices, draws = epoch.take([(position, end)])
-        indices, draws = indices[places], rounds * _REPEAT + (0 if draws is None else draws[places])
-    elif epoch.explicit:
+        indices = indices[places]
+        draws = rounds * _REPEAT_DRAWS + (0 if draws is None else draws[places])
+    elif epoch.needs_indices:
         indices, draws = epoch.take(read.spans())
     else:
-        return Order(read, announced)
-    named = msgspec.structs.replace(read, start=0, gap=0, indices=indices, draws=draws)
-    return Order(named, announced)
+        return PendingRequest(read, announced)
+    by_indices = msgspec.structs.replace(read, start=0, gap=0, indices=indices, draws=draws)
+    return PendingRequest(by_indices, announced)
 
 
-class _Leases:
-    """Numbers an epoch's windows from `first`."""
+class _EpochLeases:
+    """The leases of one epoch's shuffle windows, numbered from `first`. One generator owns it."""
 
-    def __init__(self, windows: Windows, epoch: int, first: int) -> None:
-        self._windows, self._epoch, self._first = windows, epoch, first
-        self._bounds: list[int] = windows.bounds.tolist()
-        self._at = 0
-        self._announced: tuple[Lease, ...] = ()
+    def __init__(self, shuffle_windows: ShuffleWindows, epoch: int, first: int) -> None:
+        self._ranges_of, self._epoch, self._first = shuffle_windows.ranges, epoch, first
+        self._bounds: list[int] = shuffle_windows.bounds.tolist()
+        self._current = 0
+        """The shuffle window in which the latest read ended."""
+        self._leases: tuple[Lease, ...] = ()
 
-    def window_end(self, position: int) -> int:
-        return self._bounds[bisect.bisect_right(self._bounds, position, self._at)]
+    def end_of_shuffle_window(self, position: int) -> int:
+        return self._bounds[bisect.bisect_right(self._bounds, position, self._current)]
 
-    def of(
+    def for_read(
         self, start: int, count: int, end: int
     ) -> tuple[tuple[tuple[int, int], ...], tuple[Lease, ...]]:
-        """A batch's cuts, and the leases for its last window and the next.
+        """The value of `Read.leases`, and leases for the read's last shuffle window and the next.
 
-        The windows before those end with this batch, so nothing is gained by leasing them now.
+        Earlier shuffle windows end with this read, so nothing is gained by leasing them now.
         """
-        at, cuts, stop = self._at, [], min(start + count, end)
+        at, cuts, stop = self._current, [], min(start + count, end)
         while self._bounds[at + 1] < stop:
             if (inside := self._bounds[at + 1] - start) > 0:
                 cuts.append((self._first + at, inside))
                 start, count = start + inside, count - inside
             at += 1
         cuts.append((self._first + at, count))
-        if at != self._at or not self._announced:
-            self._at = at
-            self._announced = tuple(
-                Lease(self._first + one, self._epoch, *self._windows.ranges(one))
+        if at != self._current or not self._leases:
+            self._current = at
+            self._leases = tuple(
+                Lease(self._first + one, self._epoch, *self._ranges_of(one))
                 for one in range(at, min(at + 2, len(self._bounds) - 1))
             )
-        if len(cuts) > _MOST_CUTS:  # Naming the last window still ends the earlier leases.
+        if len(cuts) > _MAX_CUTS:  # Naming only the last lease still ends the earlier ones.
             cuts = [(self._first + at, sum(length for _, length in cuts))]
-        return tuple(cuts), self._announced
+        return tuple(cuts), self._leases

@@ -16,7 +16,7 @@ _FLAGS |= {"1": True, "true": True, "yes": True, "on": True}
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class DaemonTarget:
     addresses: tuple[Address, ...]
     timeout: float = 60.0
     token: str = dataclasses.field(default="", repr=False)
@@ -35,7 +35,7 @@ class Target:
 
 def target_of(
     address: str | Iterable[str] | None, token: str | None, encrypt: bool | None, timeout: float
-) -> Target:
+) -> DaemonTarget:
     """What is not given comes from the environment."""
     if not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
@@ -59,7 +59,7 @@ def target_of(
             raise ValueError(f"H5FEED_ENCRYPT is {quoted(flag)}; set it to 1 or 0")
     if encrypt and not token and any(isinstance(one, Remote) for one in found):
         raise AuthError("encrypt needs the daemon's token; pass token=, or set H5FEED_TOKEN")
-    return Target(found, float(timeout), token, bool(encrypt))
+    return DaemonTarget(found, float(timeout), token, bool(encrypt))
 
 
 def _token_from_environment() -> str:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import subprocess
+import weakref
 
 import numpy as np
 import psutil
@@ -85,6 +86,60 @@ def test_a_childs_batches_stay_right_while_its_parent_goes_on(rows, tmp_path):
         kept.clear()
         churn(loader)
         (tmp_path / "churned").touch()
+
+
+def test_writes_after_a_fork_stay_in_the_process_that_made_them(connect, transport, tmp_path):
+    loader = Loader(connect("rows", transport), 4)
+    x, expected = next(iter(loader))["x"], values(range(4), 4096)
+    x[0] = expected[0] = -1
+
+    def child():
+        x[1] = expected[1] = -2
+        wait_for((tmp_path / "written").exists)
+        assert np.array_equal(x, expected)
+
+    with Child(child):
+        x[2] = expected[2] = -3
+        (tmp_path / "written").touch()
+    assert np.array_equal(x, expected)
+    with Child(lambda: x.fill(-4)):  # A second fork keeps what was written since the first.
+        churn(loader)
+    assert np.array_equal(x, expected)
+
+
+def test_a_slot_that_was_written_to_after_a_fork_shows_in_no_later_batch(rows):
+    loader = Loader(rows, 4, prefetch=1)
+    batch = next(iter(loader))
+    with Child(int):
+        batch["x"][...] = -1
+    del batch
+    churn(loader)
+
+
+def test_a_batch_that_outlived_its_dataset_is_a_childs_own_too(daemon):
+    with daemon.connect("rows") as dataset:
+        batch = dataset[:4]
+    assert mapping_of(batch["x"])
+    with Child(lambda: batch["x"].fill(-1)):
+        pass
+    assert labels(batch) == [0, 1, 2, 3]
+
+
+def test_a_fork_copies_no_batch_and_first_drops_its_pin(rows):
+    def mapped():
+        start = f"{np.frombuffer(mapping, np.uint8).ctypes.data:x}-"
+        with open("/proc/self/smaps") as file:
+            entry = file.read().partition(f"\n{start}")[2]
+        return entry.split()[1], int(entry.partition("Anonymous:")[2].split()[0])
+
+    batch, when_unpinned = rows[:16], []
+    mapping = mapping_of(batch["x"])
+    mapping.pin = set()
+    weakref.finalize(mapping.pin, lambda: when_unpinned.append(mapped()))
+    with Child(int):
+        assert labels(batch) == list(range(16))
+    assert when_unpinned == [("rw-s", 0)]
+    assert mapped() == ("rw-p", 0)
 
 
 def test_a_child_releases_nothing_and_reads_for_itself(connect, transport):

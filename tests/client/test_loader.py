@@ -209,9 +209,9 @@ def test_a_loader_that_is_dropped_does_not_wait_for_the_collector(rows):
     gc.disable()
     try:
         next(iter(loader := Loader(rows, 10)))
-        channel = weakref.ref(loader._prefetcher.channel)
+        queue = weakref.ref(loader._prefetcher.queue)
         del loader
-        assert channel() is None
+        assert queue() is None
     finally:
         gc.enable()
 

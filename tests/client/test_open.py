@@ -19,12 +19,12 @@ from tests.daemons import has_ended, wait_for
 SERVER_OF = """
         from h5feed._dialling import daemon_status
         def server_of(dataset):
-            return daemon_status(str(dataset._channel._target.addresses[0]))["pid"]
+            return daemon_status(str(dataset._connector.target.addresses[0]))["pid"]
 """
 
 
 def server_of(dataset):
-    return psutil.Process(daemon_status(str(dataset._channel._target.addresses[0]))["pid"])
+    return psutil.Process(daemon_status(str(dataset._connector.target.addresses[0]))["pid"])
 
 
 def all_end(server):
@@ -58,7 +58,7 @@ def test_calls_in_a_process_share_a_server_where_their_settings_agree(opened, fi
 
 
 def test_only_its_owner_can_reach_a_private_server(opened):
-    path = opened._channel._target.addresses[0].path
+    path = opened._connector.target.addresses[0].path
     assert [one.stat().st_mode & 0o777 for one in (path, path.parent)] == [0o600, 0o700]
     assert not server_of(opened).net_connections("inet")
 

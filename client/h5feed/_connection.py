@@ -1,4 +1,7 @@
-"""One connection to one daemon. It never recovers: whoever meets `Lost` makes another."""
+"""The sockets to one daemon: ZeroMQ's for messages, and on a local address one for slots.
+
+A connection never recovers. Whoever catches `ConnectionLost` makes another.
+"""
 
 import contextlib
 import os
@@ -6,20 +9,18 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Callable
-from typing import TypeVar
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from h5feed._target import Target
+from h5feed._slots import SlotMapping
+from h5feed._target import DaemonTarget
+from h5feed._transport import NOT_STARTED, ConnectionLost, ask
 from h5feed_protocol import addresses, codec, credentials, limits, messages
 from h5feed_protocol.addresses import Address, Local, Remote
 from h5feed_protocol.errors import AuthError, ProtocolError
 from h5feed_protocol.messages import Reply, Request
 from h5feed_protocol.text import printable, size
-
-R = TypeVar("R", bound=Reply)
 
 _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 _MORE = int(zmq.RCVMORE)
@@ -29,57 +30,58 @@ _BYE_WITHIN_MS = 100
 _UNACKNOWLEDGED_MS = 5000
 """TCP would otherwise retry a cut link ever more rarely, and be late to find it mended."""
 _NEVER_MS = 1 << 29
-"""For ZeroMQ's own reconnects. On an idle link their events would fill the monitor's queue, which
+"""The interval of ZeroMQ's own reconnects. Their events would fill an idle monitor's queue, which
 blocks every socket of the process. With -1 a failed connect would give no event at all."""
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 _ENDINGS = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
 
 _contexts: dict[int, zmq.Context[zmq.Socket[bytes]]] = {}
-"""By process. A child keeps its parent's, since closing one there would harm the parent."""
-_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
-_inherited: list["Link"] = []
+"""One for each process id. A child keeps its parent's, since closing that harms the parent."""
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_inherited: list["Connection"] = []
+"""In a forked child, the parent's connections. They are kept so that nothing closes them."""
 
 
-class Lost(Exception):
-    """The daemon is not there, or no longer."""
-
-    def __init__(self, reason: str, silence: float = 0.0) -> None:
-        super().__init__(reason)
-        self.silence = silence
+class HandshakeClosed(ConnectionLost):
+    """The other side hung up in the handshake. A client with the wrong CURVE key sees no more."""
 
 
-class HungUp(Lost):
-    """During the handshake. That is all that a client with the wrong CURVE key gets to see."""
+class HandshakeRefused(HandshakeClosed):
+    """The other side has refused the credentials, or uses another security mechanism."""
 
 
-class Refused(HungUp):
-    """And the other side has said so, or does not speak as this client does."""
+class Connection:
+    """The `Transport` over real sockets. It owns them, and the mappings of its open slots."""
 
-
-class Link:
-    def __init__(self, address: Address, target: Target, time_left: float) -> None:
+    def __init__(self, address: Address, target: DaemonTarget, time_left: float) -> None:
         self.address, self.usable = address, True
-        self.unreported = 0.0
+        self.started = NOT_STARTED
+        self._unreported_wait = 0.0
         """Seconds of waiting that the daemon has not been told of."""
-        patience = target.timeout / len(target.addresses)
-        self._patience = min(patience, time_left)
-        self._interval = min(_PING_EVERY, self._patience / 4)
+        self._mappings: dict[int, SlotMapping] = {}
+        timeout = target.timeout / len(target.addresses)
+        self._timeout = min(timeout, time_left)
+        """Seconds of silence after which the daemon counts as lost."""
+        self._ping_interval = min(_PING_EVERY, self._timeout / 4)
         self._poller = zmq.Poller()
         self._sockets: list[zmq.Socket[bytes] | socket.socket] = []
-        self.close = weakref.finalize(self, _close, self._sockets, os.getpid())
+        self._close_sockets = weakref.finalize(self, _close, self._sockets, os.getpid())
         self._monitor: zmq.Socket[bytes] | None = None
         self._slot_socket: socket.socket | None = None
-        _links.add(self)
+        _connections.add(self)
         try:
             nonce = self._open_slot_socket(address) if isinstance(address, Local) else b""
             self._socket = self._open_socket(target)
-            version = self.ask(messages.Hello(messages.VERSION, nonce), messages.Welcome).version
+            version = ask(self, messages.Hello(messages.VERSION, nonce), messages.Welcome).version
             if version != messages.VERSION:
                 raise messages.version_mismatch(messages.VERSION, version)
         except BaseException:
             self.close()
             raise
-        self._patience = patience
+        self._timeout = timeout
+
+    def __str__(self) -> str:
+        return printable(self.address)
 
     def send(self, request: Request) -> None:
         data = codec.pack(request)
@@ -91,48 +93,52 @@ class Link:
         try:
             self._socket.send(data, _NOW)
         except zmq.Again:
-            raise self._cause() from None
-
-    def ask(self, request: Request, kind: type[R], drop: Callable[[int], None] | None = None) -> R:
-        """For when nothing else is under way."""
-        self.send(request)
-        while True:
-            reply = self.receive()[0]
-            if isinstance(reply, kind):
-                return reply
-            if isinstance(reply, messages.Failure):
-                raise reply.exception()
-            if drop and isinstance(reply, messages.Dropped):
-                drop(reply.slot)
-
-    def say_bye(self) -> None:
-        """A local daemon sees the slot socket close. A remote one would find out only later."""
-        if isinstance(self.address, Remote):
-            with contextlib.suppress(zmq.ZMQError):
-                self._socket.setsockopt(zmq.LINGER, _BYE_WITHIN_MS)
-                self._socket.send(codec.pack(messages.Bye()), _NOW)
+            raise self._diagnose_loss() from None
 
     def ready(self) -> bool:
         return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
 
-    def receive(
-        self, before_waiting: Callable[[], None] | None = None
-    ) -> tuple[Reply, zmq.Frame | None]:
-        """The next reply, and the frame that came with it."""
+    def receive(self) -> tuple[Reply, SlotMapping | zmq.Frame | None]:
+        """Waits for the next reply. A batch comes with its slot's mapping, or with its frame."""
         if not self.ready():
-            if before_waiting:
-                before_waiting()
             self._wait()
-        header = self._socket.recv(_NOW)  # No Frame, whose finaliser can swallow a Ctrl-C.
+        # The header is received as bytes, since a Frame's finaliser can swallow a Ctrl-C.
+        header = self._socket.recv(_NOW)
         payload = self._socket.recv(_NOW, copy=False) if self._socket.get(_MORE) else None
         if payload is not None and payload.more:
             raise ProtocolError("a reply has more than two frames")
         reply = messages.decode_reply(header)
         if isinstance(reply, messages.Unknown):
-            raise Lost("it has been restarted")
+            raise ConnectionLost("it has been restarted")
+        if payload is None and isinstance(reply, messages.Batch):
+            return reply, self._mapping(reply.slot)
+        if isinstance(reply, messages.Dropped):
+            self._mappings.pop(reply.slot, None)
         return reply, payload
 
-    def receive_slot(self) -> tuple[int, int]:
+    def report_wait(self) -> int:
+        waited, self._unreported_wait = self._unreported_wait, 0.0
+        return int(1e6 * waited)
+
+    def close(self, bye: bool = False) -> None:
+        # A local daemon sees the slot socket close. A remote one would find out only later.
+        if bye and self.usable and isinstance(self.address, Remote):
+            with contextlib.suppress(zmq.ZMQError):
+                self._socket.setsockopt(zmq.LINGER, _BYE_WITHIN_MS)
+                self._socket.send(codec.pack(messages.Bye()), _NOW)
+        self._close_sockets()
+        self._mappings.clear()
+
+    def _mapping(self, slot: int) -> SlotMapping:
+        while slot not in self._mappings:
+            number, descriptor = self._receive_slot()
+            try:
+                self._mappings[number] = SlotMapping.of_descriptor(descriptor)
+            finally:
+                os.close(descriptor)
+        return self._mappings[slot]
+
+    def _receive_slot(self) -> tuple[int, int]:
         """A slot's number and descriptor, which the daemon sends before the slot's first batch."""
         if not self._slot_socket:
             raise ProtocolError("a batch came without its frame")
@@ -146,72 +152,71 @@ class Link:
         except BlockingIOError:
             raise ProtocolError("a batch came without its slot") from None
         except ConnectionError:
-            raise Lost("it has gone") from None
+            raise ConnectionLost("it has gone") from None
         if flags & socket.MSG_CTRUNC:
             raise OSError("this process has too many open files; raise `ulimit -n`")
         if len(data) != addresses.SLOT_NUMBER.size or not control:
-            raise Lost("it has gone")
+            raise ConnectionLost("it has gone")
         return addresses.SLOT_NUMBER.unpack(data)[0], _DESCRIPTOR.unpack(control[0][2])[0]
 
     def _wait(self) -> None:
+        """Waits until a reply can be read, and pings the daemon meanwhile."""
         silence = 0.0
         while True:
             began = time.monotonic()
-            events = self._poller.poll(max(int(1000 * self._interval), 1))
-            elapsed = min(time.monotonic() - began, 2 * self._interval)
-            self.unreported += elapsed
+            events = self._poller.poll(max(int(1000 * self._ping_interval), 1))
+            # The bound leaves out any time for which this process was suspended.
+            elapsed = min(time.monotonic() - began, 2 * self._ping_interval)
+            self._unreported_wait += elapsed
             if events:
                 if events[0][0] is self._socket or self.ready():
                     return
-                raise self._cause(silence + elapsed)
-            # Counted in intervals, so that the time for which this process is suspended is not.
+                raise self._diagnose_loss(silence + elapsed)
             silence += elapsed
-            if silence >= self._patience:
-                raise Lost("it does not answer", silence)
+            if silence >= self._timeout:
+                raise ConnectionLost("it does not answer", silence)
             self.send(messages.Ping(self.report_wait()))
 
-    def report_wait(self) -> int:
-        waited, self.unreported = self.unreported, 0.0
-        return int(1e6 * waited)
-
-    def _cause(self, silence: float = 0.0) -> Lost:
+    def _diagnose_loss(self, silence: float = 0.0) -> ConnectionLost:
+        """Asks the socket's monitor, which only TCP has, why the connection has ended."""
         if not (self._monitor and self._monitor.poll(100)):
-            return Lost("it has gone", silence)
+            return ConnectionLost("it has gone", silence)
         event = parse_monitor_message(self._monitor.recv_multipart())["event"]
         if event & _REFUSALS:
-            return Refused("it hangs up", silence)
+            return HandshakeRefused("it hangs up", silence)
         if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
-            return HungUp("it hangs up", silence)
+            return HandshakeClosed("it hangs up", silence)
         gone = event == zmq.EVENT_DISCONNECTED
-        return Lost("it has gone" if gone else "nothing listens there", silence)
+        return ConnectionLost("it has gone" if gone else "nothing listens there", silence)
 
     def _open_slot_socket(self, address: Local) -> bytes:
+        """Returns the nonce, by which the daemon pairs this socket with ZeroMQ's."""
         self._slot_socket = own = socket.socket(socket.AF_UNIX)
         self._sockets.append(own)
-        own.settimeout(self._interval)
+        own.settimeout(self._ping_interval)
         try:
             if (folder := address.path.parent) == addresses.user_folder():
                 addresses.check_private(folder, folder.lstat())
             own.connect(address.slot_path)
-            for _ in range(round(min(self._patience / self._interval, 1e9))):
+            for _ in range(round(min(self._timeout / self._ping_interval, 1e9))):
                 with contextlib.suppress(TimeoutError):
                     nonce = own.recv(addresses.NONCE_BYTES)
                     break
             else:
-                raise Lost("it does not answer", self._patience)
+                raise ConnectionLost("it does not answer", self._timeout)
         except PermissionError:
             raise AuthError(
                 f"you may not use {printable(address)}; run as the daemon's user, or join its "
                 'group and have it set socket_mode = "660"'
             ) from None
         except OSError:
-            raise Lost("nothing listens there") from None
+            raise ConnectionLost("nothing listens there") from None
         if len(nonce) != addresses.NONCE_BYTES:
-            raise Lost("it has gone, or has too many clients")
+            raise ConnectionLost("it has gone, or has too many clients")
         own.setblocking(False)
         return nonce
 
-    def _open_socket(self, target: Target) -> zmq.Socket[bytes]:
+    def _open_socket(self, target: DaemonTarget) -> zmq.Socket[bytes]:
         if os.getpid() not in _contexts:
             _contexts[os.getpid()] = context = zmq.Context()
             context.set(zmq.MAX_SOCKETS, 1 << 14)
@@ -232,7 +237,7 @@ class Link:
             self._sockets.append(self._monitor)
             self._poller.register(self._monitor, zmq.POLLIN)
         elif self._slot_socket:
-            # Slots arrive there too, so only its end may count as an event.
+            # Descriptors make the slot socket readable, so only its closing counts as an event.
             self._poller.register(self._slot_socket.fileno(), zmq.POLLERR)
         try:
             dealer.connect(str(self.address))
@@ -241,7 +246,7 @@ class Link:
         return dealer
 
 
-def _authenticate(dealer: zmq.Socket[bytes], target: Target) -> None:
+def _authenticate(dealer: zmq.Socket[bytes], target: DaemonTarget) -> None:
     if target.encrypt:
         own = credentials.client_keys(target.token)
         dealer.setsockopt(zmq.CURVE_SERVERKEY, credentials.server_keys(target.token).public)
@@ -255,20 +260,21 @@ def _authenticate(dealer: zmq.Socket[bytes], target: Target) -> None:
 def _close(sockets: list[zmq.Socket[bytes] | socket.socket], owner: int) -> None:
     if os.getpid() == owner:
         if len(sockets) == 2 and isinstance(sockets[0], zmq.Socket):
-            # Left on, a monitor without a reader would block ZeroMQ's thread at its next event.
+            # A monitor without a reader would block ZeroMQ's thread at its next event.
             sockets[0].monitor(None, 0)
         for one in sockets:
             one.close()
 
 
-def _disown() -> None:
-    """In a forked child. Its copy of a slot socket would keep the parent's session alive."""
-    for link in _links:
-        link.usable = False
-        if link._slot_socket:
-            link._slot_socket.close()
-    _inherited.extend(_links)
-    _links.clear()
+def _disown_after_fork() -> None:
+    """Runs in the child, whose copy of a slot socket would keep the parent's session alive."""
+    for connection in _connections:
+        connection.usable = False
+        connection._mappings.clear()
+        if connection._slot_socket:
+            connection._slot_socket.close()
+    _inherited.extend(_connections)
+    _connections.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_disown_after_fork)
