@@ -22,6 +22,8 @@ from h5feed_protocol.errors import AuthError, ProtocolError
 from h5feed_protocol.messages import Reply, Request
 from h5feed_protocol.text import printable, size
 
+NOTHING_LISTENS = "nothing listens there"
+
 _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 _MORE = int(zmq.RCVMORE)
 _DESCRIPTOR = struct.Struct("i")
@@ -53,7 +55,10 @@ class HandshakeRefused(HandshakeClosed):
 class Connection:
     """The `Transport` over real sockets. It owns them, and the mappings of its open slots."""
 
-    def __init__(self, address: Address, target: DaemonTarget, time_left: float) -> None:
+    def __init__(
+        self, address: Address, endpoint: Address, target: DaemonTarget, time_left: float
+    ) -> None:
+        """Connects within `time_left`. `endpoint` is the address with its host name resolved."""
         self.address, self.usable = address, True
         self.started = NOT_STARTED
         self._unreported_wait = 0.0
@@ -71,7 +76,7 @@ class Connection:
         _connections.add(self)
         try:
             nonce = self._open_slot_socket(address) if isinstance(address, Local) else b""
-            self._socket = self._open_socket(target)
+            self._socket = self._open_socket(endpoint, target)
             version = ask(self, messages.Hello(messages.VERSION, nonce), messages.Welcome).version
             if version != messages.VERSION:
                 raise messages.version_mismatch(messages.VERSION, version)
@@ -187,7 +192,7 @@ class Connection:
         if event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
             return HandshakeClosed("it hangs up", silence)
         gone = event == zmq.EVENT_DISCONNECTED
-        return ConnectionLost("it has gone" if gone else "nothing listens there", silence)
+        return ConnectionLost("it has gone" if gone else NOTHING_LISTENS, silence)
 
     def _open_slot_socket(self, address: Local) -> bytes:
         """Returns the nonce, by which the daemon pairs this socket with ZeroMQ's."""
@@ -210,13 +215,13 @@ class Connection:
                 'group and have it set socket_mode = "660"'
             ) from None
         except OSError:
-            raise ConnectionLost("nothing listens there") from None
+            raise ConnectionLost(NOTHING_LISTENS) from None
         if len(nonce) != addresses.NONCE_BYTES:
             raise ConnectionLost("it has gone, or has too many clients")
         own.setblocking(False)
         return nonce
 
-    def _open_socket(self, target: DaemonTarget) -> zmq.Socket[bytes]:
+    def _open_socket(self, endpoint: Address, target: DaemonTarget) -> zmq.Socket[bytes]:
         if os.getpid() not in _contexts:
             _contexts[os.getpid()] = context = zmq.Context()
             context.set(zmq.MAX_SOCKETS, 1 << 14)
@@ -226,9 +231,9 @@ class Connection:
             dealer.setsockopt(option, 0)
         dealer.setsockopt(zmq.RECONNECT_IVL, _NEVER_MS)
         self._poller.register(dealer, zmq.POLLIN)
-        if isinstance(self.address, Remote):
+        if isinstance(endpoint, Remote):
             _authenticate(dealer, target)
-            dealer.setsockopt(zmq.IPV6, ":" in self.address.host)
+            dealer.setsockopt(zmq.IPV6, ":" in endpoint.host)
             dealer.setsockopt(zmq.TCP_MAXRT, _UNACKNOWLEDGED_MS)
             dealer.setsockopt(zmq.CONNECT_TIMEOUT, _UNACKNOWLEDGED_MS)
             events = _REFUSALS | _ENDINGS | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
@@ -240,7 +245,7 @@ class Connection:
             # Descriptors make the slot socket readable, so only its closing counts as an event.
             self._poller.register(self._slot_socket.fileno(), zmq.POLLERR)
         try:
-            dealer.connect(str(self.address))
+            dealer.connect(str(endpoint))
         except zmq.ZMQError as error:
             raise ValueError(f"{printable(self.address)} is not an address: {error}") from None
         return dealer

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from h5feed._connection import Connection, HandshakeClosed, HandshakeRefused
+from h5feed._connection import NOTHING_LISTENS, Connection, HandshakeClosed, HandshakeRefused
 from h5feed._private import starter
 from h5feed._target import DaemonTarget, target_of
 from h5feed._transport import ConnectionLost, ask
@@ -23,10 +23,13 @@ log = logging.getLogger("h5feed")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
 _TELL_AFTER = 3.0
+"""Seconds of waiting after which the user is told of it."""
+_LONGEST_LOOKUP = 30.0
+"""Seconds. A name lookup that seems to take longer is of a process that was suspended."""
 _HANG_UPS_OF_A_REFUSAL = 3
 """A daemon that is being restarted also hangs up, but not so often in a row."""
 _GREETING, _GREETING_WITHIN = b"\xff" + bytes(8) + b"\x7f\x03", 2.0
-"""The start of ZeroMQ's own, which makes the other side name its mechanism."""
+"""The start of ZeroMQ's greeting, which makes the other side name its security mechanism."""
 _TOKEN = "the text of its token_file as token= or in H5FEED_TOKEN"
 _REMEDIES = {
     b"NULL": 'it has no token, so pass token="" and encrypt=False, or give it a token_file',
@@ -51,35 +54,16 @@ def dial(
     hang_ups: Counter[Address] = Counter()
     spent = lost.silence if lost else 0.0
     told = target.settings is not None or target.timeout < 4 * _TELL_AFTER
-    with starter(target) as start:
+    with starter(target) as start_private_server:
         for address in itertools.cycle(addresses):
             if spent >= target.timeout:
                 break
-            began, connection = time.monotonic(), None
+            began = time.monotonic()
             try:
-                connection = Connection(address, target, target.timeout - spent)
-                return connection, greet(connection)
-            except BaseException as error:
-                if connection:
-                    connection.close()
-                if not isinstance(error, ConnectionLost):
-                    raise
+                return _try_address(address, target, greet, target.timeout - spent, hang_ups)
+            except ConnectionLost as error:
                 reasons[address] = reason = error
-            if isinstance(address, Remote) and isinstance(reason, HandshakeClosed):
-                # A proxy with no daemon behind it hangs up too, and that is no refusal.
-                asked = time.monotonic()
-                wanted = _mechanism(address, min(_GREETING_WITHIN, target.timeout))
-                reason.silence += min(time.monotonic() - asked, _GREETING_WITHIN)
-                hang_ups[address] = hang_ups[address] + 1 if wanted else 0
-                certain = (
-                    isinstance(reason, HandshakeRefused)
-                    or hang_ups[address] >= _HANG_UPS_OF_A_REFUSAL
-                )
-                if wanted and certain:
-                    raise _refusal(address, target, wanted)
-            else:
-                hang_ups[address] = 0
-            start()
+            start_private_server()
             if not told and spent >= _TELL_AFTER:
                 told = True
                 where, left = printable(address), target.timeout - spent
@@ -93,11 +77,67 @@ def dial(
     raise _unavailable(target, reasons)
 
 
-def _mechanism(address: Remote, within: float) -> bytes | None:
-    """The one that a daemon there asks for, if there is a daemon."""
+def _try_address(
+    address: Address,
+    target: DaemonTarget,
+    greet: Callable[[Connection], T],
+    time_left: float,
+    hang_ups: Counter[Address],
+) -> tuple[Connection, T]:
+    """Tries once each IP address that the host has. `hang_ups` counts those in a row, for each."""
+    began = time.monotonic()
+    endpoints = _resolve(address)
+    silence = min(time.monotonic() - began, _LONGEST_LOOKUP)
+    # An IP address that drops all packets must leave time for the others.
+    time_each = min(time_left, target.timeout / len(target.addresses)) / len(endpoints)
+    failures: list[ConnectionLost] = []
+    for endpoint in endpoints:
+        connection = None
+        try:
+            connection = Connection(address, endpoint, target, time_each)
+            return connection, greet(connection)
+        except BaseException as error:
+            if connection:
+                connection.close()
+            if not isinstance(error, ConnectionLost):
+                raise
+            failures.append(failure := error)
+        wanted = None
+        if isinstance(endpoint, Remote) and isinstance(failure, HandshakeClosed):
+            # A proxy with no daemon behind it hangs up too, and that is no refusal.
+            asked = time.monotonic()
+            wanted = _mechanism(endpoint, min(_GREETING_WITHIN, target.timeout))
+            silence += min(time.monotonic() - asked, _GREETING_WITHIN)
+        hang_ups[endpoint] = hang_ups[endpoint] + 1 if wanted else 0
+        repeated = hang_ups[endpoint] >= _HANG_UPS_OF_A_REFUSAL
+        if wanted and (repeated or isinstance(failure, HandshakeRefused)):
+            raise _refusal(address, target, wanted)
+        silence += failure.silence
+    # A daemon often listens on one family only, so the other's failure says nothing about it.
+    telling = min(failures, key=lambda one: str(one) == NOTHING_LISTENS)
+    raise ConnectionLost(str(telling), silence)
+
+
+def _resolve(address: Address) -> list[Address]:
+    """The host's IP addresses, with IPv4 first. ZeroMQ would try only one, of one family."""
+    if not isinstance(address, Remote):
+        return [address]
+    began = time.monotonic()
     try:
-        with socket.create_connection(address, within) as line, line.makefile("rb") as answer:
-            line.sendall(_GREETING)
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is no valid host name"
+        silence = min(time.monotonic() - began, _LONGEST_LOOKUP)
+        raise ConnectionLost(f"its name does not resolve: {cause}", silence) from None
+    found = sorted(found, key=lambda one: one[0] != socket.AF_INET)
+    return list(dict.fromkeys(Remote(str(one[4][0]), address.port) for one in found))
+
+
+def _mechanism(address: Remote, within: float) -> bytes | None:
+    """The security mechanism that a daemon at the address asks for, if there is a daemon."""
+    try:
+        with socket.create_connection(address, within) as peer, peer.makefile("rb") as answer:
+            peer.sendall(_GREETING)
             greeting = answer.read(32)
     except OSError:
         return None
@@ -105,7 +145,7 @@ def _mechanism(address: Remote, within: float) -> bytes | None:
     return name if greeting[:1] == _GREETING[:1] and name in _REMEDIES else None
 
 
-def _refusal(address: Remote, target: DaemonTarget, wanted: bytes) -> AuthError:
+def _refusal(address: Address, target: DaemonTarget, wanted: bytes) -> AuthError:
     shown = b"CURVE" if target.encrypt else b"PLAIN" if target.token else b"NULL"
     remedy = f"the token is wrong; pass {_TOKEN}" if shown == wanted else _REMEDIES[wanted]
     return AuthError(f"the daemon at {address} did not admit this client: {remedy}")
@@ -114,7 +154,7 @@ def _refusal(address: Remote, target: DaemonTarget, wanted: bytes) -> AuthError:
 def daemon_status(
     address: str | None, token: str | None = None, encrypt: bool | None = None, timeout: float = 5
 ) -> dict[str, Any]:
-    """For `h5feed status`, whose JSON is the public way to it."""
+    """The daemon's report. The public way to it is `h5feed status --json`."""
     target = target_of(address, token, encrypt, timeout)
     connection, report = dial(target, lambda connection: ask(connection, Status(), Report))
     connection.close()

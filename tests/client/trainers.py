@@ -27,13 +27,14 @@ def labels(batch):
 class Script(subprocess.Popen):
     """Python in development mode, so that whatever is left open shows as a warning."""
 
-    def __init__(self, code, *arguments, file=None, env=(), **options):
+    def __init__(self, code, *arguments, file=None, env=(), prefix=(), **options):
         code = PRELUDE + textwrap.dedent(code)
         if file:
             Path(file).write_text(code)
         inherited = {name: value for name, value in os.environ.items() if name != "H5FEED_LAUNCH"}
         super().__init__(
             [
+                *prefix,
                 sys.executable,
                 "-X",
                 "dev",
