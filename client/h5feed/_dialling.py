@@ -53,7 +53,7 @@ def dial(
     reasons: dict[Address, ConnectionLost] = {last: lost} if last and lost else {}
     hang_ups: Counter[Address] = Counter()
     spent = lost.silence if lost else 0.0
-    told = target.settings is not None or target.timeout < 4 * _TELL_AFTER
+    told = target.private is not None or target.timeout < 4 * _TELL_AFTER
     with starter(target) as start_private_server:
         for address in itertools.cycle(addresses):
             if spent >= target.timeout:
@@ -163,7 +163,7 @@ def daemon_status(
 
 def _unavailable(target: DaemonTarget, reasons: dict[Address, ConnectionLost]) -> ServerUnavailable:
     found = ", or at ".join(f"{printable(address)} ({why})" for address, why in reasons.items())
-    if target.settings is not None:
+    if target.private is not None:
         return ServerUnavailable(f"the private server fails at {found}; see its output")
     return ServerUnavailable(
         f"no daemon answered within {target.timeout:g} s at {found}; start one with `h5feed serve "

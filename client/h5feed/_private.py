@@ -15,30 +15,36 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from h5feed._target import DaemonTarget
+from h5feed._cores import BINDING_VARIABLES, job_cores, running_on
+from h5feed._target import DaemonTarget, PrivateServerSpec
 from h5feed_protocol import addresses
 from h5feed_protocol.errors import ConfigError, ServerUnavailable
 from h5feed_protocol.messages import VERSION
 
 _LAUNCH = "H5FEED_LAUNCH"
-_MARKS_OF_A_LAUNCH = ("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_MAX_STARTS = 5
+"""A server also ends without a reason where another rank's was quicker, so it is tried again."""
 
 
 def private_target(workers: object, memory: object) -> DaemonTarget:
+    """Calls that would read files in the same way, within one launch, get the same address."""
     settings = json.dumps({"workers": workers, "memory": memory})
+    # HDF5 reads these variables once, and they decide which files and plugins it finds.
+    hdf5_variables = sorted(one for one in os.environ.items() if one[0].startswith("HDF5_"))
+    server = PrivateServerSpec(settings, tuple(hdf5_variables))
     # A launcher may spell the script's path otherwise than the user did.
     script = os.path.normpath(getattr(sys.modules.get("__main__"), "__file__", None) or "")
-    identity = ascii([_launch(), script, sys.prefix, VERSION, settings])
+    identity = ascii([_launch(), script, sys.prefix, VERSION, *server])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
-    return DaemonTarget(
-        (addresses.parse(f"ipc://{addresses.user_folder()}/{name}"),), settings=settings
-    )
+    address = addresses.parse(f"ipc://{addresses.user_folder()}/{name}")
+    return DaemonTarget((address,), private=server)
 
 
 def _launch() -> str:
     """A name that all ranks of a launch have in common, and that this process's children get."""
     if _LAUNCH not in os.environ:
-        marks = ([os.environ.get(name) for name in names] for names in _MARKS_OF_A_LAUNCH)
+        marks = ([os.environ.get(name) for name in names] for names in _LAUNCHER_VARIABLES)
         parent = multiprocessing.parent_process()
         own = f"child of {parent.pid}" if parent else secrets.token_hex(8)
         os.environ[_LAUNCH] = str(next(filter(all, marks), own))
@@ -47,42 +53,51 @@ def _launch() -> str:
 
 @contextlib.contextmanager
 def starter(target: DaemonTarget) -> Iterator[Callable[[], None]]:
-    """Gives what to call when nothing listens. A server that it starts lasts through the block."""
-    lines: list[socket.socket] = []
+    """Gives a function to call when nothing listens, which starts the target's private server.
+
+    The server stays for the whole block. For a daemon's address the function does nothing.
+    """
+    control_sockets: list[socket.socket] = []
 
     def start() -> None:
-        if target.settings is None:
+        if target.private is None:
             return
-        if lines:
+        if control_sockets:
             try:
-                reason = lines[0].recv(4096, socket.MSG_DONTWAIT)
+                reason = control_sockets[-1].recv(4096, socket.MSG_DONTWAIT)
             except BlockingIOError:
-                return  # It is on its way.
+                return  # The server that was started last is still starting.
             if reason:
                 raise ConfigError(reason.decode(errors="replace"))
-        if len(lines) > 4:
+        if len(control_sockets) >= _MAX_STARTS:
             raise ServerUnavailable(
                 "the private server ends as soon as it is started; see its output, and check "
                 "the installation"
             )
-        lines.insert(0, _spawn(target))
+        control_sockets.append(_spawn(str(target.addresses[0]), target.private))
 
     try:
         yield start
     finally:
-        for line in lines:
-            line.close()
+        for one in control_sockets:
+            one.close()
 
 
-def _spawn(target: DaemonTarget) -> socket.socket:
-    module, address = "h5feed_server.daemon.private", str(target.addresses[0])
+def _spawn(address: str, server: PrivateServerSpec) -> socket.socket:
+    """Starts the server. It stays while the returned socket is open, and reports failure on it."""
+    # With OpenMP's binding, each worker that imports torch would bind itself to the first core.
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in BINDING_VARIABLES and not name.startswith("HDF5_")
+    }
     ours, theirs = socket.socketpair()
-    with theirs:
+    with theirs, running_on(job_cores()):
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, address, str(target.settings)],
+            [sys.executable, "-P", "-m", "h5feed_server.daemon.private", address, server.settings],
             stdin=theirs.fileno(),
-            env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-            start_new_session=True,  # Ctrl-C in a notebook must not end it.
+            env={"OPENBLAS_NUM_THREADS": "1"} | inherited | dict(server.hdf5_variables),
+            start_new_session=True,  # Ctrl-C in a notebook must not end the server.
         )
     threading.Thread(target=child.wait, name="h5feed-reaper", daemon=True).start()
     return ours

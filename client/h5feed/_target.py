@@ -1,10 +1,10 @@
-"""Where a client turns, and what it shows there."""
+"""The addresses, credentials and timeout with which a client connects."""
 
 import dataclasses
 import numbers
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from h5feed_protocol import addresses
 from h5feed_protocol.addresses import Address, Remote
@@ -15,14 +15,25 @@ _FLAGS = {"": False, "0": False, "false": False, "no": False, "off": False}
 _FLAGS |= {"1": True, "true": True, "yes": True, "on": True}
 
 
+class PrivateServerSpec(NamedTuple):
+    """What a private server is started with, the first time and after it has died."""
+
+    settings: str
+    """`workers` and `memory`, as JSON."""
+    hdf5_variables: tuple[tuple[str, str], ...]
+    """The `HDF5_*` variables that were set when the dataset was opened."""
+
+
 @dataclasses.dataclass(frozen=True)
 class DaemonTarget:
+    """Where a dataset is served and how to be admitted. A dataset and its loaders all use one."""
+
     addresses: tuple[Address, ...]
     timeout: float = 60.0
     token: str = dataclasses.field(default="", repr=False)
     encrypt: bool = False
-    settings: str | None = None
-    """For a private server, what to start it with."""
+    private: PrivateServerSpec | None = None
+    """How to start the server at the address, if it is a private one."""
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickles end up in checkpoints, so a token that the environment holds stays there.

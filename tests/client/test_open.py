@@ -57,6 +57,22 @@ def test_calls_in_a_process_share_a_server_where_their_settings_agree(opened, fi
     assert labels(kept) == list(range(8))
 
 
+def test_other_hdf5_variables_get_another_server_which_keeps_them(opened, file, monkeypatch):
+    monkeypatch.setenv("HDF5_VDS_PREFIX", "/first")
+    with h5feed.open(file, workers=1) as dataset:
+        server = server_of(dataset)
+        assert server != server_of(opened)
+        monkeypatch.setenv("HDF5_VDS_PREFIX", "/second")
+        monkeypatch.setenv("HDF5_PLUGIN_PATH", "/second")
+        before, ended = server.environ(), all_end(server)
+        server.kill()
+        wait_for(ended)
+        assert labels(dataset[3]) == 3
+        after = server_of(dataset).environ()
+    assert before["HDF5_VDS_PREFIX"] == after["HDF5_VDS_PREFIX"] == "/first"
+    assert before.get("HDF5_PLUGIN_PATH") == after.get("HDF5_PLUGIN_PATH")
+
+
 def test_only_its_owner_can_reach_a_private_server(opened):
     path = opened._connector.target.addresses[0].path
     assert [one.stat().st_mode & 0o777 for one in (path, path.parent)] == [0o600, 0o700]

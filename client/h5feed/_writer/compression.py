@@ -4,8 +4,6 @@ Chunks are handed back in the order they came, on the caller's thread, and only 
 bytes is ever waiting.
 """
 
-import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +13,8 @@ from typing import Any
 import deflate
 import numpy as np
 from numpy.typing import NDArray
+
+from h5feed._cores import process_cores, running_on
 
 Store = Callable[[list[bytearray]], None]
 _Result = SimpleQueue[list[bytearray] | Exception]
@@ -28,8 +28,7 @@ class Gzip:
         self.level = _DEFAULT_LEVEL if level is None else level
         if self.level not in range(1, 10):
             raise ValueError(f"level is {level!r}; gzip's levels run from 1 to 9")
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._cores = cores
+        self._cores = process_cores()
         # Ctrl-C can strike while an executor holds one of its locks, and then it never shuts down.
         self._jobs: SimpleQueue[tuple[NDArray[Any], _Result] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
@@ -37,12 +36,13 @@ class Gzip:
 
     def submit(self, rows: NDArray[Any], store: Store) -> None:
         """Make a chunk of each row, and later call `store` with them. `rows` must not change."""
-        if len(self._threads) < self._cores:
+        if len(self._threads) < len(self._cores):
             self._threads.append(threading.Thread(target=self._work, daemon=True))
-            self._threads[-1].start()
+            with running_on(self._cores):
+                self._threads[-1].start()
         self._jobs.put((rows, result := _Result()))
         self._waiting.append((result, store))
-        self.drain(keep=min(4 * self._cores, _MOST_WAITING // rows.nbytes))
+        self.drain(keep=min(4 * len(self._cores), _MOST_WAITING // rows.nbytes))
 
     def drain(self, keep: int = 0) -> None:
         while len(self._waiting) > keep:
