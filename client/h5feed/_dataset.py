@@ -12,6 +12,7 @@ import numpy as np
 
 from h5feed._connector import Connector, with_client_keys
 from h5feed._indices import checked_indices
+from h5feed._names import as_text
 from h5feed._queue import PendingRequest, RequestQueue
 from h5feed._warnings import warn
 from h5feed_protocol import dtypes, limits, messages
@@ -101,7 +102,7 @@ class Dataset:
             return self._read(checked_indices(chosen, len(self)))
         if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
             return self.__getitems__([index])[0]
-        if isinstance(index, str):
+        if isinstance(index := as_text(index), str):
             raise IndexError(f"choose samples first and then a field, as in ds[0][{index!r:.80}]")
         if isinstance(index, tuple):
             raise IndexError("a dataset has one axis; give several samples as a list")

@@ -1,29 +1,30 @@
 """The two ways to a dataset: `connect` and `open`."""
 
+import enum
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from h5feed._connector import Connector
 from h5feed._dataset import Dataset
+from h5feed._names import as_text
 from h5feed._private import private_target
 from h5feed._target import target_of
 from h5feed_protocol import codec
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition, Open
 
-Path = str | os.PathLike[str]
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 def connect(
-    name: str,
-    address: str | Iterable[str] | None = None,
+    name: str | bytes,
+    address: str | bytes | Iterable[str | bytes] | None = None,
     *,
-    token: str | None = None,
+    token: str | bytes | None = None,
     encrypt: bool | None = None,
     timeout: float = 60,
 ) -> Dataset:
@@ -32,6 +33,7 @@ def connect(
     `address` may be a list, for failover. It, `token` and `encrypt` default to `H5FEED_ADDRESS`,
     `H5FEED_TOKEN` and `H5FEED_ENCRYPT`. `timeout` is how long a daemon may be absent or silent.
     """
+    name = as_text(name)
     if not isinstance(name, str) or len(name) > 1024:
         raise ValueError("name must be that of one of the daemon's datasets; for a file, use open")
     return Dataset(Connector(target_of(address, token, encrypt, timeout), Open(name)))
@@ -55,11 +57,11 @@ def open(
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
     pickled = _pickle_transform(keys) if "transform" in keys else b""
     try:
-        keys = msgspec.to_builtins({"files": files, **keys}, enc_hook=_plain, str_keys=True)
-        settings = msgspec.to_builtins([workers, memory], enc_hook=_plain)
+        keys = _plain({"files": files, **keys})
+        settings = _plain([workers, memory])
         search_path = tuple(os.path.abspath(folder) for folder in sys.path) if pickled else ()
         definition = codec.pack(Definition(keys, os.getcwd(), search_path, pickled))
-    except (TypeError, OverflowError) as error:
+    except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
     return Dataset(Connector(private_target(*settings), Open(definition=definition)))
 
@@ -68,7 +70,7 @@ def _pickle_transform(keys: dict[str, Any]) -> bytes:
     """Takes the function and its arguments out of the keys, and leaves its name."""
     import cloudpickle
 
-    transform, arguments = keys["transform"], keys.pop("transform_args", {})
+    transform, arguments = as_text(keys["transform"]), keys.pop("transform_args", {})
     if callable(transform):
         keys["transform"] = getattr(transform, "__qualname__", type(transform).__name__)
     elif not (isinstance(transform, str) and ":" in transform):
@@ -83,13 +85,22 @@ def _pickle_transform(keys: dict[str, Any]) -> bytes:
     return pickled
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
+def _plain(value: Any, is_path: bool = False) -> Any:
+    """The value as a config file would give it: text, numbers, lists and dicts."""
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
+        value = value.tolist()
+    if isinstance(value, os.PathLike) or (is_path and isinstance(value, bytes)):
+        return os.fsdecode(value)
+    value = as_text(value)
+    if isinstance(value, enum.Enum):
+        return _plain(value.value, is_path)
+    if value is None or isinstance(value, str | int | float):
+        return value
     if isinstance(value, np.dtype | type):
         return np.dtype(value).name
+    if isinstance(value, Mapping):
+        named = ((str(_plain(key)), item) for key, item in value.items())
+        return {key: _plain(item, key == "files") for key, item in named}
     if isinstance(value, Iterable):
-        return list(value)
+        return [_plain(item, is_path) for item in value]
     raise TypeError(f"a {type(value).__name__} is neither text, a number, a list nor a dict")

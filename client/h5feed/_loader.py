@@ -11,6 +11,7 @@ import msgspec
 
 from h5feed._dataset import Dataset
 from h5feed._epochs import Epoch, choice_of, is_ascending
+from h5feed._names import as_text
 from h5feed._prefetch import Prefetcher
 from h5feed._queue import Cursor, RequestQueue
 from h5feed._ranks import ranks_of, world_size_of
@@ -50,7 +51,7 @@ class Loader:
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
-        fields: Iterable[str] | None = None,
+        fields: Iterable[str | bytes] | None = None,
         meta: bool = False,
         indices: Iterable[int] | None = None,
         weights: Iterable[float] | None = None,
@@ -318,10 +319,11 @@ def _optional_int(name: str, value: Any, low: int, high: int) -> int | None:
     return None if value is None else _checked_int(name, value, low, high)
 
 
-def _field_names(fields: Iterable[str] | None) -> list[str] | None:
+def _field_names(fields: Iterable[str | bytes] | None) -> list[str] | None:
     if fields is None:
         return None
-    names = [fields] if isinstance(fields, str) or not isinstance(fields, Iterable) else [*fields]
+    single = isinstance(fields, str | bytes) or not isinstance(fields, Iterable)
+    names = [as_text(name) for name in ([fields] if single else fields)]
     if not names or not all(isinstance(name, str) for name in names):
         raise ValueError("fields must be a list of at least one of the dataset's field names")
     return names

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from h5feed._names import as_text
 from h5feed_protocol import addresses
 from h5feed_protocol.addresses import Address, Remote
 from h5feed_protocol.errors import AuthError
@@ -45,17 +46,21 @@ class DaemonTarget:
 
 
 def target_of(
-    address: str | Iterable[str] | None, token: str | None, encrypt: bool | None, timeout: float
+    address: str | bytes | Iterable[str | bytes] | None,
+    token: str | bytes | None,
+    encrypt: bool | None,
+    timeout: float,
 ) -> DaemonTarget:
     """What is not given comes from the environment."""
     if not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    address, token = as_text(address), as_text(token)
     if address is None:
         address = os.environ.get("H5FEED_ADDRESS", "").strip() or [str(addresses.default())]
     if isinstance(address, str):
         address = list(filter(str.strip, address.split(",")))
     texts = list(address) if isinstance(address, Iterable) else [address]
-    found = tuple(addresses.parse(str(text)) for text in texts)
+    found = tuple(addresses.parse(str(as_text(text))) for text in texts)
     if not found:
         raise ValueError("the list of addresses is empty; give one, or leave it out")
     for one in found:

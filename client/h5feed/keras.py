@@ -15,10 +15,11 @@ from typing import Any, Self
 import keras
 
 import h5feed
+from h5feed._names import as_text
 
 __all__ = ["Loader"]
 
-_Names = str | Sequence[str] | Mapping[str, str]
+_Names = str | bytes | Sequence[str | bytes] | Mapping[str, str | bytes]
 
 _META = ("_index", "_item", "_row", "_origin", "_valid")
 
@@ -44,6 +45,7 @@ class Loader(keras.utils.PyDataset):  # type: ignore[misc]
         if y is None and sample_weight is not None:
             raise ValueError("sample_weight weighs the targets, so it needs y")
         parts = [part for part in (x, y, sample_weight) if part is not None]
+        parts = keras.tree.map_structure(as_text, parts)
         self._parts = keras.tree.lists_to_tuples(parts)  # TensorFlow takes no lists.
         self._names = list(dict.fromkeys(keras.tree.flatten(self._parts)))
         fields = [name for name in self._names if name not in _META]

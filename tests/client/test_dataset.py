@@ -158,6 +158,14 @@ def test_a_child_does_not_get_the_answer_to_a_thread_of_its_parent(connect, gate
         reader.join()
 
 
+def test_connect_takes_bytes(daemon):
+    for address in (daemon.ipc.encode(), [daemon.tcp.encode()]):
+        with h5feed.connect(b"rows", address, token=b"") as rows:
+            assert labels(rows[3]) == 3
+            with pytest.raises(IndexError, match=r"ds\[0\]\['x'\]"):
+                rows[b"x"]
+
+
 def test_threads_share_a_dataset(connect, transport):
     rows = connect("rows", transport)
     asked = np.random.default_rng(0).integers(ROWS, size=(200, 5)).tolist()

@@ -88,6 +88,33 @@ def test_keys_may_be_pythons_and_numpys_own_values(opened, file):
         assert dataset[-1]["y"].tolist() == [98, 99]
 
 
+@pytest.mark.parametrize("kind", [bytes, np.bytes_, lambda name: np.array([name])[0, ...]])
+def test_paths_items_and_fields_may_be_bytes(opened, tmp_path, kind):
+    path = os.fsencode(tmp_path) + b"/d\xe9j\xe0.h5"
+    with h5py.File(path, "w") as file:
+        file[b"caf\xe9/x"], file[b"caf\xe9/\xff"] = np.arange(3), np.arange(3, 6)
+        file[b"caf\xe9"].attrs["label"] = 7
+    item, x, odd, label = map(kind, (b"caf\xe9", b"x", b"\xff", b"label"))
+    tables = {b"x": x, b"\xff": {b"path": odd}, "label": {"attr": label}}
+    for files, fields in ((kind(path), [x, odd]), (np.array([path]), tables)):
+        with h5feed.open(files, workers=1, items=item, fields=fields) as dataset:
+            assert (dataset[1]["x"], dataset[1]["\udcff"]) == (1, 4)
+            assert dataset[1].get("label") == (7 if fields is tables else None)
+            for chosen in (b"\xff", [b"\xff"], np.array([b"\xff"])):
+                assert list(next(iter(h5feed.Loader(dataset, fields=chosen)))) == ["\udcff"]
+
+
+def test_a_transform_may_be_named_in_bytes_and_its_arguments_stay_bytes(
+    opened, file, tmp_path, monkeypatch
+):
+    code = "def tag(sample, rng, raw):\n    return {'first': raw[0]}\n"
+    (tmp_path / "tagging.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    keys = {"transform": b"tagging:tag", "transform_args": {"raw": b"\xff"}}
+    with h5feed.open(file, workers=1, **keys) as dataset:
+        assert dataset[0]["first"] == 255
+
+
 def test_a_transform_may_be_a_closure(opened, file):
     factor = 3
 

@@ -139,6 +139,19 @@ def test_a_later_sample_loses_no_mask(path):
         assert file["x"][:].tolist() == [[1, 2]]
 
 
+def test_a_path_and_names_may_be_bytes(path):
+    with h5feed.Writer(os.fsencode(path)) as writer:
+        writer.append({b"obs/x": 1, b"caf\xe9": 2})
+        writer.append({"obs/x": 3, "caf\udce9": 4})
+        writer.extend({np.bytes_(b"obs/x"): [5], b"caf\xe9": [6]})
+        with pytest.raises(ValueError, match="named twice"):
+            writer.append({b"obs/x": 7, "obs/x": 8, b"caf\xe9": 9})
+        writer.add_array("größe".encode(), [[7, 8]])
+    with h5py.File(path) as file:
+        found = [file[name][:].tolist() for name in ("obs/x", b"caf\xe9", "größe")]
+    assert found == [[1, 3, 5], [2, 4, 6], [7, 8]]
+
+
 def test_blobs_of_equal_length_stay_blobs(path):
     with h5feed.Writer(path) as writer:
         writer.extend({"blob": [b"ab", b"cd"]})

@@ -11,11 +11,14 @@ from typing import Any, Literal, Self
 import h5py
 import numpy as np
 
+from h5feed._names import as_text
 from h5feed._writer.arrays import Array, Rows, create_array
 from h5feed._writer.compression import Gzip
 from h5feed._writer.draft import Draft
 from h5feed._writer.values import as_rows, conform, file_type
 from h5feed_protocol.text import listing, quoted
+
+_ByName = Mapping[str, Any] | Mapping[bytes, Any]
 
 _PLAIN = (np.ndarray, int, float, np.generic)
 
@@ -41,7 +44,7 @@ class Writer:
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | bytes | os.PathLike[str] | os.PathLike[bytes],
         *,
         length: int | None = None,
         compression: Literal["gzip"] | None = None,
@@ -58,7 +61,7 @@ class Writer:
         self._failed = False
         self._fields: dict[str, Array] = {}
         self._gzip = Gzip(level) if compression else None
-        self._draft = Draft(path, overwrite=overwrite, user_block=user_block)
+        self._draft = Draft(os.fsdecode(path), overwrite=overwrite, user_block=user_block)
 
     def __enter__(self) -> Self:
         return self
@@ -80,15 +83,14 @@ class Writer:
         self._draft.check()
         return self._draft.file
 
-    def append(self, sample: Mapping[str, Any]) -> None:
+    def append(self, sample: _ByName) -> None:
         """Add one sample: field → array, number, `str` or `bytes`.
 
         A sample that is refused with `ValueError` leaves the writer as it was.
         """
         rows = self._ready(sample)
         if rows is None:
-            self._check_names(sample)
-            self.extend({name: [value] for name, value in sample.items()})
+            self.extend({name: [value] for name, value in self._by_field(sample).items()})
             return
         try:
             for array, row in rows:
@@ -99,10 +101,9 @@ class Writer:
             self._abandon()
             raise
 
-    def extend(self, batch: Mapping[str, Any]) -> None:
+    def extend(self, batch: _ByName) -> None:
         """Add several samples: field → array or list, with the samples along its first axis."""
-        self._check_names(batch)
-        rows = {name: as_rows(name, values) for name, values in batch.items()}
+        rows = {name: as_rows(name, values) for name, values in self._by_field(batch).items()}
         count, *others = {len(values) for values in rows.values()}
         if others:
             counts = ", ".join(f"{quoted(name)} has {len(rows[name])}" for name in rows)
@@ -112,7 +113,7 @@ class Writer:
 
     def add_array(
         self,
-        name: str,
+        name: str | bytes,
         batches: Iterable[Any],
         *,
         length: int | None = None,
@@ -129,19 +130,20 @@ class Writer:
             datatype: An HDF5 type that NumPy lacks. The batches' elements are stored unconverted.
         """
         self._check_open()
-        _check_paths([name])
+        path = as_text(name)
+        _check_paths([path])
         length = _checked_length(length)
-        pieces = filter(len, (as_rows(name, batch) for batch in batches))
+        pieces = filter(len, (as_rows(path, batch) for batch in batches))
         rows = next(pieces, None)
         if rows is None:
-            raise ValueError(f"{quoted(name)} has no rows, so its shape is unknown")
-        kind, count = file_type(name, rows, datatype), 0
+            raise ValueError(f"{quoted(path)} has no rows, so its shape is unknown")
+        kind, count = file_type(path, rows, datatype), 0
         try:
-            array = self._create(name, kind, rows, length)
+            array = self._create(path, kind, rows, length)
             while rows is not None:
                 count += len(rows)
                 _check_room(length, count)
-                array.extend(conform(name, rows, array.shape, array.dtype))
+                array.extend(conform(path, rows, array.shape, array.dtype))
                 self._draft.check()
                 rows = next(pieces, None)
             _check_full(length, count)
@@ -173,7 +175,7 @@ class Writer:
         if self._gzip:
             self._gzip.close()
 
-    def _ready(self, sample: Mapping[str, Any]) -> list[tuple[Array, Rows]] | None:
+    def _ready(self, sample: Mapping[Any, Any]) -> list[tuple[Array, Rows]] | None:
         """Each array with its row, in the usual case that the sample can be written as it is."""
         fields = self._fields
         if type(sample) is not dict or len(sample) != len(fields) or self._count == self._length:
@@ -193,20 +195,24 @@ class Writer:
         if self._draft.closed:
             raise ValueError(f"the Writer of {quoted(self._draft.path)} is closed")
 
-    def _check_names(self, values: Mapping[str, Any]) -> None:
+    def _by_field(self, given: _ByName) -> dict[str, Any]:
+        """The values under their names as text. Raises ValueError unless those are the fields."""
         self._check_open()
-        if type(values) is not dict and not isinstance(values, Mapping):
-            raise ValueError(f'expected a dict such as {{"x": x}}, not {type(values).__name__}')
-        if self._fields:
-            if values.keys() != self._fields.keys():
-                raise ValueError(
-                    f"sample {self._count} has the fields {listing(values)} but the first has "
-                    f"{listing(self._fields)}; all samples need the same fields"
-                )
-            return
-        if not values:
-            raise ValueError("a sample needs at least one field")
-        _check_paths(values)
+        if type(given) is not dict and not isinstance(given, Mapping):
+            raise ValueError(f'expected a dict such as {{"x": x}}, not {type(given).__name__}')
+        values = {as_text(name): value for name, value in given.items()}
+        if len(values) < len(given):
+            raise ValueError("a field is named twice, as str and as bytes; leave one of them out")
+        if not self._fields:
+            if not values:
+                raise ValueError("a sample needs at least one field")
+            _check_paths(values)
+        elif values.keys() != self._fields.keys():
+            raise ValueError(
+                f"sample {self._count} has the fields {listing(values)} but the first has "
+                f"{listing(self._fields)}; all samples need the same fields"
+            )
+        return values
 
     def _add(self, batch: dict[str, Rows], count: int) -> None:
         _check_room(self._length, self._count + count)
