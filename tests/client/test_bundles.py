@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 
 from h5feed import DataError, Loader, _pace, _prefetch
+from h5feed._connection import Connection
 from h5feed._dialling import daemon_status
 from h5feed._pace import Pace
+from h5feed._queue import PendingRequest
 from h5feed._slots import mapping_of
+from h5feed_protocol.messages import Read, Start
 from tests.client.data import HOSTILE, ROWS, labels, order, write_rows
 from tests.client.test_interrupts import interrupted
 from tests.client.trainers import Child
@@ -77,6 +80,22 @@ def test_what_is_made_sample_by_sample_is_not_bundled(connect, bundles, name):
     loader = Loader(connect(name), 2)
     assert sum(1 for _ in range(8) for _ in loader) == 8 * len(loader)
     assert set(bundles) == {1}
+
+
+def test_a_daemons_text_and_ragged_columns_are_cut_into_batches(connect, transport):
+    kinds = connect("kinds", transport)
+    queue = Loader(kinds, 3)._prefetcher.queue
+    queue.submit(PendingRequest(Read(0, 6, start=4, batches=2, gap=3)))
+    _, (first, second) = queue.take()
+    assert (first["text"], second["text"]) == (["é4", "é5", "é6"], ["é10", "é11", "é12"])
+    assert [one.tolist() for one in second["ragged"]] == [list(range(n)) for n in (10, 11, 12)]
+
+
+def test_the_client_says_that_it_can_cut_such_bundles(rows, monkeypatch):
+    sent, send = [], Connection.send
+    monkeypatch.setattr(Connection, "send", lambda self, one: (sent.append(one), send(self, one)))
+    Loader(rows).close()
+    assert [one.list_bundles for one in sent if isinstance(one, Start)] == [True]
 
 
 def test_a_prefetch_that_is_given_bounds_the_batches_under_way(rows, bundles):

@@ -141,12 +141,14 @@ def test_a_slot_is_freed_only_when_its_batch_has_been_dropped():
 
 def test_what_was_not_taken_is_sent_again_on_a_new_connection():
     world = World(Started(prefetch=4))
-    assert world.train(1, 0.1) == [0]
+    world.trainer.poll()
+    world.answer(1)
+    assert world.trainer.step()["y"].tolist() == [0, 1]
     world.answer(3)
     world.transport.replies.append(ConnectionLost("it has gone"))
     assert not world.trainer.poll()
     assert world.connections == 2
-    assert {id: read.start for id, read in world.open.items()} == {1: 2, 2: 4, 3: 6, 4: 8}
+    assert {id: read.start for id, read in world.open.items()} == {1: 2, 2: 4, 3: 6}
     assert world.train(6, 0.1) == [2, 4, 6, 8, 10, 12]
 
 
@@ -161,14 +163,14 @@ def test_a_daemon_that_dies_of_every_read_is_given_up():
 
 def test_a_moved_cursor_cancels_what_is_pending_and_frees_its_slots():
     world = World(Started(prefetch=3))
-    world.train(1, 0.1)
+    world.trainer.poll()
     world.answer(3)
     assert not world.trainer.poll()
     world.trainer.cursor = Cursor(0, 500)
     del world.sent[:]
-    assert world.train(4, 0.1) == [500, 502, 504, 506]  # Reads 2 and 4 are answered meanwhile.
+    assert world.train(4, 0.1) == [500, 502, 504, 506]  # Reads 1 and 2 are answered meanwhile.
     assert world.sent[0] == Cancel()
-    assert {2, 3, 4} <= set(world.freed()) and len(set(world.freed())) == len(world.freed())
+    assert {1, 2, 3} <= set(world.freed()) and len(set(world.freed())) == len(world.freed())
 
 
 @pytest.mark.parametrize(("seconds_each", "bundles"), [(1e-4, {1, 4}), (0.1, {1})])
