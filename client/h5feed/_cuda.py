@@ -57,7 +57,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class _CudaRegistration:
-    """Keeps a slot's pages locked. The mapping owns it, and drops it just before it unmaps."""
+    """Keeps a slot pinned. The mapping owns it, and drops it before it unmaps or remaps."""
 
     def __init__(self, mapping: SlotMapping, device: torch.device) -> None:
         address = np.frombuffer(mapping, np.uint8).ctypes.data

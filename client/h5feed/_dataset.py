@@ -58,6 +58,7 @@ class Dataset:
         self._locks: dict[int, threading.RLock] = {}
         """One for each process id, since a fork may copy a lock that is held."""
         self._pages: dict[int, messages.Items] = {}
+        """The pages of `items` that have been fetched."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()

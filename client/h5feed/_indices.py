@@ -12,7 +12,7 @@ _TEXT = str, bytes
 
 def checked_indices(given: Any, samples: int) -> Indices:
     """A copy without negative numbers. A mask becomes the numbers of what it selects."""
-    if isinstance(given, range) and given:  # Before it takes any memory.
+    if isinstance(given, range) and given:  # A huge range is refused before it takes memory.
         _check_edges(given[0], given[-1], samples)
     listed = isinstance(given, Iterable) and not hasattr(given, "__array__")
     try:

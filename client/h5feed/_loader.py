@@ -1,4 +1,9 @@
-"""The iterator that trainers use. It owns the cursor, and the daemon knows nothing of that."""
+"""The iterator that trainers use. It owns the cursor, of which the daemon knows nothing.
+
+`next()` asks the `Prefetcher` for the step at the cursor. The prefetcher draws requests from
+`_steps` and submits them to its `RequestQueue`, which sends them over a `Connection`. The answer
+comes back the same way, and `_slots` makes arrays of it.
+"""
 
 import contextlib
 import functools
@@ -99,7 +104,7 @@ class Loader:
         self._began: float | None = None
         self._epoch_requests: EpochRequests | None = None
         self._prefetcher = Prefetcher(self._connected_queue(self._start))
-        self._warn_of_cost()
+        self._warn_of_order()
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_open()
@@ -202,7 +207,8 @@ class Loader:
         if self._prefetcher.queue.closed:
             raise ValueError("the loader or its dataset is closed")
 
-    def _warn_of_cost(self) -> None:
+    def _warn_of_order(self) -> None:
+        """Warns of a shuffle that mixes poorly, or of an order that is costly to read."""
         opened, indices = self._dataset._opened, self._choice.indices
         if self._start.shuffle:
             if opened.mixing:
@@ -246,7 +252,7 @@ class Loader:
         return self._epoch_requests
 
     def _skip_spent_epoch(self, cursor: Cursor) -> Cursor:
-        """A position that leaves no step at this batch size and world size ends its epoch."""
+        """The cursor, or the next epoch's if no step is left at this batch size and world size."""
         if self._sampler is not None or not cursor.position:
             return cursor
         left = self._split.steps(world_size_of(self._world_size), cursor.position)

@@ -138,7 +138,7 @@ class RequestQueue:
         self._disconnect(bye=True)
 
     def _retrying(self, action: Callable[[_ConnectionState], T]) -> T:
-        """Runs the action, and runs it again on a new connection whenever one is lost."""
+        """Calls the action, and calls it again on a new connection whenever one is lost."""
         for _ in range(_MAX_LOSSES):
             if self.closed:
                 raise ValueError("the dataset or loader is closed")

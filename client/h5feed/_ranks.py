@@ -1,6 +1,6 @@
 """Finds out which of how many trainers this one is.
 
-Frameworks initialise late, so this is asked again at each epoch. Slurm's variables are not read:
+Frameworks initialise late, so the loader asks again at each epoch. Slurm's variables are not read:
 a plain script in a four-task job would silently see a quarter of the data.
 """
 
@@ -12,19 +12,21 @@ from h5feed_protocol.text import quoted
 
 
 class Ranks(NamedTuple):
+    """This trainer's rank, and the number of trainers that split each epoch."""
+
     rank: int
     world_size: int
 
 
 def world_size_of(given: int | None) -> int:
-    return given or _found()[1] or 1
+    return given or _look_up()[1] or 1
 
 
 def ranks_of(rank: int | None, world_size: int | None) -> Ranks:
-    """What is not given is looked up."""
+    """Looks up what is None, and checks that the rank lies within the world."""
     if rank is None and world_size != 1:
-        rank, found = _found()
-        if not (world_size or found):  # A stray RANK does not make a world.
+        rank, found = _look_up()
+        if not (world_size or found):  # RANK without WORLD_SIZE is ignored.
             rank = None
     world_size = world_size_of(world_size)
     if rank is None and world_size == 1:
@@ -39,17 +41,18 @@ def ranks_of(rank: int | None, world_size: int | None) -> Ranks:
     return Ranks(rank, world_size)
 
 
-def _found() -> tuple[int | None, int | None]:
+def _look_up() -> tuple[int | None, int | None]:
+    """The rank and world size from a framework, or else from the environment."""
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")
     if torch and torch.is_available() and torch.is_initialized():
         return torch.get_rank(), torch.get_world_size()
     # Other libraries import JAX too, perhaps one from before it had this function.
     if jax and getattr(jax.distributed, "is_initialized", lambda: False)():
         return jax.process_index(), jax.process_count()
-    return _number("RANK", 0), _number("WORLD_SIZE", 1)
+    return _variable("RANK", 0), _variable("WORLD_SIZE", 1)
 
 
-def _number(name: str, least: int) -> int | None:
+def _variable(name: str, least: int) -> int | None:
     text = os.environ.get(name, "").strip()
     if text and not (text.isdecimal() and int(text) >= least):
         raise ValueError(

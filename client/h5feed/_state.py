@@ -15,6 +15,8 @@ LAST_EPOCH = 2**60
 
 
 class State(msgspec.Struct, frozen=True):
+    """What `Loader.state_dict` saves: a cursor, and all that decides the order of the samples."""
+
     format: Annotated[int, msgspec.Meta(ge=1)]
     epoch: Annotated[int, msgspec.Meta(ge=0, le=2 * LAST_EPOCH)]
     position: Count

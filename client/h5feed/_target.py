@@ -51,7 +51,7 @@ def target_of(
     encrypt: bool | None,
     timeout: float,
 ) -> DaemonTarget:
-    """What is not given comes from the environment."""
+    """Checks the arguments of `connect`. Those that are None come from the environment."""
     if not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
     address, token = as_text(address), as_text(token)

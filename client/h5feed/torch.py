@@ -15,7 +15,7 @@ from h5feed import _cuda
 
 __all__ = ["Loader"]
 
-_TENSOR_TYPES = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))  # Every number but long doubles.
+_TENSOR_TYPES = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))  # Tensors hold no long doubles.
 
 
 class Loader(h5feed.Loader):
@@ -45,12 +45,12 @@ class Loader(h5feed.Loader):
 
     @property
     def sampler(self) -> SimpleNamespace:
-        """Has `set_epoch`, where Lightning and loops written for a `DataLoader` look for it."""
+        """Offers `set_epoch` where Lightning and loops written for a `DataLoader` look for it."""
         return SimpleNamespace(set_epoch=self.set_epoch)
 
     @property
     def batch_sampler(self) -> Iterable[Iterable[int]] | None:
-        """The one that was passed. Lightning expects this wherever there is a `sampler`."""
+        """The `batch_sampler` that was passed. Lightning expects it beside any `sampler`."""
         return self._sampler
 
     def _convert(self, batch: dict[str, Any]) -> dict[str, Any]:

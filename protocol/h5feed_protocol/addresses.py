@@ -19,6 +19,8 @@ _TCP = re.compile(r"tcp://(?:\[([0-9A-Fa-f:.]+)\]|([\w.*-]+)):([0-9]{1,5})", re.
 
 
 class Local(NamedTuple):
+    """An `ipc://` address: a Unix socket on this host, over which batches come as slots."""
+
     path: Path
 
     @property
@@ -31,6 +33,8 @@ class Local(NamedTuple):
 
 
 class Remote(NamedTuple):
+    """A `tcp://` address, over which batches come as frames."""
+
     host: str
     port: int
 

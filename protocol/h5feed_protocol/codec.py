@@ -1,4 +1,4 @@
-"""Typed values to msgpack and back. Whatever comes in is checked here, once, and never run."""
+"""Typed values to msgpack and back. Input is checked here, once, and is never executed."""
 
 from typing import Any, TypeVar
 
@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 _INDEX_TYPE = "<i8"
 _MOST_ENTRIES = 1 << 24
-_HARMLESS = 1 << 16
-"""Bytes from which not even lists that lie about their length can cost much."""
+_UNCHECKED_UP_TO = 1 << 16
+"""A message of so few bytes cannot take much memory, whatever lengths its lists claim."""
 _LISTS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
 _MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 
@@ -27,7 +27,7 @@ def pack(value: msgspec.Struct) -> bytes:
 
 def unpack(data: bytes, most_entries: int = _MOST_ENTRIES) -> Any:
     try:
-        if len(data) > min(_HARMLESS, most_entries):
+        if len(data) > min(_UNCHECKED_UP_TO, most_entries):
             _check_entries(data, most_entries)
         return msgpack.unpackb(data, unicode_errors="surrogateescape", max_ext_len=0)
     except (ValueError, TypeError, msgpack.OutOfData) as error:
@@ -43,8 +43,11 @@ def convert(plain: Any, kind: type[T]) -> T:
 
 
 def _check_entries(data: bytes, most: int) -> None:
-    """Builds nothing. msgpack would allocate a list at the length that it claims, and one byte can
-    stand for an empty list, which takes 60."""
+    """Raises ValueError if the lists and maps have too many entries, without building them.
+
+    msgpack allocates a list at the length that the message claims, and one byte of a message can
+    stand for an empty list that takes 60 bytes of memory.
+    """
     reader = msgpack.Unpacker(max_buffer_size=len(data), read_size=len(data))
     reader.feed(data)
     if len(data) <= most:

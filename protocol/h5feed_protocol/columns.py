@@ -69,6 +69,8 @@ _SizedColumn = tuple[Column, dtypes.DType, int]
 
 
 class _Layout(msgspec.Struct, frozen=True):
+    """The columns of one batch, as they are sent in `Batch.layout`."""
+
     columns: list[Column]
 
 

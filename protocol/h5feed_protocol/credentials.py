@@ -10,7 +10,7 @@ USER = b"h5feed"
 
 
 class KeyPair(NamedTuple):
-    """CURVE keys, in Z85."""
+    """One side's CURVE keys, in Z85. Both sides derive both pairs from the token."""
 
     public: bytes
     secret: bytes

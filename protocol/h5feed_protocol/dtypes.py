@@ -28,6 +28,7 @@ def describe(dtype: DType) -> Any:
 
 
 def rebuild(description: Any) -> DType:
+    """The inverse of `describe`. Raises ProtocolError for what that could not have given."""
     try:
         return _rebuild(description, 0)
     except (TypeError, ValueError, KeyError, OverflowError) as error:

@@ -23,13 +23,15 @@ Seed = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
-    pass
+    """A frozen value that is sent as one frame. Its class name, in lower case, is its wire tag."""
 
 
-# From the client.
+# The client sends these.
 
 
 class Hello(Message, frozen=True):
+    """Begins a session. The daemon answers with `Welcome`."""
+
     version: int
     nonce: bytes = b""
     """What the daemon sent on the slot socket. Without it, batches come as frames."""
@@ -46,15 +48,17 @@ class Definition(msgspec.Struct, frozen=True):
 
 
 class Open(Message, frozen=True):
+    """Chooses the session's dataset. The daemon answers with `Opened`."""
+
     name: Name = ""
     definition: bytes = b""
     """A packed `Definition`, in place of a name."""
     stamp: Name = ""
-    """Asks for the version that the client knows, should the daemon have loaded a newer one."""
+    """Asks for the dataset's version that the client knows, even if a newer one is loaded."""
 
 
 class Start(Message, frozen=True):
-    """What all of this client's batches have in common."""
+    """What all of this client's batches have in common. The daemon answers with `Started`."""
 
     plan: Plan
     batch_size: BatchSize | None = None
@@ -94,16 +98,17 @@ class Read(Message, frozen=True):
     leases: tuple[tuple[Count, BatchSize], ...] = ()
     """The batch cut at shuffle windows: a lease's number and its count of samples, in order."""
     free: tuple[Count, ...] = ()
+    """Slots that may be rewritten, as in `Release`."""
     rank: Count = 0
     waited: Count = 0
     """Microseconds that the trainer has spent waiting since it last said so."""
     batches: Bundle = 1
-    """More make a bundle: equal batches that are answered as one, for the client to cut apart."""
+    """More than one make a bundle: equal batches in one answer, which the client cuts apart."""
     gap: Count = 0
-    """The positions between one of them and the next, which are other ranks'."""
+    """The positions between one batch of a bundle and the next, which belong to other ranks."""
 
     def spans(self) -> list[tuple[int, int]]:
-        """The ranges of its positions."""
+        """The ranges of the positions that it asks for."""
         if not self.gap:
             return [(self.start, self.start + self.count)]
         size = self.count // self.batches
@@ -112,6 +117,8 @@ class Read(Message, frozen=True):
 
 
 class Release(Message, frozen=True):
+    """Gives slots back to the daemon, where no `Read` is due that could carry them."""
+
     free: tuple[Count, ...] = ()
     """Slots that may be rewritten."""
     retired: tuple[Count, ...] = ()
@@ -123,29 +130,37 @@ class Cancel(Message, frozen=True):
 
 
 class ListItems(Message, frozen=True):
+    """Asks for the dataset's items from number `start` on. The daemon answers with `Items`."""
+
     start: Count
 
 
 class Status(Message, frozen=True):
-    pass
+    """Asks for the daemon's figures. The daemon answers with `Report`."""
 
 
 class Ping(Message, frozen=True):
+    """Asks for a `Pong`, which tells a waiting client that the daemon is still there."""
+
     waited: Count = 0
 
 
 class Bye(Message, frozen=True):
-    pass
+    """Ends the session."""
 
 
-# From the daemon.
+# The daemon sends these.
 
 
 class Welcome(Message, frozen=True):
+    """Accepts a `Hello`."""
+
     version: int
 
 
 class FieldInfo(msgspec.Struct, frozen=True):
+    """What one sample holds of a field, as part of `Opened`."""
+
     name: str
     shape: tuple[Count | None, ...]
     dtype: Any
@@ -155,6 +170,8 @@ class FieldInfo(msgspec.Struct, frozen=True):
 
 
 class Opened(Message, frozen=True):
+    """Describes the dataset that the client has opened."""
+
     name: str
     file: str
     """The first of its files."""
@@ -170,13 +187,15 @@ class Opened(Message, frozen=True):
     random: bool = False
     """Whether `draws` make a difference."""
     run: Count = 0
-    """Samples that an unshuffled loader should lease at a time, or 0."""
+    """The length of the runs of consecutive samples that an unshuffled loader leases, or 0."""
     warnings: tuple[str, ...] = ()
     mixing: str = ""
     """A warning for loaders that shuffle."""
 
 
 class Started(Message, frozen=True):
+    """Accepts a `Start`, and advises the client on how far to prefetch."""
+
     prefetch: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PREFETCH)]
     """The batches to ask for ahead."""
     reads: Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_PREFETCH)] = 0
@@ -184,6 +203,8 @@ class Started(Message, frozen=True):
 
 
 class Batch(Message, frozen=True):
+    """Answers the `Read` with this id. The client owns the slot until it frees or retires it."""
+
     id: Count
     slot: Count
     layout: bytes
@@ -202,6 +223,8 @@ class Dropped(Message, frozen=True):
 
 
 class Items(Message, frozen=True):
+    """Answers `ListItems` with consecutive items."""
+
     files: list[str]
     paths: list[str]
     bounds: list[Count]
@@ -209,15 +232,19 @@ class Items(Message, frozen=True):
 
 
 class Report(Message, frozen=True):
+    """Answers `Status` with what `h5feed status --json` prints."""
+
     status: dict[str, Any]
 
 
 class Notice(Message, frozen=True):
+    """A warning that the client should show to its user."""
+
     warning: str
 
 
 class Pong(Message, frozen=True):
-    pass
+    """Answers `Ping`. The daemon also sends it unasked, to find clients that have gone."""
 
 
 class Unknown(Message, frozen=True):
@@ -225,6 +252,8 @@ class Unknown(Message, frozen=True):
 
 
 class Failure(Message, frozen=True):
+    """An error in the daemon, which the client raises as the exception of that name."""
+
     error: str
     message: str
     id: Count = 0

@@ -1,8 +1,8 @@
 """The order of an epoch: a pure function of plan, seed, epoch and position.
 
 Samples form consecutive groups. An epoch permutes the groups, deals them into shuffle windows
-and permutes the samples of each window. With one group that is a full permutation. Saved states
-depend on this order, so it never changes.
+and permutes the samples of each shuffle window. With one group that is a full permutation. Saved
+states depend on this order, so it never changes.
 """
 
 import zlib
@@ -19,8 +19,9 @@ Spans = Sequence[tuple[int, int]]
 """Ascending ranges of positions."""
 
 _PAGE = 8192
+"""Positions that are permuted together and cached, for small batches to be cut from."""
 _AT_ONCE = 1 << 15
-"""Positions whose arrays stay in the processor's cache through the rounds of a permutation."""
+"""The most positions permuted in one call, so that the arrays stay in the processor's cache."""
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -33,8 +34,12 @@ class Plan(msgspec.Struct, frozen=True):
     """The most groups in a shuffle window."""
 
     @classmethod
-    def of_groups(cls, sizes: Indices, window: int) -> Self:
-        return cls(int(sizes.sum()), zlib.compress(sizes.astype("<i8").tobytes()), window)
+    def of_groups(cls, sizes: Indices, groups_per_shuffle_window: int) -> Self:
+        return cls(
+            int(sizes.sum()),
+            zlib.compress(sizes.astype("<i8").tobytes()),
+            groups_per_shuffle_window,
+        )
 
     def sizes(self) -> Indices:
         """The samples in each group. Raises ValueError unless they add up to `samples`."""
@@ -48,38 +53,47 @@ class Plan(msgspec.Struct, frozen=True):
         ends = np.cumsum(sizes)
         if not (inflater.eof and sizes.size and ends[-1] == self.samples):
             raise ValueError("the plan's groups do not add up to its samples")
-        if sizes.min() < 1 or ends.min() < 1:  # The second is how an overflow shows.
+        if sizes.min() < 1 or ends.min() < 1:  # A sum that has overflowed shows as a negative end.
             raise ValueError("the plan has a group of impossible size")
         return sizes.astype(np.int64)
 
 
 class Shuffle:
-    """One epoch's order of `range(sum(sizes))`, in memory that follows the groups alone."""
+    """One epoch's order of `range(sum(sizes))`, owned by whoever reads that epoch.
 
-    def __init__(self, sizes: Indices, window: int, seed: int, epoch: int) -> None:
+    Its memory grows with the number of groups, and not with the number of samples.
+    """
+
+    def __init__(
+        self, sizes: Indices, groups_per_shuffle_window: int, seed: int, epoch: int
+    ) -> None:
         count = len(sizes)
-        self._key = mix(Purpose.WINDOW, seed, epoch)
+        self._key = mix(Purpose.SHUFFLE_WINDOW, seed, epoch)
         self._groups = permute(np.arange(count), count, mix(Purpose.GROUPS, seed, epoch))
+        """The groups in their shuffled order."""
         self._edges = np.concatenate([[0], np.cumsum(sizes[self._groups])])
+        """Where each group begins when the groups are laid end to end in that order."""
         self._shifts = (np.cumsum(sizes) - sizes)[self._groups] - self._edges[:-1]
-        # Groups are dealt evenly, or the last window could be one group and not mix at all.
-        windows = -(-count // window)
-        self._first_groups = np.arange(windows + 1) * count // windows
+        """For each group, what to add to such a place to get the sample's number."""
+        # Groups are dealt evenly, or the last shuffle window could be one group and not mix at all.
+        shuffle_windows = -(-count // groups_per_shuffle_window)
+        self._first_groups = np.arange(shuffle_windows + 1) * count // shuffle_windows
         self.bounds: Indices = self._edges[self._first_groups]
-        """The position at which each window begins, and then the epoch's length."""
+        """The position at which each shuffle window begins, and then the epoch's length."""
         self._page_start = 0
         self._page: Indices = np.empty(0, np.int64)
 
-    def groups(self, window: int) -> Indices:
-        """The groups that a window mixes."""
-        return np.sort(self._groups[self._first_groups[window] : self._first_groups[window + 1]])
+    def groups(self, shuffle_window: int) -> Indices:
+        """The groups that a shuffle window mixes."""
+        first, stop = self._first_groups[shuffle_window : shuffle_window + 2]
+        return np.sort(self._groups[first:stop])
 
     def take(self, spans: Spans) -> Indices:
-        """What stands at these positions. The result must not be written to."""
+        """The samples at these positions. The result must not be written to."""
         start, stop = spans[0][0], spans[-1][1]
         if spans[1:] or stop - start > _PAGE // 4:
             return self._at(positions_in(spans))
-        # NumPy's cost per call dwarfs its cost per element, so small batches share a page.
+        # NumPy's cost per call dwarfs its cost per element, so small batches are cut from a page.
         if start < self._page_start or stop > self._page_start + len(self._page):
             self._page_start = start - start % (_PAGE // 2)
             page_stop = min(self._page_start + _PAGE, int(self.bounds[-1]))
@@ -87,14 +101,14 @@ class Shuffle:
         return self._page[start - self._page_start : stop - self._page_start]
 
     def _at(self, positions: Indices) -> Indices:
-        runs = []
+        parts = []
         while len(positions):
-            window = int(self.bounds.searchsorted(positions[0], "right")) - 1
-            low, high = self.bounds[window : window + 2].tolist()
+            number = int(self.bounds.searchsorted(positions[0], "right")) - 1
+            low, high = self.bounds[number : number + 2].tolist()
             count = min(int(positions.searchsorted(high)), _AT_ONCE)
-            runs.append(low + permute(positions[:count] - low, high - low, mix(self._key, window)))
+            parts.append(low + permute(positions[:count] - low, high - low, mix(self._key, number)))
             positions = positions[count:]
-        places = np.concatenate(runs) if runs[1:] else runs[0]
+        places = np.concatenate(parts) if parts[1:] else parts[0]
         if len(self._groups) > 1:
             places += self._shifts[self._edges.searchsorted(places, "right") - 1]
         return places
@@ -107,7 +121,7 @@ def positions_in(spans: Spans) -> Indices:
 
 
 class Order:
-    """The order of a whole dataset in any epoch, shuffled or not."""
+    """A whole dataset's order in any epoch, shuffled or not. The server keeps one for a client."""
 
     def __init__(self, plan: Plan, seed: int, shuffle: bool) -> None:
         self._plan, self._seed, self._shuffle = plan, seed, shuffle

@@ -24,10 +24,10 @@ _SCRAMBLE, _FOLD, _SPREAD, _ONE = map(np.uint32, (0x7FEB352D, 15, 0x846CA68B, 1)
 
 
 class Purpose(IntEnum):
-    """Keeps the uses of one seed and epoch independent of each other."""
+    """What a key is for. Mixed into the key, it keeps the uses of one seed and epoch apart."""
 
     GROUPS = 1
-    WINDOW = 2
+    SHUFFLE_WINDOW = 2
     WEIGHTS = 3
     SAMPLE = 4
     ORIGIN = 5
@@ -63,7 +63,8 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
         # A Feistel network on a few bits is visibly uneven, and sorting so few hashes is cheap.
         return np.argsort(hashed(np.arange(size), key))[positions]
     result = _feistel(positions, size, key)
-    # The network permutes a slightly larger range. Walking on from an overshoot ends inside.
+    # The network permutes a slightly larger range. A result outside `range(size)` is put through
+    # the network again until it lies inside, which is known as cycle walking.
     while len(outside := (result >= size).nonzero()[0]):
         if size <= _TABULATED_UP_TO:
             result[outside] = _overshoots(size, key)[result[outside] - size]
@@ -74,11 +75,11 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
 
 def _feistel(values: Indices, size: int, key: int) -> Indices:
     """A permutation of the cells of a nearly square table that holds `size` cells or a few more."""
-    bits, rows, turn_keys = _network(size, key)
+    bits, rows, round_keys = _network(size, key)
     row = (values >> bits).astype(np.uint32)
     column = values.astype(np.uint32) & np.uint32((1 << bits) - 1)
-    for turn, turn_key in enumerate(turn_keys):
-        noise = (column if turn % 2 else row) + turn_key
+    for turn, round_key in enumerate(round_keys):
+        noise = (column if turn % 2 else row) + round_key
         noise *= _SCRAMBLE
         noise ^= noise >> _FOLD
         noise *= _SPREAD
@@ -94,12 +95,12 @@ def _feistel(values: Indices, size: int, key: int) -> Indices:
 def _network(size: int, key: int) -> tuple[int, np.uint32, list[np.uint32]]:
     """The bits of a column, the number of rows, and each round's key."""
     bits = (size - 1).bit_length() // 2
-    turn_keys = [np.uint32(mix(key, turn) >> 32) for turn in range(_ROUNDS)]
-    return bits, np.uint32(-(-size >> bits)), turn_keys
+    round_keys = [np.uint32(mix(key, turn) >> 32) for turn in range(_ROUNDS)]
+    return bits, np.uint32(-(-size >> bits)), round_keys
 
 
 @functools.lru_cache(maxsize=64)
 def _overshoots(size: int, key: int) -> Indices:
-    """Where the cells from `size` on lead. Asking for a few costs nearly as much as for all."""
+    """The network's results for all cells from `size` on, which cost little more than a few."""
     bits, rows, _ = _network(size, key)
     return _feistel(np.arange(size, int(rows) << bits), size, key)

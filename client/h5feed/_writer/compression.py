@@ -1,4 +1,4 @@
-"""HDF5's shuffle and gzip filters, run on all cores instead of inside the library's lock.
+"""HDF5's shuffle and gzip filters, applied on all cores instead of inside the library's lock.
 
 Chunks are handed back in the order they came, on the caller's thread, and only a bounded number of
 bytes is ever waiting.
@@ -23,13 +23,15 @@ _DEFAULT_LEVEL = 4
 _MOST_WAITING = 1 << 30
 
 
-class Gzip:
+class GzipPool:
+    """The threads that compress chunks. A `Writer` owns one pool for all its arrays."""
+
     def __init__(self, level: int | None = None) -> None:
         self.level = _DEFAULT_LEVEL if level is None else level
         if self.level not in range(1, 10):
-            raise ValueError(f"level is {level!r}; gzip's levels run from 1 to 9")
+            raise ValueError(f"level is {level!r}; gzip's levels go from 1 to 9")
         self._cores = process_cores()
-        # Ctrl-C can strike while an executor holds one of its locks, and then it never shuts down.
+        # A ThreadPoolExecutor never shuts down if Ctrl-C strikes while it holds one of its locks.
         self._jobs: SimpleQueue[tuple[NDArray[Any], _Result] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._waiting: deque[tuple[_Result, Store]] = deque()
@@ -45,6 +47,7 @@ class Gzip:
         self.drain(keep=min(4 * len(self._cores), _MOST_WAITING // rows.nbytes))
 
     def drain(self, keep: int = 0) -> None:
+        """Wait for the oldest jobs and store their chunks, until only `keep` jobs are left."""
         while len(self._waiting) > keep:
             result, store = self._waiting.popleft()
             if isinstance(chunks := result.get(), Exception):

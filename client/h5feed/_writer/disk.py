@@ -1,8 +1,8 @@
 """The bytes of a draft, in a file that has no name until it is whole.
 
 HDF5 cannot recover from a failed write: the file then fails to close, and the process crashes as it
-exits. So HDF5 never sees one. It writes through `Disk`, which notes the first failure and drops
-what follows.
+exits. So HDF5 never sees one. It writes through `DraftFile`, which notes the first failure and
+drops what follows.
 """
 
 import contextlib
@@ -19,13 +19,13 @@ _LIBC = ctypes.CDLL(None)
 _DESCRIPTORS = "/proc/self/fd"
 
 
-class Disk:
-    """The file object that h5py's driver calls."""
+class DraftFile:
+    """The file object through which h5py reads and writes a draft. The `Draft` owns it."""
 
     def __init__(self, path: Path) -> None:
         self.failure: BaseException | None = None
         self.skipped_size = 0
-        """A read of this size is skipped: all that is wanted of it is where HDF5 seeks."""
+        """Reads of this size are skipped, as `Draft.allocate_chunks` wants only their offsets."""
         self._path = path
         self._partial = path.with_name(f"{path.name[:48]}.{secrets.token_hex(4)}.partial")
         self._position = 0
@@ -58,7 +58,7 @@ class Disk:
             while done < size and not self.failure:
                 rest = np.frombuffer(data, np.uint8)[done:].data
                 done += os.pwrite(self._descriptor, rest, offset + done)
-        except BaseException as failure:  # Ctrl-C too, which most often arrives here.
+        except BaseException as failure:  # This includes Ctrl-C, which most often arrives here.
             self.failure = failure.with_traceback(None)
 
     def truncate(self, size: int) -> None:
@@ -72,14 +72,14 @@ class Disk:
         """Nothing is buffered."""
 
     def preallocate(self, offset: int, size: int) -> None:
-        """A hint, which spares each write the search for free blocks."""
-        # Not os.posix_fallocate: where a file system lacks the call, that writes to every block.
+        """Reserve space if the file system can, so that no write must search for free blocks."""
+        # os.posix_fallocate would write to every block where a file system lacks the call.
         if sys.platform == "linux" and size > 0 and self.failure is None:
             _LIBC.fallocate(self._descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
 
     def publish(self) -> None:
         if self._path.exists():
-            os.fsync(self._descriptor)  # Or a power cut could take the old file too.
+            os.fsync(self._descriptor)  # A power cut must not lose both the old file and the new.
         # Network file systems report a full disk only when a descriptor is closed.
         os.close(os.dup(self._descriptor))
         if not self._partial.exists():

@@ -18,7 +18,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5feed._writer.disk import Disk
+from h5feed._writer.disk import DraftFile
 from h5feed_protocol.text import quoted
 
 # The format of HDF5 1.8, which every h5py reads, unless a copied type needs a later one.
@@ -29,8 +29,11 @@ _SMALLEST_USER_BLOCK = 512
 
 
 @contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """Ctrl-C raised from a call of `Disk` is a failed write too, and crashes an open or a close."""
+def _signals_deferred() -> Iterator[None]:
+    """Defers signal handlers until the block has ended.
+
+    To HDF5, Ctrl-C in a method of `DraftFile` is a failed write, which crashes an open or a close.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
     handlers: dict[int, Any] = {
         n: signal.getsignal(n) for n in signal.valid_signals() if on_main_thread
@@ -43,7 +46,7 @@ def _signals_held() -> Iterator[None]:
         yield
 
 
-def _destroy(file: h5py.File, disk: Disk, owner: int, lost: Path | None) -> None:
+def _destroy(file: h5py.File, disk: DraftFile, owner: int, lost: Path | None) -> None:
     # A forked child runs this too, and must neither write to its parent's file nor remove it.
     disk.failure = disk.failure or ValueError("the file is closed")
     try:
@@ -55,24 +58,28 @@ def _destroy(file: h5py.File, disk: Disk, owner: int, lost: Path | None) -> None
         warnings.warn(message, stacklevel=1)
 
 
-def _ascending(locate: Callable[[int], int], first: int, last: int, size: int) -> list[int]:
-    """The offsets of chunks that lie in order, with a node of their index between some."""
+def _chunk_offsets(locate: Callable[[int], int], first: int, last: int, size: int) -> list[int]:
+    """The offsets of chunks that lie in order. It bisects to find the index nodes between them."""
     run = range(locate(first), locate(last) + 1, size)
     if run[-1] == locate(last) and len(run) == last - first + 1:
         return list(run)
     middle = (first + last) // 2
-    return _ascending(locate, first, middle, size) + _ascending(locate, middle + 1, last, size)
+    return _chunk_offsets(locate, first, middle, size) + _chunk_offsets(
+        locate, middle + 1, last, size
+    )
 
 
 class Draft:
+    """The open h5py file and its bytes on disk, until it is published. A `Writer` owns it."""
+
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool, user_block: bytes) -> None:
         self.path = Path(os.path.realpath(os.path.expanduser(path)))
         self._overwrite = overwrite
         self._check_name()
         room = max(_SMALLEST_USER_BLOCK, 1 << (len(user_block) - 1).bit_length())
         with contextlib.ExitStack() as undo:
-            with _signals_held():
-                self._disk = Disk(self.path)
+            with _signals_deferred():
+                self._disk = DraftFile(self.path)
                 self.file = h5py.File(
                     self._disk,
                     "w",
@@ -81,7 +88,7 @@ class Draft:
                     track_order=True,
                 )
                 self._destroy = functools.partial(_destroy, self.file, self._disk, os.getpid())
-                self._forgotten = weakref.finalize(self, self._destroy, lost=self.path)
+                self._finalizer = weakref.finalize(self, self._destroy, lost=self.path)
                 undo.callback(self.close)
             undo.pop_all()
         self.write_at = self._disk.write_at
@@ -93,14 +100,14 @@ class Draft:
 
     @property
     def closed(self) -> bool:
-        return not self._forgotten.alive
+        return not self._finalizer.alive
 
-    def claim(self, dataset: h5py.h5d.DatasetID, rows: range, size: int) -> list[int]:
+    def allocate_chunks(self, dataset: h5py.h5d.DatasetID, rows: range, size: int) -> list[int]:
         """Grow a dataset by a chunk at each of these rows, and return their offsets for `write_at`.
 
-        It must allocate early and fill never. HDF5 then places many chunks in the time that it
-        takes to write one. Its own query for an offset walks the whole index, so this watches
-        where it would read.
+        The dataset must have early allocation and no fill. HDF5 then places many chunks in the
+        time that it takes to write one. HDF5's own query for an offset walks the whole index, so
+        this method watches where HDF5 would read each chunk.
         """
         shape, unread = dataset.shape[1:], np.empty(size, np.uint8)
 
@@ -113,9 +120,9 @@ class Draft:
         dataset.set_extent((rows.stop, *shape))
         self._disk.skipped_size = size  # No node of an index is as large as a chunk.
         try:
-            if locate(0) < end:  # Freed space is being filled, in no certain order.
+            if locate(0) < end:  # HDF5 is reusing freed space, in no certain order.
                 return list(map(locate, range(len(rows))))
-            offsets = _ascending(locate, 0, len(rows) - 1, size)
+            offsets = _chunk_offsets(locate, 0, len(rows) - 1, size)
         finally:
             self._disk.skipped_size = 0
         self._disk.preallocate(offsets[0], offsets[-1] + size - offsets[0])
@@ -133,16 +140,16 @@ class Draft:
     def publish(self) -> None:
         with contextlib.closing(self):
             self.check()
-            with _signals_held():
+            with _signals_deferred():
                 self.file.close()
             self.check()
             self._check_name()
             self._disk.publish()
 
-    @_signals_held()
+    @_signals_deferred()
     def close(self) -> None:
         """Discard the draft, unless it was published."""
-        if self._forgotten.detach():
+        if self._finalizer.detach():
             self._destroy(lost=None)
 
     def _check_name(self) -> None:

@@ -20,7 +20,7 @@ def as_rows(name: str, values: Any) -> Rows:
     """A C-contiguous array with a row for each value. Text and blobs get h5py's object types."""
     # NumPy would make fixed-width strings of these, which lose their trailing zeros.
     if isinstance(values, list | tuple) and values and type(values[0]) in (str, bytes):
-        return _variable(name, values, (len(values),))
+        return _variable_length(name, values, (len(values),))
     if any(map(_is_masked, values if isinstance(values, list | tuple) else [values])):
         raise ValueError(
             f"{quoted(name)} has masked values, and HDF5 has no mask; pass array.filled(value), "
@@ -34,16 +34,20 @@ def as_rows(name: str, values: Any) -> Rows:
     if rows.ndim == 0:
         raise ValueError(f"{quoted(name)} is a single value; a batch has one for each sample")
     if isinstance(values, list | tuple):
-        rows = _unchanged(name, values, rows)
-    return _variable(name, rows.ravel().tolist(), rows.shape) if rows.dtype.kind in "OTU" else rows
+        rows = _without_coercion(name, values, rows)
+    return (
+        _variable_length(name, rows.ravel().tolist(), rows.shape)
+        if rows.dtype.kind in "OTU"
+        else rows
+    )
 
 
 def _is_masked(value: object) -> bool:
     return isinstance(value, np.ma.MaskedArray) and bool(np.ma.flatten_mask(value.mask).any())
 
 
-def _unchanged(name: str, values: Sequence[Any], rows: Rows) -> Rows:
-    """NumPy finds one type for a list even where that changes some of its values."""
+def _without_coercion(name: str, values: Sequence[Any], rows: Rows) -> Rows:
+    """Undoes or refuses any change to the values that NumPy made to give a list one type."""
     if all(isinstance(value, np.ndarray) and value.dtype == rows.dtype for value in values):
         return rows
     if rows.dtype.kind in "SU":
@@ -59,7 +63,7 @@ def _unchanged(name: str, values: Sequence[Any], rows: Rows) -> Rows:
     return rows
 
 
-def _variable(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> Rows:
+def _variable_length(name: str, values: Sequence[Any], shape: tuple[int, ...]) -> Rows:
     if all(isinstance(value, str) for value in values):
         if any("\0" in value for value in values):
             raise ValueError(f"{quoted(name)} holds a NUL, which HDF5's strings cannot; pass bytes")

@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 
 from h5feed._names import as_text
-from h5feed._writer.arrays import Array, Rows, create_array
-from h5feed._writer.compression import Gzip
+from h5feed._writer.arrays import ArrayWriter, Rows, create_array
+from h5feed._writer.compression import GzipPool
 from h5feed._writer.draft import Draft
 from h5feed._writer.values import as_rows, conform, file_type
 from h5feed_protocol.text import listing, quoted
@@ -59,8 +59,8 @@ class Writer:
         self._length = _checked_length(length)
         self._count = 0
         self._failed = False
-        self._fields: dict[str, Array] = {}
-        self._gzip = Gzip(level) if compression else None
+        self._fields: dict[str, ArrayWriter] = {}
+        self._gzip = GzipPool(level) if compression else None
         self._draft = Draft(os.fsdecode(path), overwrite=overwrite, user_block=user_block)
 
     def __enter__(self) -> Self:
@@ -88,7 +88,7 @@ class Writer:
 
         A sample that is refused with `ValueError` leaves the writer as it was.
         """
-        rows = self._ready(sample)
+        rows = self._rows_if_conforming(sample)
         if rows is None:
             self.extend({name: [value] for name, value in self._by_field(sample).items()})
             return
@@ -175,7 +175,9 @@ class Writer:
         if self._gzip:
             self._gzip.close()
 
-    def _ready(self, sample: Mapping[Any, Any]) -> list[tuple[Array, Rows]] | None:
+    def _rows_if_conforming(
+        self, sample: Mapping[Any, Any]
+    ) -> list[tuple[ArrayWriter, Rows]] | None:
         """Each array with its row, in the usual case that the sample can be written as it is."""
         fields = self._fields
         if type(sample) is not dict or len(sample) != len(fields) or self._count == self._length:
@@ -230,7 +232,9 @@ class Writer:
             self._abandon()  # Some fields may have a sample that others lack.
             raise
 
-    def _create(self, name: str, kind: h5py.h5t.TypeID, first: Rows, length: int | None) -> Array:
+    def _create(
+        self, name: str, kind: h5py.h5t.TypeID, first: Rows, length: int | None
+    ) -> ArrayWriter:
         shape, dtype = first.shape[1:], first.dtype
         return create_array(self._draft, name, kind, shape, dtype, length=length, gzip=self._gzip)
 
