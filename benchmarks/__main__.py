@@ -1,10 +1,11 @@
 """Race h5feed beside its peers, and print medians, ratios and targets.
 
 The exit status tells whether every case ran. A missed target is printed and is no error, since
-timings swing on a busy machine.
+timings swing on a busy machine. CASE:ROW,ROW runs some of a case's rows, and takes globs.
 """
 
 import argparse
+import dataclasses
 import importlib
 import pkgutil
 import sys
@@ -26,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=Path, metavar="FILE", help="merge the figures into this file, by case")
     add("--list", action="store_true", help="list the cases")
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - {"all", *CASES}:
+    if unknown := {one.partition(":")[0] for one in arguments.cases} - {"all", *CASES}:
         parser.error(f"no case named {', '.join(sorted(unknown))}; see --list")
     if arguments.scale <= 0 or arguments.runs < 1:
         parser.error("--scale and --runs must be positive")
@@ -60,9 +61,10 @@ def main() -> int:
     bench = Bench(arguments.data.resolve(), arguments.scale, arguments.runs)
     print(results.hardware())
     failed = []
-    for name in names if "all" in arguments.cases else arguments.cases or HEADLINE:
+    for choice in names if "all" in arguments.cases else arguments.cases or HEADLINE:
+        name, _, rows = choice.partition(":")
         try:
-            run(name, bench, arguments.json)
+            run(name, dataclasses.replace(bench, rows=rows and rows.split(",")), arguments.json)
         except Unavailable as reason:
             print(f"  not run: {reason}")
         except Exception:

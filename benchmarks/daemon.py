@@ -1,7 +1,9 @@
 """Run `h5feed serve` as a user would: a config file, a subprocess, a socket in a private folder."""
 
 import contextlib
+import functools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -22,9 +24,12 @@ NAME = "data"
 
 @dataclass(frozen=True)
 class Daemon:
+    """A running `h5feed serve`, which belongs to the `with` block of `serve`."""
+
     pid: int
     address: str
     start_seconds: float
+    log: Path
 
     def connect(self) -> "h5feed.Dataset":
         return h5feed.connect(NAME, self.address)
@@ -52,6 +57,21 @@ def write_config(path: Path, dataset: Mapping[str, Any], server: Mapping[str, An
     path.write_text(f"server = {toml(server)}\ndatasets = {toml({NAME: dataset})}\n")
 
 
+@functools.cache
+def has_cache_dir() -> bool:
+    """Whether this h5feed knows `cache_dir`. Earlier versions are measured too, as baselines."""
+    wide = os.environ | {"COLUMNS": "200", "TERM": "dumb"}
+    return "--cache-dir" in subprocess.check_output(
+        [H5FEED, "serve", "--help"], env=wide, text=True
+    )
+
+
+def environment(user_cache: Path) -> dict[str, str]:
+    """Keeps a daemon away from the user's caches, where an earlier run's work would speed it up."""
+    inherited = {name: value for name, value in os.environ.items() if name != "H5FEED_CACHE_DIR"}
+    return inherited | {"XDG_CACHE_HOME": str(user_cache)}
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -64,12 +84,14 @@ def serve(
     tcp: str = "",
     prefix: Sequence[str] = (),
     program: Sequence[str] = (H5FEED,),
+    user_cache: Path | None = None,
     **server: Any,
 ) -> Iterator[Daemon]:
     """A daemon that serves `dataset` as `NAME` and has finished starting.
 
     `server` holds `[server]` keys, `tcp` is a second address to listen on, and `prefix` is a
-    command that execs the daemon, such as `prlimit`.
+    command that execs the daemon, such as `prlimit`. `user_cache` stands for the user's cache
+    folder, and is by default a new one.
     """
     with tempfile.TemporaryDirectory(prefix="h5feed-") as name:
         folder = Path(name)
@@ -79,10 +101,11 @@ def serve(
         with (folder / "log").open("w") as log:
             command = [*prefix, *program, "serve", str(folder / "feed.toml")]
             start = time.perf_counter()
-            process = subprocess.Popen(command, stdout=log, stderr=log)
+            env = environment(user_cache or folder / "cache")
+            process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
             _await_answer(process, address)
-            daemon = Daemon(process.pid, address, time.perf_counter() - start)
+            daemon = Daemon(process.pid, address, time.perf_counter() - start, folder / "log")
             usage.await_idle(process.pid, limit=60)  # Workers may still be importing.
             yield daemon
         except Exception as error:

@@ -5,11 +5,12 @@ turns within one run, and targets are ratios of their medians.
 """
 
 import contextlib
+import fnmatch
 import shutil
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -71,7 +72,17 @@ class Bench:
     data: Path
     scale: float
     runs: int
+    rows: Sequence[str] = ()  # Globs that choose among a case's rows. None means all.
     held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # Until a case ends.
+
+    def chosen(self, names: Iterable[str]) -> list[str]:
+        """Those of a case's rows that were asked for."""
+        names = list(names)
+        for pattern in self.rows:
+            if not fnmatch.filter(names, pattern):
+                raise Unavailable(f"no row matches {pattern}; the rows are {', '.join(names)}")
+        patterns = self.rows or ["*"]
+        return [name for name in names if any(fnmatch.fnmatch(name, one) for one in patterns)]
 
     def scaled(self, count: int, multiple: int = 1) -> int:
         """`count` at this scale, rounded to a positive multiple of `multiple`."""

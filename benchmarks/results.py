@@ -38,7 +38,11 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def record(path: Path, name: str, title: str, bench: Bench, figures: list[Figure]) -> None:
-    """Replace this case's entry, and keep the others."""
+    """Replace this case's entry, or the figures of the rows that ran, and keep the others."""
+    entries, earlier = load(path), []
+    if bench.rows and name in entries and entries[name]["scale"] == bench.scale:
+        earlier = entries[name]["figures"]
+    latest = {figure["name"]: figure for figure in [*earlier, *map(dataclasses.asdict, figures)]}
     entry = {
         "title": title,
         "date": datetime.date.today().isoformat(),
@@ -46,6 +50,6 @@ def record(path: Path, name: str, title: str, bench: Bench, figures: list[Figure
         "versions": versions(),
         "scale": bench.scale,
         "runs": bench.runs,
-        "figures": [dataclasses.asdict(figure) for figure in figures],
+        "figures": list(latest.values()),
     }
-    path.write_text(json.dumps(load(path) | {name: entry}, indent=1, ensure_ascii=False) + "\n")
+    path.write_text(json.dumps(entries | {name: entry}, indent=1, ensure_ascii=False) + "\n")

@@ -18,9 +18,21 @@ def family(pid: int) -> list[int]:
 
 
 def cpu_seconds(*pids: int) -> float:
-    """Summed over live threads, from the scheduler's clock: /proc/PID/stat ticks only at 100 Hz."""
-    threads = (stat for pid in pids for stat in Path(f"/proc/{pid}/task").glob("*/schedstat"))
-    return sum(int(stat.read_text().split()[0]) for stat in threads) / 1e9
+    """From each process's CPU clock, which also counts the threads that have ended.
+
+    /proc/PID/stat would do that too, but it ticks only at 100 Hz.
+    """
+    total = 0.0
+    for pid in pids:
+        with contextlib.suppress(OSError):  # The process has ended.
+            total += time.clock_gettime(~pid << 3 | 2)  # This is `clock_getcpuclockid` on Linux.
+    return total
+
+
+def ended_children_seconds(pid: int) -> float:
+    """The CPU time of the children that a process has waited for."""
+    times = psutil.Process(pid).cpu_times()
+    return times.children_user + times.children_system
 
 
 def main_thread_seconds(pid: int) -> float:
