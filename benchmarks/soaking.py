@@ -5,6 +5,9 @@ checkpoint, so a sample that is lost or repeated across any kill shows at the ep
 
 A new process has leaked nothing. So two trainers are never killed, the daemon is spared in the
 middle half of the run, and growth is measured on those.
+
+Two options add faults of storage: a `cache_dir` that is damaged in every way, and datasets behind
+an HTTP server that spoils about a quarter of its answers.
 """
 
 import contextlib
@@ -29,7 +32,9 @@ import psutil
 
 import h5feed
 from benchmarks import usage
-from benchmarks.daemon import H5FEED, WORKERS, free_port, toml
+from benchmarks.daemon import H5FEED, WORKERS, environment, free_port, toml
+from benchmarks.damage import CacheFolder
+from tests.storage.servers import HttpServer
 
 TRAINERS, SPARED = 8, 2
 HANG = 60
@@ -48,12 +53,24 @@ _DATASETS = {
 }
 _MEMORY = "40MiB"
 """Too little for all of the blocks, so that they are decoded throughout."""
+_CACHE_SIZE = "48MiB"
+"""Too little for all datasets together, so that the folder is written throughout."""
+_LIVE_DAMAGES = ("filled", "deleted", "truncated")
+_RESTART_DAMAGES = ("bits flipped", "bits flipped in large files", "writer killed")
+_HTTP_FAULTS = {"reset": 11, "short": 13, 429: 17, 503: 19, 500: 23, "stall": 41, "stall-body": 43}
+"""Each fault, and the period of the requests that it strikes."""
 _FORK = multiprocessing.get_context("fork")
 
 
 @dataclass
 class Outcome:
+    """What a soak did, and what it found."""
+
     kills: Counter[str] = field(default_factory=Counter)
+    damages: Counter[str] = field(default_factory=Counter)
+    """How often the cache folder was damaged in each way while it held files."""
+    spoiled: Counter[str] = field(default_factory=Counter)
+    """How many HTTP requests met each fault."""
     faults: list[str] = field(default_factory=list)
     """Whatever was wrong, missing or repeated, hung, or ended by itself."""
     batches: list[int] = field(default_factory=list)
@@ -71,30 +88,58 @@ def growth(curve: list[tuple[float, float]]) -> float:
     )
 
 
-def soak(folder: Path, seconds: float, pause: float, seed: int) -> Outcome:
-    """Runs in an empty folder with a short path. `pause` is the mean time between two kills."""
+def soak(
+    folder: Path, seconds: float, pause: float, seed: int, cache: bool = False, urls: bool = False
+) -> Outcome:
+    """Runs in an empty folder with a short path. `pause` is the mean time between two faults.
+
+    It goes on past `seconds` until every kind of kill and of damage has happened.
+    """
     _make_files(folder, seed)
     rng, outcome = random.Random(seed), Outcome()
-    with contextlib.closing(_Cast(folder, outcome)) as cast:
+    with contextlib.ExitStack() as stack:
+        disk, server, damages = None, None, []
+        if cache:
+            disk = stack.enter_context(contextlib.closing(CacheFolder(folder / "disk")))
+            damages = [*_LIVE_DAMAGES, *_RESTART_DAMAGES]
+            if not disk.can_fill:
+                damages.remove("filled")
+        if urls:
+            server = stack.enter_context(HttpServer(folder, token="signature", process=True))
+            for fault, period in _HTTP_FAULTS.items():
+                server.inject(fault, times=None, every=period, seconds=1)
+        cast = stack.enter_context(contextlib.closing(_Cast(folder, outcome, disk, server)))
         cast.await_batches()
         began = time.monotonic()
-        for victim in _victims(rng):
+        for victim in _victims(rng, damages):
             time.sleep(rng.uniform(0.3, 1.7) * pause)
             now = time.monotonic() - began
-            if outcome.faults or (now > seconds and len(outcome.kills) == 3):
+            missing = {"worker", "trainer", "daemon", *damages} - {*outcome.kills, *outcome.damages}
+            if missing and now > seconds + 2 * HANG:
+                outcome.faults.append(f"these never found anything to strike: {sorted(missing)}")
+            if outcome.faults or (now > seconds and not missing):
                 break
             spare_daemon = 1 / 4 < now / seconds < 3 / 4
             cast.check()
             cast.measure(now, spare_daemon)
-            if not (victim == "daemon" and spare_daemon):
+            if spare_daemon and victim in ("daemon", *_RESTART_DAMAGES):
+                continue
+            if victim in damages:
+                cast.damage(victim, rng)
+            else:
                 cast.kill(victim, rng)
         cast.await_epochs()
+        if server:
+            outcome.spoiled.update(str(one.fault) for one in server.requests() if one.fault)
+            if not outcome.spoiled:
+                outcome.faults.append("no HTTP request met a fault")
     return outcome
 
 
-def _victims(rng: random.Random) -> Iterator[str]:
+def _victims(rng: random.Random, damages: list[str]) -> Iterator[str]:
+    victims = ["worker", "worker", "trainer", "trainer", "daemon", *damages]
     while True:
-        yield from rng.sample(["worker", "worker", "trainer", "trainer", "daemon"], 5)
+        yield from rng.sample(victims, len(victims))
 
 
 def _make_files(folder: Path, seed: int) -> None:
@@ -114,11 +159,27 @@ def _make_files(folder: Path, seed: int) -> None:
 class _Cast:
     """The processes. Only those that it has started, and the daemon's workers, are ever killed."""
 
-    def __init__(self, folder: Path, outcome: Outcome) -> None:
-        self._folder, self._outcome = folder, outcome
+    def __init__(
+        self, folder: Path, outcome: Outcome, cache: CacheFolder | None, http: HttpServer | None
+    ) -> None:
+        self._folder, self._outcome, self._cache = folder, outcome, cache
         self._addresses = [f"ipc://{folder}/feed.sock", f"tcp://127.0.0.1:{free_port()}"]
         server = {"listen": self._addresses, "workers": WORKERS, "memory": _MEMORY}
-        (folder / "feed.toml").write_text(f"server = {toml(server)}\ndatasets = {toml(_DATASETS)}")
+        # Trainers share a dataset in pairs. Each further dataset takes over one of a pair.
+        datasets = dict(_DATASETS)
+        self._names = [list(datasets)[(n // 2 + 1) % len(datasets)] for n in range(TRAINERS)]
+        if cache:
+            server |= {"cache_dir": cache.path, "cache_size": _CACHE_SIZE}
+            datasets["full"] = _DATASETS["hostile"] | {"shuffle_plan": "full"}
+            self._names[3] = "full"
+        if http:
+            for number, name in {1: "hostile", 6: "plain"}.items():
+                self._names[number] = f"{name}-url"
+                datasets[f"{name}-url"] = {
+                    "files": http.url(f"{name}.h5"),
+                    "shuffle_buffer": "4MiB",
+                }
+        (folder / "feed.toml").write_text(f"server = {toml(server)}\ndatasets = {toml(datasets)}")
         with h5py.File(folder / "plain.h5") as file:
             self._x = file["x"][()]
         self._batches, self._epochs = (_FORK.RawArray("q", TRAINERS) for _ in range(2))
@@ -144,6 +205,34 @@ class _Cast:
             self._daemon = self._start_daemon()
             self.await_batches()
         self._outcome.kills[victim] += 1
+
+    def damage(self, how: str, rng: random.Random) -> None:
+        """A full disk lasts until the next damage."""
+        cache = self._cache
+        cache.make_room()
+        cache.await_files(1)
+        if how == "filled":
+            files = cache.fill(rng)
+        elif how == "deleted":
+            files = cache.delete()
+        elif how == "truncated":
+            files = cache.truncate(rng)
+        else:
+            if how == "writer killed":
+                # A new daemon on an empty folder has the most to write.
+                self._kill_family()
+                cache.delete()
+                self._daemon = self._start_daemon()
+                files = cache.await_files(10)
+                time.sleep(rng.uniform(0, 0.2))
+                self._kill_family()
+            else:
+                self._kill_family()
+                files = cache.flip_bits(rng, only_large=how != "bits flipped")
+            self._daemon = self._start_daemon()
+            self.await_batches()
+        if files:
+            self._outcome.damages[how] += 1
 
     def check(self) -> None:
         faults, now = self._outcome.faults, time.monotonic()
@@ -190,10 +279,24 @@ class _Cast:
             time.sleep(0.02)
             self.check()
 
+    def _kill_family(self) -> None:
+        """Kills the daemon and its workers at once, and waits until none can write any more."""
+        workers = psutil.Process(self._daemon.pid).children(recursive=True)
+        self._daemon.kill()
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+        self._daemon.wait()
+        for worker in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while worker.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.002)
+
     def _start_daemon(self) -> subprocess.Popen[bytes]:
         with (self._folder / "log").open("w") as log:
             command = [H5FEED, "serve", str(self._folder / "feed.toml")]
-            return subprocess.Popen(command, stdout=log, stderr=log)
+            env = environment(self._folder / "user-cache")
+            return subprocess.Popen(command, stdout=log, stderr=log, env=env)
 
     def _start_trainer(self, number: int) -> multiprocessing.process.BaseProcess:
         process = _FORK.Process(target=self._run_trainer, args=(number,))
@@ -209,7 +312,7 @@ class _Cast:
             sys.exit(1)
 
     def _train(self, number: int) -> None:
-        name = list(_DATASETS)[(number // 2 + 1) % len(_DATASETS)]
+        name = self._names[number]
         dataset = h5feed.connect(name, self._addresses[number % 2], token="", encrypt=False)
         loader = h5feed.Loader(
             dataset, 24 + number, shuffle=True, seed=number, meta=True, world_size=1
