@@ -21,9 +21,9 @@ class Budget:
         self._peaks: list[PeakMemory] = []
 
     @contextlib.contextmanager
-    def serve(self, dataset: Mapping[str, Any]) -> Iterator[Daemon]:
+    def serve(self, dataset: Mapping[str, Any], **server: Any) -> Iterator[Daemon]:
         with (
-            serve(dataset, memory=f"{self._mebibytes}MiB") as daemon,
+            serve(dataset, memory=f"{self._mebibytes}MiB", **server) as daemon,
             PeakMemory(daemon.pid) as peak,
         ):
             self._peaks.append(peak)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import h5feed
-from benchmarks import usage
+from benchmarks import trainer, usage
 
 H5FEED = str(Path(sys.executable).with_name("h5feed"))
 WORKERS = 2
@@ -39,6 +39,16 @@ class Daemon:
         """A shuffling loader on a connection of its own."""
         with self.connect() as dataset:
             yield h5feed.Loader(dataset, batch_size, shuffle=True, **options)
+
+    def early_rate(self, batch_size: int, seconds: float) -> float:
+        """Samples a second at the start of a shuffled epoch, the making of its loader included."""
+
+        def batches() -> trainer.Stream:
+            with self.shuffled(batch_size) as loader:
+                yield from loader
+
+        with contextlib.closing(batches()) as stream:
+            return trainer.early_rate(stream, seconds)
 
     def cpu_seconds(self) -> float:
         return usage.cpu_seconds(*usage.family(self.pid))

@@ -115,6 +115,11 @@ class Stack:
             array[start : start + step] = values(seed + start, shape, self.dtype)
 
 
+def by_blocks(bench: Bench) -> dict[str, str]:
+    """The dataset keys that shuffle a table in windows, of which a large one has several."""
+    return {"shuffle_plan": "blocks", "shuffle_buffer": f"{bench.scaled(256)}MiB"}
+
+
 IMAGES = Stack("images", (8192, 256, 256, 3), "u1", 64, chunks=(1, 256, 256, 3))
 FEATURES = Stack("features", (4096, 36, 2048), "f4", 64)
 TABLE = Stack("table", (2_000_000, 32), "f4", 4096)

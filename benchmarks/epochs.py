@@ -12,6 +12,8 @@ from benchmarks.trainer import epoch_labels
 
 
 class Epoch(NamedTuple):
+    """What one trainer saw of its epoch."""
+
     seconds: float
     blocks: float  # How many the median batch draws on.
 
@@ -26,5 +28,6 @@ def _epoch(daemon: Daemon, stack: Stack, seed: int, start: Start) -> Epoch:
     return Epoch(seconds, statistics.median(len(set(rows // height)) for rows in labels))
 
 
-def epochs_at_once(daemon: Daemon, stack: Stack, trainers: int) -> list[Epoch]:
-    return together([functools.partial(_epoch, daemon, stack, seed) for seed in range(trainers)])
+def epochs_at_once(daemon: Daemon, stack: Stack, trainers: int, first_seed: int = 0) -> list[Epoch]:
+    seeds = range(first_seed, first_seed + trainers)
+    return together([functools.partial(_epoch, daemon, stack, seed) for seed in seeds])

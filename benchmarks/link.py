@@ -24,6 +24,8 @@ CLONE_NEWNET = 0x40000000
 
 @dataclass(frozen=True)
 class Namespace:
+    """A network namespace that `link` has made, and will delete."""
+
     name: str
 
     @property

@@ -14,7 +14,19 @@ import psutil
 
 from benchmarks.harness import Bench, Figure
 
-PACKAGES = ("h5feed", "h5py", "numpy", "pyzmq", "deflate", "torch", "grain", "spdl", "tensorsocket")
+PACKAGES = (
+    "h5feed",
+    "h5py",
+    "numpy",
+    "pyzmq",
+    "deflate",
+    "torch",
+    "grain",
+    "spdl",
+    "tensorsocket",
+    "fsspec",
+    "litdata",
+)
 
 
 def hardware() -> str:

@@ -53,6 +53,20 @@ def epoch_rate(loader: Iterable[Batch]) -> float:
     return samples / (time.perf_counter() - start)
 
 
+def early_rate(loader: Iterable[Batch], seconds: float, workers: int = 1) -> float:
+    """Samples a second over the first `seconds` of a pass, or over all of a shorter one.
+
+    A peer's `workers` deliver in rounds, so the clock stops only at the end of a round.
+    """
+    start, samples = time.perf_counter(), 0
+    for count, batch in enumerate(loader, start=1):
+        samples += look(batch)
+        end = time.perf_counter()
+        if end - start > seconds and count % max(workers, 1) == 0:
+            break
+    return samples / (end - start)
+
+
 def epoch_labels(loader: Iterable[Batch], rows: int) -> list[np.ndarray]:
     """Each batch's labels over one pass, which must give every row exactly once."""
     labels = []

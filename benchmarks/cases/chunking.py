@@ -6,6 +6,7 @@ cost is the same for every block.
 
 import functools
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -69,6 +70,36 @@ def hostile(bench: Bench) -> Iterator[Figure]:
     yield Figure("h5feed, two seeds at once", seen["both"], "s")
     yield ratio("their time over h5py's", seen["both"], seen["h5py"], at_most=1.5)
     yield tight.figure("peak memory, two seeds")
+
+
+@case
+def hostile_full(bench: Bench) -> Iterator[Figure]:
+    """The same chunks under `shuffle_plan = "full"`, with 512 MiB and a new `cache_dir`"""
+    stack = data.HOSTILE.warmed(bench)
+    config, budget = stack.config(bench) | {"shuffle_plan": "full"}, _budget(bench, 512)
+    block = stack.chunks[0]
+
+    def run() -> dict[str, float]:
+        h5py_rate = _h5py_rate(stack.path(bench), stack, 4 * block, block, cache=None)
+        with (
+            tempfile.TemporaryDirectory(dir=bench.data) as cache,
+            budget.serve(config, cache_dir=cache) as daemon,
+        ):
+            [(first, blocks)] = epochs_at_once(daemon, stack, 1)
+            [(later, _)] = epochs_at_once(daemon, stack, 1, first_seed=1)
+        return {"h5py": stack.rows / h5py_rate, "first": first, "later": later, "blocks": blocks}
+
+    seen = bench.medians(run)
+    note = "from 4 blocks of 32"
+    yield Figure("h5py, chunk-aligned sequential pass", seen["h5py"], "s", note=note)
+    for epoch, bound in {"first": 1, "later": 0.2}.items():
+        yield Figure(f"h5feed, {epoch} epoch", seen[epoch], "s")
+        yield ratio(
+            f"the {epoch} epoch's time over h5py's", seen[epoch], seen["h5py"], at_most=bound
+        )
+    note = "a full permutation gives about 20"
+    yield Figure("blocks in the median batch of 32", seen["blocks"], at_least=19, note=note)
+    yield budget.figure()
 
 
 @case

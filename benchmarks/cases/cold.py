@@ -85,4 +85,20 @@ def cold_images(bench: Bench) -> Iterator[Figure]:
             array = file["x"]
             yield from (array[row] for row in random.sample(range(stack.rows), stack.rows))
 
-    return _race(bench, path, stack.config(bench), stack.batch_size, samples, at_least=0.7)
+    return _race(bench, path, stack.config(bench), stack.batch_size, samples, at_least=0.8)
+
+
+@case
+def cold_table(bench: Bench) -> Iterator[Figure]:
+    """24 million rows of 128 bytes from the disk, with `shuffle_plan = "blocks"`"""
+    stack = data.TABLE.with_rows(24_000_000).at(bench)
+    path, step = stack.path(bench), 1 << 16
+
+    def blocks() -> Iterator[Any]:
+        starts = range(0, stack.rows, step)
+        with h5py.File(path) as file:
+            for start in random.sample(starts, len(starts)):
+                yield from (file[field][start : start + step] for field in stack.fields)
+
+    config = stack.config(bench) | data.by_blocks(bench)
+    return _race(bench, path, config, stack.batch_size, blocks, at_least=0.6)

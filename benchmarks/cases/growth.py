@@ -25,6 +25,8 @@ LINEAR = 12
 
 
 class _Cost(NamedTuple):
+    """The seconds of start-up and of an epoch, and the peak memory in MiB."""
+
     start: float
     epoch: float
     memory: float

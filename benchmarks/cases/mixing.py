@@ -8,15 +8,17 @@ zero, and the score is accuracy on fresh samples, as the median over a seed for 
 import functools
 import itertools
 import statistics
+import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 import h5feed
-from benchmarks.daemon import serve
+from benchmarks.daemon import has_cache_dir, serve
 from benchmarks.harness import Bench, Figure, case
 from benchmarks.trainer import endless
 
@@ -69,8 +71,10 @@ def _train(loader: "h5feed.Loader", seed: int) -> list[float]:
     return accuracy
 
 
-def _arm(bench: Bench, name: str, config: dict[str, object], shuffle: bool) -> Figure:
-    with serve(config) as daemon, daemon.connect() as dataset, warnings.catch_warnings():
+def _arm(
+    bench: Bench, name: str, config: dict[str, object], shuffle: bool, **server: object
+) -> Figure:
+    with serve(config, **server) as daemon, daemon.connect() as dataset, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The narrow arms earn h5feed's warning on purpose.
         runs = [
             _train(h5feed.Loader(dataset, BATCH_SIZE, shuffle=shuffle, seed=seed), seed)
@@ -87,8 +91,24 @@ def mixing(bench: Bench) -> Iterator[Figure]:
     block = max(32, bench.scaled(384))
     path = bench.made(f"sorted-{BLOCKS * block}.h5", functools.partial(_write, block))
     config = {"files": path, "fields": ["x", "y"]}
-    yield _arm(bench, "full permutation", config, shuffle=True)
-    for blocks in (32, 8, 2):
-        buffer = {"shuffle_buffer": f"{blocks * block * (WIDTH * 4 + 8) // 1024 + 1}KiB"}
-        yield _arm(bench, f"buffer of {blocks} blocks in {BLOCKS}", config | buffer, shuffle=True)
-    yield _arm(bench, "no shuffle", config, shuffle=False)
+    block_bytes = block * (WIDTH * 4 + 8)
+    arms = bench.chosen(["full", "32", "8", "2", "cached", "none"])
+
+    def buffer(blocks: int) -> dict[str, object]:
+        return config | {"shuffle_buffer": f"{blocks * block_bytes // 1024 + 1}KiB"}
+
+    if "full" in arms or "cached" in arms:
+        yield (full := _arm(bench, "full permutation", config, shuffle=True))
+    for blocks in map(int, filter(str.isdigit, arms)):
+        yield _arm(bench, f"buffer of {blocks} blocks in {BLOCKS}", buffer(blocks), shuffle=True)
+    if "cached" in arms and has_cache_dir():
+        # The buffer is the narrowest above, and memory holds only half of the data.
+        with tempfile.TemporaryDirectory(dir=bench.data) as cache:
+            server = {"memory": max(BLOCKS * block_bytes // 2, 2 << 20), "cache_dir": cache}
+            keys = buffer(2) | {"shuffle_plan": "full"}
+            cached = _arm(bench, '"full" with a cache_dir', keys, shuffle=True, **server)
+        yield replace(cached, at_least=round(full.value - 0.5, 1))
+    elif "cached" in arms:
+        print("  this h5feed has no cache_dir")
+    if "none" in arms:
+        yield _arm(bench, "no shuffle", config, shuffle=False)

@@ -2,13 +2,18 @@
 
 import contextlib
 import functools
+import itertools
+import multiprocessing
+import signal
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from benchmarks.daemon import WORKERS
 from benchmarks.peers.readers import Reader
-from benchmarks.trainer import Batch, SetUp, Stream, endless
+from benchmarks.processes import Start, together
+from benchmarks.trainer import Batch, SetUp, Stream, early_rate, endless
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -16,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Batches:
+    """A dataset whose index is a whole batch of indices."""
+
     reader: Reader
 
     def __getitem__(self, indices: Sequence[int]) -> Batch:
@@ -38,6 +45,34 @@ def _stream(reader: Reader, batch_size: int, workers: int, by_batch: bool) -> It
     # Closing drops the last reference to the loader, which is what ends its workers.
     with contextlib.closing(endless(build(reader, batch_size, workers, by_batch))) as stream:
         yield stream
+
+
+def early(
+    reader: Reader,
+    batch_size: int,
+    workers: int,
+    by_batch: bool,
+    seconds: float,
+    steady: bool = False,
+) -> float:
+    """Samples a second at the start of an epoch on slow storage, with any number of workers.
+
+    With `steady`, the clock starts once every worker has given a batch.
+    """
+    import torch.utils.data  # noqa: F401  (Every job would otherwise import it anew.)
+
+    def job(_: Start) -> float:
+        warnings.simplefilter("ignore")  # There are more workers than cores on purpose.
+        batches = iter(build(reader, batch_size, workers, by_batch))
+        list(itertools.islice(batches, min(workers, len(batches) // 2) if steady else 0))
+        rate = early_rate(batches, seconds, workers)
+        # An orderly end would wait for each worker's slow batch.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        return rate
+
+    return together([job])[0]
 
 
 def set_ups(reader: Reader, batch_size: int) -> dict[str, SetUp]:

@@ -17,6 +17,8 @@ from benchmarks.trainer import Batch
 
 
 class Reader(abc.ABC):
+    """A dataset that gives a sample by its index, or a batch of them in sorted order."""
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 

@@ -23,6 +23,8 @@ QUEUE = 2
 
 @dataclass
 class _Order:
+    """The indices of batch after batch, shuffled anew for each epoch."""
+
     samples: int
     batch_size: int
     seed: int
