@@ -10,9 +10,9 @@ from h5feed_server.__main__ import main
 from h5feed_server.workers import process, tasks, worker
 
 
-def _gather(self: worker.Worker, task: tasks.Gather) -> tuple[bytes, int]:
-    layout = self._known[task.recipe]._recipe.layout(task.read.count, None)
-    return layout.packed, layout.size
+def _gather(self: worker.Worker, task: tasks.GatherTask) -> tuple[bytes, int]:
+    gathered = self._known[task.spec].spec.gather_layout(task.read.count, None)
+    return gathered.packed, gathered.layout.size
 
 
 if __name__ == "__main__":
@@ -20,7 +20,7 @@ if __name__ == "__main__":
         process.__name__ = __spec__.name  # The module that a worker is started as.
         main()
     else:
-        for name, hollow in {"_gather": _gather, "_fill": lambda *_: None}.items():
+        for name, hollow in {"_gather": _gather, "_produce": lambda *_: True}.items():
             assert hasattr(worker.Worker, name)
             setattr(worker.Worker, name, hollow)
         process._main(*map(int, sys.argv[1:]))

@@ -15,6 +15,7 @@ from h5feed_protocol.errors import (
     ConfigError,
     DataError,
     Error,
+    ProtocolError,
     ServerUnavailable,
     StateError,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "Dataset",
     "Error",
     "Loader",
+    "ProtocolError",
     "ServerUnavailable",
     "StateError",
     "Writer",

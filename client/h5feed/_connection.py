@@ -4,6 +4,8 @@ A connection never recovers. Whoever catches `ConnectionLost` makes another.
 """
 
 import contextlib
+import logging
+import math
 import os
 import socket
 import struct
@@ -22,12 +24,15 @@ from h5feed_protocol.errors import AuthError, ProtocolError
 from h5feed_protocol.messages import Reply, Request
 from h5feed_protocol.text import printable, size
 
+log = logging.getLogger("h5feed")
+
 NOTHING_LISTENS = "nothing listens there"
 
 _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 _MORE = int(zmq.RCVMORE)
 _DESCRIPTOR = struct.Struct("i")
 _PING_EVERY = 0.5
+_PROGRESS_EVERY = 5.0
 _BYE_WITHIN_MS = 100
 _UNACKNOWLEDGED_MS = 5000
 """TCP would otherwise retry a cut link ever more rarely, and be late to find it mended."""
@@ -63,6 +68,8 @@ class Connection:
         self.started = NOT_STARTED
         self._unreported_wait = 0.0
         """Seconds of waiting that the daemon has not been told of."""
+        self._progress_due = math.inf
+        """When to say how far the daemon has come, if nothing but pongs arrives until then."""
         self._mappings: dict[int, SlotMapping] = {}
         timeout = target.timeout / len(target.addresses)
         self._timeout = min(timeout, time_left)
@@ -115,6 +122,10 @@ class Connection:
         reply = messages.decode_reply(header)
         if isinstance(reply, messages.Unknown):
             raise ConnectionLost("it has been restarted")
+        if isinstance(reply, messages.Pong):
+            self._show_progress(reply.progress)
+        else:
+            self._progress_due = math.inf
         if payload is None and isinstance(reply, messages.Batch):
             return reply, self._mapping(reply.slot)
         if isinstance(reply, messages.Dropped):
@@ -133,6 +144,14 @@ class Connection:
                 self._socket.send(codec.pack(messages.Bye()), _NOW)
         self._close_sockets()
         self._mappings.clear()
+
+    def _show_progress(self, progress: str) -> None:
+        now = time.monotonic()
+        if self._progress_due == math.inf:
+            self._progress_due = now + _PROGRESS_EVERY / 2
+        if progress and now >= self._progress_due:
+            log.warning("h5feed: %s", printable(progress[:2000]))
+            self._progress_due = now + _PROGRESS_EVERY
 
     def _mapping(self, slot: int) -> SlotMapping:
         while slot not in self._mappings:

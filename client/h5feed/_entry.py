@@ -44,6 +44,8 @@ def open(
     *,
     workers: int | None = None,
     memory: int | str | None = None,
+    cache_dir: Path | None = None,
+    cache_size: int | str | None = None,
     **dataset_keys: Any,
 ) -> Dataset:
     """A dataset of these files, read by a private server that ends with its last client.
@@ -58,12 +60,17 @@ def open(
     pickled = _pickle_transform(keys) if "transform" in keys else b""
     try:
         keys = _plain({"files": files, **keys})
-        settings = _plain([workers, memory])
+        settings = _plain({"workers": workers, "memory": memory, "cache_size": cache_size})
+        if folder := cache_dir or os.environ.get("H5FEED_CACHE_DIR", "").strip():
+            folder = os.fsdecode(folder)
+            # The server may have been started from another folder.
+            absolute = os.path.abspath(os.path.expanduser(folder))
+            settings["cache_dir"] = folder if "://" in folder else absolute
         search_path = tuple(os.path.abspath(folder) for folder in sys.path) if pickled else ()
         definition = codec.pack(Definition(keys, os.getcwd(), search_path, pickled))
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
-    return Dataset(Connector(private_target(*settings), Open(definition=definition)))
+    return Dataset(Connector(private_target(**settings), Open(definition=definition)))
 
 
 def _pickle_transform(keys: dict[str, Any]) -> bytes:

@@ -23,19 +23,23 @@ from h5feed_protocol.messages import VERSION
 
 _LAUNCH = "H5FEED_LAUNCH"
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_SERVICE_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "HF_ENDPOINT", "FSSPEC_")
 _MAX_STARTS = 5
 """A server also ends without a reason where another rank's was quicker, so it is tried again."""
 
 
-def private_target(workers: object, memory: object) -> DaemonTarget:
+def private_target(workers: object, memory: object, **cache: object) -> DaemonTarget:
     """Calls that would read files in the same way, within one launch, get the same address."""
-    settings = json.dumps({"workers": workers, "memory": memory})
+    given = {key: value for key, value in cache.items() if value is not None}
+    settings = json.dumps({"workers": workers, "memory": memory, **given})
     # HDF5 reads these variables once, and they decide which files and plugins it finds.
     hdf5_variables = sorted(one for one in os.environ.items() if one[0].startswith("HDF5_"))
     server = PrivateServerSpec(settings, tuple(hdf5_variables))
     # A launcher may spell the script's path otherwise than the user did.
     script = os.path.normpath(getattr(sys.modules.get("__main__"), "__file__", None) or "")
-    identity = ascii([_launch(), script, sys.prefix, VERSION, *server])
+    # A server keeps the endpoints and the credentials that it was started with.
+    services = sorted(one for one in os.environ.items() if one[0].startswith(_SERVICE_PREFIXES))
+    identity = ascii([_launch(), script, sys.prefix, VERSION, *server, services])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     address = addresses.parse(f"ipc://{addresses.user_folder()}/{name}")
     return DaemonTarget((address,), private=server)
@@ -72,7 +76,7 @@ def starter(target: DaemonTarget) -> Iterator[Callable[[], None]]:
         if len(control_sockets) >= _MAX_STARTS:
             raise ServerUnavailable(
                 "the private server ends as soon as it is started; see its output, and check "
-                "the installation"
+                "the limits of `ulimit -a` and the installation"
             )
         control_sockets.append(_spawn(str(target.addresses[0]), target.private))
 

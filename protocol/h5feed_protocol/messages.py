@@ -246,6 +246,9 @@ class Notice(Message, frozen=True):
 class Pong(Message, frozen=True):
     """Answers `Ping`. The daemon also sends it unasked, to find clients that have gone."""
 
+    progress: str = ""
+    """In words, how far a long job that the client waits for has come."""
+
 
 class Unknown(Message, frozen=True):
     """The daemon has had no hello on this connection. It has probably been restarted."""

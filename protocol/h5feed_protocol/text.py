@@ -1,10 +1,14 @@
 """How figures and users' names appear in messages."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+
+_USER_IN_URL = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY_IN_URL = re.compile(r"(https?://[^\s?]*)\?[^\s\"'`]+", re.IGNORECASE)
 
 
 def size(count: float) -> str:
@@ -21,8 +25,12 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: object) -> str:
-    """The text with control characters escaped, so that a name cannot drive a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    """The text with control characters escaped, so that a name cannot drive a terminal.
+
+    URLs in it lose their passwords and queries, which may be secrets.
+    """
+    plain = _QUERY_IN_URL.sub(r"\1", _USER_IN_URL.sub("", str(text)))
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)
 
 
 def quoted(name: object) -> str:

@@ -4,6 +4,7 @@ Most datasets are regular, so most columns are ints. They then take no memory in
 arithmetic on them costs no NumPy call in a batch. The same expressions serve both cases.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,8 +16,8 @@ Column = Any
 """An int or an int64 array. Their union is beyond what NumPy's stubs can follow."""
 
 
-def settled(values: Column) -> Column:
-    """The int, if all values agree."""
+def collapse(values: Column) -> Column:
+    """The one int if all values agree, and else the array."""
     if not isinstance(values, np.ndarray) or not values.ndim:
         return int(values)
     if len(values) and (values == values[0]).all():
@@ -34,7 +35,7 @@ def picks(columns: Sequence[Column], which: Any) -> list[Column]:
     return [column if type(column) is int else pick(column, which) for column in columns]
 
 
-def spread(column: Column, size: int) -> Indices:
+def broadcast(column: Column, size: int) -> Indices:
     """The column as an array."""
     return column if isinstance(column, np.ndarray) else np.full(size, column, np.int64)
 
@@ -69,7 +70,7 @@ def strides(shape: Sequence[Column], itemsize: Column) -> list[Column]:
 
 
 def distinct(values: Indices) -> Indices:
-    """In order. `np.unique` takes several times as long over a batch's worth."""
+    """The distinct values, sorted. `np.unique` takes several times as long over a batch's worth."""
     ordered = np.sort(values)
     first = np.ones(len(ordered), bool)
     first[1:] = ordered[1:] != ordered[:-1]
@@ -83,8 +84,8 @@ def expand(counts: Indices) -> tuple[Indices, Indices]:
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
 
 
-def runs(keys: Sequence[Indices]) -> tuple[Indices, list[int]]:
-    """An order that brings equal keys together, and the edges between the runs in that order."""
+def sorted_groups(keys: Sequence[Indices]) -> tuple[Indices, list[int]]:
+    """An order that brings equal keys together, and the edges between the groups in that order."""
     order = np.lexsort(keys[::-1]) if len(keys) > 1 else keys[0].argsort(kind="stable")
     changes = np.zeros(len(order) - 1, bool)
     for key in keys:
@@ -94,7 +95,7 @@ def runs(keys: Sequence[Indices]) -> tuple[Indices, list[int]]:
 
 
 def groups(keys: Sequence[Indices]) -> Iterator[Indices]:
-    """For each combination of keys, who has it."""
-    order, edges = runs(keys)
-    for run in range(len(edges) - 1):
-        yield order[edges[run] : edges[run + 1]]
+    """For each combination of keys, the positions that have it."""
+    order, edges = sorted_groups(keys)
+    for start, stop in itertools.pairwise(edges):
+        yield order[start:stop]

@@ -95,6 +95,8 @@ def keep_freed_arrays() -> None:
 
 
 class _Mapping:
+    """The owner of a mapping, which NumPy arrays keep alive."""
+
     def __init__(self, address: int, size: int, writable: bool) -> None:
         data = address, not writable
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}

@@ -8,15 +8,16 @@ import msgspec
 import numpy as np
 
 import h5feed
-from h5feed_server.config.model import Dataset, Server
+from h5feed_server.config.model import DatasetDefinition, Server
 
 
-def open_privately(dataset: Dataset, server: Server) -> h5feed.Dataset:
+def open_privately(dataset: DatasetDefinition, server: Server) -> h5feed.Dataset:
     """As a script in the config's folder would, so that paths and the transform are found."""
     sys.path.insert(0, str(dataset.folder))
     try:
         with contextlib.chdir(dataset.folder):
             keys = msgspec.to_builtins(dataset.config)
+            keys |= {"cache_dir": server.cache_dir, "cache_size": server.cache_size}
             return h5feed.open(**keys, workers=server.workers, memory=server.memory)
     finally:
         sys.path.remove(str(dataset.folder))

@@ -40,9 +40,11 @@ class SimulatedTransport:
 class SimulatedTrainer:
     """Moves a cursor as a loader does, from one epoch into the next."""
 
-    def __init__(self, connect, clock, plan, batch_size, *, shuffle=False, ranks=(0, 1), run=0):
+    def __init__(
+        self, connect, clock, plan, batch_size, *, shuffle=False, seed=0, ranks=(0, 1), run=0
+    ):
         choice, opened = choice_of(None, None, plan.samples), SimpleNamespace(random=False, run=run)
-        epoch_of = functools.partial(Epoch, opened, plan, choice, shuffle, 0)
+        epoch_of = functools.partial(Epoch, opened, plan, choice, shuffle, seed)
         split = Split(plan.samples, batch_size, drop_last=False)
         self.source = EpochRequests(split, Ranks(*ranks), False, epoch_of)
         self.prefetcher = Prefetcher(RequestQueue(connect), clock)

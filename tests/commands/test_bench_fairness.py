@@ -7,7 +7,7 @@ import pytest
 
 import h5feed
 from h5feed_server.bench.plain import PlainReader, batches
-from h5feed_server.catalog.build import build_catalog
+from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.load import load
 
 EPISODES = {"items": "/episodes/*"}
@@ -79,7 +79,7 @@ def daemon(serve_module, tmp_path_factory):
 
 
 def catalog_of(daemon, name):
-    return build_catalog(load([daemon.config]).datasets[name], index_chunks=False)
+    return describe_dataset(load([daemon.config]).datasets[name])
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -8,11 +8,11 @@ import h5feed
 from h5feed_protocol import addresses
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
-from h5feed_server.catalog.files import find_files
 from h5feed_server.config import host
 from h5feed_server.config.load import defined, load, server_settings
 from h5feed_server.config.model import DatasetConfig, FieldConfig, ServerConfig
 from h5feed_server.config.sizes import parse_size, setting
+from h5feed_server.store.finding import find_files
 
 PLAIN = """\
 [server]

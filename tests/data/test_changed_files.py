@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import h5feed
-from h5feed_server.catalog.files import first_stamp
-from h5feed_server.storage.library import Library
-from h5feed_server.storage.warmth import Warmth
+from h5feed_server.store.finding import version_of
+from h5feed_server.store.hdf5_handles import Hdf5Handles
+from h5feed_server.store.warmth import Warmth
 from tests.data.files import counting, epoch, gzip, write, write_virtual
 from tests.data.inprocess import InProcess
 from tests.data.oracle import assert_same
@@ -146,12 +146,10 @@ def test_a_virtual_source_that_only_links_onwards_is_watched(opened, path):
 def test_handles_do_not_outlast_a_virtual_arrays_source(path):
     """A worker that took no part in cataloguing the new files still holds the old ones."""
     front = write_virtual(path.with_name("front.h5"), [write(path, x=counting(64))], 64)
-    with contextlib.closing(Library(0)) as library:
+    with contextlib.closing(Hdf5Handles(0)) as library:
         for sign in (1, -1):
-            files = tuple((str(one), first_stamp(one)) for one in (front, path))
-            assert_same(
-                library.array(files, "/x", (), 0, 0).box([0], [64], [1]), sign * counting(64)
-            )
+            files = tuple(version_of(str(one)) for one in (front, path))
+            assert_same(library.array(files, "/x").box([0], [64], [1]), sign * counting(64))
             replaced(path)
 
 

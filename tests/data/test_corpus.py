@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.catalog.model import Route
+from h5feed_server.index.model import Route
 from tests.daemons import CORPUS
 from tests.data.inprocess import planned
 from tests.data.oracle import Oracle, assert_same, read

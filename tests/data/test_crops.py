@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.storage import direct, filters
+from h5feed_server.read import filters, in_place
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess
 
@@ -82,15 +82,15 @@ def test_a_cold_crop_asks_the_disk_for_little_more_than_itself(tmp_path, monkeyp
     assert 4 * 4 * 4 * 4 <= sum(asked) <= 4 * 4 * 128 * 4
 
 
-def test_cold_shares_of_a_huge_sample_are_left_to_the_kernels_read_ahead(tmp_path, monkeypatch):
+def test_cold_portions_of_a_huge_sample_are_left_to_the_kernels_read_ahead(tmp_path, monkeypatch):
     sample = counting(2, 8, 1024)
     asked, read, preadv = [], [], os.preadv
-    monkeypatch.setattr(direct, "_STREAMED_FROM", sample.nbytes // 8)
-    monkeypatch.setattr("h5feed_server.storage.dataset.blocks_read", itertools.count().__next__)
+    monkeypatch.setattr(in_place, "_STREAMED_FROM", sample.nbytes // 8)
+    monkeypatch.setattr("h5feed_server.read.dataset.storage_waits", itertools.count().__next__)
     with InProcess(write(tmp_path / "huge.h5", x=sample), sample="item") as dataset:
         monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: asked.append(arguments))
         monkeypatch.setattr(os, "preadv", lambda *call: read.append(preadv(*call)) or read[-1])
-        assert np.array_equal(dataset.batch([0], shares=4)["x"][0], sample)
+        assert np.array_equal(dataset.batch([0], portions=4)["x"][0], sample)
     assert (asked, read) == ([], [sample.nbytes // 8] * 8)
 
 

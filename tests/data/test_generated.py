@@ -13,8 +13,9 @@ import pytest
 import h5feed
 from h5feed_protocol.messages import Read
 from h5feed_server.plan import blocks
-from h5feed_server.storage import dataset as storage
-from h5feed_server.storage import direct, moves
+from h5feed_server.read import copies, in_place
+from h5feed_server.read import dataset as reading
+from h5feed_server.store.local import LocalFile
 from tests.daemons import TRANSPORTS
 from tests.data.arrays import TYPES, one_of, write_random_array
 from tests.data.inprocess import InProcess
@@ -59,7 +60,7 @@ def test_served_arrays_equal_h5py(served, transport):
         assert sorted(seen) == list(range(len(wanted))), name
 
 
-@pytest.mark.filterwarnings("ignore:layout.*(poor shuffle|no samples|shuffle_buffer)")
+@pytest.mark.filterwarnings("ignore:layout.*(poor shuffle|leaves no|no samples|shuffle_buffer)")
 def test_served_layouts_equal_numpy_indexing(served):
     daemon, _, layouts = served
     for (name, keys), transport in zip(layouts.items(), itertools.cycle(TRANSPORTS)):
@@ -78,10 +79,26 @@ def vary_thresholds(rng, patch):
         patch.setattr(blocks, "_ROWS_UP_TO", one_of(rng, [1, 200]))
         patch.setattr(blocks, "_WHOLE_UP_TO", one_of(rng, [1, 400]))
     if rng.random() < 0.3:
-        patch.setattr(moves, "_ONE_BY_ONE_FROM", 16)
-    patch.setattr(storage, "blocks_read", one_of(rng, [lambda: 0, itertools.count().__next__]))
+        patch.setattr(copies, "_ONE_BY_ONE_FROM", 16)
+    patch.setattr(reading, "storage_waits", one_of(rng, [lambda: 0, itertools.count().__next__]))
     if rng.random() < 0.4:
-        patch.setattr(direct, "_STREAMED_FROM", 1)
+        patch.setattr(in_place, "_STREAMED_FROM", 1)
+    if rng.random() < 0.3:
+        patch.setattr(LocalFile, "mapping", lambda *_, **__: None)
+        patch.setattr(in_place, "_SCRATCH", one_of(rng, [100, 1 << 20]))
+        patch.setattr(copies, "_LARGE_GAP", one_of(rng, [1, 8192]))
+    if rng.random() < 0.5:
+        patch.setattr(blocks, "LARGE_READ", one_of(rng, [1, 300]))
+        patch.setattr(blocks, "TASK_BYTES", one_of(rng, [50, 500]))
+
+
+def vary_storage(rng, folder):
+    """Keys that change where blocks are kept, and never a value."""
+    return {
+        "memory": one_of(rng, [1 << 30, 1000]),
+        "cache_dir": one_of(rng, [None, folder / "cache"]),
+        "shuffle_plan": one_of(rng, ["auto", "auto", "full", "blocks"]),
+    }
 
 
 def batches(rng, dataset):
@@ -97,7 +114,7 @@ def test_arrays_equal_h5py_however_the_work_is_cut(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     vary_thresholds(rng, monkeypatch)
     path, wanted = write_array(seed, tmp_path)
-    with InProcess(path, memory=one_of(rng, [1 << 30, 1000])) as dataset:
+    with InProcess(path, **vary_storage(rng, tmp_path)) as dataset:
         for indices, batch in batches(rng, dataset):
             assert_same(batch["x"], wanted[indices])
 
@@ -108,16 +125,13 @@ def test_layouts_equal_numpy_indexing_however_the_work_is_cut(tmp_path, monkeypa
     vary_thresholds(rng, monkeypatch)
     keys = write_random_layout(seed, tmp_path)
     oracle = Oracle(keys)
-    sizes = {
-        "memory": one_of(rng, [1 << 30, 1000]),
-        "shuffle_buffer": one_of(rng, ["1GiB", "1KiB"]),
-    }
+    sizes = vary_storage(rng, tmp_path) | {"shuffle_buffer": one_of(rng, ["1GiB", "1KiB"])}
     with InProcess(meta=True, **keys, **sizes) as dataset:
         assert len(dataset) == len(oracle.samples)
         for _, batch in batches(rng, dataset):
             oracle.check(batch)
         first, last = np.sort(rng.integers(len(dataset), size=(2, 1)), axis=0)
-        recipe = dataset.recipe
-        samples = recipe.samples(Read(id=1, count=int(last[0] - first[0]) + 1, start=int(first[0])))
-        for source, leased in recipe.blocks_within(first, last + 1).items():
-            assert set(recipe.blocks_of(samples, source)) <= set(leased)
+        spec = dataset.spec
+        samples = spec.samples(Read(id=1, count=int(last[0] - first[0]) + 1, start=int(first[0])))
+        for source, leased in spec.blocks_within(first, last + 1).items():
+            assert set(spec.blocks_of(samples, source)) <= set(leased)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.catalog import chunks
-from h5feed_server.catalog.model import Route
+from h5feed_server.index import chunks
+from h5feed_server.index.model import Route
 from tests.data.files import counting, damage_chunk, epoch, gzip, write, write_virtual
 from tests.data.inprocess import InProcess, planned
 from tests.data.oracle import assert_same, read

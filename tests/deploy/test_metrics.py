@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import h5feed
 from h5feed._dialling import daemon_status
 from h5feed_server.daemon.metrics import serve_metrics
-from h5feed_server.daemon.status import Status
+from h5feed_server.daemon.status import DaemonStatus
 from tests.daemons import free_port, wait_for
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs" / "monitoring.md"
@@ -76,7 +76,7 @@ def test_the_metrics_are_those_of_the_manual_whatever_a_dataset_is_called(daemon
 )
 def test_health_and_readiness_tell_loading_from_stuck(daemon, ready, age, health, readiness):
     now, port = daemon_status(daemon.ipc), free_port()
-    status = msgspec.convert(now | {"ready": ready, "time": now["time"] - age}, Status)
+    status = msgspec.convert(now | {"ready": ready, "time": now["time"] - age}, DaemonStatus)
     with serve_metrics(("127.0.0.1", port), lambda: status):
         codes = [get(port, route)[0] for route in ("/healthz", "/readyz?probe", "/")]
     assert codes == [health, readiness, 404]

@@ -1,116 +1,126 @@
-"""Drives the scheduler with simulated trainers and workers, and checks its promises at each step.
+"""Drives the scheduler with simulated workers, and checks its promises at each step.
 
-There are no sockets or processes here, so one seed gives one interleaving.
+The trainers run the client's real prefetcher. There are no sockets or processes here, so one seed
+gives one interleaving.
 """
 
 import functools
 import random
 from collections import Counter, deque
-from types import SimpleNamespace
 
-import msgspec
 import numpy as np
 
-from h5feed._epochs import Epoch, choice_of
-from h5feed._ranks import Ranks
-from h5feed._steps import Cursor, Planned, Split
+from h5feed._slots import SlotMapping
+from h5feed_protocol import messages
+from h5feed_protocol.columns import Dense, pack_layout
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.limits import MAX_VIEWS
-from h5feed_protocol.messages import Batch, Notice, Read, Start
-from h5feed_server.plan.recipe import Recipe, field_infos
+from h5feed_protocol.messages import Batch, Failure, Notice, Start, Started
+from h5feed_server.plan.outputs import field_infos
+from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.schedule.actions import CloseSlot, Discard, Publish
+from h5feed_server.schedule.admission import Budget
 from h5feed_server.schedule.scheduler import Scheduler
 from h5feed_server.workers import tasks
+from tests.client.simulated import SimulatedTrainer, SimulatedTransport
+
+VIEWED = 64 << 10
+"""Each simulated batch has a column of this size, which the client views and does not copy."""
 
 
 class Trainer:
     def __init__(self, world, planned, size, seed=0, shuffle=True, keeps=1, epochs=1, **options):
-        self.world, self.keeps = world, keeps
+        self.world, self.maps_slots = world, options.get("lends", True)
         self.partners = []
         """Those that it never gets ahead of, as in an all-reduce or a zip."""
         start = Start(planned.plan, size, shuffle, seed, trainer=options.get("process", ""))
-        recipe = Recipe(planned, field_infos(planned.catalog), start)
-        self.stream = world.scheduler.open(id(planned), recipe, options.get("lends", True))
-        ranks, choice = (
-            Ranks(*options.get("ranks", (0, 1))),
-            choice_of(None, None, planned.plan.samples),
+        spec = BatchSpec(planned, field_infos(planned.catalog), start)
+        self.stream = world.scheduler.open(id(planned), spec, self.maps_slots)
+        self.notices, self.frozen = [], False
+        self.allowed, self.largest, self.refused = 1, 1, 0
+        self.claimed_bundle = options.get("allowed")
+        """What the client is told that it may bundle, in place of the scheduler's word."""
+        self.holds = set()
+        """The slots that the client has been sent, and has not given back."""
+        self.kept = deque(maxlen=keeps)
+        prefetch = self.stream.prefetch
+        self.transport = SimulatedTransport(Started(prefetch.batches, prefetch.reads), self.handle)
+        ranks = options.get("ranks", (0, 1))
+        self.client = SimulatedTrainer(
+            lambda _: self.transport,
+            lambda: world.now,
+            planned.plan,
+            size,
+            shuffle=shuffle,
+            seed=seed,
+            ranks=ranks,
+            run=planned.lease_length,
         )
-        opened = SimpleNamespace(random=False, run=planned.run)
-        epoch = functools.partial(Epoch, opened, planned.plan, choice, shuffle, seed)
-        split = Split(choice.length, size, False)
-        self.bundles, self.allowed = options.get("bundles", False), options.get("allowed", 1)
-        self.largest, self.refused = 1, 0
-        self.stretches = Planned(split, ranks, False, epoch).stretches(Cursor(0), self)
-        self.left = epochs * split.steps(ranks.world_size)
-        self.asked, self.arrived, self.views = deque(), {}, deque()
-        self.ids, self.announced, self.notices, self.frozen = 0, -1, [], False
+        self.left = epochs * -(-planned.plan.samples // (size * ranks[1]))
         world.trainers[self.stream.number] = self
-        self.ask()
+        self.client.poll()
 
-    def next_bundle(self):
-        return self.allowed if self.bundles else 1
-
-    def ask(self):
-        while len(self.asked) < self.stream.prefetch.batches:
-            read, leases = next(self.stretches).order
-            self.largest = max(self.largest, read.batches)
-            for lease in leases:
-                if lease.number > self.announced:
-                    self.announced = lease.number
-                    self.world.scheduler.announce(self.stream, lease)
+    def handle(self, request):
+        scheduler = self.world.scheduler
+        free, retired = getattr(request, "free", ()), getattr(request, "retired", ())
+        self.holds -= {*free, *retired}
+        if free or retired:
+            scheduler.release(self.stream, free, retired)
+        if isinstance(request, messages.Lease):
+            scheduler.announce(self.stream, request)
+        elif isinstance(request, messages.Cancel):
+            scheduler.cancel(self.stream)
+        elif isinstance(request, messages.Read):
+            self.largest = max(self.largest, request.batches)
             try:
-                self.send(read)
-            except ConfigError:
+                scheduler.read(self.stream, request)
+            except ConfigError as error:
                 self.refused += 1
-                size = read.count // read.batches
-                for start in range(read.start, read.start + read.count, size):
-                    cuts = tuple((lease, size) for lease, _ in read.leases)
-                    self.send(Read(0, size, read.epoch, start, leases=cuts))
+                self.transport.replies.append((Failure.of(error, request.id), None))
 
-    def send(self, read):
-        self.ids += 1
-        self.world.scheduler.read(self.stream, msgspec.structs.replace(read, id=self.ids))
-        self.asked.append((self.ids, read.batches))
+    def deliver(self, action):
+        batch = action.message
+        each = -(-VIEWED * action.batches // action.samples) if self.maps_slots else 1
+        layout = pack_layout([Dense("x", 0, "|u1", (action.samples, each))])
+        size, self.allowed = action.samples * each, batch.bundle
+        bundle = self.claimed_bundle or batch.bundle
+        self.holds.add(batch.slot)
+        reply = Batch(batch.id, batch.slot, layout, batch.lent, batch.slotted, bundle)
+        self.transport.replies.append(
+            (reply, SlotMapping(-1, size) if self.maps_slots else bytes(size))
+        )
 
     @property
     def can_step(self):
         ahead = any(self.left < partner.left for partner in self.partners)
-        return not (self.frozen or ahead) and self.asked[0][0] in self.arrived
+        return not (self.frozen or ahead) and self.client.poll()
 
     def step(self):
-        number, steps = self.asked.popleft()
-        batch = self.arrived.pop(number)
-        self.allowed = batch.bundle
-        viewed = batch.lent and len(self.views) < MAX_VIEWS
-        self.views.extend([batch.slot] * viewed)
-        free = [] if viewed else [batch.slot]
-        while len(self.views) > self.keeps:
-            free.append(self.views.popleft())
-        self.world.scheduler.release(self.stream, tuple(free))
-        self.left = max(self.left - steps, 0)
-        self.ask() if self.left else self.leave()
+        batch = self.client.step()
+        assert not isinstance(batch, Exception), batch
+        self.kept.append(batch)
+        self.left -= 1
+        if not self.left:
+            self.leave()
 
     def leave(self):
         del self.world.trainers[self.stream.number]
+        self.kept.clear()
+        self.client.prefetcher.close()
         self.world.scheduler.close(self.stream)
-
-    def uses(self, slot):
-        return slot in self.views or any(batch.slot == slot for batch in self.arrived.values())
 
 
 class World:
-    def __init__(self, budget, seed=0, workers=2, deaths=0.0):
-        self.now, self.budget, self.deaths = 0.0, budget, deaths
-        self.scheduler = Scheduler(budget, 0, workers, 1000, lambda: self.now)
+    def __init__(self, budget, seed=0, workers=2, deaths=0.0, step=0.001):
+        self.now, self.budget, self.deaths, self.step = 0.0, budget, deaths, step
+        self.scheduler = Scheduler(Budget(budget, 0), workers, 1000, lambda: self.now)
         self.random, self.workers = random.Random(seed), workers
         self.trainers, self.running = {}, []
-        self.tables, self.frames = {}, {}
-        """What the arena holds: each block's address, and by address the block written there."""
+        self.addresses, self.arena = {}, {}
+        """Each block's address by its id, and by address the block that was written there."""
         self.decoded, self.uncached = Counter(), 0
-        self.planned, self.unreadable = {}, False
+        self.unreadable = False
 
     def add(self, planned, *arguments, **options):
-        self.planned[id(planned)] = planned
         return Trainer(self, planned, *arguments, **options)
 
     def run(self, until=lambda: False):
@@ -119,12 +129,13 @@ class World:
         while any(not one.frozen for one in self.trainers.values()) and not until():
             self._dispatch()
             events = [one.step for one in self.trainers.values() if one.can_step]
+            self._dispatch()  # Polling has sent requests.
             events += [functools.partial(self._finish, job) for job in self.running]
             stalled = 0 if events else stalled + 1
             assert stalled < 100, "the scheduler is stuck"
-            self.now += 0.001 if events else 0.25
             if events:
                 self.random.choice(events)()
+            self.now += self.step if events or stalled < 3 else 0.25
             if not events or self.random.random() < 0.004:
                 self.scheduler.tick()
 
@@ -140,60 +151,65 @@ class World:
             self.running.append((work, task := scheduler.task_for(work)[0]))
             self._begin(work, task)
         self._act()
-        frames = scheduler.cache.frames
-        assert frames.used + frames.spare + scheduler.slots.bytes <= self.budget
+        arena = scheduler.table.arena
+        assert arena.used + arena.spare + scheduler.slots.bytes <= self.budget
 
     def _act(self):
         for action in self.scheduler.actions:
             if isinstance(action, Publish):
-                for block, address in zip(action.blocks, action.addresses, strict=True):
-                    self.tables[action.table, block] = address
+                self.addresses |= zip(action.ids.tolist(), action.addresses.tolist(), strict=True)
             elif isinstance(action, Discard):
-                self.frames.pop(action.start, None)
+                self.arena.pop(action.start, None)
             elif trainer := self.trainers.get(action.stream):
                 if isinstance(action, CloseSlot):
-                    assert not (action.unused and trainer.uses(action.slot))
+                    assert not (action.unused and action.slot in trainer.holds)
                 elif isinstance(action.message, Notice):
                     trainer.notices.append(action.message.warning)
                 else:
                     assert isinstance(action.message, Batch), action.message
-                    trainer.arrived[action.message.id] = action.message
+                    trainer.deliver(action)
         self.scheduler.actions.clear()
 
     def _begin(self, work, task):
-        if isinstance(task, tasks.Fill):
-            for address in task.addresses:
-                self.frames.pop(address, None)
+        if isinstance(task, tasks.ProduceTask):
+            for address in task.addresses.tolist():
+                self.arena.pop(address, None)
         else:
-            trainer = self.trainers.get(task.recipe)
-            assert not (trainer and trainer.uses(task.slot)), "a slot in use is rewritten"
+            trainer = self.trainers.get(task.spec)
+            assert not (trainer and task.slot in trainer.holds), "a slot in use is rewritten"
             self._read(work, task)
 
     def _read(self, work, task):
-        recipe, absent = work.stream.recipe, 0
-        samples = recipe.samples(task.read).cut(task.start, task.stop)
-        for source, table in task.tables.items():
-            wanted = recipe.blocks_of(samples, source)
-            cached = np.setdiff1d(wanted, task.absent.get(source, ()))
-            absent += len(wanted) - len(cached)
-            for block in cached:
-                held = self.frames.get(self.tables[table, block])
-                assert held == (recipe.planned.blocks[source].key, block), "a wrong block is read"
+        spec, absent = work.stream.spec, 0
+        samples = spec.samples(task.read).cut(task.start, task.stop)
+        for source, blocks in work.stream.blocks.items():
+            wanted = spec.blocks_of(samples, source)
+            present = np.setdiff1d(wanted, task.absent.get(source, ()))
+            absent += len(wanted) - len(present)
+            for block, id in zip(present.tolist(), blocks.ids.of(present).tolist(), strict=True):
+                held = self.arena.get(self.addresses[id])
+                assert held == _name(blocks, block), "a wrong block is read"
         return absent
 
     def _finish(self, job):
         self.running.remove(job)
         work, task = job
-        if not work.kills and self.random.random() < self.deaths:
-            self.scheduler.lost(work, tasks.Death("died", None))
-        elif isinstance(task, tasks.Fill) and self.unreadable:
+        if not work.deaths and self.random.random() < self.deaths:
+            self.scheduler.lost(work, tasks.Death("died"))
+        elif isinstance(task, tasks.ProduceTask) and self.unreadable:
             self.scheduler.done(work, tasks.Done(error=OSError()))
-        elif isinstance(task, tasks.Fill):
-            key = self.planned[task.dataset].blocks[task.source].key
-            for block, address in zip(task.blocks, task.addresses, strict=True):
-                self.frames[address] = key, block
-                self.decoded[key, block] += not task.share
-            self.scheduler.done(work, tasks.Done())
+        elif isinstance(task, tasks.ProduceTask):
+            for block, address in zip(task.blocks.tolist(), task.addresses.tolist(), strict=True):
+                self.arena[address] = name = _name(work.stream.blocks[task.source], block)
+                self.decoded[name] += not task.portion.number
+            self.scheduler.done(work, tasks.Done(True))
         else:
             self.uncached += self._read(work, task)
-            self.scheduler.done(work, tasks.Done((b"", work.job.size)))
+            self.scheduler.done(work, tasks.Done((b"", work.pending.size)))
+
+
+def _name(blocks, block):
+    """A block as any dataset knows it: its segment's key, and its number in that."""
+    segments = blocks.kept.segments
+    segment = int(segments.first_block.searchsorted(block, "right")) - 1
+    return segments.key(segment), block - int(segments.first_block[segment])

@@ -6,7 +6,7 @@ import pytest
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_server.catalog.build import build_catalog
-from h5feed_server.config.model import Dataset, DatasetConfig, FieldConfig
+from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
 from h5feed_server.plan.dataset import plan_dataset
 from h5feed_server.schedule.leases import IDLE_AFTER
 from tests.schedule.simulation import World
@@ -27,7 +27,7 @@ def plan(tmp_path_factory):
     def plan(array, window=BLOCKS):
         fields = {"x": FieldConfig(array)}
         config = DatasetConfig((str(path),), fields=fields, shuffle_buffer=window * BLOCK)
-        return plan_dataset(build_catalog(Dataset(array, path.parent, config)), 1 << 30)
+        return plan_dataset(build_catalog(DatasetDefinition(array, path.parent, config)), 1 << 30)
 
     return plan
 
@@ -110,13 +110,16 @@ def test_what_can_never_fit_is_refused_at_the_start_with_the_value_to_set(plan):
 def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed):
     choose = random.Random(seed).choice
     world = World(
-        choose([9, 12, 30, 300]) * BLOCK, seed, choose([1, 2, 5]), deaths=choose([0, 0.05])
+        choose([9, 12, 30, 300]) * BLOCK,
+        seed,
+        choose([1, 2, 5]),
+        deaths=choose([0, 0.05]),
+        step=choose([0.001, 0.0001]),
     )
     datasets = [plan("plain"), plan("rows"), plan("tall", window=choose([1, 3, 6]))]
     trainers = []
     for _ in range(choose([2, 4, 7])):
         options = {"shuffle": choose([True, True, False]), "lends": choose([True, False])}
-        options["bundles"] = seed % 2 and choose([True, True, False])
         size, keeps = choose([3, 7, 16, 50]), choose([0, 1, 3, 1000])
         trainers.append(world.add(choose(datasets), size, choose([0, 1]), keeps=keeps, **options))
         if len(trainers) > 1 and choose([True, False]):
@@ -132,25 +135,27 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
     assert not any(trainer.left for trainer in trainers)
     scheduler = world.scheduler
     assert (scheduler.streams, scheduler.slots.bytes, scheduler.leases.leased) == ({}, 0, {})
-    assert scheduler.cache.room == world.budget
+    assert scheduler.table.room == world.budget
 
 
 def test_bundles_shrink_to_a_clients_share_as_others_arrive(plan):
     world, planned = World(256 * BLOCK), plan("plain")
-    first = world.add(planned, 4, epochs=80, bundles=True)
+    first = world.add(planned, 4, epochs=80)
     world.run(until=lambda: first.largest > 1)
     alone = first.allowed
-    others = [world.add(planned, 4, seed, epochs=4, bundles=True) for seed in range(7)]
+    others = [world.add(planned, 4, seed, epochs=4) for seed in range(7)]
     world.run(until=lambda: all(other.left < 400 for other in others))
     assert (alone, first.allowed) == (42, 5)
     world.run(until=lambda: all(other.left < 100 for other in others))
-    assert max(slot.size for slot in first.stream.slots.values()) <= 2 * 5 * 4 * ROW
+    assert (
+        max(slot.size for slot in world.scheduler.slots.slots_of(first.stream)) <= 2 * 5 * 4 * ROW
+    )
     world.run()
 
 
 def test_no_bundles_are_offered_while_a_loader_waits_for_its_turn(plan):
     world, planned = World(12 * BLOCK), plan("tall", window=8)
-    first = world.add(planned, 1, seed=1, bundles=True)
+    first = world.add(planned, 1, seed=1)
     world.scheduler.slots.bundle_for = lambda _: 2  # Whatever the memory.
     world.run(until=lambda: first.left < 750)
     assert first.allowed == 2
@@ -161,7 +166,7 @@ def test_no_bundles_are_offered_while_a_loader_waits_for_its_turn(plan):
 
 def test_a_bundle_that_leaves_no_room_for_its_window_is_refused(plan):
     world = World(8 * BLOCK)
-    trainer = world.add(plan("tall", window=6), 4, bundles=True, allowed=24)  # As another said.
+    trainer = world.add(plan("tall", window=6), 4, allowed=24)  # As another said.
     world.run()
     assert trainer.refused
     assert (trainer.left, trainer.notices, world.uncached) == (0, [], 0)

@@ -10,23 +10,23 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5feed_server.catalog.model import Cut, Field
-from h5feed_server.catalog.names import decode
+from h5feed_server.catalog.model import Cut, ResolvedField
 from h5feed_server.columns import pick
 from h5feed_server.config.model import DatasetConfig
+from h5feed_server.names import decode
 
 Positions = range | list[int]
 Cutter = Callable[[int, Sequence[int]], Any]
 """Gives the sample at a row and a crop's origin."""
 
 
-def is_uncut(config: DatasetConfig, field: Field) -> bool:
+def is_uncut(config: DatasetConfig, field: ResolvedField) -> bool:
     """Whether a sample is a whole array, or whole rows along the first axis."""
     selected = config.fields and config.fields[field.name].select
     return not (selected or field.crop_axes or field.column or field.variable or field.row_axis)
 
 
-def cutter(config: DatasetConfig, field: Field, array: int, stored: Any) -> Cutter:
+def cutter(config: DatasetConfig, field: ResolvedField, array: int, stored: Any) -> Cutter:
     if not is_uncut(config, field) or any(config.window_pad):
         return _GeneralCutter(config, field, array, stored).sample
     dtype, window = field.dtype, config.window
@@ -40,7 +40,9 @@ def cutter(config: DatasetConfig, field: Field, array: int, stored: Any) -> Cutt
 class _GeneralCutter:
     """Cuts the samples that need more than one plain index: selected, cropped or padded ones."""
 
-    def __init__(self, config: DatasetConfig, field: Field, array: int, stored: Any) -> None:
+    def __init__(
+        self, config: DatasetConfig, field: ResolvedField, array: int, stored: Any
+    ) -> None:
         self._field, self._stored = field, stored
         self._crop = list(zip(field.crop_axes, config.crop or (), strict=False))
         self._extents = extents = [pick(extent, array) for extent in field.extents]
@@ -108,7 +110,7 @@ def _shifted(positions: Positions, row: int, rows: int) -> Positions:
     return [min(max(position + row, 0), rows - 1) for position in positions]
 
 
-def _variable(value: Any, field: Field) -> Any:
+def _variable(value: Any, field: ResolvedField) -> Any:
     if isinstance(value, list):
         return [_variable(entry, field) for entry in value]
     if field.text:

@@ -7,8 +7,8 @@ from h5feed_protocol.text import listing, printable
 from h5feed_server.bench import fed, plain
 from h5feed_server.bench.race import race
 from h5feed_server.bench.report import comparison
-from h5feed_server.catalog.build import build_catalog
-from h5feed_server.config.model import Dataset, Server
+from h5feed_server.catalog.build import describe_dataset
+from h5feed_server.config.model import DatasetDefinition, Server
 from h5feed_server.inspection.lengths import variable_bytes
 from h5feed_server.opening import open_privately, sample_bytes
 
@@ -17,9 +17,9 @@ _USUAL_BATCH = 64
 
 
 def bench_dataset(
-    dataset: Dataset, server: Server, batch_size: int | None, seconds: float
+    dataset: DatasetDefinition, server: Server, batch_size: int | None, seconds: float
 ) -> Generator[str, None, None]:
-    catalog = build_catalog(dataset, index_chunks=False)
+    catalog = describe_dataset(dataset)
     samples = catalog.samples
     with open_privately(dataset, server) as opened:
         width = sample_bytes(opened)

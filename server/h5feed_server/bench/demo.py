@@ -14,7 +14,7 @@ from h5feed_protocol.text import size
 from h5feed_server.bench import fed, plain
 from h5feed_server.bench.race import race
 from h5feed_server.bench.report import comparison
-from h5feed_server.catalog.build import build_catalog
+from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.load import load
 from h5feed_server.opening import sample_bytes
 
@@ -37,7 +37,7 @@ def run() -> Generator[str, None, None]:
             ours = race(readers, _SAMPLES, _LIMIT)
             _check(dataset, path)
             width = sample_bytes(dataset)
-        catalog = build_catalog(load([path], serving=False).datasets[path.stem], index_chunks=False)
+        catalog = describe_dataset(load([path], serving=False).datasets[path.stem])
         readers = [
             functools.partial(plain.batches, catalog, _BATCH, seed, 0, _SAMPLES) for seed in seeds
         ]

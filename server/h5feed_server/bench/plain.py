@@ -16,13 +16,12 @@ from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Order, Plan
 from h5feed_protocol.permutation import Indices
 from h5feed_server.bench.cutter import Cutter, cutter, is_uncut
-from h5feed_server.catalog import hdf5
-from h5feed_server.catalog.model import Catalog, Field
-from h5feed_server.catalog.names import encode
+from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import WINDOW_MASK
-from h5feed_server.columns import pick, spread
+from h5feed_server.columns import broadcast, pick
+from h5feed_server.names import encode
 from h5feed_server.plan.samples import Samples, locate
-from h5feed_server.storage.warmth import Times
+from h5feed_server.store import hdf5
 from h5feed_server.workers.transform import Transformer
 
 _OPEN_ARRAYS = 256
@@ -39,15 +38,15 @@ class PlainReader:
         self._catalog = catalog
         self._file = functools.lru_cache(_OPEN_ARRAYS)(hdf5.open_file)
         self._cutter = functools.lru_cache(_OPEN_ARRAYS)(self._new_cutter)
-        self._transformer = Transformer(catalog, Times())
+        self._transformer = Transformer(catalog) if catalog.transform else None
 
     def batch(self, indices: Indices, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
         """Reads one batch. `indices` must rise, as h5py needs them to."""
         catalog = self._catalog
         samples = locate(catalog, indices, None, seed, epoch)
         batch = self._read(samples)
-        if catalog.transform:
-            batch = self._transformer.apply(batch, samples, self._transformed_fields, None)
+        if self._transformer:
+            batch = self._transformer.apply(batch, samples, self._transformed_fields)
         for field in catalog.fields:
             if field.pad_value is not None and field.name in batch:
                 batch |= _padded(field.name, batch[field.name], field.pad_value)
@@ -59,6 +58,7 @@ class PlainReader:
 
     @functools.cached_property
     def _transformed_fields(self) -> list[FieldInfo]:
+        assert self._transformer
         first = locate(self._catalog, np.array([0]), None, 0, 0)
         return self._transformer.describe(self._read(first), first)
 
@@ -77,7 +77,7 @@ class PlainReader:
 
     def _read(self, samples: Samples) -> dict[str, Any]:
         catalog, count = self._catalog, len(samples)
-        rows = spread(samples.row, count)
+        rows = broadcast(samples.row, count)
         origins = np.transpose(samples.origin).tolist() if samples.origin else [[]] * count
         batch: dict[str, Any] = {}
         for number, field in enumerate(catalog.fields):
@@ -85,13 +85,13 @@ class PlainReader:
             if number in self._contiguous:
                 batch[field.name] = np.asarray(self._contiguous[number][rows], field.dtype)
                 continue
-            places = zip(spread(arrays, count).tolist(), rows.tolist(), origins, strict=True)
+            places = zip(broadcast(arrays, count).tolist(), rows.tolist(), origins, strict=True)
             batch[field.name] = [
                 self._cutter(number, array)(row, origin) for array, row, origin in places
             ]
         if any(catalog.config.window_pad):
             window = rows[:, None] + np.arange(catalog.config.window or 1)
-            lengths = spread(pick(catalog.rows, samples.item), count)
+            lengths = broadcast(pick(catalog.rows, samples.item), count)
             batch[WINDOW_MASK] = (window >= 0) & (window < lengths[:, None])
         return batch
 
@@ -99,11 +99,11 @@ class PlainReader:
         field = self._catalog.fields[number]
         return cutter(self._catalog.config, field, array, self._open(field, array))
 
-    def _open(self, field: Field, array: int) -> Any:
+    def _open(self, field: ResolvedField, array: int) -> Any:
         """h5py's array, or the values themselves where they are few and never change."""
         items, fields = self._catalog.items, self._catalog.config.fields
         source = self._catalog.sources[field.source]
-        file = self._file(items.files[pick(source.opened, array)])
+        file = self._file(items.versions[pick(source.opened, array)])
         path = items.path_of(source, array)
         if source.attr:
             return np.asarray(file[path].attrs[source.attr], object if field.text else None)

@@ -1,5 +1,5 @@
-"""Which samples exist, and where their bytes are.
+"""A dataset's samples and fields, joined from its files' indexes.
 
-HDF5 is asked once, in parallel (`items`, `scan`). The answers become a few flat arrays that all
-workers share (`model`), so that most reads never open a file through HDF5 again.
+The result is a few flat arrays that all workers share (`model`), so that most reads never open a
+file through HDF5 again.
 """

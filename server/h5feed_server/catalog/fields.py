@@ -7,17 +7,22 @@ import numpy as np
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted, suggestion
-from h5feed_server.catalog.model import Cut, Encoding, Field, Items, Source
-from h5feed_server.columns import Column, pick, settled
+from h5feed_server.catalog.model import Cut, ItemTable, ResolvedField, Source
+from h5feed_server.columns import Column, collapse, pick
 from h5feed_server.config.model import DatasetConfig, FieldConfig
 from h5feed_server.config.selection import Term, parse_selection
+from h5feed_server.index.model import Encoding
 
 
 class FieldResolver:
-    def __init__(self, dataset: DatasetConfig, config: FieldConfig, items: Items, source: Source):
+    """Checks one field of the config against its source, and makes the `ResolvedField`."""
+
+    def __init__(
+        self, dataset: DatasetConfig, config: FieldConfig, items: ItemTable, source: Source
+    ):
         self._dataset, self._config, self._items, self._source = dataset, config, items, source
 
-    def field(self, name: str, source_number: int) -> Field:
+    def field(self, name: str, source_number: int) -> ResolvedField:
         config, dataset = self._config, self._dataset
         dtype, inner = self._element()
         extents = (*self._source.shape, *inner)
@@ -38,7 +43,7 @@ class FieldResolver:
         cropped = dict(zip(crop_axes, dataset.crop or (), strict=False))
         encoding = self._source.encodings[0]
         self._check_padding(dtype, encoding, axes)
-        return Field(
+        return ResolvedField(
             name=name,
             source=source_number,
             column=config.column,
@@ -71,19 +76,34 @@ class FieldResolver:
             bases = [max(bases, key=lambda base: base.itemsize)] * len(bases)
         for number, base in enumerate(bases):
             if forms[number] != forms[0] or (base != bases[0] and not cast):
-                remedy = 'give the field a dtype, such as "float32"'
                 raise ConfigError(
                     f"{self._place_of(number)} is {_name(encodings[number], types[number])} but "
-                    f"{self._place_of(0)} is {_name(encodings[0], types[0])}; {remedy}"
-                    + (', or "str" for text' if self._config.attr else ", or make them alike")
+                    f"{self._place_of(0)} is {_name(encodings[0], types[0])}; "
+                    + self._how_to_unify(types)
                 )
             castable = "biufc" if cast and np.dtype(cast).kind == "c" else "biuf"
             if cast and (base.kind not in castable or encodings[number].text):
                 raise ConfigError(
                     f"{self._place_of(number)} is {_name(encodings[number], base)}, which cannot "
-                    f"be cast to {cast}; remove dtype, or convert it in a transform"
+                    f"be cast to {cast}; "
+                    + (
+                        "remove dtype, and convert it in a transform if need be"
+                        if len(set(zip(forms, bases, strict=True))) == 1
+                        else self._how_to_unify(types)
+                    )
                 )
         return np.dtype(cast).newbyteorder("=") if cast else bases[0], types[0].shape
+
+    def _how_to_unify(self, types: list[DType]) -> str:
+        """The advice for arrays that differ in type. A `dtype` is advised only where it helps."""
+        encodings, attribute = self._source.encodings, bool(self._config.attr)
+        kinds = {"T" if e.text else t.base.kind for e, t in zip(encodings, types, strict=True)}
+        if attribute and kinds & {"S", "T"} and "V" not in kinds:
+            return 'give the field dtype = "str" for text, or a number type if all hold numbers'
+        forms = {(e.variable, t.shape) for e, t in zip(encodings, types, strict=True)}
+        if kinds <= set("biufc") and len(forms) == 1:
+            return f'give the field dtype = "{"complex128" if "c" in kinds else "float32"}"'
+        return "no dtype holds both, so serve them as separate datasets, or store them alike"
 
     def _stored_type(self, number: int) -> DType:
         encoding, column = self._source.encodings[number], self._config.column
@@ -123,7 +143,7 @@ class FieldResolver:
             lengths, which = np.unique(length, return_inverse=True)
             ranges = [range(*term.indices(one)) for one in lengths.tolist()]
             start, count = np.array([(one.start, len(one)) for one in ranges]).T[:, which]
-            return Cut(settled(start), settled(count), term.step or 1)
+            return Cut(collapse(start), collapse(count), term.step or 1)
         assert term is not ...
         entries = term if isinstance(term, tuple) else (term,)
         short = np.asarray(length <= max(max(entries), -min(entries) - 1))

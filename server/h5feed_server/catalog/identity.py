@@ -1,46 +1,65 @@
-"""Digests by which a client recognises a dataset again, and the cache recognises its blocks."""
+"""The digests by which a client recognises a dataset again, and the probes that they rest on."""
 
 import hashlib
-import os
 import socket
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from h5feed_server.catalog.model import Catalog, Route, Source
+from h5feed_server.catalog.model import Catalog, Source
 from h5feed_server.columns import pick, picks, product
+from h5feed_server.index.model import Route
+from h5feed_server.store import local
+from h5feed_server.store.local import PROBE_SIZE
+from h5feed_server.store.overlap import overlapped
 
-_PROBE = 4096
-_PROBES_OF_FILES, _PROBES_OF_SOURCES = 1024, 256
+_PROBES_OF_ARRAYS = 512
 
 
 class Identity(NamedTuple):
+    """The three digests of `Opened`, whose docstrings say what each is equal for."""
+
     fingerprint: str
     origin: str
     stamp: str
 
 
-def identify(catalog: Catalog) -> Identity:
-    """The fingerprint covers the config, the layout, the attributes and a sample of the bytes."""
+def with_probes(catalog: Catalog) -> Catalog:
+    """Adds checksums from within the arrays, so that small labels beside large images count too."""
+    versions = catalog.items.versions
+    offsets: dict[int, dict[int, None]] = defaultdict(dict)
+    for source in catalog.sources:
+        for file, offset in _places(source, max(2, _PROBES_OF_ARRAYS // len(catalog.sources))):
+            if not versions[file].url:
+                offsets[file][offset] = None
+
+    def probe(file: int) -> dict[int, int]:
+        return dict(
+            zip(offsets[file], local.probe(versions[file].name, offsets[file]), strict=True)
+        )
+
+    probes = dict(zip(offsets, overlapped(probe, list(offsets)), strict=True))
+    return msgspec.structs.replace(catalog, probes=probes)
+
+
+def identify(catalog: Catalog, code: str = "") -> Identity:
+    """The fingerprint covers the config, the code, the layout, attributes and some of the bytes."""
     items = catalog.items
     # Copies lie at other paths, and the files' contents are covered below.
-    config = msgspec.structs.replace(catalog.config, files=(), fields=None, shuffle_buffer=0)
-    parts: list[object] = [config, items.file, items.paths.data, catalog.fields]
-    each = max(2, min(64, _PROBES_OF_FILES // len(items.files)))
-    probes = [
-        (number, int(offset))
-        for number, (_, size, _) in enumerate(items.stamps)
-        for offset in np.linspace(0, max(size - _PROBE, 0), each)
-    ]
+    config = msgspec.structs.replace(
+        catalog.config, files=(), fields=None, shuffle_buffer=0, shuffle_plan="auto"
+    )
+    parts: list[object] = [config, code, items.file, items.paths.data, catalog.fields]
     for source in catalog.sources:
         parts += [source.path, source.chunk_sizes, source.values, source.texts.data]
-        probes += _probes(source, max(2, _PROBES_OF_SOURCES // len(catalog.sources)))
-    parts.append(np.array([size for _, size, _ in items.stamps]))
-    parts += [_read(items.files[number], offset) for number, offset in probes]
-    fingerprint, origin = digest(parts), digest([socket.gethostname(), ascii(items.files)])
-    return Identity(fingerprint, origin, digest([fingerprint, ascii(items.stamps)]))
+    parts += [ascii([(file.size, file.content) for file in items.versions]), ascii(catalog.probes)]
+    fingerprint = digest(parts)
+    origin = digest([socket.gethostname(), ascii([file.name for file in items.versions])])
+    times = ascii([file.mtime for file in items.versions])
+    return Identity(fingerprint, origin, digest([fingerprint, times]))
 
 
 def digest(parts: Iterable[object]) -> str:
@@ -59,24 +78,19 @@ def digest(parts: Iterable[object]) -> str:
     return result.hexdigest()[:32]
 
 
-def _probes(source: Source, count: int) -> list[tuple[int, int]]:
-    """Places within the arrays themselves, so that small labels beside large images count too."""
-    probes = []
+def _places(source: Source, count: int) -> Iterator[tuple[int, int]]:
+    """Files and offsets that are spread evenly over a source's data."""
     for spot in ((np.arange(count) + 0.5) / count * source.size).tolist():
         array, fraction = int(spot), spot % 1
         encoding = source.encodings[pick(source.encoding, array)]
         shape, address = picks(source.shape, array), pick(source.address, array)
         if encoding.route is Route.CONTIGUOUS:
             size = product(shape) * encoding.dtype.itemsize
-            address += int(fraction * size) // _PROBE * _PROBE
-        elif encoding.route in (Route.CHUNKS, Route.INFLATED) and product(shape):
+            address += int(fraction * size) // PROBE_SIZE * PROBE_SIZE
+        elif encoding.indexed and product(shape):
             grid = zip(shape, picks(source.chunk, array), strict=True)
             cells = product([-(-extent // unit) for extent, unit in grid])
             address = max(int(source.chunk_offsets[address + int(fraction * cells)]), 0)
-        probes.append((pick(source.holder, array), address))
-    return list(dict.fromkeys(probes))
-
-
-def _read(path: str, offset: int) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return hashlib.sha256(os.pread(file.fileno(), _PROBE, offset)).digest()
+        elif encoding.route is Route.ATTRIBUTE:
+            continue
+        yield pick(source.holder, array), address

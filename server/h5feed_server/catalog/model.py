@@ -5,60 +5,22 @@ item. A *field* says which part of its source's arrays is a sample. Its axes are
 followed by those inside an element, where that is of an array type.
 """
 
-import enum
-import posixpath
-
 import msgspec
 import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.text import printable, quoted
-from h5feed_server.catalog.files import Stamp
-from h5feed_server.catalog.names import Names
 from h5feed_server.columns import Column, pick
 from h5feed_server.config.model import DatasetConfig, Transform
-
-DEFLATE, SHUFFLE = 1, 2
-IRREGULAR = -1
-"""In place of a chunk's offset: only HDF5 can say what this chunk holds."""
-HANDLE = np.dtype(np.int64)
-"""Stands in for a variable-length value while a batch is gathered."""
-
-
-class Route(enum.Enum):
-    """How an array's bytes become values."""
-
-    CONTIGUOUS = "direct, contiguous"
-    CHUNKS = "direct, unfiltered chunks"
-    INFLATED = "direct, decoded by h5feed"
-    FILTERED = "decoded by h5py"
-    LIBRARY = "read by h5py"
-    ATTRIBUTE = "held in the catalog"
-
-
-class Encoding(msgspec.Struct, frozen=True):
-    route: Route
-    dtype: DType
-    """An element as h5py gives it, with `HANDLE` for a variable-length value."""
-    filters: tuple[int, ...] = ()
-    vlen: DType | None = None
-    """The type inside variable-length arrays."""
-    text: bool = False
-
-    @property
-    def variable(self) -> bool:
-        return self.text or self.vlen is not None
-
-    def member(self, column: str | None) -> tuple[DType, int]:
-        """The type of an element or of one of its members, and its offset in the element."""
-        if column is None or self.dtype.fields is None:
-            return self.dtype, 0
-        return self.dtype.fields[column][:2]
+from h5feed_server.index.model import Encoding, hdf5_path, place
+from h5feed_server.names import Names
+from h5feed_server.store.versions import FileVersion
 
 
 class Source(msgspec.Struct, frozen=True):
+    """The arrays at one path in every item, and where their bytes lie."""
+
     path: str
     attr: str | None
     size: int
@@ -69,6 +31,8 @@ class Source(msgspec.Struct, frozen=True):
     """The file that holds the bytes. An external link makes it another."""
     others: dict[int, tuple[int, ...]]
     """For virtual arrays and external storage, the further files that they read."""
+    stacks: dict[int, "Stack"]
+    """The virtual arrays whose sources are read in their place."""
     shape: tuple[Column, ...]
     chunk: tuple[Column, ...]
     """The shape itself where an array is not chunked."""
@@ -82,6 +46,8 @@ class Source(msgspec.Struct, frozen=True):
     """The attributes' bytes."""
     texts: Names
     """What the handles among those bytes stand for."""
+    paths: Names | None = None
+    """Each array's path, where the arrays are those of a stack and not those of the items."""
 
     @property
     def per_file(self) -> bool:
@@ -103,6 +69,18 @@ class Source(msgspec.Struct, frozen=True):
         return self.by_encoding([encoding.dtype.itemsize for encoding in self.encodings])
 
 
+class Stack(msgspec.Struct, frozen=True):
+    """A virtual array that only stacks the rows of other arrays."""
+
+    source: Source
+    starts: Indices
+    """For each mapping, its first row in the virtual array. They ascend."""
+    arrays: Indices
+    """For each mapping, its array in `source`."""
+    rows: Indices
+    """For each mapping, its first row in that array."""
+
+
 class Cut(msgspec.Struct, frozen=True):
     """What `select` leaves of one axis, for each array. On a window's axis, of the window."""
 
@@ -113,7 +91,9 @@ class Cut(msgspec.Struct, frozen=True):
     """A list's entries, as written. `start` and `count` then run over them."""
 
 
-class Field(msgspec.Struct, frozen=True):
+class ResolvedField(msgspec.Struct, frozen=True):
+    """A field of the config, with its type and its geometry worked out for every array."""
+
     name: str
     source: int
     column: str | None
@@ -137,11 +117,13 @@ class Field(msgspec.Struct, frozen=True):
         return any(type(extent) is not int for extent in self.shape)
 
 
-class Items(msgspec.Struct, frozen=True):
-    files: list[str]
+class ItemTable(msgspec.Struct, frozen=True):
+    """A dataset's files, and the items in them."""
+
+    versions: list[FileVersion]
     """The dataset's own files, and then every other one that it reads."""
-    stamps: list[Stamp]
     file: Column
+    """For each item, its file's number in `versions`."""
     paths: Names
 
     def __len__(self) -> int:
@@ -154,33 +136,31 @@ class Items(msgspec.Struct, frozen=True):
         return pick(column, self.file) if source.per_file else column
 
     def path_of(self, source: Source, array: int) -> str:
+        if source.paths is not None:
+            return source.paths[array]
         return hdf5_path("/" if source.per_file else self.paths[array], source.path)
 
     def place(self, source: Source, array: int) -> str:
-        """An array, for a message."""
-        file = self.files[pick(source.opened, array)]
+        """An array, as messages name it."""
+        file = self.versions[pick(source.opened, array)].name
         return place(file, self.path_of(source, array), source.attr)
 
     def item_place(self, item: int) -> str:
-        return place(self.files[pick(self.file, item)], self.paths[item])
+        return place(self.file_name(item), self.paths[item])
 
-
-def hdf5_path(item: str, path: str) -> str:
-    return posixpath.normpath(posixpath.join(item, path))
-
-
-def place(file: str, path: str, attr: str | None = None) -> str:
-    attribute = f"the attribute {quoted(attr)} of " if attr else ""
-    return f"{attribute}{quoted(path)} in {printable(file)}"
+    def file_name(self, item: int) -> str:
+        return self.versions[pick(self.file, item)].name
 
 
 class Catalog(msgspec.Struct, frozen=True):
+    """Which samples a dataset has, and where their bytes are. It never changes."""
+
     name: str
     config: DatasetConfig
     transform: Transform | None
-    items: Items
+    items: ItemTable
     sources: tuple[Source, ...]
-    fields: tuple[Field, ...]
+    fields: tuple[ResolvedField, ...]
     rows: Column
     """For each item, its rows, or 1 where it is one sample."""
     crop_extents: tuple[Column, ...]
@@ -189,6 +169,8 @@ class Catalog(msgspec.Struct, frozen=True):
     bounds: Indices
     """Each item's first sample, and then the number of samples."""
     warnings: tuple[str, ...]
+    probes: dict[int, dict[int, int]] = {}
+    """By file and offset, checksums of some of the arrays' bytes."""
 
     @property
     def samples(self) -> int:

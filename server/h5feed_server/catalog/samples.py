@@ -7,23 +7,26 @@ import numpy as np
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.limits import MAX_SAMPLES
 from h5feed_protocol.text import quoted
-from h5feed_server.catalog.model import Catalog, Field, Items, Source
-from h5feed_server.columns import Column, pick, picks, product, settled, spread
-from h5feed_server.config.model import Dataset, DatasetConfig
+from h5feed_server.catalog.model import Catalog, ItemTable, ResolvedField, Source
+from h5feed_server.columns import Column, broadcast, collapse, pick, picks, product
+from h5feed_server.config.model import DatasetConfig, DatasetDefinition
 
 SAMPLE_KEYS = ("_index", "_item", "_row", "_origin", "_valid", "_file", "_path")
 WINDOW_MASK = "window_mask"
 
 
 def count_samples(
-    dataset: Dataset, items: Items, sources: Sequence[Source], fields: Sequence[Field]
+    dataset: DatasetDefinition,
+    items: ItemTable,
+    sources: Sequence[Source],
+    fields: Sequence[ResolvedField],
 ) -> Catalog:
     config = dataset.config
     _check_names(config, fields)
     rows = _rows(config, items, sources, fields)
     padded = rows + sum(config.window_pad)
     steps = np.maximum((padded - (config.window or 1)) // config.stride + 1, 0) * (rows > 0)
-    steps = spread(settled(steps), len(items))
+    steps = broadcast(collapse(steps), len(items))
     extents = _crop_extents(config, items, sources, fields, steps > 0)
     crops = product(tile_counts(config, extents)) if config.crop_stride else config.crops_per_sample
     if (steps * np.asarray(crops, float)).sum() > MAX_SAMPLES:
@@ -37,9 +40,9 @@ def count_samples(
         fields=tuple(fields),
         rows=rows,
         crop_extents=extents,
-        crops=settled(np.maximum(crops, 1)),
+        crops=collapse(np.maximum(crops, 1)),
         bounds=np.concatenate([[0], np.cumsum(steps * crops)]),
-        warnings=_empty_items(config, items, spread(rows, len(items)), steps == 0),
+        warnings=_empty_items(config, items, broadcast(rows, len(items)), steps == 0),
     )
 
 
@@ -49,7 +52,7 @@ def tile_counts(config: DatasetConfig, extents: Sequence[Column]) -> list[Column
     return [-((crop - extent) // step) + 1 for extent, crop, step in axes]
 
 
-def _check_names(config: DatasetConfig, fields: Sequence[Field]) -> None:
+def _check_names(config: DatasetConfig, fields: Sequence[ResolvedField]) -> None:
     taken = {f"{field.name}_shape" for field in fields if field.pad_value is not None}
     taken |= {WINDOW_MASK} if any(config.window_pad) else set()
     taken |= set(SAMPLE_KEYS) if config.transform else set()
@@ -62,7 +65,10 @@ def _check_names(config: DatasetConfig, fields: Sequence[Field]) -> None:
 
 
 def _rows(
-    config: DatasetConfig, items: Items, sources: Sequence[Source], fields: Sequence[Field]
+    config: DatasetConfig,
+    items: ItemTable,
+    sources: Sequence[Source],
+    fields: Sequence[ResolvedField],
 ) -> Column:
     if config.sample == "item":
         return 1
@@ -90,9 +96,9 @@ def _rows(
 
 def _crop_extents(
     config: DatasetConfig,
-    items: Items,
+    items: ItemTable,
     sources: Sequence[Source],
-    fields: Sequence[Field],
+    fields: Sequence[ResolvedField],
     used: Column,
 ) -> tuple[Column, ...]:
     if not config.crop:
@@ -101,26 +107,22 @@ def _crop_extents(
     for field in filter(lambda field: field.crop_axes, fields):
         source = sources[field.source]
         extents = [items.per_item(source, field.cuts[axis].count) for axis in field.crop_axes]
-        cropped.append((source, extents))
+        cropped.append((field, source, extents))
     if not cropped:
         raise ConfigError(
             f"crop {list(config.crop)} cuts no field: none has samples of {len(config.crop)} "
             'axes; for whole volumes, set sample = "item"'
         )
-    first, common = cropped[0]
-    for source, extents in cropped:
+    _, first, common = cropped[0]
+    for field, source, extents in cropped:
         for extent, other, crop in zip(extents, common, config.crop, strict=True):
             if not np.any(wrong := ((extent != other) | (extent < crop)) & used):
                 continue
             item = int(np.argmax(wrong))
             found = f"{_place(items, source, item)} measures {picks(extents, item)}"
             if pick(extent, item) == pick(other, item):
-                raise ConfigError(
-                    f"{found}, less than the crop {list(config.crop)}; crop cuts a sample's last "
-                    "axes unless the field has crop_axes, such as "
-                    f"{list(range(len(config.crop)))} where channels come last; set that, take a "
-                    "smaller crop, or leave that item out"
-                )
+                advice = _how_to_fit(config, field, items.array_of(source, item))
+                raise ConfigError(f"{found}, less than the crop {list(config.crop)}; {advice}")
             raise ConfigError(
                 f"{found} on the cropped axes but {_place(items, first, item)} measures "
                 f"{picks(common, item)}; set crop_axes, to [] for a field that stays whole"
@@ -128,8 +130,22 @@ def _crop_extents(
     return tuple(common)
 
 
+def _how_to_fit(config: DatasetConfig, field: ResolvedField, array: int) -> str:
+    """The advice for a sample that is too small. It names `crop_axes` only where those fit."""
+    crop, advice = config.crop or (), "take a smaller crop, or leave that item out"
+    lengths = [pick(field.cuts[axis].count, array) for axis in field.axes]
+    for first in reversed(range(len(lengths) - len(crop) + 1)):
+        if all(length >= extent for length, extent in zip(lengths[first:], crop, strict=False)):
+            return (
+                f"a sample has the shape {tuple(lengths)}, and crop cuts its last axes unless told "
+                f"otherwise; give the field crop_axes = {list(range(first, first + len(crop)))}, "
+                f"or {advice}"
+            )
+    return advice
+
+
 def _empty_items(
-    config: DatasetConfig, items: Items, rows: Column, empty: Column
+    config: DatasetConfig, items: ItemTable, rows: Column, empty: Column
 ) -> tuple[str, ...]:
     if empty.all():
         longest = int(rows.argmax())
@@ -150,5 +166,5 @@ def _empty_items(
     )
 
 
-def _place(items: Items, source: Source, item: int) -> str:
+def _place(items: ItemTable, source: Source, item: int) -> str:
     return items.place(source, items.array_of(source, item))

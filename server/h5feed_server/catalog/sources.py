@@ -1,4 +1,4 @@
-"""Joins the workers' scans of one target into a source."""
+"""Joins the tables of one array path, from all files, into a source."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,62 +7,82 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError
-from h5feed_server.catalog.files import Stamp
-from h5feed_server.catalog.model import HANDLE, Encoding, Items, Route, Source
-from h5feed_server.catalog.names import Names
-from h5feed_server.catalog.scan import Scanned, Target
-from h5feed_server.columns import Column, settled, spread
+from h5feed_protocol.permutation import Indices
+from h5feed_server.catalog.model import ItemTable, Source, Stack
+from h5feed_server.columns import Column, broadcast, collapse
+from h5feed_server.index.model import (
+    HANDLE,
+    ArrayPath,
+    ArrayTable,
+    ScanResult,
+    StackScan,
+    unpack_encoding,
+)
+from h5feed_server.names import Names
+from h5feed_server.store.versions import FileVersion
+
+FileNumbers = Callable[[FileVersion], int]
+"""Gives a file's number in the catalog, and enters the file there if it is new."""
 
 
 def join(
-    target: Target,
-    scans: Sequence[Scanned],
-    items: Items,
+    path: ArrayPath,
+    results: Sequence[ScanResult],
+    items: ItemTable,
     opened: Column,
-    number: Callable[[str, Stamp], int],
+    number_of: FileNumbers,
 ) -> Source:
-    """`number` enters a further file in the catalog."""
-    ranks = _joined(scan.ranks for scan in scans)
-    holder = spread(opened, len(ranks)).copy()
-    others: dict[int, tuple[int, ...]] = {}
-    encodings: dict[Encoding, int] = {}
-    encoding, address, values = [], [], []
-    arrays = chunks = value_bytes = texts = 0
-    for scan in scans:
-        local = np.array(scan.encoding, np.int64)
-        numbers = [encodings.setdefault(one, len(encodings)) for one in scan.encodings]
-        encoding.append(np.array(numbers, np.int64)[local])
-        shifts = {Route.CHUNKS: chunks, Route.INFLATED: chunks, Route.ATTRIBUTE: value_bytes}
-        shift = np.array([shifts.get(one.route, 0) for one in scan.encodings], np.int64)
-        address.append(np.array(scan.address, np.int64) + shift[local])
-        all_text = scan.texts and all(one.text for one in scan.encodings)
-        values.append(
-            (np.frombuffer(scan.values, HANDLE) + texts).data if all_text else scan.values
-        )
-        for array, path in scan.holders.items():
-            holder[arrays + array] = number(path, scan.stamps[path])
-        for array, paths in scan.others.items():
-            others[arrays + array] = tuple(number(path, scan.stamps[path]) for path in paths)
-        arrays += len(local)
-        chunks += len(scan.chunk_offsets)
-        value_bytes += len(scan.values)
-        texts += len(scan.texts)
+    tables = [result.table for result in results]
+    ranks = _column(table.ranks for table in tables)
+    counts = _lengths(table.ranks for table in tables) // 8
+    first_arrays = np.cumsum(counts) - counts
+
+    def shift(lengths: Indices) -> Indices:
+        """For each array, the sum of the lengths of the tables before its own."""
+        return np.repeat(np.cumsum(lengths) - lengths, counts)
+
+    packed: dict[bytes, int] = {}
+    numbers = [packed.setdefault(one, len(packed)) for table in tables for one in table.encodings]
+    encodings = tuple(map(unpack_encoding, packed))
+    local = _column(table.encoding for table in tables)
+    encoding = np.array(numbers)[local + shift(_lengths(table.encodings for table in tables))]
+
+    address = _column(table.address for table in tables)
+    chunked = np.array([one.indexed for one in encodings])
+    address = address + chunked[encoding] * shift(_lengths(t.chunk_offsets for t in tables) // 8)
+    values, texts = _attribute_values(tables, all(one.text for one in encodings))
+    if path.attr:
+        address += shift(_lengths(table.values for table in tables))
+
+    holder, others, stacks = opened, {}, {}
+    for first, (_, links) in zip(first_arrays.tolist(), results, strict=True):
+        if not links:
+            continue
+        if links.holders and holder is opened:
+            holder = broadcast(opened, len(ranks)).copy()
+        for array, file in links.holders.items():
+            holder[first + array] = number_of(file)
+        for array, files in links.others.items():
+            others[first + array] = tuple(map(number_of, files))
+        for array, stack in links.stacks.items():
+            stacks[first + array] = _stack(stack, items, number_of)
     source = Source(
-        path=target.path,
-        attr=target.attr,
-        size=arrays,
+        path=path.path,
+        attr=path.attr,
+        size=len(ranks),
         opened=opened,
-        holder=settled(holder) if any(scan.holders for scan in scans) else opened,
+        holder=holder if holder is opened else collapse(holder),
         others=others,
+        stacks=stacks,
         shape=(),
         chunk=(),
-        encoding=settled(np.concatenate(encoding)),
-        encodings=tuple(encodings),
-        address=settled(np.concatenate(address)),
-        chunk_offsets=_joined(scan.chunk_offsets for scan in scans),
-        chunk_sizes=_joined(scan.chunk_sizes for scan in scans),
-        values=np.frombuffer(b"".join(values), np.uint8),
-        texts=Names.joined([Names.of(scan.texts) for scan in scans]),
+        encoding=collapse(encoding),
+        encodings=encodings,
+        address=collapse(address),
+        chunk_offsets=_column(table.chunk_offsets for table in tables),
+        chunk_sizes=_column((table.chunk_sizes for table in tables), np.uint32),
+        values=values,
+        texts=texts,
     )
     if odd := int(np.argmax(ranks != ranks[0])):
         raise ConfigError(
@@ -70,11 +90,31 @@ def join(
             f"{ranks[0]}; the arrays of a field may differ in length but not in their number of "
             "axes, so serve them as two datasets"
         )
-    shapes = _joined(scan.shapes for scan in scans).reshape(arrays, ranks[0])
-    units = np.maximum(_joined(scan.chunks for scan in scans), 1).reshape(shapes.shape)
-    shape, chunk = (tuple(settled(axis.copy()) for axis in one.T) for one in (shapes, units))
+    shapes = _column(table.shapes for table in tables).reshape(len(ranks), ranks[0])
+    units = np.maximum(_column(table.chunks for table in tables), 1).reshape(shapes.shape)
+    shape, chunk = (tuple(collapse(axis.copy()) for axis in one.T) for one in (shapes, units))
     return msgspec.structs.replace(source, shape=shape, chunk=chunk)
 
 
-def _joined(parts: Iterable[Any]) -> Any:
-    return np.concatenate([np.asarray(part) for part in parts])
+def _attribute_values(tables: Sequence[ArrayTable], text: bool) -> tuple[Any, Names]:
+    lengths = _column(table.text_lengths for table in tables)
+    data = _column((table.texts for table in tables), np.uint8)
+    texts = Names(data, np.concatenate([[0], np.cumsum(lengths)]))
+    if text:  # Each table's handles count up from zero, so the joined ones do too.
+        return np.arange(len(lengths), dtype=HANDLE).view(np.uint8), texts
+    return _column((table.values for table in tables), np.uint8), texts
+
+
+def _stack(scan: StackScan, items: ItemTable, number_of: FileNumbers) -> Stack:
+    files = collapse(np.array(list(map(number_of, scan.files))))
+    source = join(ArrayPath("."), [ScanResult(scan.sources)], items, files, number_of)
+    starts, arrays, rows = np.array(scan.mappings).T.copy()
+    return Stack(msgspec.structs.replace(source, paths=Names.of(scan.paths)), starts, arrays, rows)
+
+
+def _column(parts: Iterable[bytearray], dtype: type = np.int64) -> Any:
+    return np.frombuffer(b"".join(parts), dtype)
+
+
+def _lengths(parts: Iterable[Any]) -> Indices:
+    return np.array(list(map(len, parts)), np.int64)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from h5feed_protocol.errors import Error, ProtocolError
 from h5feed_protocol.text import printable, size
-from h5feed_server.daemon.status import Status
+from h5feed_server.daemon.status import DaemonStatus
 
 _LOG_WIDTH = 200
 """The width where the output is no terminal, so that lines stay whole for grep."""
@@ -35,21 +35,23 @@ def _draw(report: dict[str, Any] | Error) -> RenderableType:
     if isinstance(report, Error):
         return _text(report, "red")
     try:
-        return Group(*_sections(msgspec.convert(report, Status)))
+        return Group(*_sections(msgspec.convert(report, DaemonStatus)))
     except (msgspec.ValidationError, OverflowError, ValueError) as error:
         raise ProtocolError(
             f"the daemon's status is of another version of h5feed ({error}); use --json"
         ) from None
 
 
-def _sections(status: Status) -> Iterator[RenderableType]:
+def _sections(status: DaemonStatus) -> Iterator[RenderableType]:
     """The trainers come last, since they are what may not fit the screen."""
     uptime = datetime.timedelta(seconds=round(status.uptime))
     yield _text(f"h5feed at {', '.join(status.addresses)}, pid {status.pid}, up {uptime}")
     yield _text(status.limit.advice if status.ready else "Loading the datasets.", "bold")
     yield ""
     yield from map(_text, _resources(status))
-    if served := [dataset for dataset in status.datasets if dataset.error is None]:
+    if served := [
+        dataset for dataset in status.datasets if dataset.state == "served" and not dataset.error
+    ]:
         yield ""
         yield _table(
             ["dataset", "plan"],
@@ -62,6 +64,10 @@ def _sections(status: Status) -> Iterator[RenderableType]:
     for dataset in status.datasets:
         if dataset.error is not None:
             yield _text(f"{dataset.name} is not served: {dataset.error}", "red")
+        elif dataset.reload_error is not None:
+            yield _text(f"{dataset.name} is served as it was: {dataset.reload_error}", "red")
+        elif dataset.state == "loading":
+            yield _text(f"{dataset.name} is being loaded.")
     if status.trainers:
         yield ""
         yield _table(
@@ -78,7 +84,7 @@ def _sections(status: Status) -> Iterator[RenderableType]:
         )
 
 
-def _resources(status: Status) -> Iterator[str]:
+def _resources(status: DaemonStatus) -> Iterator[str]:
     workers, memory, hit_rate = status.workers, status.memory, status.cache.hit_rate
     yield (
         f"workers  {workers.count}, {workers.busy:.0%} busy (disk {workers.disk:.0%}, "
@@ -87,6 +93,14 @@ def _resources(status: Status) -> Iterator[str]:
     )
     yield f"memory   {size(memory.used)} of {size(memory.budget)}, {size(memory.slots)} in batches"
     yield f"cache    {size(memory.blocks)}" + ("" if hit_rate is None else f", {hit_rate:.0%} hits")
+    cache, storage = status.cache, status.storage
+    if cache.disk_hits or cache.disk_misses:
+        yield f"disk     {cache.disk_hits:,} blocks found in cache_dir, {cache.disk_misses:,} not"
+    if storage.requests:
+        yield (
+            f"fetched  {size(storage.fetched_bytes)} in {storage.requests:,} requests, "
+            f"{size(storage.rate)}/s"
+        )
 
 
 def _table(names: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -1,14 +1,13 @@
 """`h5feed serve`: its flags and its log."""
 
 import logging
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 
 def serve(
-    paths: Annotated[list[Path], typer.Argument(metavar="CONFIG.toml | FILE.h5...")],
+    paths: Annotated[list[str], typer.Argument(metavar="CONFIG.toml | FILE.h5...")],
     listen: Annotated[
         list[str] | None,
         typer.Option(
@@ -53,6 +52,20 @@ def serve(
             metavar="SECONDS", help="When a silent worker is replaced.", show_default="600"
         ),
     ] = None,
+    cache_dir: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="A local folder that keeps blocks and indexes across restarts.",
+            show_default="H5FEED_CACHE_DIR",
+        ),
+    ] = None,
+    cache_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="The most that it holds.", show_default="4/5 of the free space"
+        ),
+    ] = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Also log each trainer that comes and goes.")
     ] = False,
@@ -75,6 +88,8 @@ def serve(
         "metrics": metrics,
         "max_clients": max_clients,
         "task_timeout": task_timeout,
+        "cache_dir": cache_dir,
+        "cache_size": cache_size,
     }
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%F %T")
     logging.getLogger("h5feed").setLevel(logging.DEBUG if verbose else logging.INFO)

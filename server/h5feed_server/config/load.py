@@ -24,14 +24,15 @@ from h5feed_server.config.lines import line_of, syntax_advice
 from h5feed_server.config.model import (
     MAX_WORKERS,
     Config,
-    Dataset,
     DatasetConfig,
+    DatasetDefinition,
     FieldConfig,
     Server,
     ServerConfig,
     Transform,
 )
 from h5feed_server.config.sizes import parse_size
+from h5feed_server.store.versions import is_url, shown
 
 T = TypeVar("T")
 Keys = tuple[str, ...]
@@ -45,7 +46,8 @@ log.setLevel(logging.WARNING)  # A private server, which logs only errors, must 
 _LEAST_DEFAULT_MEMORY = 1 << 20
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
 _LISTS = ("listen", "files", "items", "crop_stride", "crop_axes")
-_SIZES = ("memory", "shuffle_buffer")
+_SIZES = ("memory", "cache_size", "shuffle_buffer")
+_CHOICES = {"sample": '"row" or "item"', "shuffle_plan": '"auto", "full" or "blocks"'}
 _NUMBERS_AS_TEXT = ("socket_mode", "select")
 _LOADER_KEYS = (
     *("batch_size", "shuffle", "seed", "drop_last", "meta", "indices", "weights", "batch_sampler"),
@@ -66,23 +68,29 @@ class _InvalidKey(Exception):
         self.keys = keys
 
 
-def is_config(path: Path) -> bool:
-    return path.suffix.lower() == ".toml"
+def is_config(location: str | Path) -> bool:
+    return not is_url(str(location)) and Path(location).suffix.lower() == ".toml"
+
+
+def located(location: str | Path) -> str:
+    """A command's argument as an absolute path, or as the URL that it is."""
+    text = str(location)
+    return text if is_url(text) else str(Path(os.path.expanduser(text)).absolute())
 
 
 def load(
-    paths: Sequence[Path], flags: Mapping[str, Any] | None = None, *, serving: bool = True
+    locations: Sequence[str | Path], flags: Mapping[str, Any] | None = None, *, serving: bool = True
 ) -> Config:
     """The config in one TOML file, or one that makes a dataset of each HDF5 file.
 
     `serving` is false where no server runs with these settings, so the host's limits do not apply.
     """
-    paths = [Path(os.path.expanduser(path)).absolute() for path in paths]
+    paths = list(map(located, locations))
     if not any(map(is_config, paths)):
         return Config(server_settings(flags or {}, serving=serving), _bare(paths))
     if len(paths) > 1:
         raise ConfigError("give one config file, or else only HDF5 files")
-    path = paths[0]
+    path = Path(paths[0])
     text = _text(path)
     try:
         tables = tomllib.loads(text)
@@ -115,19 +123,20 @@ def server_settings(flags: Mapping[str, Any], *, serving: bool = True) -> Server
         raise ConfigError(str(error)) from None
 
 
-def defined(definition: Definition) -> Dataset:
+def defined(definition: Definition) -> DatasetDefinition:
     """The dataset that a call of `h5feed.open` describes."""
     for key in ServerConfig.__struct_fields__:
         if key in definition.keys:
             raise ConfigError(
-                f"{key} is a setting of a daemon, and of those open takes only workers and memory; "
-                "leave it out, or run `h5feed serve` and use h5feed.connect"
+                f"{key} is a setting of a daemon, and of those open takes only workers, memory, "
+                "cache_dir and cache_size; leave it out, "
+                "or run `h5feed serve` and use h5feed.connect"
             )
     try:
         config = _dataset_config(definition.keys, ())
     except _InvalidKey as error:
         raise ConfigError(str(error)) from None
-    first = Path(definition.folder, config.files[0])
+    first = Path(definition.folder, shown(config.files[0]))
     if is_config(first):
         raise ConfigError(
             f"{printable(first)} is a config, and open takes HDF5 files; run `h5feed serve` on it, "
@@ -136,7 +145,7 @@ def defined(definition: Definition) -> Dataset:
     transform = None
     if config.transform:
         transform = Transform(config.transform, {}, definition.search_path, definition.pickled)
-    return Dataset(_name_of(first), Path(definition.folder), config, transform)
+    return DatasetDefinition(_name_of(first), Path(definition.folder), config, transform)
 
 
 def _name_of(path: Path) -> str:
@@ -163,14 +172,16 @@ def _text(path: Path) -> str:
         ) from None
 
 
-def _bare(paths: Sequence[Path]) -> dict[str, Dataset]:
-    datasets: dict[str, Dataset] = {}
-    for path in paths:
+def _bare(locations: Sequence[str]) -> dict[str, DatasetDefinition]:
+    datasets: dict[str, DatasetDefinition] = {}
+    for location in locations:
+        path = Path(shown(location))
         if path.stem in datasets:
             raise ConfigError(
                 f"two files would both be the dataset {quoted(path.stem)}; name them in a config"
             )
-        datasets[path.stem] = Dataset(path.stem, path.parent, DatasetConfig((str(path),)))
+        folder = Path.cwd() if is_url(location) else path.parent
+        datasets[path.stem] = DatasetDefinition(path.stem, folder, DatasetConfig((location,)))
     return datasets
 
 
@@ -189,6 +200,10 @@ def _server(table: object, folder: Path, flags: Mapping[str, Any], serving: bool
     token_file = resolved(
         "token_file", lambda base: base / os.path.expanduser(config.token_file or "")
     )
+    cache_dir = None
+    if named := config.cache_dir or os.environ.get("H5FEED_CACHE_DIR", "").strip():
+        base = folder if config.cache_dir and "cache_dir" not in given else Path.cwd()
+        cache_dir = resolved("cache_dir", lambda _: _local_folder(base, named))
     memory = config.memory or _default_memory()
     if serving:
         resolved("memory", lambda _: _check_memory(memory))
@@ -203,7 +218,15 @@ def _server(table: object, folder: Path, flags: Mapping[str, Any], serving: bool
         metrics=resolved("metrics", lambda _: _host_and_port(config.metrics)),
         max_clients=config.max_clients,
         task_timeout=config.task_timeout,
+        cache_dir=cache_dir,
+        cache_size=config.cache_size,
     )
+
+
+def _local_folder(base: Path, name: str) -> Path:
+    if is_url(name):
+        raise ValueError("it must be a folder on a local disk, and not a URL")
+    return base / os.path.expanduser(name)
 
 
 def _default_memory() -> int:
@@ -243,18 +266,18 @@ def _host_and_port(text: str | None) -> tuple[str, int] | None:
     return name.strip("[]"), int(port)
 
 
-def _dataset(name: str, table: object, folder: Path, keys: Keys) -> Dataset:
+def _dataset(name: str, table: object, folder: Path, keys: Keys) -> DatasetDefinition:
     if not 0 < len(name) <= MAX_NAME:
         raise _InvalidKey(keys, f"a dataset's name must have 1 to {MAX_NAME} characters")
     config = _dataset_config(table, keys)
     if not config.transform:
-        return Dataset(name, folder, config)
+        return DatasetDefinition(name, folder, config)
     if not _TARGET.fullmatch(config.transform):
         reason = f'{quoted(config.transform)} is not of the form "module:function"'
         reason += ", which has no folder and no .py" if ".py:" in config.transform else ""
         raise _InvalidKey((*keys, "transform"), reason)
     transform = Transform(config.transform, config.transform_args, (str(folder),))
-    return Dataset(name, folder, config, transform)
+    return DatasetDefinition(name, folder, config, transform)
 
 
 def _dataset_config(table: object, keys: Keys) -> DatasetConfig:
@@ -334,7 +357,7 @@ def _convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
                 keys, reason.replace("Object missing required field", "add the key")
             ) from None
         reason = reason.replace(" | null", "").replace("Expected", "expected")
-        reason = re.sub(r"Invalid enum value.*", 'expected "row" or "item"', reason)
+        reason = re.sub(r"Invalid enum value.*", f"expected {_CHOICES.get(key)}", reason)
         reason = re.sub(r"matching regex.*", "without a NUL character", reason)
         raise _InvalidKey(
             (*keys, key), f"{quoted(table[key])[:80]} is not valid: {reason}"

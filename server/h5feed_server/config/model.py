@@ -22,6 +22,8 @@ _Box = Annotated[tuple[_Positive, ...], msgspec.Meta(min_length=1, max_length=32
 
 
 class FieldConfig(msgspec.Struct, frozen=True):
+    """A field's table, as the user wrote it."""
+
     path: _Text = "."
     attr: _Text | None = None
     static: bool = False
@@ -57,6 +59,8 @@ def _is_number(name: str) -> bool:
 
 
 class DatasetConfig(msgspec.Struct, frozen=True):
+    """A dataset's table, as the user wrote it."""
+
     files: _Patterns
     items: _Patterns = ("/",)
     sample: Literal["row", "item"] = "row"
@@ -70,6 +74,7 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     transform: _Text | None = None
     transform_args: dict[str, Any] = msgspec.field(default_factory=dict)
     shuffle_buffer: int = 4 << 30
+    shuffle_plan: Literal["auto", "full", "blocks"] = "auto"
 
     def __post_init__(self) -> None:
         fields = (self.fields or {}).values()
@@ -116,7 +121,7 @@ class Transform(msgspec.Struct, frozen=True):
     """From `h5feed.open`: the function or its name, and its arguments."""
 
 
-class Dataset(msgspec.Struct, frozen=True):
+class DatasetDefinition(msgspec.Struct, frozen=True):
     """A dataset's table, with the context that gives it meaning."""
 
     name: str
@@ -126,6 +131,8 @@ class Dataset(msgspec.Struct, frozen=True):
 
 
 class ServerConfig(msgspec.Struct, frozen=True):
+    """The server's table, as the user wrote it."""
+
     listen: tuple[str, ...] = ()
     socket_mode: str = "600"
     workers: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORKERS)] | None = None
@@ -136,6 +143,8 @@ class ServerConfig(msgspec.Struct, frozen=True):
     metrics: _Text | None = None
     max_clients: Annotated[int, msgspec.Meta(ge=1, le=65536)] = 1024
     task_timeout: Annotated[float, msgspec.Meta(ge=1, le=10**6)] = 600
+    cache_dir: _Text | None = None
+    cache_size: int | None = None
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -151,8 +160,12 @@ class Server(msgspec.Struct, frozen=True):
     metrics: tuple[str, int] | None
     max_clients: int
     task_timeout: float
+    cache_dir: Path | None = None
+    cache_size: int | None = None
 
 
 class Config(msgspec.Struct, frozen=True):
+    """A whole config: the server's settings, and the datasets by name."""
+
     server: Server
-    datasets: dict[str, Dataset]
+    datasets: dict[str, DatasetDefinition]

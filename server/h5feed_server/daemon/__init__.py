@@ -1,4 +1,5 @@
 """Connects the scheduler to sockets, shared memory and processes.
 
-One thread, the dispatcher, owns all state. A second one builds catalogs, and hands it results.
+One thread, the dispatcher, owns all state. Each dataset that is being loaded has a thread of its
+own, which hands its result to the dispatcher.
 """

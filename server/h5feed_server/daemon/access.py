@@ -13,7 +13,7 @@ from h5feed_protocol.addresses import Remote
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
 from h5feed_server.config.model import Server
-from h5feed_server.daemon.complaints import Complaints
+from h5feed_server.daemon.limited_log import LimitedLog
 
 _SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 4096
 
@@ -44,7 +44,7 @@ def resolved(address: Remote) -> Remote:
         raise ConfigError(
             f"cannot listen at {address}: {error}; give an address of this host"
         ) from None
-    # Clients look a name up as IPv4.
+    # Clients try the IPv4 addresses of a name first.
     return Remote(str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0]), address.port)
 
 
@@ -66,7 +66,7 @@ def _read_token(path: Path) -> str:
     return token
 
 
-class Gate:
+class Authenticator:
     """Answers ZeroMQ's question, by its ZAP protocol, of whether a client holds the token."""
 
     def __init__(
@@ -74,11 +74,11 @@ class Gate:
         context: zmq.Context[zmq.Socket[bytes]],
         token: str,
         encrypt: bool,
-        complaints: Complaints,
+        client_log: LimitedLog,
     ) -> None:
         self.socket = context.socket(zmq.REP)
         self.socket.bind("inproc://zeromq.zap.01")
-        self._token, self._encrypt, self._complaints = token, encrypt, complaints
+        self._token, self._encrypt, self._client_log = token, encrypt, client_log
         self._expected = [b"PLAIN", credentials.USER, credentials.password(token)]
         if encrypt:
             self._expected = [b"CURVE", z85.decode(credentials.client_keys(token).public)]
@@ -94,5 +94,5 @@ class Gate:
         version, request, _, host, _, *given = self.socket.recv_multipart()
         admitted = hmac.compare_digest(b"\0".join(given), b"\0".join(self._expected))
         if not admitted:
-            self._complaints.log(f"a client at {host.decode()} gave a wrong token")
+            self._client_log.log(f"a client at {host.decode()} gave a wrong token")
         self.socket.send_multipart([version, request, b"200" if admitted else b"400", *[b""] * 3])

@@ -12,16 +12,16 @@ import zmq
 
 from h5feed_protocol.addresses import Address, Remote
 from h5feed_server.config.model import Server
-from h5feed_server.daemon.access import Gate
+from h5feed_server.daemon.access import Authenticator
 from h5feed_server.daemon.claim import Claim
-from h5feed_server.daemon.complaints import Complaints
 from h5feed_server.daemon.endpoints import Router, SlotSockets
 from h5feed_server.daemon.engine import Engine
-from h5feed_server.daemon.loading import Loading
-from h5feed_server.daemon.loop import Loop, Watched
+from h5feed_server.daemon.handler import RequestHandler
+from h5feed_server.daemon.limited_log import LimitedLog
+from h5feed_server.daemon.loading import DatasetLoader
+from h5feed_server.daemon.loop import Loop, WatchedSocket
 from h5feed_server.daemon.observer import Observer
-from h5feed_server.daemon.reception import Reception
-from h5feed_server.daemon.shelf import Shelf
+from h5feed_server.daemon.registry import DatasetRegistry
 from h5feed_server.workers.pool import Pool
 from h5feed_server.workers.process import Process
 
@@ -33,6 +33,8 @@ _CALLERS = 64
 
 
 class Dispatcher:
+    """A whole server. It runs in the main thread, which owns all of its parts."""
+
     def __init__(
         self,
         stack: contextlib.ExitStack,
@@ -43,7 +45,7 @@ class Dispatcher:
         private: bool = False,
     ) -> None:
         """`stack` takes what must be closed."""
-        self.loop, complaints = Loop(), Complaints()
+        self.loop, client_log = Loop(), LimitedLog()
         self._stopping = False
         pool = Pool(workers, self.loop.selector, server.task_timeout)
         stack.callback(pool.close)
@@ -54,16 +56,18 @@ class Dispatcher:
         if max_clients < server.max_clients:
             needed = 2 * _DESCRIPTORS_OF_A_CLIENT * server.max_clients
             remedy = f"raise `ulimit -n` to {needed}, which allows {server.max_clients}"
-        self.engine = Engine(pool, server.memory, half // 2, complaints)
-        self.shelf = Shelf(Loading(self.loop, self.engine), self.engine, private)
+        self.engine = Engine(pool, server, half // 2, client_log)
+        self.registry = DatasetRegistry(
+            DatasetLoader(self.loop, self.engine, not private), self.engine, private
+        )
         self.slot_sockets = SlotSockets(claims, self.loop.selector, max_clients + _CALLERS)
-        self._reception = Reception(
+        self._handler = RequestHandler(
             self.engine,
-            self.shelf,
+            self.registry,
             self.slot_sockets,
             max_clients,
             remedy,
-            complaints,
+            client_log,
             self._report,
         )
         context = zmq.Context()
@@ -72,13 +76,15 @@ class Dispatcher:
         if claims:
             self._router(context, remote=False).adopt(claims)
         if remote := [address for address in server.listen if isinstance(address, Remote)]:
-            gate = Gate(context, token, server.encrypt, complaints) if token else None
-            if gate:
-                self.loop.watch(Watched(gate.socket, gate.answer))
-            self.addresses += self._router(context, remote=True).bind(remote, gate)
-        self._observer = Observer(self.engine, self.shelf, list(map(str, self.addresses)))
+            authenticator = (
+                Authenticator(context, token, server.encrypt, client_log) if token else None
+            )
+            if authenticator:
+                self.loop.watch(WatchedSocket(authenticator.socket, authenticator.answer))
+            self.addresses += self._router(context, remote=True).bind(remote, authenticator)
+        self._observer = Observer(self.engine, self.registry, list(map(str, self.addresses)))
         self.status = self._observer.observe(())
-        """Other threads may read it."""
+        """The latest figures. Other threads may read them."""
 
     def on_signal(self, number: int, call: Callable[[], object]) -> None:
         signal.signal(number, lambda *_: self.loop.post(call))
@@ -100,19 +106,19 @@ class Dispatcher:
             dispatch()
 
     def observe(self) -> None:
-        self.status = self._observer.observe(self._reception.sessions.values())
+        self.status = self._observer.observe(self._handler.sessions.values())
 
     def _router(self, context: zmq.Context[zmq.Socket[bytes]], remote: bool) -> Router:
-        router = Router(context, remote, self._reception.receive)
+        router = Router(context, remote, self._handler.receive)
         self.loop.watch(router)
         return router
 
     def _tick(self, seconds: float) -> None:
-        self._reception.tick()
+        self._handler.tick()
         self.engine.tick(seconds)
-        sessions, streams = self._reception.sessions.values(), self.engine.scheduler.streams
-        opened = [session.edition.shared.number for session in sessions if session.edition]
-        self.shelf.tidy([*opened, *(stream.dataset for stream in streams.values())])
+        sessions, streams = self._handler.sessions.values(), self.engine.scheduler.streams
+        opened = [session.version.shared.number for session in sessions if session.version]
+        self.registry.drop_unused([*opened, *(stream.dataset for stream in streams.values())])
         if not 0 <= time.time() - self.status.time < 3 * TICK:
             self.observe()
 

@@ -14,16 +14,16 @@ from h5feed_protocol.addresses import NONCE_BYTES, SLOT_NUMBER, Remote
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Reply
-from h5feed_server.daemon.access import Gate, resolved
+from h5feed_server.daemon.access import Authenticator, resolved
 from h5feed_server.daemon.claim import Claim
-from h5feed_server.daemon.loop import Watched
+from h5feed_server.daemon.loop import WatchedSocket
 
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 _UNREAD_REPLIES, _UNREAD_REQUESTS = 4 * limits.MAX_PREFETCH, 16
 _UNACKNOWLEDGED_MS = 60_000
 
 
-class Router(Watched):
+class Router(WatchedSocket):
     """Serves either local addresses or TCP ones, since only the latter ask for a token."""
 
     def __init__(
@@ -45,10 +45,10 @@ class Router(Watched):
             self.socket.setsockopt(zmq.USE_FD, os.dup(claim.messages.fileno()))
             self.socket.bind(str(claim.address))
 
-    def bind(self, wanted: Iterable[Remote], gate: Gate | None) -> list[Remote]:
+    def bind(self, wanted: Iterable[Remote], authenticator: Authenticator | None) -> list[Remote]:
         """Returns the addresses, with the port that the system chose for any port 0."""
-        if gate:
-            gate.guard(self.socket)
+        if authenticator:
+            authenticator.guard(self.socket)
         self.socket.setsockopt(zmq.TCP_MAXRT, _UNACKNOWLEDGED_MS)
         self.socket.setsockopt(zmq.BACKLOG, socket.SOMAXCONN)
         bound = []
@@ -77,7 +77,7 @@ class Router(Watched):
 
     def send(self, peer: bytes, reply: Reply, payload: Bytes | None = None) -> bool:
         """False where the peer is gone, or has long ceased to read."""
-        data, self.stirred = codec.pack(reply), True
+        data, self.needs_poll = codec.pack(reply), True
         try:
             self.socket.send(peer, _MORE)
         except zmq.ZMQError:
@@ -106,6 +106,8 @@ class SlotSocket:
 
 
 class SlotSockets:
+    """Accepts local clients' slot sockets, and notices when they close."""
+
     def __init__(
         self, claims: Iterable[Claim], selector: selectors.BaseSelector, most: int
     ) -> None:

@@ -1,57 +1,76 @@
-"""Runs the scheduler: sends its tasks to the workers, and carries out its actions.
+"""Runs the scheduler: sends its tasks to the workers, and carries out its actions."""
 
-It owns everything that is shared with the workers: the arena, the slots, catalogs and recipes.
-"""
-
+import logging
 import math
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.messages import Batch, Failure, Start
+from h5feed_protocol.text import printable
 from h5feed_server import memory
-from h5feed_server.daemon.complaints import Complaints
+from h5feed_server.cache_folder import CacheFolder
+from h5feed_server.config.model import Server
+from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.session import Session
-from h5feed_server.plan.recipe import Recipe
+from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.schedule.actions import CloseSlot, Publish, Send
-from h5feed_server.schedule.fills import FillWork
+from h5feed_server.schedule.admission import Budget
+from h5feed_server.schedule.production import ProduceWork
 from h5feed_server.schedule.scheduler import Scheduler
-from h5feed_server.schedule.streams import Part, Stream
-from h5feed_server.schedule.work import Work
+from h5feed_server.schedule.streams import BatchPart, Stream
+from h5feed_server.schedule.work import CatalogWork, Work
+from h5feed_server.usage import Usage
 from h5feed_server.workers import tasks
-from h5feed_server.workers.pool import Assignment, Pool, Shared
+from h5feed_server.workers.pool import LONG_TASK, Assignment, Pool, SharedObject
 
-_HDF5_SHARE, _HDF5_PER_WORKER = 32, 64 << 20
+if TYPE_CHECKING:
+    from h5feed_server.daemon.versions import DatasetVersion
+
+log = logging.getLogger("h5feed")
+
+_HDF5_FRACTION, _HDF5_PER_WORKER = 1 / 32, 64 << 20
 
 
 class Engine:
-    def __init__(self, pool: Pool, total: int, most_slots: int, complaints: Complaints) -> None:
+    """Owns all that is shared with the workers: the arena, the slots, the plans and the specs."""
+
+    def __init__(self, pool: Pool, server: Server, most_slots: int, client_log: LimitedLog) -> None:
         self.pool = pool
-        self.reserved = min(total // _HDF5_SHARE, _HDF5_PER_WORKER * len(pool))
-        """For HDF5's own chunk caches."""
-        self.budget = total - self.reserved
-        self.scheduler = Scheduler(
-            self.budget, self.reserved, len(pool), most_slots, time.monotonic
-        )
-        self.seconds = [0.0] * 4
-        """What the workers have spent: in all, on the disk, on decoding and in transforms."""
+        reserved = min(int(server.memory * _HDF5_FRACTION), _HDF5_PER_WORKER * len(pool))
+        self.budget = Budget(server.memory - reserved, reserved)
+        self.scheduler = Scheduler(self.budget, len(pool), most_slots, time.monotonic)
+        self.warnings: list[str] = []
+        self.cache = self._usable_cache(server)
+        self.usage = Usage()
+        """What the workers have spent and moved since the start."""
         self.served: Counter[tuple[str, str]] = Counter()
         """By dataset: its "batches", "samples", "bytes" and "errors"."""
         self.last_failure = -math.inf, ""
-        self._complaints = complaints
+        self._client_log = client_log
         self._sessions: dict[int, Session] = {}
-        self._shared: dict[int, Shared] = {}
-        self._arena_size = self.scheduler.cache.frames.arena_size
-        self._arena_descriptor = memory.create("h5feed-cache", self._arena_size)
-        self._arena_view = memory.view(self._arena_descriptor, self._arena_size)
-        share = tasks.ArenaShare(self.reserved // len(pool))
-        self._arena = Shared(next(tasks.numbers), share, self._arena_descriptor)
+        self._shared: dict[int, SharedObject] = {}
+        self._needs: dict[int, tuple[SharedObject, ...]] = {}
+        """By stream, what a worker must have learned for its batches."""
+        self._remote: set[int] = set()
+        """The datasets that are read from URLs."""
+        size, cache_size = self.scheduler.table.arena.size, self.cache.size if self.cache else None
+        self._arena_descriptor = memory.create("h5feed-cache", size)
+        settings = tasks.SharedArena(
+            size, reserved // len(pool), server.cache_dir if self.cache else None, cache_size
+        )
+        self._arena = SharedObject(next(tasks.numbers), settings, self._arena_descriptor)
+        self._addresses_descriptor = memory.create("h5feed-addresses", 0)
+        self._addresses = SharedObject(
+            next(tasks.numbers), tasks.SharedAddresses(), self._addresses_descriptor
+        )
+        self._address_table = np.empty(0, np.int64)
 
-    def share(self, shared: Shared) -> None:
+    def share(self, shared: SharedObject) -> None:
         self._shared[shared.number] = shared
 
     def unshare(self, number: int) -> None:
@@ -60,14 +79,42 @@ class Engine:
         if shared.descriptor is not None:
             os.close(shared.descriptor)
 
+    def add_version(self, version: "DatasetVersion") -> None:
+        number, table = version.shared.number, self.scheduler.table
+        for shared in filter(None, (version.shared, version.code)):
+            self.share(shared)
+        if any(file.url for file in version.plan.catalog.items.versions):
+            self._remote.add(number)
+        table.add_dataset(number, version.plan.kept)
+        if len(table.addresses) > len(self._address_table):
+            os.ftruncate(self._addresses_descriptor, table.addresses.nbytes)
+            self._address_table = memory.view(
+                self._addresses_descriptor, table.addresses.nbytes
+            ).view(np.int64)
+
+    def remove_version(self, version: "DatasetVersion") -> None:
+        for shared in filter(None, (version.code, version.shared)):
+            self.unshare(shared.number)
+        self._remote.discard(version.shared.number)
+        self.scheduler.table.remove_dataset(version.shared.number)
+        if version.protection:
+            version.protection.close()
+
     def start(self, session: Session, start: Start) -> Stream:
-        assert session.edition
-        edition = session.edition
-        number, infos = edition.shared.number, edition.opened.fields
-        recipe = Recipe(edition.planned, infos, start)
-        stream = self.scheduler.open(number, recipe, session.maps_slots)
+        version = session.version
+        assert version
+        number, infos = version.shared.number, version.opened.fields
+        stream = self.scheduler.open(
+            number, BatchSpec(version.plan, infos, start), session.maps_slots
+        )
+        ids = {source: blocks.ids for source, blocks in stream.blocks.items()}
+        code = version.code.number if version.code else None
+        spec = SharedObject(stream.number, tasks.SharedSpec(number, code, infos, start, ids))
+        self.share(spec)
         self._sessions[stream.number] = session
-        self.share(Shared(stream.number, tasks.RecipeShare(number, infos, start)))
+        self._needs[stream.number] = tuple(
+            filter(None, (self._arena, self._addresses, version.shared, version.code, spec))
+        )
         return stream
 
     def stop(self, stream: Stream) -> None:
@@ -80,9 +127,11 @@ class Engine:
             if scheduler.actions:
                 self._act()
             task, seconds = scheduler.task_for(work)
-            assignment = Assignment(work, seconds, self._done, scheduler.lost)
+            seconds = LONG_TASK if type(work) is CatalogWork else seconds
+            overlaps = type(work) is ProduceWork and work.stream.dataset in self._remote
+            assignment = Assignment(work, seconds, self._done, scheduler.lost, overlaps)
             try:
-                pool.send(worker, task, self._needs(work), assignment)
+                pool.send(worker, task, self._needs_of(work), assignment)
             except OSError as error:
                 reason = f"the daemon cannot share memory: {error.strerror}; raise its limits"
                 scheduler.done(work, tasks.Done(error=Error(reason)))
@@ -93,28 +142,39 @@ class Engine:
     def tick(self, seconds: float) -> None:
         self.pool.tick(seconds)
         for stream in self.scheduler.tick():
+            del self._needs[stream.number]
             self.unshare(stream.number)
 
+    def _usable_cache(self, server: Server) -> CacheFolder | None:
+        if not server.cache_dir:
+            return None
+        cache = CacheFolder(server.cache_dir, server.cache_size)
+        try:
+            cache.prepare()
+        except OSError as error:
+            self.warnings.append(
+                f"the cache_dir {printable(server.cache_dir)} cannot be used: {error.strerror}; "
+                "choose a local folder that you may write to"
+            )
+            log.warning("%s", self.warnings[-1])
+            return None
+        return cache
+
     def _done(self, work: Work, done: tasks.Done) -> None:
-        total = self.seconds
-        total[0] += done.busy
-        total[1] += done.disk
-        total[2] += done.decoding
-        total[3] += done.transform
+        self.usage.add(done.usage)
         self.scheduler.done(work, done)
 
-    def _needs(self, work: Work) -> Iterable[Shared]:
-        shared = self._shared
-        if isinstance(work, Part):
-            slot, stream = work.job.slot, work.stream
+    def _needs_of(self, work: Work) -> tuple[SharedObject, ...]:
+        if isinstance(work, BatchPart):
+            slot = work.pending.slot
             assert slot
-            if slot.number not in shared:
+            if slot.number not in self._shared:
                 descriptor = memory.create("h5feed-slot", slot.size, sealed=True)
-                self.share(Shared(slot.number, tasks.SlotShare(slot.size), descriptor))
-            return self._arena, shared[stream.dataset], shared[stream.number], shared[slot.number]
-        if isinstance(work, FillWork) or isinstance(work.task, tasks.Probe):
-            return self._arena, shared[work.task.dataset]  # type: ignore[union-attr]
-        return ()
+                self.share(SharedObject(slot.number, tasks.SharedSlot(slot.size), descriptor))
+            return *self._needs[work.stream.number], self._shared[slot.number]
+        if isinstance(work.task, tasks.CatalogTask):
+            return ()
+        return self._arena, self._shared[work.task.dataset]
 
     def _act(self) -> None:
         actions = self.scheduler.actions
@@ -124,31 +184,29 @@ class Engine:
             elif type(action) is CloseSlot:
                 self._close_slot(action)
             elif isinstance(action, Publish):
-                self._grow_arena()
-                table = np.ndarray(action.length, np.int64, self._arena_view, action.table)
-                table[action.blocks] = action.addresses
+                self._address_table[action.ids] = action.addresses
             else:
                 memory.discard(self._arena_descriptor, *action)
         actions.clear()
 
     def _send(self, action: Send) -> None:
         session, message = self._sessions.get(action.stream), action.message
-        if not (session and session.edition):
+        if not (session and session.version):
             return
-        name = session.edition.opened.name
+        name = session.version.opened.name
         if not isinstance(message, Batch):
             session.send(message)
-            if action.batches > 1:  # Its batches are asked for again, and those at fault count.
+            if action.batches > 1:  # A bundle's batches are asked for again, and counted then.
                 return
             if isinstance(message, Failure):
                 self.served[name, "errors"] += 1
                 self.last_failure = time.monotonic(), message.message
-            self._complaints.log(
+            self._client_log.log(
                 message.message if isinstance(message, Failure) else message.warning
             )
             return
         _, slot, descriptor = self._shared[message.slot]
-        assert isinstance(slot, tasks.SlotShare) and descriptor is not None
+        assert isinstance(slot, tasks.SharedSlot) and descriptor is not None
         session.deliver(message, action.size, descriptor, slot.size)
         session.samples += action.samples
         self.served[name, "batches"] += action.batches
@@ -159,14 +217,9 @@ class Engine:
         if action.slot not in self._shared:
             return
         _, slot, descriptor = self._shared[action.slot]
-        assert isinstance(slot, tasks.SlotShare) and descriptor is not None
+        assert isinstance(slot, tasks.SharedSlot) and descriptor is not None
         if action.unused:  # An idle client's mapping would otherwise keep the memory.
             memory.discard(descriptor, 0, slot.size)
         self.unshare(action.slot)
         if session := self._sessions.get(action.stream):
             session.drop(action.slot)
-
-    def _grow_arena(self) -> None:
-        if (size := self.scheduler.cache.frames.arena_size) > self._arena_size:
-            os.ftruncate(self._arena_descriptor, size)
-            self._arena_size, self._arena_view = size, memory.view(self._arena_descriptor, size)

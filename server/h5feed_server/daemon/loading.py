@@ -1,4 +1,4 @@
-"""Loads datasets in a thread of its own, so that trainers are served meanwhile.
+"""Loads each dataset in a thread of its own, so that neither trainers nor other datasets wait.
 
 HDF5 is opened only by the workers, where a damaged file can crash or hang nothing that matters.
 """
@@ -7,109 +7,184 @@ import concurrent.futures
 import contextlib
 import functools
 import logging
-import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.text import printable
-from h5feed_server.config.model import Dataset
-from h5feed_server.daemon.editions import Edition, Key, Probed, build_edition
+from h5feed_server.cache_folder import CacheFolder
+from h5feed_server.catalog.build import FileLists, files_of
+from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loop import Loop
-from h5feed_server.schedule.work import Chore
+from h5feed_server.daemon.versions import DatasetVersion, Key, Probed, Resources, build_version
+from h5feed_server.index.indexer import Indexer, IndexStorage
+from h5feed_server.schedule.fair_queue import ClientQueue
+from h5feed_server.schedule.work import CatalogWork
 from h5feed_server.workers import tasks
-from h5feed_server.workers.pool import Shared
+from h5feed_server.workers.pool import SharedObject
 
 T = TypeVar("T")
 
-progress_log = logging.getLogger("h5feed.progress")
+log = logging.getLogger("h5feed")
 
 _PROMPT, _BETWEEN_LINES = 1.0, 5.0
+_MOST_THREADS = 64
+_WORTH_SAVING = 1.0
+"""Without a `cache_dir`, indexes are saved only where scanning took so many seconds."""
+
+_terminal = threading.Lock()
+"""Held by the one thread that shows a progress bar."""
 
 
-class Loading:
-    def __init__(self, loop: Loop, engine: Engine) -> None:
-        self._loop, self._engine = loop, engine
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        # Not an executor, whose thread would hold up the exit while it waits for dead workers.
-        threading.Thread(target=self._work, name="loading", daemon=True).start()
+class DatasetLoader:
+    """Runs jobs in threads, and has the workers do their scanning."""
+
+    def __init__(self, loop: Loop, engine: Engine, shows_progress: bool) -> None:
+        self.progress: dict[Key, str] = {}
+        """In words, how far each long scan has come."""
+        self._loop, self._engine, self._shows_progress = loop, engine, shows_progress
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._threads = 0
+        self._scanning: set[Hashable] = set()
+        self._scan_ended = threading.Condition()
 
     def submit(self, job: Callable[[], T], then: Callable[[T | Error], None]) -> None:
-        """Runs the job in the loading thread, and `then` in the dispatcher."""
-        self._jobs.put(lambda: self._loop.post(functools.partial(then, attempt(job))))
+        """Runs the job in a thread, and `then` in the dispatcher."""
 
-    def load(self, key: Key, dataset: Dataset, known: Sequence[Edition]) -> Edition:
-        """For a job to call. Gives one of the known editions, where that is still true."""
+        def finish(result: T | Error) -> None:
+            self._threads -= 1
+            self._start_waiting()
+            then(result)
+
+        self._waiting.append(lambda: self._loop.post(functools.partial(finish, _attempt(job))))
+        self._start_waiting()
+
+    def load(
+        self, key: Key, definition: DatasetDefinition, known: Sequence[DatasetVersion]
+    ) -> DatasetVersion:
+        """For a job to call. Gives one of the known versions, where that is still current."""
+        engine, queue, name = self._engine, ClientQueue[Any](), definition.name
+        storage = (
+            IndexStorage(engine.cache)
+            if engine.cache
+            else IndexStorage(CacheFolder.of_user(), _WORTH_SAVING)
+        )
+        resources = Resources(engine.budget, len(engine.pool), engine.cache)
         try:
-            for edition in known:
-                if edition.key == key and edition.is_current(dataset):
-                    return edition
-            probe = functools.partial(self._probe, dataset.name)
-            return build_edition(key, dataset, self._engine.budget, self._run, probe)
+            files = files_of(definition)
+            for version in known:
+                if version.is_current(definition, files):
+                    return version
+            with self._alone_with(definition, files):
+                indexer = Indexer(functools.partial(self._run, key, name, queue), storage)
+                probe = functools.partial(self._probe, name, queue)
+                return build_version(key, definition, files, resources, indexer, probe)
         except Error as error:
-            prefix = f"{dataset.name}: "
-            raise type(error)(prefix + str(error).removeprefix(prefix)) from None
+            raise type(error)(f"{name}: {str(error).removeprefix(f'{name}: ')}") from None
 
-    def _work(self) -> None:
-        while True:
-            self._jobs.get()()
+    def _start_waiting(self) -> None:
+        while self._waiting and self._threads < _MOST_THREADS:
+            # These are no executor's threads, which would hold up the exit.
+            thread = threading.Thread(target=self._waiting[0], name="loading", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                if not self._threads:
+                    raise Error("no thread can start; raise `ulimit -u` and `ulimit -v`") from None
+                return
+            self._waiting.popleft()
+            self._threads += 1
 
-    def _probe(self, name: str, shared: Shared) -> Probed:
+    @contextlib.contextmanager
+    def _alone_with(self, definition: DatasetDefinition, files: FileLists) -> Iterator[None]:
+        """Waits for any dataset that scans the same arrays, to use the indexes that it saves."""
+        config = definition.config
+        paths = {field.path for field in config.fields.values()} if config.fields else {""}
+        wanted = {(file, config.items, path) for file in files[config.files] for path in paths}
+        with self._scan_ended:
+            self._scan_ended.wait_for(lambda: self._scanning.isdisjoint(wanted))
+            self._scanning |= wanted
+        try:
+            yield
+        finally:
+            with self._scan_ended:
+                self._scanning -= wanted
+                self._scan_ended.notify_all()
+
+    def _probe(self, name: str, queue: ClientQueue[Any], shared: SharedObject) -> Probed:
         self._loop.post(lambda: self._engine.share(shared))
-        future = self._chore(tasks.Probe(shared.number), f"{name}: the first sample")
+        future = self._submit(tasks.ProbeTask(shared.number), queue, f"{name}: the first sample")
         if future.exception():
             self._loop.post(lambda: self._engine.unshare(shared.number))
         probed: Probed = future.result()
         return probed
 
     def _run(
-        self, label: str, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
+        self,
+        key: Key,
+        name: str,
+        queue: ClientQueue[Any],
+        activity: str,
+        function: Callable[..., Any],
+        calls: Sequence[tuple[Any, ...]],
     ) -> list[Any]:
-        futures = [self._chore(tasks.Call(function, arguments), label) for arguments in calls]
+        label = f"{name}: {activity}"
+        futures = [self._submit(tasks.CatalogTask(function, one), queue, label) for one in calls]
+        wait = functools.partial(concurrent.futures.wait, futures, return_when="FIRST_EXCEPTION")
         try:
-            wait = functools.partial(
-                concurrent.futures.wait, futures, return_when="FIRST_EXCEPTION"
-            )
-            if wait(_PROMPT).not_done:
-                with _progress(printable(label), len(futures)) as (show, interval):
-                    while (waited := wait(interval)).not_done:
-                        if any(future.exception() for future in waited.done):
-                            break
+            waited = wait(_PROMPT)
+            with contextlib.ExitStack() as stack:
+                show, interval = None, _PROMPT
+                while waited.not_done and not any(future.exception() for future in waited.done):
+                    self.progress[key] = f"{label}: {100 * len(waited.done) // len(futures)}%"
+                    if show:
                         show(len(waited.done))
+                    elif self._shows_progress:
+                        show, interval = stack.enter_context(
+                            _display(printable(label), len(futures))
+                        )
+                    waited = wait(interval)
             return [future.result() for future in futures]
         finally:
+            self.progress.pop(key, None)
             self._loop.post(lambda: [future.cancel() for future in futures])
 
-    def _chore(self, task: tasks.Call | tasks.Probe, subject: str) -> Future[Any]:
-        chore = Chore(task, Future(), subject)
-        self._loop.post(lambda: self._engine.scheduler.add_chore(chore))
-        return chore.future
+    def _submit(
+        self, task: tasks.CatalogTask | tasks.ProbeTask, queue: ClientQueue[Any], subject: str
+    ) -> Future[Any]:
+        work = CatalogWork(task, queue, Future(), subject)
+        self._loop.post(lambda: self._engine.scheduler.add_catalog_work(work))
+        return work.future
 
 
-def attempt(job: Callable[[], T]) -> T | Error:
+def _attempt(job: Callable[[], T]) -> T | Error:
     try:
         return job()
     except Error as error:
         return error
     except Exception as error:
-        logging.getLogger("h5feed").debug("loading failed", exc_info=True)
+        log.debug("loading failed", exc_info=True)
         return DataError(f"a dataset cannot be loaded: {type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager
-def _progress(label: str, total: int) -> Iterator[tuple[Callable[[int], object], float]]:
+def _display(label: str, total: int) -> Iterator[tuple[Callable[[int], object], float]]:
     """A way to show how many calls are done, and the seconds to leave between its uses."""
-    if not sys.stderr.isatty():
-        yield lambda done: progress_log.info("%s: %d%%", label, 100 * done // total), _BETWEEN_LINES
+    if not (sys.stderr.isatty() and _terminal.acquire(blocking=False)):
+        yield lambda done: log.info("%s: %d%%", label, 100 * done // total), _BETWEEN_LINES
         return
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(label), total=total)
-        yield lambda done: bar.update(task, completed=done), 0.2
+    try:
+        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(escape(label), total=total)
+            yield lambda done: bar.update(task, completed=done), 0.2
+    finally:
+        _terminal.release()

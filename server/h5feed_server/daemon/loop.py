@@ -13,12 +13,12 @@ _BURST = 32
 """Messages that one socket may deliver before the workers are heard again."""
 
 
-class Watched:
+class WatchedSocket:
     """A ZeroMQ socket. Its descriptor signals edges, and any send may swallow one."""
 
     def __init__(self, socket: zmq.Socket[bytes], receive: Callable[[], None]) -> None:
         self.socket, self._receive = socket, receive
-        self.stirred = True
+        self.needs_poll = True
         """Whether it must be asked for messages before the loop sleeps. A send sets this."""
 
     def drain(self) -> bool:
@@ -26,21 +26,23 @@ class Watched:
         while received < _BURST and self.socket.get(_EVENTS) & _READABLE:  # type: ignore[operator]
             self._receive()
             received += 1
-        self.stirred = received == _BURST
+        self.needs_poll = received == _BURST
         return bool(received)
 
 
 class Loop:
+    """The dispatcher's event loop."""
+
     def __init__(self) -> None:
         self.selector = selectors.DefaultSelector()
         """Each key's data is what to call."""
-        self._watched: list[Watched] = []
+        self._watched: list[WatchedSocket] = []
         self._posted: deque[Callable[[], object]] = deque()
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self.selector.register(self._bell, selectors.EVENT_READ, self._run_posted)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self.selector.register(self._wake_reader, selectors.EVENT_READ, self._run_posted)
 
-    def watch(self, watched: Watched) -> None:
+    def watch(self, watched: WatchedSocket) -> None:
         self.selector.register(watched.socket.fileno(), selectors.EVENT_READ, watched.drain)
         self._watched.append(watched)
 
@@ -48,7 +50,7 @@ class Loop:
         """Has the dispatcher make the call. Any thread and any signal handler may use this."""
         self._posted.append(call)
         with contextlib.suppress(BlockingIOError):
-            self._ringer.send(b"\0")
+            self._wake_writer.send(b"\0")
 
     def turn(self, timeout: float) -> None:
         if self._drain():
@@ -60,10 +62,10 @@ class Loop:
         """Whether any socket had a message."""
         received = False
         for watched in self._watched:
-            received |= watched.stirred and watched.drain()
+            received |= watched.needs_poll and watched.drain()
         return received
 
     def _run_posted(self) -> None:
-        self._bell.recv(4096)
+        self._wake_reader.recv(4096)
         while self._posted:
             self._posted.popleft()()

@@ -22,7 +22,7 @@ from prometheus_client.registry import Collector
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
-from h5feed_server.daemon.status import Cause, Status
+from h5feed_server.daemon.status import Cause, DaemonStatus
 
 log = logging.getLogger("h5feed")
 
@@ -33,12 +33,12 @@ _CONNECTIONS, _SILENCE = 32, 5
 
 
 @contextlib.contextmanager
-def serve_metrics(address: tuple[str, int], latest: Callable[[], Status]) -> Iterator[None]:
+def serve_metrics(address: tuple[str, int], latest: Callable[[], DaemonStatus]) -> Iterator[None]:
     registry = CollectorRegistry()
-    registry.register(_Figures(latest))
+    registry.register(_StatusCollector(latest))
     ProcessCollector(registry=registry)
     try:
-        server = _Server(address, registry, latest)
+        server = _MetricsServer(address, registry, latest)
     except (OSError, TypeError, UnicodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "that is not a host's name"
         raise ConfigError(
@@ -53,8 +53,10 @@ def serve_metrics(address: tuple[str, int], latest: Callable[[], Status]) -> Ite
             server.shutdown()
 
 
-class _Figures(Collector):
-    def __init__(self, latest: Callable[[], Status]) -> None:
+class _StatusCollector(Collector):
+    """Turns the latest status into metrics."""
+
+    def __init__(self, latest: Callable[[], DaemonStatus]) -> None:
         self._latest = latest
 
     def collect(self) -> Iterable[Metric]:
@@ -73,16 +75,23 @@ class _Figures(Collector):
         causes = {cause: cause == status.limit.cause for cause in get_args(Cause)}
         yield _labelled(Gauge, "h5feed_limit", "1 for what limits the rate.", "cause", causes)
 
-        served = {name: dataset.error is None for name, dataset in datasets.items()}
+        served = {name: dataset.state == "served" for name, dataset in datasets.items()}
         yield _labelled(Gauge, "h5feed_dataset_up", "Whether it is served.", "dataset", served)
+        loading = {name: dataset.state == "loading" for name, dataset in datasets.items()}
+        yield _labelled(
+            Gauge, "h5feed_dataset_loading", "Whether it is loading.", "dataset", loading
+        )
+        failed = {name: bool(one.error or one.reload_error) for name, one in datasets.items()}
+        text = "Whether its latest load or reload failed."
+        yield _labelled(Gauge, "h5feed_dataset_load_failed", text, "dataset", failed)
         yield by_dataset(Gauge, "h5feed_dataset_samples", "Its length.", "length")
         yield by_dataset(Counter, "h5feed_served_batches", "Batches sent.", "batches")
         yield by_dataset(Counter, "h5feed_served_samples", "Samples sent.", "samples")
         yield by_dataset(Counter, "h5feed_served_bytes", "Bytes of batches sent.", "bytes")
         yield by_dataset(Counter, "h5feed_failed_batches", "Batches that failed.", "errors")
-        counts = {name: len(shares) for name, shares in waits.items()}
+        counts = {name: len(fractions) for name, fractions in waits.items()}
         yield _labelled(Gauge, "h5feed_trainers", "Connected trainers.", "dataset", counts)
-        longest = {name: max(shares, default=0) for name, shares in waits.items()}
+        longest = {name: max(fractions, default=0) for name, fractions in waits.items()}
         text = "The largest share of its time that a trainer waits for batches."
         yield _labelled(Gauge, "h5feed_trainer_waiting_ratio", text, "dataset", longest)
 
@@ -91,6 +100,10 @@ class _Figures(Collector):
         yield _labelled(Gauge, "h5feed_memory_used_bytes", "Memory in use.", "use", uses)
         yield Counter("h5feed_cache_hits", "Samples found decoded.", cache.hits)
         yield Counter("h5feed_cache_misses", "Samples that had to be decoded.", cache.misses)
+        yield Counter("h5feed_disk_cache_hits", "Blocks found in cache_dir.", cache.disk_hits)
+        yield Counter("h5feed_disk_cache_misses", "Blocks not found there.", cache.disk_misses)
+        yield Counter("h5feed_fetched_bytes", "Bytes read from URLs.", status.storage.fetched_bytes)
+        yield Counter("h5feed_fetch_requests", "Ranges read from URLs.", status.storage.requests)
 
         yield Gauge("h5feed_workers", "Reader processes.", workers.count)
         yield Counter("h5feed_worker_restarts", "Workers that were replaced.", workers.restarts)
@@ -106,19 +119,25 @@ def _labelled(
     return family
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    """Not an `HTTPServer`, whose start waits for a reverse DNS lookup."""
+class _MetricsServer(socketserver.ThreadingTCPServer):
+    """The listener. It is no `HTTPServer`, whose start waits for a reverse DNS lookup."""
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = _CONNECTIONS
 
     def __init__(
-        self, address: tuple[str, int], registry: CollectorRegistry, latest: Callable[[], Status]
+        self,
+        address: tuple[str, int],
+        registry: CollectorRegistry,
+        latest: Callable[[], DaemonStatus],
     ) -> None:
-        self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        self.address_family = min(
+            (found[0] for found in socket.getaddrinfo(*address, type=socket.SOCK_STREAM)),
+            key=lambda family: family != socket.AF_INET,
+        )
         self.registry, self.latest = registry, latest
         self._room = threading.Semaphore(_CONNECTIONS)
-        super().__init__(address, _Routes)
+        super().__init__(address, _RouteHandler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         return self._room.acquire(blocking=False)
@@ -133,8 +152,10 @@ class _Server(socketserver.ThreadingTCPServer):
         log.debug("a request for metrics failed", exc_info=True)
 
 
-class _Routes(MetricsHandler):
-    server: _Server
+class _RouteHandler(MetricsHandler):
+    """Answers one HTTP request."""
+
+    server: _MetricsServer
     timeout = _SILENCE
 
     def do_GET(self) -> None:

@@ -1,5 +1,6 @@
 """Works out the status from running totals, and from that what limits the rate."""
 
+import copy
 import os
 import time
 from collections import deque
@@ -8,18 +9,18 @@ from typing import NamedTuple
 
 from h5feed_protocol.order import Plan
 from h5feed_server.daemon import status
-from h5feed_server.daemon.editions import Edition
 from h5feed_server.daemon.engine import Engine
+from h5feed_server.daemon.registry import DatasetRegistry, NamedDataset
 from h5feed_server.daemon.session import Session
-from h5feed_server.daemon.shelf import Outcome, Shelf
+from h5feed_server.usage import Usage
 
 _SPAN, _FAILURE_SHOWN_FOR = 4.0, 10.0
 _WAITING, _BUSY = 0.05, 0.6
 _ADVICE: dict[status.Cause, str] = {
     "idle": "No trainer is reading.",
     "trainers": "The trainers limit the rate: batches are ready before they are asked for.",
-    "disk": "The disk limits the rate: use faster storage, more RAM for the page cache, or, on "
-    "a network file system, more workers.",
+    "disk": "Storage limits the rate: give the daemon a cache_dir on a local disk, or use faster "
+    "storage or more RAM for the page cache.",
     "decoding": "Decoding limits the rate: add workers, raise memory so that decoded blocks "
     "stay, or rewrite the data with `h5feed pack`.",
     "transform": "The transform limits the rate: add workers, or move work from it to the GPU.",
@@ -32,11 +33,18 @@ _ADVICE: dict[status.Cause, str] = {
     "size, or use a Loader in place of direct access.",
 }
 
+_SMALL_READS = (
+    'Small random reads limit the rate: set shuffle_plan = "blocks", so that storage sees only '
+    "large ones."
+)
+
 
 class _Totals(NamedTuple):
+    """The running totals at one moment."""
+
     clock: float
     cpu: float
-    seconds: tuple[float, ...]
+    usage: Usage
     hits: float
     misses: float
     sessions: dict[int, tuple[int, float]]
@@ -44,12 +52,14 @@ class _Totals(NamedTuple):
 
 
 class Observer:
-    def __init__(self, engine: Engine, shelf: Shelf, addresses: list[str]) -> None:
-        self._engine, self._shelf, self._addresses = engine, shelf, addresses
+    """Keeps the totals of the last few seconds, from which it works out rates."""
+
+    def __init__(self, engine: Engine, registry: DatasetRegistry, addresses: list[str]) -> None:
+        self._engine, self._registry, self._addresses = engine, registry, addresses
         self._history = deque([self._totals(())])
         self._began = self._history[0].clock
 
-    def observe(self, sessions: Collection[Session]) -> status.Status:
+    def observe(self, sessions: Collection[Session]) -> status.DaemonStatus:
         engine, now = self._engine, self._totals(sessions)
         while len(self._history) > 1 and now.clock - self._history[1].clock >= _SPAN:
             self._history.popleft()
@@ -59,56 +69,66 @@ class Observer:
         if now.clock - self._history[-1].clock >= _SPAN / 8:
             self._history.append(now)
         busy, disk, decoding, transform = (
-            min((new - old) / span / len(engine.pool), 1.0)
-            for new, old in zip(now.seconds, then.seconds, strict=True)
+            min((getattr(now.usage, use) - getattr(then.usage, use)) / span / len(engine.pool), 1.0)
+            for use in ("busy", "waiting", "decoding", "transform")
         )
-        pool, frames = engine.pool, engine.scheduler.cache.frames
-        workers = status.Workers(
-            len(pool), pool.pids(), pool.restarts, now.seconds[0], busy, disk, decoding, transform
+        pool, arena, usage = engine.pool, engine.scheduler.table.arena, now.usage
+        workers = status.WorkerStatus(
+            len(pool), pool.pids(), pool.restarts, usage.busy, busy, disk, decoding, transform
         )
         hits, misses = now.hits - then.hits, now.misses - then.misses
-        blocks, slots = frames.used + frames.spare, engine.scheduler.slots.bytes
+        blocks, slots = arena.used + arena.spare, engine.scheduler.slots.bytes
         cause = self._cause(trainers, workers, (now.cpu - then.cpu) / span)
-        limit, (failed_at, failure) = status.Limit(cause, _ADVICE[cause]), engine.last_failure
+        limit, (failed_at, failure) = status.RateLimit(cause, _ADVICE[cause]), engine.last_failure
+        small_reads = usage.small_reads - then.usage.small_reads
+        if cause == "disk" and small_reads > (usage.waiting - then.usage.waiting) / 2:
+            limit = status.RateLimit(cause, _SMALL_READS)
         if now.clock - failed_at < _FAILURE_SHOWN_FOR:
-            limit = status.Limit("errors", f"Batches fail: {' '.join(failure.split())[:400]}")
-        return status.Status(
+            limit = status.RateLimit("errors", f"Batches fail: {' '.join(failure.split())[:400]}")
+        return status.DaemonStatus(
             pid=os.getpid(),
             time=time.time(),
             uptime=now.clock - self._began,
-            ready=self._shelf.ready,
+            ready=self._registry.ready,
             addresses=self._addresses,
             limit=limit,
             trainers=trainers,
-            datasets=[self._dataset(*named) for named in self._shelf.named.items()],
-            memory=status.Memory(engine.budget + engine.reserved, blocks + slots, blocks, slots),
-            cache=status.Cache(
-                int(now.hits), int(now.misses), hits / (hits + misses) if hits + misses else None
+            datasets=[self._dataset(*named) for named in self._registry.named.items()],
+            memory=status.MemoryStatus(engine.budget.total, blocks + slots, blocks, slots),
+            cache=status.CacheStatus(
+                int(now.hits),
+                int(now.misses),
+                hits / (hits + misses) if hits + misses else None,
+                usage.disk_hits,
+                usage.disk_misses,
             ),
             workers=workers,
+            storage=status.StorageStatus(
+                usage.fetched, usage.requests, (usage.fetched - then.usage.fetched) / span
+            ),
         )
 
     def _totals(self, sessions: Collection[Session]) -> _Totals:
-        cache = self._engine.scheduler.cache
+        pinner = self._engine.scheduler.pinner
         return _Totals(
             time.monotonic(),
             time.thread_time(),
-            tuple(self._engine.seconds),
-            cache.hits,
-            cache.misses,
+            copy.copy(self._engine.usage),
+            pinner.hits,
+            pinner.misses,
             {one.stream.number: (one.samples, one.waited) for one in sessions if one.stream},
         )
 
-    def _trainer(self, session: Session, now: _Totals) -> status.Trainer:
+    def _trainer(self, session: Session, now: _Totals) -> status.TrainerStatus:
         stream = session.stream
         assert stream
         since, (samples, waited) = session.started, (0, 0.0)
         if stream.number in (then := self._history[0]).sessions:
             since, (samples, waited) = then.clock, then.sessions[stream.number]
-        span, start = max(now.clock - since, 1e-3), stream.recipe.start
-        return status.Trainer(
+        span, start = max(now.clock - since, 1e-3), stream.spec.start
+        return status.TrainerStatus(
             name=start.trainer,
-            dataset=stream.recipe.catalog.name,
+            dataset=stream.spec.catalog.name,
             transport="tcp" if session.router.remote else "ipc",
             batch_size=start.batch_size,
             rank=session.rank,
@@ -118,29 +138,38 @@ class Observer:
             waiting=min((session.waited - waited) / span, 1.0),
         )
 
-    def _dataset(self, name: str, outcome: Outcome) -> status.Dataset:
-        counts = (self._engine.served[name, k] for k in ("batches", "samples", "bytes", "errors"))
-        if isinstance(outcome, Edition):
-            plan = outcome.opened.plan
-            return status.Dataset(name, plan.samples, plan_in_words(plan), None, *counts)
-        return status.Dataset(name, 0, "", str(outcome), *counts)
+    def _dataset(self, name: str, named: NamedDataset) -> status.DatasetStatus:
+        counts = [self._engine.served[name, k] for k in ("batches", "samples", "bytes", "errors")]
+        batches, samples, size, errors = counts
+        error = str(named.error) if named.error else None
+        if named.version:
+            plan = named.version.opened.plan
+            words = plan_in_words(plan)
+            return status.DatasetStatus(
+                name, plan.samples, words, None, batches, samples, size, errors, "served", error
+            )
+        if named.loadings:
+            return status.DatasetStatus(
+                name, 0, "", None, batches, samples, size, errors, "loading"
+            )
+        return status.DatasetStatus(name, 0, "", error, batches, samples, size, errors, "failed")
 
     def _cause(
-        self, trainers: list[status.Trainer], workers: status.Workers, dispatcher: float
+        self, trainers: list[status.TrainerStatus], workers: status.WorkerStatus, dispatcher: float
     ) -> status.Cause:
         waiting = [trainer for trainer in trainers if trainer.waiting >= _WAITING]
         if not waiting:
             return "trainers" if any(trainer.rate for trainer in trainers) else "idle"
         scheduler = self._engine.scheduler
-        if scheduler.leases.queue or scheduler.slots.starved:
+        if scheduler.leases.waiting or scheduler.slots.starved:
             return "memory"
-        shares: dict[status.Cause, float] = {
+        fractions: dict[status.Cause, float] = {
             "disk": workers.disk,
             "decoding": workers.decoding,
             "transform": workers.transform,
         }
-        shares["copying"] = workers.busy - sum(shares.values())
-        largest = max(shares, key=shares.__getitem__)
+        fractions["copying"] = workers.busy - sum(fractions.values())
+        largest = max(fractions, key=fractions.__getitem__)
         # Reading and decoding come in spells, so they count against the time spent waiting.
         spell = max(one.waiting for one in waiting) if largest in ("disk", "decoding") else 1
         if workers.busy >= _BUSY * spell:
@@ -148,7 +177,7 @@ class Observer:
         # A task is accounted for when it ends. Only two kinds of work go on for seconds.
         if self._engine.pool.longest_task() >= 1:
             streams = scheduler.streams.values()
-            return "transform" if any(s.recipe.catalog.transform for s in streams) else "disk"
+            return "transform" if any(s.spec.catalog.transform for s in streams) else "disk"
         if all(trainer.transport == "tcp" for trainer in waiting):
             return "network"
         return "dispatcher" if dispatcher >= _BUSY else "prefetch"

@@ -14,6 +14,7 @@ import sys
 import time
 
 from h5feed_protocol.errors import Error
+from h5feed_server.config.limits import limit_behind
 from h5feed_server.config.load import server_settings
 from h5feed_server.daemon.claim import Taken, claim
 from h5feed_server.workers.process import spawn_all
@@ -45,16 +46,22 @@ def run(address: str, settings: str, starter: socket.socket) -> None:
 
 def _main() -> None:
     logging.basicConfig(format="h5feed: %(message)s", level=logging.ERROR)
-    logging.getLogger("h5feed.progress").setLevel(logging.INFO)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     starter = socket.socket(fileno=0)
     try:
         run(sys.argv[1], sys.argv[2], starter)
     except Taken:
         pass  # Another rank was quicker.
-    except Error as error:
+    except (Error, OSError, MemoryError, ImportError) as error:
+        reason = (
+            str(error)
+            if isinstance(error, Error)
+            else f"the private server cannot start: {error!r}"
+        )
+        if limit := limit_behind(error):
+            reason += f"; {limit}, so raise that"
         with contextlib.suppress(OSError):
-            starter.sendall(str(error).encode(errors="replace")[:4096])
+            starter.sendall(reason.encode(errors="replace")[:4096])
         sys.exit(1)
 
 

@@ -21,6 +21,7 @@ from h5feed_server.workers.process import spawn_all
 
 if TYPE_CHECKING:
     from h5feed_server.daemon.dispatcher import Dispatcher
+    from h5feed_server.daemon.registry import NamedDataset
 
 log = logging.getLogger("h5feed")
 
@@ -44,8 +45,8 @@ def run(read_config: Callable[[], Config]) -> None:
             from h5feed_server.daemon.metrics import serve_metrics
 
             stack.enter_context(serve_metrics(server.metrics, lambda: dispatcher.status))
-        dispatcher.shelf.load(
-            lambda: config.datasets, functools.partial(_ready, dispatcher, config)
+        dispatcher.registry.load(
+            config.datasets, _report, functools.partial(_ready, dispatcher, config)
         )
         reload = functools.partial(_reload, dispatcher, config, read_config)
         dispatcher.on_signal(signal.SIGHUP, reload)
@@ -62,11 +63,12 @@ def _on_stop(handler: Callable[[int, Any], object] | signal.Handlers) -> None:
         signal.signal(number, handler)
 
 
-def _ready(dispatcher: "Dispatcher", config: Config, error: Error | None) -> None:
-    if error:
-        raise error
+def _ready(dispatcher: "Dispatcher", config: Config) -> None:
+    named = dispatcher.registry.named
+    if not dispatcher.registry.ready:
+        raise next(one.error for one in named.values() if one.error)
     server = config.server
-    _list_datasets(dispatcher)
+    dispatcher.observe()
     log.info("%d workers, and up to %s of memory", server.workers, size(server.memory))
     for address in dispatcher.addresses:
         guard = "token, encrypted" if server.encrypt else "token" if server.token_file else "open"
@@ -77,7 +79,7 @@ def _ready(dispatcher: "Dispatcher", config: Config, error: Error | None) -> Non
     first = dispatcher.addresses[0]
     if isinstance(first, Remote) and first.host in ("*", "0.0.0.0", "::"):
         first = Remote(socket.gethostname(), first.port)
-    arguments = [next(one.name for one in dispatcher.status.datasets if not one.error)]
+    arguments = [next(name for name in named if named[name].version)]
     arguments += [] if first == addresses.default() else [str(first)]
     _notify("READY=1")
     log.info("ready; in Python: h5feed.connect(%s)", ", ".join(map(_literal, arguments)))
@@ -87,38 +89,51 @@ def _literal(text: str) -> str:
     return repr(text) if "'" in text or '"' in text else f'"{repr(text)[1:-1]}"'
 
 
-def _list_datasets(dispatcher: "Dispatcher") -> None:
-    dispatcher.observe()
-    for dataset in dispatcher.status.datasets:
-        outcome = dispatcher.shelf.named[dataset.name]
-        if isinstance(outcome, Error):
-            log.error("not served: %s", printable(outcome))
-            continue
-        opened = outcome.opened
-        fields = listing(field.name for field in opened.fields)
-        name, length = printable(dataset.name), f"{dataset.length:,}"
-        log.info("%s: %s samples of %s; %s", name, length, fields, dataset.plan)
+def _report(name: str, named: "NamedDataset") -> None:
+    """Logs how the loading of one dataset has ended."""
+    from h5feed_server.daemon.observer import plan_in_words
+
+    if named.error:
+        state = "served as it was" if named.version else "not served"
+        log.error("%s: %s", state, printable(named.error))
+    elif named.version:
+        opened = named.version.opened
+        fields, length = listing(field.name for field in opened.fields), f"{opened.plan.samples:,}"
+        log.info(
+            "%s: %s samples of %s; %s", printable(name), length, fields, plan_in_words(opened.plan)
+        )
         for warning in filter(None, (*opened.warnings, opened.mixing)):
             log.warning("%s", printable(warning))
 
 
 def _reload(dispatcher: "Dispatcher", first: Config, read_config: Callable[[], Config]) -> None:
-    def read() -> Config:
-        config = read_config()
+    registry = dispatcher.registry
+
+    def load(config: Config | Error) -> None:
+        if isinstance(config, Error):
+            end(f"the datasets stay as they were: {config}")
+            return
         if config.server != first.server:
             log.warning("[server] has changed, which takes a restart")
-        return config
+        registry.load(config.datasets, _report, settled)
 
-    def report(error: Error | None) -> None:
-        _notify("READY=1")
-        if error:
-            log.error("reload failed, so the datasets stay as they were: %s", printable(error))
+    def settled() -> None:
+        errors = [one.error for one in registry.named.values() if one.error]
+        end(f"{len(errors)} of {len(registry.named)} datasets: {errors[0]}" if errors else "")
+
+    def end(failure: str) -> None:
+        dispatcher.observe()
+        if announced:
+            _notify("READY=1")
+        if failure:
+            log.error("reload failed; %s", printable(failure))
         else:
-            _list_datasets(dispatcher)
             log.info("reload done")
 
-    _notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-    dispatcher.shelf.load(lambda: read().datasets, report)
+    # Before the daemon is ready for the first time, systemd waits for that and for nothing else.
+    if announced := registry.ready:
+        _notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+    registry.loader.submit(read_config, load)
 
 
 def _notify(state: str) -> None:

@@ -7,19 +7,22 @@ from dataclasses import dataclass, field
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import Batch, Dropped, Read, Reply
 from h5feed_server import memory
-from h5feed_server.daemon.editions import Edition
 from h5feed_server.daemon.endpoints import Router, SlotSocket
+from h5feed_server.daemon.versions import DatasetVersion
 from h5feed_server.schedule.prefetch import Prefetch
 from h5feed_server.schedule.streams import Stream
 
 
 @dataclass(eq=False, slots=True)
 class Session:
+    """One connection. `RequestHandler` owns it."""
+
     router: Router
     peer: bytes
     slot_socket: SlotSocket | None
-    opening: bool = False
-    edition: Edition | None = None
+    opening: str | bytes | None = None
+    """The name or the definition that it has asked to open."""
+    version: DatasetVersion | None = None
     stream: Stream | None = None
     gone: bool = False
     """Whether something could not be sent. Nothing may follow a gap, so the session must end."""
@@ -27,7 +30,7 @@ class Session:
     """The dispatcher's ticks since the client was last heard."""
     rank: int = 0
     epochs: deque[int] = field(default_factory=deque)
-    """Those of its latest requests. The trainer is at the first."""
+    """The epochs of its latest requests. The trainer is at the first."""
     started: float = field(default_factory=time.monotonic)
     samples: int = 0
     waited: float = 0.0

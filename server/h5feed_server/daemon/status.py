@@ -8,7 +8,9 @@ from typing import Literal
 import msgspec
 
 
-class Trainer(msgspec.Struct, frozen=True):
+class TrainerStatus(msgspec.Struct, frozen=True):
+    """One client that reads."""
+
     name: str
     dataset: str
     transport: Literal["ipc", "tcp"]
@@ -22,7 +24,9 @@ class Trainer(msgspec.Struct, frozen=True):
     """The share of its time that it waits for batches."""
 
 
-class Dataset(msgspec.Struct, frozen=True):
+class DatasetStatus(msgspec.Struct, frozen=True):
+    """One dataset of the config, and what has been served of it."""
+
     name: str
     length: int
     plan: str
@@ -32,23 +36,44 @@ class Dataset(msgspec.Struct, frozen=True):
     samples: int
     bytes: int
     errors: int
+    state: Literal["loading", "served", "failed"] = "served"
+    reload_error: str | None = None
+    """Why the latest reload failed, where the dataset is served as it was before."""
 
 
-class Memory(msgspec.Struct, frozen=True):
+class MemoryStatus(msgspec.Struct, frozen=True):
+    """The bytes of the budget, and how they are used."""
+
     budget: int
     used: int
     blocks: int
     slots: int
 
 
-class Cache(msgspec.Struct, frozen=True):
+class CacheStatus(msgspec.Struct, frozen=True):
+    """How often what a batch needed was there already."""
+
     hits: int
     """A sample counts once for each array that is cached."""
     misses: int
     hit_rate: float | None
+    disk_hits: int = 0
+    """Blocks that were found whole in `cache_dir`."""
+    disk_misses: int = 0
 
 
-class Workers(msgspec.Struct, frozen=True):
+class StorageStatus(msgspec.Struct, frozen=True):
+    """What has been fetched from URLs."""
+
+    fetched_bytes: int = 0
+    requests: int = 0
+    rate: float = 0.0
+    """Bytes a second."""
+
+
+class WorkerStatus(msgspec.Struct, frozen=True):
+    """The workers, and what they spend their time on."""
+
     count: int
     pids: list[int]
     restarts: int
@@ -75,21 +100,26 @@ Cause = Literal[
 ]
 
 
-class Limit(msgspec.Struct, frozen=True):
+class RateLimit(msgspec.Struct, frozen=True):
+    """What limits the rate at present."""
+
     cause: Cause
     advice: str
     """A whole line, which names the cause and what to change."""
 
 
-class Status(msgspec.Struct, frozen=True):
+class DaemonStatus(msgspec.Struct, frozen=True):
+    """All figures of a daemon at one moment."""
+
     pid: int
     time: float
     uptime: float
     ready: bool
     addresses: list[str]
-    limit: Limit
-    trainers: list[Trainer]
-    datasets: list[Dataset]
-    memory: Memory
-    cache: Cache
-    workers: Workers
+    limit: RateLimit
+    trainers: list[TrainerStatus]
+    datasets: list[DatasetStatus]
+    memory: MemoryStatus
+    cache: CacheStatus
+    workers: WorkerStatus
+    storage: StorageStatus = StorageStatus()

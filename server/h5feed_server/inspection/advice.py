@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from h5feed_protocol.text import listing, size
-from h5feed_server.catalog.model import Route
 from h5feed_server.config.sizes import setting
+from h5feed_server.index.model import Route
 from h5feed_server.inspection.figures import DatasetFigures, times
 from h5feed_server.plan.cost import CHEAP
-from h5feed_server.plan.dataset import Planned
+from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.shuffle import GOOD_MIX, memory_for, remedy
 
 _BATCH, _BATCHES = 32, 4
@@ -17,7 +17,7 @@ _MANY_ITEMS, _SMALL_SAMPLE = 100_000, 1 << 20
 _WORTH_PACKING = 1 << 30
 
 
-def advice_on(planned: Planned, figures: DatasetFigures, memory: int) -> list[str]:
+def advice_on(planned: DatasetPlan, figures: DatasetFigures, memory: int) -> list[str]:
     said = [
         *planned.catalog.warnings,
         *_on_mixing(planned, figures),
@@ -27,7 +27,7 @@ def advice_on(planned: Planned, figures: DatasetFigures, memory: int) -> list[st
     return [f"{one[0].upper()}{one[1:]}." for one in said]
 
 
-def _on_mixing(planned: Planned, figures: DatasetFigures) -> Iterator[str]:
+def _on_mixing(planned: DatasetPlan, figures: DatasetFigures) -> Iterator[str]:
     plan = figures.plan
     if planned.mixing and not figures.estimated:
         yield planned.mixing.removeprefix(f"{planned.catalog.name}: ")
@@ -35,7 +35,7 @@ def _on_mixing(planned: Planned, figures: DatasetFigures) -> Iterator[str]:
         enough = figures.memory.window // plan.groups_per_window * min(GOOD_MIX, plan.groups)
         yield (
             "the chunks allow only a poor shuffle, which harms training if the data is sorted; "
-            + remedy(enough, figures.memory.whole_sample)
+            + remedy(enough, figures.memory.whole_sample, figures.memory.cache)
         )
     elif plan.kind == "windows":
         yield (

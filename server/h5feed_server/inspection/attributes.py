@@ -6,10 +6,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5feed_server.catalog import hdf5
-from h5feed_server.catalog.items import open_object
+from h5feed_server.index.items import open_object
 from h5feed_server.inspection.tree import ArrayNode, TreeNode, some_of
 from h5feed_server.inspection.words import FACTS, says
+from h5feed_server.store import hdf5
 
 _ITEMS, _CANDIDATES, _CHOSEN, _LARGEST = 24, 64, 8, 1024
 

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from h5feed_server.catalog.files import absolute, find_files, first_stamp
-from h5feed_server.catalog.names import natural
 from h5feed_server.inspection.series import alike, outline
 from h5feed_server.inspection.survey import survey
 from h5feed_server.inspection.tree import GroupNode, some_of
@@ -21,6 +19,8 @@ from h5feed_server.inspection.words import (
     without_numbers,
     words,
 )
+from h5feed_server.names import natural
+from h5feed_server.store.finding import absolute, find_files, version_of
 
 _SURVEYED = 16
 
@@ -46,7 +46,7 @@ def families_of(paths: Sequence[Path]) -> list[FileFamily]:
     found = find_files([str(path) for path in paths], Path.cwd())
     files = sorted(set(map(absolute, found)), key=natural)
     for file in files:
-        first_stamp(file)
+        version_of(file)
     folder = os.path.commonpath([os.path.dirname(file) for file in files])
     stems = {file: os.path.splitext(file[len(folder) :].lstrip("/"))[0] for file in files}
     partners = _partners(stems)

@@ -12,12 +12,12 @@ import numpy as np
 from h5feed_protocol import dtypes
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Plan
-from h5feed_server.catalog.model import Route
 from h5feed_server.columns import largest, product
+from h5feed_server.index.model import Route
 from h5feed_server.inspection.lengths import variable_bytes
 from h5feed_server.inspection.tree import type_name
-from h5feed_server.plan.dataset import Planned
-from h5feed_server.plan.recipe import field_infos
+from h5feed_server.plan.dataset import DatasetPlan
+from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.shuffle import group_sizes
 
 
@@ -83,7 +83,7 @@ def output_of(info: FieldInfo) -> FieldDescription:
     return FieldDescription(info.name, info.shape, dtype)
 
 
-def figures_of(planned: Planned, files: int, items: int) -> DatasetFigures:
+def figures_of(planned: DatasetPlan, files: int, items: int) -> DatasetFigures:
     """Where the catalog has fewer `items` than the dataset, the others are taken to be alike."""
     catalog, costs = planned.catalog, planned.costs
     scale = items / len(catalog.items)
@@ -108,7 +108,7 @@ def figures_of(planned: Planned, files: int, items: int) -> DatasetFigures:
     )
 
 
-def _fields(planned: Planned) -> list[FieldFigures]:
+def _fields(planned: DatasetPlan) -> list[FieldFigures]:
     outputs = {info.name: output_of(info) for info in field_infos(planned.catalog)}
     fields = []
     for field in planned.catalog.fields:
@@ -120,7 +120,7 @@ def _fields(planned: Planned) -> list[FieldFigures]:
     return fields
 
 
-def _plan(planned: Planned, scale: float) -> tuple[PlanFigures, int]:
+def _plan(planned: DatasetPlan, scale: float) -> tuple[PlanFigures, int]:
     """The plan, and the memory that one of its shuffle windows takes."""
     catalog, costs, plan = planned.catalog, planned.costs, planned.plan
     samples, sources = round(catalog.samples * scale), range(len(costs))
@@ -137,7 +137,7 @@ def _plan(planned: Planned, scale: float) -> tuple[PlanFigures, int]:
     return PlanFigures("windows", groups, window, mixed, ratio), memory
 
 
-def _windows_at_scale(planned: Planned, scale: float) -> tuple[int, int, int]:
+def _windows_at_scale(planned: DatasetPlan, scale: float) -> tuple[int, int, int]:
     """Estimates the groups, the groups in a window and a window's bytes for the whole dataset.
 
     The catalog's own plan is no guide: its few items may fit `shuffle_buffer` when all do not.

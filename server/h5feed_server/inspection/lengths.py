@@ -9,10 +9,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5feed_server.catalog import hdf5
-from h5feed_server.catalog.model import Catalog, Field
-from h5feed_server.catalog.names import encode
+from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.columns import pick, product
+from h5feed_server.names import encode
+from h5feed_server.store import hdf5
 
 _DRAWS = 256
 _ENOUGH_BYTES = 64 << 20
@@ -25,7 +25,7 @@ def variable_bytes(catalog: Catalog) -> float:
     return sum(statistics.fmean(list(_sizes(catalog, field)) or [0]) for field in fields)
 
 
-def _sizes(catalog: Catalog, field: Field) -> Iterator[int]:
+def _sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
     """For random samples, the size of one random element times the sample's number of elements."""
     rng, source = np.random.default_rng(0), catalog.sources[field.source]
     # The draws are random, since evenly spread ones could fall in step with a pattern in the data.
@@ -36,7 +36,7 @@ def _sizes(catalog: Catalog, field: Field) -> Iterator[int]:
         # `inspect` does not look for damaged values, so one that it meets is passed over.
         with (
             contextlib.suppress(*hdf5.FAULTS),
-            hdf5.open_file(catalog.items.files[pick(source.opened, array)]) as file,
+            hdf5.open_file(catalog.items.versions[pick(source.opened, array)]) as file,
         ):
             found = file[encode(catalog.items.path_of(source, array))]
             stored = np.asarray(found.attrs[source.attr], object) if source.attr else found

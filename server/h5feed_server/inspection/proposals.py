@@ -12,10 +12,10 @@ from typing import Any
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Definition
 from h5feed_protocol.text import listing, quoted
-from h5feed_server.catalog.build import build_catalog
+from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.load import defined
-from h5feed_server.config.model import Dataset
+from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.inspection.families import FileFamily, families_of, files_key
 from h5feed_server.inspection.fields import FieldChooser, Fields, spelled
 from h5feed_server.inspection.layouts import LayoutGuess, layouts_in
@@ -32,7 +32,7 @@ _MOST_ARRAYS, _MOST_FILES = 2000, 64
 class Proposal:
     """A dataset that `inspect` proposes, with its TOML table and the catalog that checked it."""
 
-    dataset: Dataset
+    dataset: DatasetDefinition
     table: str
     kind: str
     notes: list[str]
@@ -42,7 +42,7 @@ class Proposal:
     items: int
 
 
-def proposed_datasets(paths: Sequence[Path]) -> list[Dataset]:
+def proposed_datasets(paths: Sequence[Path]) -> list[DatasetDefinition]:
     """What `h5feed inspect` proposes, the main one first. Raises ConfigError where that is none."""
     proposals, remarks = propose(families_of(paths))
     if not proposals:
@@ -151,10 +151,10 @@ def _catalog(
     }
     files = [family.files[at] for at in chosen]
     keys = {"files": files, "items": items, **layout.keys, "fields": tables}
-    catalog = build_catalog(_dataset(name, keys), index_chunks=False)
+    catalog = describe_dataset(_dataset(name, keys))
     each = len(catalog.items) / len(files) if items is layout.items else each
     return catalog, round(each * len(family.files))
 
 
-def _dataset(name: str, keys: dict[str, Any]) -> Dataset:
-    return Dataset(name, Path("/"), defined(Definition(keys, "/")).config)
+def _dataset(name: str, keys: dict[str, Any]) -> DatasetDefinition:
+    return DatasetDefinition(name, Path("/"), defined(Definition(keys, "/")).config)

@@ -14,12 +14,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from h5feed_protocol.errors import Error
 from h5feed_protocol.messages import FieldInfo
-from h5feed_server.catalog.build import build_catalog
-from h5feed_server.catalog.files import find_files
-from h5feed_server.config.model import Dataset, Server
-from h5feed_server.plan.dataset import Planned, plan_dataset
+from h5feed_server.catalog.build import describe_dataset
+from h5feed_server.config.model import DatasetDefinition, Server
+from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
+from h5feed_server.store.finding import find_files
 
 _FEW_FILES, _MOST_WORKERS = 64, 16
 
@@ -27,25 +26,22 @@ _FEW_FILES, _MOST_WORKERS = 64, 16
 class CheckedDataset(NamedTuple):
     """A dataset that has loaded, with the fields that its transform gives, if it has one."""
 
-    planned: Planned
+    planned: DatasetPlan
     transformed: list[FieldInfo] | None
 
 
-def rehearse(dataset: Dataset, server: Server) -> CheckedDataset:
+def rehearse(dataset: DatasetDefinition, server: Server) -> CheckedDataset:
     """Loads and plans a dataset, or raises what `h5feed serve` would report."""
     many = any(map(glob.has_magic, dataset.config.items))
     many |= len(find_files(dataset.config.files, dataset.folder)) > _FEW_FILES
     if not (many or dataset.transform):
         # Listing the chunks of a large array takes seconds, and changes no figure.
-        return CheckedDataset(
-            plan_dataset(build_catalog(dataset, index_chunks=False), server.memory), None
-        )
+        return CheckedDataset(plan_dataset(describe_dataset(dataset), server.memory), None)
     return _in_workers(dataset, server, min(server.workers, _MOST_WORKERS) if many else 1)
 
 
-def _in_workers(dataset: Dataset, server: Server, count: int) -> CheckedDataset:
+def _in_workers(dataset: DatasetDefinition, server: Server, count: int) -> CheckedDataset:
     from h5feed_server.daemon.dispatcher import Dispatcher
-    from h5feed_server.daemon.editions import Edition
     from h5feed_server.workers.process import spawn_all
 
     with contextlib.ExitStack() as stack:
@@ -55,17 +51,14 @@ def _in_workers(dataset: Dataset, server: Server, count: int) -> CheckedDataset:
         for number in (signal.SIGINT, signal.SIGTERM):
             stack.callback(signal.signal, number, signal.getsignal(number))
 
-        def finish(error: Error | None) -> None:
-            if error:
-                raise error
-            dispatcher.stop()
-
-        dispatcher.shelf.load(lambda: {dataset.name: dataset}, finish)
+        dispatcher.registry.load({dataset.name: dataset}, lambda *_: None, dispatcher.stop)
         dispatcher.run()
-    edition = dispatcher.shelf.named.get(dataset.name)
-    if not isinstance(edition, Edition):
-        raise KeyboardInterrupt  # Nothing but a signal ends the run early.
-    return CheckedDataset(edition.planned, edition.opened.fields if dataset.transform else None)
+    named = dispatcher.registry.named[dataset.name]
+    if not named.version:
+        raise named.error or KeyboardInterrupt  # Nothing but a signal ends the run early.
+    return CheckedDataset(
+        named.version.plan, named.version.opened.fields if dataset.transform else None
+    )
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
-from h5feed_server.catalog.files import find_files
 from h5feed_server.config.load import is_config, load, server_settings
 from h5feed_server.config.model import Config
 from h5feed_server.inspection.advice import advice_on
@@ -20,6 +19,7 @@ from h5feed_server.inspection.rehearsal import rehearse
 from h5feed_server.inspection.survey import survey
 from h5feed_server.inspection.tree import GroupNode
 from h5feed_server.plan.dataset import plan_dataset
+from h5feed_server.store.finding import find_files
 
 
 @dataclass(frozen=True)

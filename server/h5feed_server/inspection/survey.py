@@ -12,17 +12,17 @@ import h5py
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
-from h5feed_server.catalog import hdf5
-from h5feed_server.catalog.build import build_catalog
-from h5feed_server.catalog.encodings import Unservable, encoding_of
-from h5feed_server.catalog.files import first_stamp
-from h5feed_server.catalog.hdf5 import Handle
-from h5feed_server.catalog.model import place
-from h5feed_server.catalog.names import decode, encode, natural
-from h5feed_server.config.model import Dataset, DatasetConfig, FieldConfig
+from h5feed_server.catalog.build import describe_dataset
+from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
+from h5feed_server.index.encodings import Unservable, encoding_of
+from h5feed_server.index.model import place
 from h5feed_server.inspection.series import outline
 from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, some_of
 from h5feed_server.inspection.words import is_numbered, without_numbers
+from h5feed_server.names import decode, encode, natural
+from h5feed_server.store import hdf5
+from h5feed_server.store.finding import version_of
+from h5feed_server.store.hdf5 import Handle
 
 _MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
 _WHOLE_UP_TO, _SAMPLE = 512, 24
@@ -40,7 +40,7 @@ _FILTERS = {1: "gzip", 307: "bzip2", 32004: "lz4", 32008: "bitshuffle", 32015: "
 
 def survey(path: str) -> GroupNode:
     """Reads a file's tree. Raises ConfigError where the file cannot be opened."""
-    first_stamp(path)
+    version_of(path)
     with hdf5.open_file(path, many_objects=True) as file:
         root = _Survey(path).member(file.id, "/", ())
     if isinstance(root, GroupNode):
@@ -137,7 +137,7 @@ class _Survey:
 
     def _try_to_catalog(self, path: str) -> None:
         config = DatasetConfig((self._file,), sample="item", fields={"data": FieldConfig(path)})
-        build_catalog(Dataset("", Path(), config), index_chunks=False)
+        describe_dataset(DatasetDefinition("", Path(), config))
 
 
 def _worth_a_look(names: list[str]) -> list[str]:

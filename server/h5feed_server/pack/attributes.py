@@ -8,9 +8,9 @@ import numpy as np
 from h5py import h5a, h5r, h5t
 from numpy.typing import NDArray
 
-from h5feed_server.catalog.hdf5 import Handle
-from h5feed_server.catalog.names import encode
+from h5feed_server.names import encode
 from h5feed_server.pack.objects import LinkTree
+from h5feed_server.store.hdf5 import Handle
 
 
 def _parts(kind: Handle) -> Iterator[Handle]:

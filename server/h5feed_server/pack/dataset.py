@@ -11,9 +11,9 @@ from pathlib import Path
 import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import counted, listing, printable, quoted, suggestion
-from h5feed_server.catalog.build import build_catalog
+from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.load import load, server_settings
-from h5feed_server.config.model import Dataset
+from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.opening import open_privately, sample_bytes
 from h5feed_server.pack.report import IN_PLACE, SourceSummary, decoding
 from h5feed_server.pack.rows import budget
@@ -27,8 +27,8 @@ _MOST_ITEMS = 256
 
 def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSummary:
     chosen = _choose(load([config], serving=False).datasets, name, config)
-    planned = plan_dataset(build_catalog(chosen, index_chunks=False), target.memory)
-    target.protect(planned.catalog.items.files)
+    planned = plan_dataset(describe_dataset(chosen), target.memory)
+    target.protect(file.name for file in planned.catalog.items.versions)
     wanted = sum(cost.wanted for cost in planned.costs)
     read = math.ceil(wanted / planned.catalog.samples)
     most = _MOST_ITEMS if chosen.transform or chosen.config.sample == "item" else sys.maxsize
@@ -62,7 +62,7 @@ def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSu
     )
 
 
-def _frozen(dataset: Dataset) -> Iterator[str]:
+def _frozen(dataset: DatasetDefinition) -> Iterator[str]:
     """Notes on what a trainer would get anew in each epoch, and the output holds only once."""
     if dataset.config.crop and not dataset.config.crop_stride:
         yield (
@@ -76,7 +76,9 @@ def _frozen(dataset: Dataset) -> Iterator[str]:
         )
 
 
-def _choose(datasets: dict[str, Dataset], name: str | None, config: Path) -> Dataset:
+def _choose(
+    datasets: dict[str, DatasetDefinition], name: str | None, config: Path
+) -> DatasetDefinition:
     if name is None and len(datasets) > 1:
         raise ConfigError(
             f"{printable(config)} has the datasets {listing(datasets)}; pick one with --dataset"

@@ -16,8 +16,8 @@ import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import counted, listing, printable, quoted
-from h5feed_server.catalog.names import encode, natural
 from h5feed_server.config.host import usable_cores
+from h5feed_server.names import encode, natural
 from h5feed_server.pack import images
 from h5feed_server.pack.npy_files import is_npy, map_npy
 from h5feed_server.pack.report import SourceSummary

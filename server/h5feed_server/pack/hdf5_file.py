@@ -13,16 +13,16 @@ import h5py
 import h5feed
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import listing, printable
-from h5feed_server.catalog import hdf5
-from h5feed_server.catalog.externals import externals_of
-from h5feed_server.catalog.files import handle_allowance
-from h5feed_server.catalog.model import place
-from h5feed_server.catalog.names import encode, long_series
+from h5feed_server.index.externals import externals_of
+from h5feed_server.index.model import place
+from h5feed_server.names import encode, long_series
 from h5feed_server.pack import attributes
 from h5feed_server.pack.objects import LinkKind, LinkTree, RowStorage, keeps_order
 from h5feed_server.pack.report import SourceSummary, row_cost
 from h5feed_server.pack.rows import PackRowReader
 from h5feed_server.pack.target import PackOutput
+from h5feed_server.store import hdf5
+from h5feed_server.store.local import handle_allowance
 
 _STACK = (
     "The numbered arrays stay separate. If each is a sample, packing a config stacks them:\n"

@@ -9,7 +9,7 @@ import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, quoted
-from h5feed_server.catalog.names import encode
+from h5feed_server.names import encode
 from h5feed_server.pack.report import IN_PLACE, SourceSummary
 from h5feed_server.pack.target import PackOutput, Rows, batch_rows
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 import h5py
 
-from h5feed_server.catalog import hdf5
-from h5feed_server.catalog.hdf5 import Handle
-from h5feed_server.catalog.names import encode
+from h5feed_server.names import encode
+from h5feed_server.store import hdf5
+from h5feed_server.store.hdf5 import Handle
 
 
 class LinkKind(enum.Enum):

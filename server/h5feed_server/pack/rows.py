@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 
 import h5feed
-from h5feed_server.catalog import hdf5
 from h5feed_server.config.limits import process_limits
 from h5feed_server.pack.objects import RowStorage
 from h5feed_server.pack.target import Rows, batch_rows
+from h5feed_server.store import hdf5
 
 Batches = Generator[Rows, None, None]
 

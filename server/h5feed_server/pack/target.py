@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, size
-from h5feed_server.catalog.files import Stamp, change, first_stamp
+from h5feed_server.store.finding import version_of
+from h5feed_server.store.local import ChangeDetector
+from h5feed_server.store.versions import FileVersion
 
 Rows = NDArray[Any]
 
@@ -40,7 +42,7 @@ class PackOutput:
     """Called with the bytes written so far, and those in all."""
     _done: int = 0
     _total: int = 0
-    _stamps: dict[str, Stamp] = field(default_factory=dict)
+    _versions: dict[str, FileVersion] = field(default_factory=dict)
 
     def protect(self, sources: Iterable[str | Path]) -> None:
         """Refuse to replace a file that is being read, under whatever name."""
@@ -55,9 +57,9 @@ class PackOutput:
 
     def watch(self, sources: Iterable[str | Path]) -> None:
         """Protect these files, and fail if one changes, since a truncated file reads as zeros."""
-        new = [path for path in map(str, sources) if path not in self._stamps]
+        new = [path for path in map(str, sources) if path not in self._versions]
         self.protect(new)
-        self._stamps |= {path: first_stamp(path) for path in new}
+        self._versions |= {path: version_of(path) for path in new}
 
     def expect(self, total: int) -> None:
         """Note the bytes that will be written, and fail now if the disk has no room for them."""
@@ -90,8 +92,9 @@ class PackOutput:
             user_block=user_block,
         ) as writer:
             yield writer
-            for path, stamp in self._stamps.items():
-                if changed := change(path, stamp):
+            for version in self._versions.values():
+                if changed := ChangeDetector().change(version):
                     raise DataError(
-                        f"{printable(path)} {changed} while it was packed; let its writer finish"
+                        f"{printable(version.name)} {changed} while it was packed; let its writer "
+                        "finish"
                     )

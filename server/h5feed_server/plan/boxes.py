@@ -11,12 +11,12 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.catalog.model import Catalog, Cut, Field
-from h5feed_server.columns import Column, equals, groups, pick, picks, product, smallest, spread
-from h5feed_server.plan.samples import Samples, Spans
+from h5feed_server.catalog.model import Catalog, Cut, ResolvedField
+from h5feed_server.columns import Column, broadcast, equals, groups, pick, picks, product, smallest
+from h5feed_server.plan.samples import RowRuns, Samples
 
 Offsets = range | Indices
-"""A range says that they are evenly spaced, which spares the copy a scatter."""
+"""A `range` says that the offsets are evenly spaced, which spares the copy a scatter."""
 
 
 def as_array(offsets: Offsets) -> Indices:
@@ -38,7 +38,10 @@ class Place(msgspec.Struct, frozen=True):
 
 
 class Boxes(msgspec.Struct):
-    """Steps are positive. A reversed axis has a negative stride in the destination instead."""
+    """The boxes of one read. Steps are positive.
+
+    A reversed axis has a negative stride in the destination instead.
+    """
 
     array: Column
     start: list[Column]
@@ -85,7 +88,9 @@ class Boxes(msgspec.Struct):
         return self.take(np.flatnonzero(np.broadcast_to(sizes, len(self))))
 
 
-def boxes_of(catalog: Catalog, field: Field, samples: Samples, place: Place | None) -> Boxes:
+def boxes_of(
+    catalog: Catalog, field: ResolvedField, samples: Samples, place: Place | None
+) -> Boxes:
     """What a field of these samples reads. Without a place, only the sources matter."""
     config, row_axis = catalog.config, field.row_axis
     boxes = _selected(catalog, field, samples.item, len(samples), field.cuts)
@@ -102,27 +107,27 @@ def boxes_of(catalog: Catalog, field: Field, samples: Samples, place: Place | No
     if row_axis is not None:
         row, first = samples.row, boxes.start[row_axis]
         if len(boxes) > len(samples):
-            row = np.repeat(spread(row, len(samples)), len(boxes) // len(samples))
+            row = np.repeat(broadcast(row, len(samples)), len(boxes) // len(samples))
         boxes.start[row_axis] = row if equals(first, 0) else first + row
         if any(config.window_pad):
             boxes = _padded(boxes, field, row_axis)
     return _forwards(boxes.filled())
 
 
-def boxes_covering(catalog: Catalog, field: Field, spans: Spans) -> Boxes:
+def boxes_covering(catalog: Catalog, field: ResolvedField, runs: RowRuns) -> Boxes:
     """What a field of these runs of rows may read, at any crop."""
     cuts = list(field.cuts)
     if field.row_axis is not None:
         cuts[field.row_axis] = Cut(0, 1)
-    boxes = _selected(catalog, field, spans.item, len(spans.item), tuple(cuts))
+    boxes = _selected(catalog, field, runs.item, len(runs.item), tuple(cuts))
     if field.row_axis is not None:
-        boxes.start[field.row_axis] = spans.start
-        boxes.count[field.row_axis] = spans.stop - spans.start
+        boxes.start[field.row_axis] = runs.start
+        boxes.count[field.row_axis] = runs.stop - runs.start
     return _forwards(_listed(boxes, field, tuple(cuts), None).filled())
 
 
 def _selected(
-    catalog: Catalog, field: Field, item: Column, size: int, cuts: tuple[Cut, ...]
+    catalog: Catalog, field: ResolvedField, item: Column, size: int, cuts: tuple[Cut, ...]
 ) -> Boxes:
     array = catalog.items.array_of(catalog.sources[field.source], item)
     start = picks([cut.start for cut in cuts], array)
@@ -131,7 +136,7 @@ def _selected(
     return Boxes(array, start, count, steps, range(size), [0] * len(cuts))
 
 
-def _listed(boxes: Boxes, field: Field, cuts: tuple[Cut, ...], window: int | None) -> Boxes:
+def _listed(boxes: Boxes, field: ResolvedField, cuts: tuple[Cut, ...], window: int | None) -> Boxes:
     """Gives each entry of a list a box of its own."""
     for axis, cut in enumerate(cuts):
         if cut.entries is not None:
@@ -141,7 +146,7 @@ def _listed(boxes: Boxes, field: Field, cuts: tuple[Cut, ...], window: int | Non
     return boxes
 
 
-def _padded(boxes: Boxes, field: Field, axis: int) -> Boxes:
+def _padded(boxes: Boxes, field: ResolvedField, axis: int) -> Boxes:
     """Where a window reaches past its item, each row gets a box, and the edge rows repeat."""
     first = boxes.start[axis]
     last = first + (boxes.count[axis] - 1) * boxes.step[axis]

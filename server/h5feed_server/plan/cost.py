@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from h5feed_server.catalog.model import Catalog, Cut, Field, Route, Source
-from h5feed_server.columns import Column, product, settled, spread
+from h5feed_server.catalog.model import Catalog, Cut, ResolvedField, Source
+from h5feed_server.columns import Column, broadcast, collapse, product
 
 CHEAP = 2.5
 """Reading samples one by one is cheap while it decodes at most this many times what it must."""
@@ -21,9 +21,9 @@ class Cost(msgspec.Struct, frozen=True):
 
     wanted: float
     alone: float
-    """Decoded where each sample is read by itself."""
+    """The bytes decoded if each sample is read by itself."""
     total: float
-    """Decoded where each chunk is decoded once. What is read in place does not count."""
+    """The bytes decoded if each chunk is decoded once. What is read in place does not count."""
     pieces: float
     """The most chunks that one sample touches."""
     cached: Column
@@ -42,11 +42,13 @@ class Cost(msgspec.Struct, frozen=True):
         return self.alone > CHEAP * self.least
 
 
-def cost_of(catalog: Catalog, source: Source, fields: Sequence[Field]) -> Cost:
-    """`fields` are all that read this source."""
+def cost_of(
+    catalog: Catalog, source: Source, fields: Sequence[ResolvedField], keep_all: bool = False
+) -> Cost:
+    """`fields` are all that read this source. `keep_all` counts uncompressed chunks as decoded."""
     samples = np.diff(catalog.bounds).astype(float)
     if source.per_file:
-        samples = np.bincount(spread(catalog.items.file, len(samples)), samples)
+        samples = np.bincount(broadcast(catalog.items.file, len(samples)), samples)
     axes = range(len(source.shape))
     cells = [-(-source.shape[axis] // source.chunk[axis]) for axis in axes]
     by_any = [
@@ -69,9 +71,7 @@ def cost_of(catalog: Catalog, source: Source, fields: Sequence[Field]) -> Cost:
     pieces = product([1.0 * chunks for chunks in by_one])
     wanted = sum(product([1.0 * one for one in f.shape]) * _element_size(source, f) for f in fields)
     scattered = (pieces >= _SCATTERED_PIECES) & (wanted < pieces * _SCATTERED_BYTES)
-    decoded = source.by_encoding(
-        [e.route in (Route.INFLATED, Route.FILTERED) for e in source.encodings]
-    )
+    decoded = source.by_encoding([keep_all or encoding.compressed for encoding in source.encodings])
     fixed = source.by_encoding([not encoding.variable for encoding in source.encodings])
     cached = (decoded | scattered) & fixed
     return Cost(
@@ -79,8 +79,8 @@ def cost_of(catalog: Catalog, source: Source, fields: Sequence[Field]) -> Cost:
         alone=float((samples * np.where(cached, bytes_in(by_one), wanted)).sum()),
         total=float(((samples > 0) * np.where(cached, bytes_in(touched), 0)).sum()),
         pieces=float(np.max(pieces)),
-        cached=settled(cached),
-        touched=tuple(map(settled, touched)),
+        cached=collapse(cached),
+        touched=tuple(map(collapse, touched)),
         partial=tuple(
             all(axis in field.crop_axes for field in fields)
             or bool(np.any(touched[axis] < cells[axis]))
@@ -89,11 +89,11 @@ def cost_of(catalog: Catalog, source: Source, fields: Sequence[Field]) -> Cost:
     )
 
 
-def _element_size(source: Source, field: Field) -> int:
+def _element_size(source: Source, field: ResolvedField) -> int:
     return source.encodings[0].member(field.column)[0].base.itemsize
 
 
-def _by_any_sample(field: Field, source: Source, axis: int, cells: Column) -> Column:
+def _by_any_sample(field: ResolvedField, source: Source, axis: int, cells: Column) -> Column:
     if axis == field.row_axis:
         return cells
     return np.minimum(_chunks_in(field.cuts[axis], source.chunk[axis], source.shape[axis]), cells)
@@ -109,9 +109,12 @@ def _chunks_in(cut: Cut, unit: Column, extent: Column) -> Column:
 
 
 def _by_one_sample(
-    catalog: Catalog, field: Field, source: Source, axis: int, most: Column
+    catalog: Catalog, field: ResolvedField, source: Source, axis: int, most: Column
 ) -> Column:
-    """On average: a run at a random place touches more chunks than one that is aligned."""
+    """The chunks that one sample touches, on average.
+
+    A run at a random place touches more chunks than one that is aligned.
+    """
     config, cut, unit = catalog.config, field.cuts[axis], source.chunk[axis]
     count, stride = cut.count, config.stride
     if axis in field.crop_axes and config.crop:

@@ -1,80 +1,125 @@
 """A catalog together with every decision about how to read it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 import numpy as np
 
 from h5feed_protocol.order import Plan
+from h5feed_server.blocks import policy
+from h5feed_server.blocks.disk import DiskLayout
+from h5feed_server.blocks.keys import segments_of
+from h5feed_server.blocks.policy import DiskTier, KeptSource, Tier
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.plan.blocks import FRAME_SLACK, Blocks, blocks_of
+from h5feed_server.index.model import Route
+from h5feed_server.plan.blocks import SIZE_SLACK, BlockGrid, blocks_of, large_blocks_of
 from h5feed_server.plan.cost import Cost, cost_of
-from h5feed_server.plan.grid import Grid
-from h5feed_server.plan.runs import Runs, runs_of
-from h5feed_server.plan.shuffle import group_bytes, group_sizes, plan_shuffle
+from h5feed_server.plan.shuffle import (
+    group_bytes,
+    group_sizes,
+    plan_by_blocks,
+    plan_by_cost,
+    plan_full,
+    shuffle_plan_of,
+)
+from h5feed_server.plan.verbatim import VerbatimField, verbatim_of
 
 _UNSHUFFLED_LEASE = 32 << 20
-_TOO_LARGE, _REDUCED = 0.75, 0.4
-"""Blocks above the first share of the budget are cut to the second, so that two of them fit."""
+_REDUCED = 0.4
+"""Blocks that do not fit the budget are cut to this fraction of it, so that two of them do."""
 
 
-class Planned(msgspec.Struct, frozen=True):
+class DatasetPlan(msgspec.Struct, frozen=True):
+    """All that the dispatcher and the workers know of one version of a dataset."""
+
     catalog: Catalog
-    chunks: tuple[Grid, ...]
     costs: tuple[Cost, ...]
-    blocks: dict[int, Blocks]
-    """By source, for those that are cached."""
-    runs: dict[str, Runs]
+    """By source, what reading the files as they are costs."""
+    blocks: dict[int, BlockGrid]
+    """By source, for those that are kept."""
+    kept: dict[int, KeptSource]
+    verbatim: dict[str, VerbatimField]
     """By field, for those that need no boxes."""
     plan: Plan
     mixing: str
-    run: int
-    """Samples that an unshuffled loader leases at a time, or 0 where it needs no lease."""
+    """A warning for loaders that shuffle, where the plan mixes poorly."""
+    lease_length: int
+    """The samples that an unshuffled loader leases at a time, or 0 where it needs no lease."""
 
     def window_bytes(self, plan: Plan, sources: Iterable[int]) -> int:
         """The most memory that a shuffle window of these sources can take."""
-        need = 0.0
-        if plan.groups:
-            sizes = plan.sizes()
-            for number in sources:
-                if number in self.blocks and self.costs[number].costly:
-                    groups = group_bytes(self.catalog, number, self.blocks[number], sizes)
-                    need += min(np.sort(groups)[-plan.window :].sum(), self.costs[number].total)
-        return math.ceil(need * FRAME_SLACK)
+        kept = {number: self.kept[number] for number in sources if number in self.kept}
+        in_memory = {
+            n: one.blocks for n, one in kept.items() if one.essential and one.tier is Tier.MEMORY
+        }
+        return sum(_window_bytes(self.catalog, plan, in_memory).values())
 
 
-def plan_dataset(catalog: Catalog, memory: int) -> Planned:
-    """`memory` may change the blocks, and never the plan."""
-    readers = [
-        [field for field in catalog.fields if field.source == number]
-        for number in range(len(catalog.sources))
-    ]
-    costs = tuple(cost_of(catalog, *pair) for pair in zip(catalog.sources, readers, strict=True))
+def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) -> DatasetPlan:
+    """`memory` and `disk` decide what is kept where, and never the order."""
+    sources, mode = catalog.sources, shuffle_plan_of(catalog)
+    fields = [[one for one in catalog.fields if one.source == n] for n in range(len(sources))]
+    costs = tuple(cost_of(catalog, *pair) for pair in zip(sources, fields, strict=True))
 
-    def blocks_in(parts: int) -> dict[int, Blocks]:
-        found = (
-            blocks_of(catalog, source, fields, cost, parts if cost.costly else 1)
-            for source, fields, cost in zip(catalog.sources, readers, costs, strict=True)
-        )
-        return {number: blocks for number, blocks in enumerate(found) if blocks}
+    def grids(large: Iterable[int], parts: Mapping[int, int]) -> dict[int, BlockGrid]:
+        found = {
+            number: large_blocks_of(catalog, source, fields[number], parts.get(number, 1))
+            if number in large
+            else blocks_of(source, fields[number], costs[number], parts.get(number, 1))
+            for number, source in enumerate(sources)
+        }
+        return {number: blocks for number, blocks in found.items() if blocks}
 
-    blocks = blocks_in(1)
-    costly = [number for number in blocks if costs[number].costly]
-    plan, mixing = plan_shuffle(catalog, costs, {number: blocks[number] for number in costly})
-    together = sum(blocks[number].largest for number in costly)
-    if together > _TOO_LARGE * memory:
-        blocks = blocks_in(math.ceil(together / (_REDUCED * memory)))
-    run = 0
-    if plan.groups:
-        leader = max(costly, key=lambda number: costs[number].alone)
+    stored = [n for n, one in enumerate(sources) if one.encodings[0].route is not Route.ATTRIBUTE]
+    large = stored if mode == "blocks" else []
+    blocks = grids(large, {})
+    essential = [number for number in blocks if number in large or costs[number].costly]
+    if mode == "blocks":
+        plan, mixing = plan_by_blocks(catalog, costs, blocks)
+    elif mode == "full":
+        plan, mixing = plan_full(catalog, costs), ""
+    else:
+        plan, mixing = plan_by_cost(catalog, costs, {n: blocks[n] for n in essential})
+
+    if far := [n for n in stored if n not in blocks and policy.is_far(catalog, sources[n], disk)]:
+        large = [*large, *far]
+        blocks = grids(large, {})
+    windows = _window_bytes(catalog, plan, {number: blocks[number] for number in essential})
+    tiers = policy.choose_tiers(blocks, windows, memory, disk)
+    in_memory = [number for number in essential if tiers[number] is Tier.MEMORY]
+    together = sum(blocks[number].largest for number in in_memory)
+    if together > policy.ROOM_FOR_BLOCKS * memory:
+        blocks = grids(large, dict.fromkeys(in_memory, math.ceil(together / (_REDUCED * memory))))
+    blocks = {number: blocks[number] for number in sorted(tiers)}
+
+    kept = {}
+    for number, grid in blocks.items():
+        segments = segments_of(catalog, sources[number], grid)
+        layout = DiskLayout.of(grid, segments) if disk else None
+        kept[number] = KeptSource(grid, segments, tiers[number], number in essential, layout)
+    lease_length = 0
+    if plan.groups and essential:
+        leader = max(essential, key=lambda number: blocks[number].cost.alone)
         sizes = group_sizes(catalog, leader, blocks[leader])
         group = int(group_bytes(catalog, leader, blocks[leader], sizes).max())
-        run = int(sizes.max()) * max(min(_UNSHUFFLED_LEASE, memory // 8) // group, 1)
-    chunks = tuple(Grid.over(source.shape, source.chunk) for source in catalog.sources)
-    runs = {
+        lease_length = int(sizes.max()) * max(
+            min(_UNSHUFFLED_LEASE, memory // 8) // max(group, 1), 1
+        )
+    verbatim = {
         field.name: found
         for field in catalog.fields
-        if (found := runs_of(catalog, field, chunks[field.source], blocks.get(field.source)))
+        if (found := verbatim_of(catalog, field, blocks.get(field.source)))
     }
-    return Planned(catalog, chunks, costs, blocks, runs, plan, mixing, run)
+    return DatasetPlan(catalog, costs, blocks, kept, verbatim, plan, mixing, lease_length)
+
+
+def _window_bytes(catalog: Catalog, plan: Plan, blocks: Mapping[int, BlockGrid]) -> dict[int, int]:
+    """By source, the most bytes that its blocks take in one shuffle window."""
+    if not plan.groups:
+        return dict.fromkeys(blocks, 0)
+    sizes, needs = plan.sizes(), {}
+    for number, grid in blocks.items():
+        largest_groups = np.sort(group_bytes(catalog, number, grid, sizes))[-plan.window :]
+        needs[number] = math.ceil(min(largest_groups.sum(), grid.cost.total) * SIZE_SLACK)
+    return needs

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, equals, expand, largest, pick, picks, settled
+from h5feed_server.columns import Column, collapse, equals, expand, largest, pick, picks
 from h5feed_server.plan.boxes import Boxes
 
 
@@ -19,8 +19,8 @@ class Grid(msgspec.Struct, frozen=True):
 
     @classmethod
     def over(cls, shape: Sequence[Column], unit: Sequence[Column]) -> Self:
-        cells = (settled(-(-extent // one)) for extent, one in zip(shape, unit, strict=True))
-        return cls(tuple(map(settled, unit)), tuple(cells))
+        cells = (collapse(-(-extent // one)) for extent, one in zip(shape, unit, strict=True))
+        return cls(tuple(map(collapse, unit)), tuple(cells))
 
     def split(self, boxes: Boxes) -> Boxes:
         """The same elements, in boxes that each lie within one cell."""
@@ -38,7 +38,7 @@ class Grid(msgspec.Struct, frozen=True):
             low = np.maximum(-(-edge // step), 0)
             high = np.minimum(-(-(edge + unit) // step), boxes.count[axis])
             boxes = boxes.narrowed(axis, low, high)
-            boxes.count[axis] = settled(boxes.count[axis])
+            boxes.count[axis] = collapse(boxes.count[axis])
         return boxes
 
     def locate(self, boxes: Boxes) -> tuple[Column, list[Column]]:
@@ -67,9 +67,9 @@ class Grid(msgspec.Struct, frozen=True):
             corner.append(along * unit)
         return corner[::-1]
 
-    def share(self, boxes: Boxes, number: int, shares: int) -> Boxes:
-        """One of several shares of each box. They divide it between cells, where it has several."""
-        if shares == 1 or not len(boxes):
+    def portion(self, boxes: Boxes, number: int, portions: int) -> Boxes:
+        """One of several portions of each box. The cuts between them follow the cells."""
+        if portions == 1 or not len(boxes):
             return boxes
         units = picks(self.unit, boxes.array)
         reached = [
@@ -78,8 +78,8 @@ class Grid(msgspec.Struct, frozen=True):
         ]
         if not reached:
             return boxes.take(slice(0) if number else slice(None))
-        # The outermost axis that has enough gives the longest runs.
-        axis = max(range(len(units)), key=lambda axis: (min(reached[axis], shares), -axis))
+        # The outermost axis with enough cells gives the longest runs.
+        axis = max(range(len(units)), key=lambda axis: (min(reached[axis], portions), -axis))
         start, count, step, unit = (
             boxes.start[axis],
             boxes.count[axis],
@@ -89,8 +89,8 @@ class Grid(msgspec.Struct, frozen=True):
         first = start // unit
         cells = (start + (count - 1) * step) // unit - first + 1
 
-        def edge(share: int) -> Indices:
-            position = (first + cells * share // shares) * unit
+        def edge(portion: int) -> Indices:
+            position = (first + cells * portion // portions) * unit
             return np.broadcast_to(np.clip(-((start - position) // step), 0, count), len(boxes))
 
         return boxes.narrowed(axis, edge(number), edge(number + 1))

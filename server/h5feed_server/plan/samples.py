@@ -10,6 +10,8 @@ from h5feed_server.columns import Column, equals, expand, pick, picks
 
 
 class Samples(msgspec.Struct, frozen=True):
+    """Where some samples lie in their items."""
+
     index: Indices
     item: Column
     row: Column
@@ -60,16 +62,17 @@ def locate(
     return Samples(index, item, _first_row(catalog, within), origin, keys)
 
 
-class Spans(msgspec.Struct, frozen=True):
-    """Ranges of samples as runs of rows. A range has a run in each item that it reaches."""
+class RowRuns(msgspec.Struct, frozen=True):
+    """Ranges of samples as runs of rows. A range has one run in each item that it reaches."""
 
     range: Indices
+    """For each run, the number of its range."""
     item: Indices
     start: Indices
     stop: Indices
 
 
-def spans(catalog: Catalog, starts: Indices, stops: Indices) -> Spans:
+def row_runs(catalog: Catalog, starts: Indices, stops: Indices) -> RowRuns:
     bounds = catalog.bounds
     first, last = (bounds.searchsorted(edge, "right") - 1 for edge in (starts, stops - 1))
     owner, number = expand(last - first + 1)
@@ -81,7 +84,7 @@ def spans(catalog: Catalog, starts: Indices, stops: Indices) -> Spans:
     start = _first_row(catalog, low // crops)
     end = _first_row(catalog, (high - 1) // crops) + (catalog.config.window or 1) - 1
     start, end = (np.clip(np.broadcast_to(row, item.shape), 0, last_row) for row in (start, end))
-    return Spans(owner, item, start, end + 1)
+    return RowRuns(owner, item, start, end + 1)
 
 
 def _item_of(catalog: Catalog, index: Indices) -> tuple[Column, Indices]:

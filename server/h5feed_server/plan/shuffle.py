@@ -14,33 +14,78 @@ from h5feed_protocol.text import size
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.columns import Column, expand, pick
 from h5feed_server.config.sizes import parse_size, setting
-from h5feed_server.plan.blocks import Blocks
+from h5feed_server.plan.blocks import LARGE_READ, BlockGrid
 from h5feed_server.plan.cost import CHEAP, Cost
-from h5feed_server.plan.samples import spans
+from h5feed_server.plan.samples import row_runs
 
 GOOD_MIX = 16
 """With fewer groups in a window, sorted data trains visibly worse."""
 
-_SMALL_SHARE, _ALWAYS_SMALL = 1 / 20, 64 << 20
+_SMALL_FRACTION, _ALWAYS_SMALL = 1 / 20, 64 << 20
 _SAMPLES_IN_FLIGHT, _MOST_IN_FLIGHT = 256, 4 << 30
 _OVERHEAD = 1.2
-"""The slack in the cache's frames, and HDF5's own caches."""
+"""Allows for the rounding of blocks' sizes, and for HDF5's own caches."""
 
 
-def plan_shuffle(
-    catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, Blocks]
+def shuffle_plan_of(catalog: Catalog) -> str:
+    """The dataset's `shuffle_plan`, which for URLs is "blocks" unless it says otherwise."""
+    remote = any(file.url for file in catalog.items.versions)
+    return (
+        "blocks"
+        if remote and catalog.config.shuffle_plan == "auto"
+        else catalog.config.shuffle_plan
+    )
+
+
+def plan_full(catalog: Catalog, costs: Sequence[Cost]) -> Plan:
+    """A full permutation. Where samples are costly it is one shuffle window, which is leased."""
+    return Plan(catalog.samples) if _is_cheap(costs) else _one_window(catalog)
+
+
+def plan_by_cost(
+    catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, BlockGrid]
 ) -> tuple[Plan, str]:
-    """The plan, and a warning where it is a poor one."""
-    buffer, least = catalog.config.shuffle_buffer, sum(cost.least for cost in costs)
-    if not costly or sum(cost.alone for cost in costs) <= CHEAP * least:
+    """A full permutation where that is cheap. Gives the plan, and a warning if it is a poor one."""
+    if _is_cheap(costs):
         return Plan(catalog.samples), ""
-    small = min(least * _SMALL_SHARE, max(buffer, _ALWAYS_SMALL))
+    return _plan_windows(catalog, costs, costly, 0)
+
+
+def plan_by_blocks(
+    catalog: Catalog, costs: Sequence[Cost], blocks: Mapping[int, BlockGrid]
+) -> tuple[Plan, str]:
+    """Shuffle windows of large blocks, however cheap a sample is by itself."""
+    if not blocks:
+        return Plan(catalog.samples), ""
+    as_blocks = [blocks[n].cost if n in blocks else cost for n, cost in enumerate(costs)]
+    return _plan_windows(catalog, as_blocks, blocks, LARGE_READ)
+
+
+def _is_cheap(costs: Sequence[Cost]) -> bool:
+    alone, least = sum(cost.alone for cost in costs), sum(cost.least for cost in costs)
+    return not any(cost.costly for cost in costs) or alone <= CHEAP * least
+
+
+def _one_window(catalog: Catalog) -> Plan:
+    return Plan.of_groups(np.array([catalog.samples]), 1)
+
+
+def _plan_windows(
+    catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, BlockGrid], least_group: int
+) -> tuple[Plan, str]:
+    buffer, least = catalog.config.shuffle_buffer, sum(cost.least for cost in costs)
+    small = min(least * _SMALL_FRACTION, max(buffer, _ALWAYS_SMALL))
     deciding = {number: blocks for number, blocks in costly.items() if blocks.cost.total > small}
     decoded = sum(blocks.cost.total for blocks in deciding.values())
     if decoded <= buffer:
-        return Plan.of_groups(np.array([catalog.samples]), 1), ""
-    leader = max(deciding, key=lambda number: deciding[number].cost.alone)
-    sizes = group_sizes(catalog, leader, deciding[leader])
+        return _one_window(catalog), ""
+    if least_group:
+        # Every source costs a block for a sample, so the one with the most bytes must lead.
+        leader = max(deciding, key=lambda number: deciding[number].cost.total)
+        sizes = _joined(catalog, leader, deciding[leader], least_group)
+    else:
+        leader = max(deciding, key=lambda number: deciding[number].cost.alone)
+        sizes = group_sizes(catalog, leader, deciding[leader])
     group = int(np.max(sum(group_bytes(catalog, *source, sizes) for source in deciding.items())))
     sample = int(sum(cost.wanted for cost in costs) / catalog.samples)
     if group > buffer and catalog.config.crop:
@@ -49,7 +94,7 @@ def plan_shuffle(
         return Plan(catalog.samples), (
             f"{catalog.name}: one item decodes to {size(group)}, more than shuffle_buffer, so "
             f"crops that miss the cache decode {waste:.0f} times their bytes; "
-            + remedy(group * min(GOOD_MIX, len(sizes)), sample)
+            + remedy(group * min(GOOD_MIX, len(sizes)), sample, decoded)
         )
     window = max(buffer // group, 1)
     if window >= min(GOOD_MIX, len(sizes)):
@@ -58,14 +103,15 @@ def plan_shuffle(
         f"{catalog.name}: the chunks allow only a poor shuffle: a batch draws on {window} of "
         f"{len(sizes)} blocks of {size(group)}, each up to {sizes.max()} consecutive samples, "
         "which harms training if the file is sorted; "
-        + remedy(min(group * GOOD_MIX, int(decoded)), sample)
+        + remedy(min(group * GOOD_MIX, int(decoded)), sample, decoded)
     )
 
 
-def remedy(buffer: int, sample: int) -> str:
-    """How to get a shuffle buffer of this size, for samples of that size."""
+def remedy(buffer: int, sample: int, decoded: float) -> str:
+    """How to mix well: by keeping all `decoded` bytes on disk, or with a `buffer` in memory."""
     rounded = parse_size(setting(buffer).strip('"'))
     return (
+        f'set shuffle_plan = "full" and a cache_dir with {size(decoded)} free, or '
         f"set shuffle_buffer = {setting(buffer)} and memory = {memory_for(rounded, sample)} or "
         "more, or rewrite the data with `h5feed pack`"
     )
@@ -77,7 +123,7 @@ def memory_for(decoded: int, sample: int) -> str:
     return setting(int((decoded + batches) * _OVERHEAD))
 
 
-def group_sizes(catalog: Catalog, number: int, blocks: Blocks) -> Indices:
+def group_sizes(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     """The samples whose first row lies in each run of blocks, in the order of the samples."""
     bounds, config = catalog.bounds, catalog.config
     starts = bounds[:-1]
@@ -96,9 +142,19 @@ def group_sizes(catalog: Catalog, number: int, blocks: Blocks) -> Indices:
     return np.diff(starts[:: -(-len(starts) // MAX_GROUPS)], append=catalog.samples)
 
 
-def group_bytes(catalog: Catalog, number: int, blocks: Blocks, sizes: Indices) -> Indices:
+def _joined(catalog: Catalog, number: int, blocks: BlockGrid, least: int) -> Indices:
+    """As `group_sizes`, with neighbouring small items as one group of about `least` bytes."""
+    sizes = group_sizes(catalog, number, blocks)
+    each = group_bytes(catalog, number, blocks, sizes)
+    bins = (np.cumsum(each) - each) // least
+    return np.add.reduceat(
+        sizes, np.flatnonzero((np.diff(bins, prepend=-1) > 0) | (2 * each > least))
+    )
+
+
+def group_bytes(catalog: Catalog, number: int, blocks: BlockGrid, sizes: Indices) -> Indices:
     """The size of one source's blocks that each group touches."""
     stops = np.cumsum(sizes)
-    runs = spans(catalog, stops - sizes, stops)
+    runs = row_runs(catalog, stops - sizes, stops)
     touched = blocks.bytes_under(catalog, catalog.sources[number], runs)
     return np.bincount(runs.range, touched, len(sizes)).astype(np.int64)

@@ -7,6 +7,8 @@ from h5feed_protocol.permutation import Indices
 
 
 class Send(NamedTuple):
+    """Sends a message to a stream's client."""
+
     stream: int
     message: Batch | Failure | Notice
     size: int = 0
@@ -16,6 +18,8 @@ class Send(NamedTuple):
 
 
 class CloseSlot(NamedTuple):
+    """Lets go of a slot's memory, and tells its client."""
+
     stream: int
     slot: int
     unused: bool
@@ -23,11 +27,9 @@ class CloseSlot(NamedTuple):
 
 
 class Publish(NamedTuple):
-    """Enters blocks in the table, in the arena, from which the workers learn their addresses."""
+    """Enters blocks in the shared table from which the workers learn their addresses."""
 
-    table: int
-    length: int
-    blocks: Indices
+    ids: Indices
     addresses: Indices
 
 

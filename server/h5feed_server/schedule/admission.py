@@ -1,54 +1,59 @@
 """Checks what a client asks for against the dataset, the limits and the budget, where it enters."""
 
-import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from h5feed_protocol import dtypes, limits
+from h5feed_protocol import limits
 from h5feed_protocol.errors import ConfigError, ProtocolError
 from h5feed_protocol.messages import Lease, Read
 from h5feed_protocol.text import size
 from h5feed_server.config.sizes import setting
-from h5feed_server.plan.recipe import Recipe
+from h5feed_server.plan.shuffle import shuffle_plan_of
+from h5feed_server.plan.spec import BatchSpec
+from h5feed_server.schedule.leases import ShuffleWindow
 from h5feed_server.schedule.slots import slot_size
 from h5feed_server.schedule.streams import Stream
 
 
-def sample_bytes(recipe: Recipe) -> float:
-    """What a sample takes in a slot: at most, under a transform that keeps to one shape."""
-    if not recipe.catalog.transform:
-        return recipe.typical_size(1024) / 1024
-    sizes = (
-        math.prod(extent or 1 for extent in info.shape)
-        * dtypes.rebuild(info.dtype or "|S16").itemsize
-        for info in recipe.infos
-    )
-    return sum(sizes) + 8 * (len(recipe.meta) + len(recipe.catalog.crop_extents))
+class Budget(NamedTuple):
+    """How the `memory` setting is divided."""
+
+    shared: int
+    """For blocks and slots."""
+    reserved: int
+    """For HDF5's own caches."""
+
+    @property
+    def total(self) -> int:
+        return self.shared + self.reserved
 
 
-def check_fit(
-    recipe: Recipe, count: int, batch: int, window: int, budget: int, reserved: int
-) -> None:
-    """`reserved` is what HDF5's own caches take of `memory` beside the budget."""
-    batch, name, memory = slot_size(batch), recipe.catalog.name, size(budget + reserved)
-    if batch > budget:
+def check_fit(spec: BatchSpec, count: int, batch: int, window: int, budget: Budget) -> None:
+    """`batch` and `window` are the bytes of a batch of `count` samples and of a shuffle window."""
+    batch, name, memory = slot_size(batch), spec.catalog.name, size(budget.total)
+    enough = setting(2 * budget.reserved + window + 4 * batch)
+    if batch > budget.shared:
         raise ConfigError(
             f"{name}: a batch of {count} takes {size(batch)}, and memory is {memory}; set memory "
-            f"= {setting(2 * reserved + 4 * batch)}, or lower the batch size"
+            f"= {enough}, or lower the batch size"
         )
-    if batch + window > budget:
+    if batch + window > budget.shared:
+        full = shuffle_plan_of(spec.catalog) == "full"
+        other = f"lower shuffle_buffer from {size(spec.catalog.config.shuffle_buffer)}"
         raise ConfigError(
-            f"{name}: a shuffle window takes {size(window)} and a batch {size(batch)}, but memory "
-            f"is {memory}; set memory = {setting(2 * reserved + window + 4 * batch)}, or lower "
-            f"shuffle_buffer from {size(recipe.catalog.config.shuffle_buffer)}"
+            f"{name}: {'a full shuffle' if full else 'a shuffle window'} takes {size(window)} and "
+            f"a batch {size(batch)}, but memory is {memory}; set memory = {enough}, or a cache_dir "
+            f"with a cache_size of {setting(window)}, or {'remove shuffle_plan' if full else other}"
         )
 
 
 def check_read(stream: Stream, read: Read) -> None:
-    samples = stream.recipe.catalog.samples
-    if read.id in stream.jobs or len(stream.jobs) >= limits.MAX_PREFETCH:
+    samples = stream.spec.catalog.samples
+    if read.id in stream.reads or len(stream.reads) >= limits.MAX_PREFETCH:
         raise ProtocolError(
             f"a client may have {limits.MAX_PREFETCH} requests open, each with its own id"
         )
-    if stream.pending + read.count > limits.MAX_PENDING_SAMPLES:
+    if stream.pending_samples + read.count > limits.MAX_PENDING_SAMPLES:
         raise ProtocolError(
             f"a client may have requests for {limits.MAX_PENDING_SAMPLES} samples open"
         )
@@ -66,16 +71,16 @@ def check_read(stream: Stream, read: Read) -> None:
         raise IndexError(f"sample {low if low < 0 else high} is outside the dataset's {samples}")
 
 
-def check_lease(stream: Stream, lease: Lease) -> None:
+def check_lease(stream: Stream, announced: Mapping[int, ShuffleWindow], lease: Lease) -> None:
     starts, stops = lease.starts, lease.stops
-    ranges = len(starts) + sum(len(window.starts) for window in stream.windows.values())
-    if len(stream.windows) >= limits.MAX_LEASES or ranges > limits.MAX_PENDING_SAMPLES:
+    ranges = len(starts) + sum(len(window.starts) for window in announced.values())
+    if len(announced) >= limits.MAX_LEASES or ranges > limits.MAX_PENDING_SAMPLES:
         raise ProtocolError(f"a client may announce {limits.MAX_LEASES} windows ahead")
     if not (
-        lease.number not in stream.windows
+        lease.number not in announced
         and len(starts) == len(stops) > 0
         and starts[0] >= 0
-        and stops[-1] <= stream.recipe.catalog.samples
+        and stops[-1] <= stream.spec.catalog.samples
         and (starts < stops).all()
         and (stops[:-1] <= starts[1:]).all()
     ):

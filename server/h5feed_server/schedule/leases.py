@@ -1,152 +1,254 @@
-"""Which shuffle windows are held in the cache.
+"""Which shuffle windows have their blocks pinned.
 
-A client leases its current window and, where there is room, its next. Where the current windows
-do not fit together, clients take turns by whole windows. Sharing the room batch by batch instead
-would decode every block again for nearly every batch.
+A client leases its current shuffle window and, where there is room, its next. Where the current
+ones do not fit together, clients take turns by whole windows. Dividing the room batch by batch
+instead would produce every block again for nearly every batch.
 """
 
-from h5feed_protocol.messages import Notice
+from dataclasses import dataclass, field
+
+from h5feed_protocol.messages import Lease, Notice
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import size
+from h5feed_server.blocks.table import ABSENT, READY, BlockTable, Pin
+from h5feed_server.columns import pick
 from h5feed_server.config.sizes import setting
+from h5feed_server.plan.blocks import TASK_BYTES
 from h5feed_server.schedule.actions import Action, Send
-from h5feed_server.schedule.cache import Cache
-from h5feed_server.schedule.slots import Slots
-from h5feed_server.schedule.streams import Holding, Stream, Window
+from h5feed_server.schedule.slots import SlotPool
+from h5feed_server.schedule.streams import Stream
 
 IDLE_AFTER, IDLE_IN_ONE_PROCESS = 3.0, 0.1
 """Seconds after which a client that takes no batches loses its turn to one that waits.
 
-Where both are in one process, that is most likely why it takes none.
+Where both are in one process, the one that waits is most likely why the other takes none.
 """
 _PATIENCE = 1.0
+_LOOKED_AT_ONCE = 4096
+
+
+@dataclass(eq=False, slots=True)
+class ShuffleWindow:
+    """Ranges of samples that a client has announced that it will mix."""
+
+    epoch: int
+    signature: tuple[int, int]
+    """The dataset's number, and a hash of `starts` and `stops`."""
+    starts: Indices
+    stops: Indices
+    blocks: dict[int, Indices] | None = None
+    """By source. They are worked out when first needed."""
+    pins: list[Pin] = field(default_factory=list)
+    unproduced: list[tuple[int, Indices]] = field(default_factory=list)
+    """Sources with the blocks that nobody has yet looked at to produce them ahead."""
+
+    def is_twin_of(self, other: "ShuffleWindow") -> bool:
+        """The ranks of one job announce twins, and take their turn together."""
+        return (self.epoch, self.signature) == (other.epoch, other.signature)
+
+
+@dataclass(eq=False, slots=True)
+class _ClientWindows:
+    """What one client has announced."""
+
+    announced: dict[int, ShuffleWindow] = field(default_factory=dict)
+    current: int | None = None
+    """The number of the shuffle window that it has its turn with."""
+    warned: bool = False
 
 
 class Leases:
+    """The shuffle windows of all clients, and whose turn it is."""
+
     def __init__(
-        self, budget: int, reserved: int, cache: Cache, slots: Slots, actions: list[Action]
+        self, budget: int, memory: int, table: BlockTable, slots: SlotPool, actions: list[Action]
     ) -> None:
-        self.leased: dict[Window, Stream] = {}
-        self.queue: dict[Stream, float] = {}
-        """Who waits for a turn and since when, in order."""
-        self._budget, self._cache, self._actions = budget, cache, actions
-        self._memory, self._slots = budget + reserved, slots
+        """`budget` is the part of the `memory` setting that blocks and slots have."""
+        self.leased: dict[ShuffleWindow, Stream] = {}
+        self.waiting: dict[Stream, float] = {}
+        """The streams that wait for a turn, in order, and since when."""
+        self._budget, self._memory = budget, memory
+        self._table, self._slots, self._actions = table, slots, actions
+        self._clients: dict[Stream, _ClientWindows] = {}
+
+    def add(self, stream: Stream) -> None:
+        self._clients[stream] = _ClientWindows()
+
+    def remove(self, stream: Stream) -> None:
+        del self._clients[stream]
+
+    def announced(self, stream: Stream) -> dict[int, ShuffleWindow]:
+        return self._clients[stream].announced
+
+    def announce(self, stream: Stream, lease: Lease) -> None:
+        signature = stream.dataset, hash((lease.starts.tobytes(), lease.stops.tobytes()))
+        window = ShuffleWindow(lease.epoch, signature, lease.starts, lease.stops)
+        self.announced(stream)[lease.number] = window
+        self.look_ahead(stream)
 
     def acquire(self, stream: Stream, number: int, now: float) -> bool:
-        """Whether the client may read from this window now. It gives up all earlier ones."""
-        for earlier in [one for one in stream.windows if one < number]:
-            self._revoke(stream.windows.pop(earlier), now)
-        window = stream.windows.get(number)
-        if window and not window.leased:
-            self.queue.setdefault(stream, now)
-            shared = any(window.is_twin_of(other) for other in self.leased)
-            if not shared and next(iter(self.queue)) is not stream:
-                return self._wait(stream)
-            if not self._lease(stream, window):
-                self.revoke_spare(stream, now)
-                self._slots.reclaim(self._unheld_bytes(stream, window))
-                if not self._lease(stream, window):
-                    if not self._hopeless(window, now - self.queue[stream]):
-                        return self._wait(stream)
-                    self._warn(stream, "decodes blocks again and again", [_size(window)])
-        self.queue.pop(stream, None)
-        stream.current = number
+        """Whether the client may read from this shuffle window now. It gives up earlier ones."""
+        client = self._clients[stream]
+        if client.current == number:
+            return True
+        for earlier in [one for one in client.announced if one < number]:
+            self._revoke(client.announced.pop(earlier))
+        window = client.announced.get(number)
+        if window and window not in self.leased and not self._take_turn(stream, window, now):
+            self._warn_of_turns(stream)
+            return False
+        self.waiting.pop(stream, None)
+        client.current = number
+        self.look_ahead(stream)
         return True
 
     def look_ahead(self, stream: Stream) -> None:
-        if stream.current is None or self.queue:
+        """Leases the client's next shuffle window, where nobody waits for the room."""
+        client = self._clients[stream]
+        if client.current is None or self.waiting:
             return
-        current, following = (stream.windows.get(stream.current + step) for step in (0, 1))
-        if current and not current.leased:
+        current, following = (client.announced.get(client.current + step) for step in (0, 1))
+        if current and current not in self.leased:
             self._lease(stream, current)
-        elif current and following and not following.leased:
+        elif current and following and following not in self.leased:
             self._lease(stream, following)
 
+    def next_unproduced(self) -> tuple[Stream, int, Indices] | None:
+        """A task's worth of leased blocks that no batch has asked for yet, with their source."""
+        for window, stream in self.leased.items():
+            while window.unproduced:
+                source, blocks = window.unproduced.pop(0)
+                kept, grid = stream.blocks[source], stream.spec.plan.blocks[source]
+                each = pick(grid.full_size, pick(grid.array_of(blocks[:1]), 0))
+                near = blocks[:_LOOKED_AT_ONCE]
+                absent = near[kept.state(near) == ABSENT][: max(TASK_BYTES // each, 1)]
+                rest = blocks[
+                    blocks.searchsorted(absent[-1] if len(absent) else near[-1], "right") :
+                ]
+                if len(rest):
+                    window.unproduced.append((source, rest))
+                if len(absent):
+                    return stream, source, absent
+        return None
+
+    def progress(self, stream: Stream) -> tuple[int, int]:
+        """How many blocks of the client's current shuffle window are ready, and of how many."""
+        client = self._clients[stream]
+        window = None if client.current is None else client.announced.get(client.current)
+        blocks = (window.blocks or {}) if window else {}
+        ready = sum(
+            int((stream.blocks[n].state(some) == READY).sum()) for n, some in blocks.items()
+        )
+        return ready, sum(map(len, blocks.values()))
+
     def revoke_spare(self, waiter: Stream, now: float) -> None:
-        """Look-ahead goes, and so do the windows that their clients have no use for at present."""
+        """Ends the leases that look ahead, and those that their clients do not need at present."""
+        self._table.release_whole_pins()
         for window, stream in list(self.leased.items()):
-            if stream.current is None or stream.windows.get(stream.current) is not window:
-                self._revoke(window, now)
-            elif stream is not waiter and _can_do_without(stream, waiter, now):
-                self._revoke(window, now)
-                stream.current = None
+            client = self._clients[stream]
+            if client.current is None or client.announced.get(client.current) is not window:
+                self._revoke(window)
+            elif stream is not waiter and _can_do_without(stream, client.current, waiter, now):
+                self._revoke(window)
+                client.current = None
 
-    def revoke_all(self, stream: Stream, now: float) -> None:
-        for window in stream.windows.values():
-            self._revoke(window, now)
-        stream.current = None
-        self.queue.pop(stream, None)
+    def revoke_all(self, stream: Stream) -> None:
+        client = self._clients[stream]
+        for window in client.announced.values():
+            self._revoke(window)
+        client.current = None
+        self.waiting.pop(stream, None)
 
-    def _lease(self, stream: Stream, window: Window) -> bool:
-        blocks = self._blocks(stream, window)
-        if self._unheld_bytes(stream, window) > max(self._cache.room, 0):
+    def withdraw(self, stream: Stream) -> None:
+        """Forgets all that a client has announced."""
+        self.revoke_all(stream)
+        self.announced(stream).clear()
+
+    def _take_turn(self, stream: Stream, window: ShuffleWindow, now: float) -> bool:
+        self.waiting.setdefault(stream, now)
+        shared = any(window.is_twin_of(other) for other in self.leased)
+        if not shared and next(iter(self.waiting)) is not stream:
             return False
-        for image, some in blocks:
-            image.hold(some)
-        window.leased, window.unfilled = True, list(blocks)
+        if self._lease(stream, window):
+            return True
+        self.revoke_spare(stream, now)
+        self._slots.reclaim(self._unpinned_bytes(stream, window))
+        if self._lease(stream, window):
+            return True
+        # No turn will come for a window that does not fit even where nothing is pinned.
+        needed = sum(
+            int(stream.blocks[n].sizes(some).sum())
+            for n, some in self._blocks(stream, window).items()
+        )
+        waited = now - self.waiting[stream]
+        if needed > self._budget or (not self._table.pinned_bytes and waited > _PATIENCE):
+            self._warn(stream, "decodes blocks again and again", [needed])
+            return True
+        return False
+
+    def _lease(self, stream: Stream, window: ShuffleWindow) -> bool:
+        if self._unpinned_bytes(stream, window) > max(self._table.room, 0):
+            return False
+        window.unproduced = [one for one in self._blocks(stream, window).items() if len(one[1])]
+        window.pins = [stream.blocks[source].pin(some) for source, some in window.unproduced]
         self.leased[window] = stream
         return True
 
-    def _unheld_bytes(self, stream: Stream, window: Window) -> int:
-        return sum(image.unheld_bytes(some) for image, some in self._blocks(stream, window))
+    def _revoke(self, window: ShuffleWindow) -> None:
+        for pin in window.pins:
+            pin.release()
+        window.pins, window.unproduced = [], []
+        self.leased.pop(window, None)
 
-    def _revoke(self, window: Window, now: float) -> None:
-        if window.leased:
-            for image, some in window.blocks or ():
-                image.release(some, now)
-            window.leased, window.unfilled = False, []
-            del self.leased[window]
+    def _unpinned_bytes(self, stream: Stream, window: ShuffleWindow) -> int:
+        blocks = self._blocks(stream, window).items()
+        return sum(stream.blocks[source].unpinned_bytes(some) for source, some in blocks)
 
-    def _blocks(self, stream: Stream, window: Window) -> Holding:
+    def _blocks(self, stream: Stream, window: ShuffleWindow) -> dict[int, Indices]:
         if window.blocks is None:
-            # A dataset that is one window announces the same one for every epoch.
-            alike = (one.blocks for one in stream.windows.values() if one.ranges == window.ranges)
+            # A dataset that is one shuffle window announces the same one for every epoch.
+            others = self.announced(stream).values()
+            alike = (one.blocks for one in others if one.signature == window.signature)
             window.blocks = next(filter(None, alike), None)
         if window.blocks is None:
-            found = stream.recipe.blocks_within(window.starts, window.stops)
-            window.blocks = [(stream.images[source], some) for source, some in found.items()]
+            window.blocks = stream.spec.blocks_within(window.starts, window.stops)
         return window.blocks
 
-    def _hopeless(self, window: Window, waited: float) -> bool:
-        """Whether no turn will come, since the window does not fit even where nothing is held."""
-        return _size(window) > self._budget or (self._cache.unheld and waited > _PATIENCE)
-
-    def _wait(self, stream: Stream) -> bool:
-        if not stream.warned and stream.window_bytes:
+    def _warn_of_turns(self, stream: Stream) -> None:
+        if stream.window_bytes and not self._clients[stream].warned:
             # The ranks of a job count once.
-            jobs = {_job_of(one): one.window_bytes for one in (*self.leased.values(), *self.queue)}
+            jobs = {
+                _job_of(one): one.window_bytes for one in (*self.leased.values(), *self.waiting)
+            }
             if len(jobs) > 1:
                 self._warn(stream, "takes turns with others", list(jobs.values()))
-        return False
 
     def _warn(self, stream: Stream, what: str, windows: list[int]) -> None:
-        if stream.warned:
+        client = self._clients[stream]
+        if client.warned:
             return
-        stream.warned = True
-        need, rest = sum(windows), self._memory - self._cache.capacity
+        client.warned = True
+        need, rest = sum(windows), self._memory - self._table.capacity
         whose = "their shuffle windows need" if windows[1:] else "its shuffle window needs"
         warning = (
-            f"{stream.recipe.catalog.name}: this loader {what}, because memory is "
+            f"{stream.spec.catalog.name}: this loader {what}, because memory is "
             f"{size(self._memory)}, and {whose} {size(need)} beside {size(rest)} of batches; set "
             f"memory = {setting(max(need + rest, self._memory) * 5 // 4)}, or lower shuffle_buffer"
         )
         self._actions.append(Send(stream.number, Notice(warning)))
 
 
-def _size(window: Window) -> int:
-    return sum(int(image.sizes(some).sum()) for image, some in window.blocks or ())
-
-
 def _job_of(stream: Stream) -> tuple[int, int, bool]:
-    return stream.dataset, stream.recipe.start.seed, stream.recipe.start.shuffle
+    return stream.dataset, stream.spec.start.seed, stream.spec.start.shuffle
 
 
-def _can_do_without(holder: Stream, waiter: Stream, now: float) -> bool:
-    """Requests that wait for a slot do not count: they wait for the holder's own trainer."""
-    if holder.under_way or holder.parts:
+def _can_do_without(holder: Stream, current: int, waiter: Stream, now: float) -> bool:
+    """Reads that wait for a slot do not count as use: they wait for the holder's own trainer."""
+    if holder.under_way or holder.without_blocks:
         return False
-    cuts = holder.waiting[0].read.leases if holder.waiting else ()
-    if cuts and cuts[0][0] != holder.current:  # It has asked for all that it wants of this one.
+    cuts = holder.without_slot[0].read.leases if holder.without_slot else ()
+    if cuts and cuts[0][0] != current:  # The holder has asked for all that it wants of this one.
         return True
-    trainer = holder.recipe.start.trainer
-    together = trainer and trainer == waiter.recipe.start.trainer
+    trainer = holder.spec.start.trainer
+    together = trainer and trainer == waiter.spec.start.trainer
     return now - holder.active_at > (IDLE_IN_ONE_PROCESS if together else IDLE_AFTER)

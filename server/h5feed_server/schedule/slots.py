@@ -1,138 +1,225 @@
-"""The slots' share of the budget.
+"""The slots' part of the budget.
 
 A slot belongs to one client for life. A client is owed one slot that will come back to it, and
 borrows more within an even share of what the shuffle windows leave. So a slow or frozen trainer
 holds only its own.
 """
 
+import enum
 import mmap
+from dataclasses import dataclass, field
 
 from h5feed_protocol.limits import MAX_VIEWS
-from h5feed_server.plan.blocks import FRAME_SLACK
+from h5feed_server.blocks.policy import Tier
+from h5feed_server.blocks.table import BlockTable
+from h5feed_server.plan.blocks import SIZE_SLACK
 from h5feed_server.schedule.actions import Action, CloseSlot
-from h5feed_server.schedule.cache import Cache
-from h5feed_server.schedule.streams import Slot, Stream, Use
+from h5feed_server.schedule.streams import Stream
 from h5feed_server.workers import tasks
 
 _VIEWED = 2
 """A trainer still has its last batch while it takes the next."""
 _FEW, _LEAN_PART = 4, 8
-"""Beyond a few slots a client, decoded data goes first, down to this part of the budget."""
+"""Beyond a few slots for each client, blocks go first, and leave slots an eighth of the budget."""
+
+
+class SlotState(enum.Enum):
+    """Who has a slot."""
+
+    FREE = enum.auto()
+    FILLING = enum.auto()
+    LENT = enum.auto()
+    """The client may keep views of it."""
+    PASSING = enum.auto()
+    """The client gives it back as soon as it takes the batch."""
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """The shared memory for one batch or bundle. Only `SlotPool` changes it."""
+
+    number: int
+    size: int
+    state: SlotState = SlotState.FILLING
+    since: float = 0.0
+    new: bool = True
+    """Whether it has never held a batch, and so has no pages yet."""
+
+
+@dataclass(eq=False, slots=True)
+class _ClientSlots:
+    """One client's slots."""
+
+    by_number: dict[int, Slot] = field(default_factory=dict)
+    free: list[Slot] = field(default_factory=list)
 
 
 def slot_size(size: int) -> int:
     return max(-(-size // mmap.PAGESIZE), 1) * mmap.PAGESIZE
 
 
-class Slots:
-    def __init__(self, budget: int, most: int, cache: Cache, actions: list[Action]) -> None:
+class SlotPool:
+    """The slots of all clients. What they take of the budget, the block table goes without."""
+
+    def __init__(self, budget: int, most: int, table: BlockTable, actions: list[Action]) -> None:
         """`most` bounds the borrowed slots, since each takes a descriptor."""
         self.bytes = 0
         self.starved: dict[Stream, float] = {}
-        """Who lacks even the slot that it is owed, and since when, in the order of their turns."""
-        self._budget, self._most, self._cache, self._actions = budget, most, cache, actions
+        """The streams that lack even the slot that they are owed, in order, and since when."""
+        self._budget, self._most, self._table, self._actions = budget, most, table, actions
         self._count = 0
-        self._streams: list[Stream] = []
+        self._clients: dict[Stream, _ClientSlots] = {}
         self._pool = self._share = self._lean_pool = self._lean_share = budget
 
-    def divide(self, streams: list[Stream]) -> None:
-        self._streams = streams
-        self._pool = self._budget - max((stream.window_bytes for stream in streams), default=0)
-        loaders = sum(bool(stream.recipe.start.batch_size or stream.slots) for stream in streams)
-        self._share = self._pool // max(loaders, 1)
-        images = {image for stream in streams for image in stream.images.values()}
-        decoded = FRAME_SLACK * sum(image.blocks.cost.total for image in images)
-        self._lean_pool = max(self._budget - int(decoded), self._budget // _LEAN_PART)
-        self._lean_share = min(self._lean_pool // max(loaders, 1), self._share)
+    def add(self, stream: Stream) -> None:
+        self._clients[stream] = _ClientSlots()
+        self._divide()
+
+    def close_client(self, stream: Stream) -> None:
+        """Closes all its slots but those that workers are filling, which follow as they return."""
+        for slot in self.slots_of(stream):
+            if slot.state is not SlotState.FILLING:
+                self._close(stream, slot)
+        self._divide()
+
+    def remove(self, stream: Stream) -> None:
+        del self._clients[stream]
+
+    def slots_of(self, stream: Stream) -> list[Slot]:
+        return list(self._clients[stream].by_number.values())
 
     def take(self, stream: Stream, size: int, owed: bool, now: float) -> Slot | None:
         """`owed` says that the client cannot go on without it, whatever other slots it has."""
-        while stream.free:
-            slot = stream.free.pop()  # The one most recently used is the likeliest to be in cache.
-            if slot.size >= size:
-                slot.use = Use.FILLING
+        client = self._clients[stream]
+        while client.free:
+            # The slot that was used last is the likeliest to be in the processor's cache.
+            if client.free[-1].size >= size:
+                slot = client.free.pop()
+                slot.state = SlotState.FILLING
                 return slot
-            self.close(stream, slot)
-        if len(stream.slots) > stream.prefetch.batches + MAX_VIEWS + 1:
+            self._close(stream, client.free[-1])
+        if len(client.by_number) > stream.prefetch.batches + MAX_VIEWS + 1:
             return None
         size = slot_size(size)
-        if owed or all(slot.use is Use.LENT for slot in stream.slots.values()):
+        if owed or all(slot.state is SlotState.LENT for slot in client.by_number.values()):
             self.starved.setdefault(stream, now)
-            if next(iter(self.starved)) is not stream or size > self._cache.room:
+            if next(iter(self.starved)) is not stream or size > self._table.room:
                 return None
             del self.starved[stream]
-        elif not self._can_borrow(stream, size):
+        elif not self._can_borrow(client, size):
             return None
         slot = Slot(next(tasks.numbers), size)
-        stream.slots[slot.number] = slot
+        client.by_number[slot.number] = slot
         self._account(1, size)
         return slot
 
+    def stop_waiting(self, stream: Stream) -> None:
+        self.starved.pop(stream, None)
+
     def deliver(self, stream: Stream, slot: Slot, now: float) -> bool:
         """Returns whether the client may keep views: only if it could still get another batch."""
-        others = (one.use is not Use.LENT for one in stream.slots.values() if one is not slot)
+        client = self._clients[stream]
+        others = (
+            one.state is not SlotState.LENT for one in client.by_number.values() if one is not slot
+        )
         another = stream.under_way > 0 or any(others)
-        lent = stream.lends and (another or self._can_borrow(stream, slot.size))
-        slot.use, slot.since = Use.LENT if lent else Use.PASSING, now
+        lent = stream.maps_slots and (another or self._can_borrow(client, slot.size))
+        slot.state, slot.since = SlotState.LENT if lent else SlotState.PASSING, now
+        slot.new = False
         return lent
+
+    def release(
+        self, stream: Stream, free: tuple[int, ...], retired: tuple[int, ...], now: float
+    ) -> None:
+        """Takes back delivered slots. The client has said which of them may be rewritten."""
+        for number in (*retired, *free):
+            slot = self._clients[stream].by_number.get(number)
+            if slot and slot.state in (SlotState.LENT, SlotState.PASSING):
+                if number in retired:
+                    self._close(stream, slot)
+                else:
+                    self.give_back(stream, slot, now)
+
+    def give_back(self, stream: Stream, slot: Slot, now: float) -> None:
+        client = self._clients[stream]
+        slot.state, slot.since = SlotState.FREE, now
+        client.free.append(slot)
+        count = len(client.by_number)
+        excess = count > 1 and not self._within_share(count, slot.size)
+        if stream.closed or self.starved or excess or self._is_oversized(stream, slot):
+            self._close(stream, slot)
 
     def bundle_for(self, stream: Stream) -> int:
         """The batches that a bundle may have, so that its slots take only a lean part."""
-        if stream.prefetch.bundle == 1:
+        prefetch = stream.prefetch
+        if prefetch.bundle == 1:
             return 1
-        room = self._lean_share // (_LEAN_PART * (stream.prefetch.reads + _VIEWED))
-        return max(min(room // stream.batch_bytes, stream.prefetch.bundle), 1)
+        room = min(
+            self._lean_share // (_LEAN_PART * (prefetch.reads + _VIEWED)), prefetch.bundle_bytes
+        )
+        return max(min(room // stream.batch_bytes, prefetch.bundle), 1)
 
     def has_room_for(self, stream: Stream, bundle: int) -> bool:
-        """It has, unless the bundle was meant for a much roomier daemon."""
+        """It has, unless the bundle was meant for a much roomier daemon or for smaller samples."""
         return _FEW * bundle * stream.batch_bytes <= self._lean_share
-
-    def give_back(self, stream: Stream, slot: Slot, now: float) -> None:
-        slot.use, slot.since = Use.FREE, now
-        excess = len(stream.slots) > 1 and not self._within_share(len(stream.slots), slot.size)
-        if stream.closed or self.starved or excess or self._is_oversized(stream, slot):
-            self.close(stream, slot)
-        else:
-            stream.free.append(slot)
-
-    def close(self, stream: Stream, slot: Slot) -> None:
-        """A slot that was delivered becomes the trainer's own memory, and is never rewritten."""
-        del stream.slots[slot.number]
-        self._actions.append(CloseSlot(stream.number, slot.number, slot.use is Use.FREE))
-        self._account(-1, -slot.size)
 
     def reclaim(self, room: int) -> None:
         """Closes slots that no worker has, free and old ones first, if that makes so much room."""
         spare = [
-            (s, slot)
-            for s in self._streams
-            for slot in s.slots.values()
-            if slot.use is not Use.FILLING
+            (stream, slot)
+            for stream, client in self._clients.items()
+            for slot in client.by_number.values()
+            if slot.state is not SlotState.FILLING
         ]
-        if self._cache.room + sum(slot.size for _, slot in spare) < room:
+        if self._table.room + sum(slot.size for _, slot in spare) < room:
             return
-        for stream, slot in sorted(
-            spare, key=lambda one: (one[1].use is not Use.FREE, one[1].since)
-        ):
-            if self._cache.room >= room:
-                return
-            if slot.use is Use.FREE:
-                stream.free.remove(slot)
-            self.close(stream, slot)
+        spare.sort(key=lambda one: (one[1].state is not SlotState.FREE, one[1].since))
+        for stream, slot in spare:
+            if self._table.room < room:
+                self._close(stream, slot)
 
-    def close_free(self, stream: Stream, before: float) -> None:
-        for slot in [slot for slot in stream.free if slot.since <= before]:
-            stream.free.remove(slot)
-            self.close(stream, slot)
+    def reclaim_delivered(self, room: int, before: float) -> None:
+        """Closes slots that trainers have had since before that time, until there is room."""
+        for stream in self._clients:
+            for slot in self.slots_of(stream):
+                delivered = slot.state in (SlotState.LENT, SlotState.PASSING)
+                if delivered and slot.since < before and self._table.room < room:
+                    self._close(stream, slot)
 
-    def _can_borrow(self, stream: Stream, size: int) -> bool:
+    def close_free(self, before: float) -> None:
+        for stream, client in self._clients.items():
+            for slot in [slot for slot in client.free if slot.since <= before]:
+                self._close(stream, slot)
+
+    def _close(self, stream: Stream, slot: Slot) -> None:
+        """A slot that was delivered becomes the trainer's own memory, and is never rewritten."""
+        client, unused = self._clients[stream], slot.state is SlotState.FREE
+        del client.by_number[slot.number]
+        if unused:
+            client.free.remove(slot)
+        self._actions.append(CloseSlot(stream.number, slot.number, unused))
+        self._account(-1, -slot.size)
+
+    def _divide(self) -> None:
+        streams = [stream for stream in self._clients if not stream.closed]
+        self._pool = self._budget - max((stream.window_bytes for stream in streams), default=0)
+        loaders = sum(
+            bool(one.spec.start.batch_size or self._clients[one].by_number) for one in streams
+        )
+        self._share = self._pool // max(loaders, 1)
+        sources = {blocks for stream in streams for blocks in stream.blocks.values()}
+        kept = sum(one.kept.blocks.cost.total for one in sources if one.kept.tier is Tier.MEMORY)
+        self._lean_pool = max(self._budget - int(SIZE_SLACK * kept), self._budget // _LEAN_PART)
+        self._lean_share = min(self._lean_pool // max(loaders, 1), self._share)
+
+    def _can_borrow(self, client: _ClientSlots, size: int) -> bool:
         return (
             not self.starved
             and self._count < self._most
-            and self._within_share(len(stream.slots) + 1, size)
+            and self._within_share(len(client.by_number) + 1, size)
             and self.bytes + size <= self._pool
-            and (len(stream.slots) < _FEW or self.bytes + size <= self._lean_pool)
-            and size <= self._cache.room
+            and (len(client.by_number) < _FEW or self.bytes + size <= self._lean_pool)
+            and size <= self._table.room
         )
 
     def _is_oversized(self, stream: Stream, slot: Slot) -> bool:
@@ -147,4 +234,4 @@ class Slots:
     def _account(self, count: int, size: int) -> None:
         self._count += count
         self.bytes += size
-        self._cache.resize(self._budget - self.bytes)
+        self._table.resize(self._budget - self.bytes)

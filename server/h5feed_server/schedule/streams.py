@@ -1,136 +1,103 @@
-"""The scheduler's records of one client: its requests, their parts, its slots and its windows."""
+"""The scheduler's records of one client's reads.
+
+Only `Scheduler` changes a stream and its reads. `SlotPool`, `Leases` and `Production` each keep
+their own account of a stream, and only look at these.
+"""
 
 from __future__ import annotations
 
-import enum
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from h5feed_protocol.messages import Read
-from h5feed_protocol.permutation import Indices
-from h5feed_server.plan.recipe import Recipe
+from h5feed_server.blocks.table import BlockSet
 from h5feed_server.plan.samples import Samples
-from h5feed_server.schedule.cache import Image
-from h5feed_server.schedule.lanes import Lane
+from h5feed_server.plan.spec import BatchSpec
+from h5feed_server.read.dataset import WHOLE, Portion
+from h5feed_server.schedule.fair_queue import ClientQueue
 from h5feed_server.schedule.prefetch import Prefetch
 
-Holding = list[tuple[Image, Indices]]
-
-
-class Use(enum.Enum):
-    FREE = enum.auto()
-    FILLING = enum.auto()
-    LENT = enum.auto()
-    """The client may keep views of it."""
-    PASSING = enum.auto()
-    """The client gives it back as soon as it takes the batch."""
+if TYPE_CHECKING:
+    from h5feed_server.schedule.part_blocks import PartBlocks
+    from h5feed_server.schedule.slots import Slot
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
-    number: int
-    size: int
-    use: Use = Use.FILLING
-    since: float = 0.0
-    new: bool = True
-
-
-@dataclass(eq=False, slots=True)
-class Window:
-    """A shuffle window that a client has announced."""
-
-    epoch: int
-    ranges: tuple[int, int]
-    """The dataset's number and a hash of `starts` and `stops`."""
-    starts: Indices
-    stops: Indices
-    blocks: Holding | None = None
-    """Worked out when first needed."""
-    leased: bool = False
-    unfilled: Holding = field(default_factory=list)
-
-    def is_twin_of(self, other: Window) -> bool:
-        """The ranks of one job announce twins, and share their turn."""
-        return (self.epoch, self.ranges) == (other.epoch, other.ranges)
-
-
-@dataclass(eq=False, slots=True)
-class Job:
-    """One request, from its arrival to its answer."""
+class PendingRead:
+    """One request for a batch or a bundle, from its arrival to its answer."""
 
     read: Read
     size: int = 0
+    """The bytes that its slot must have."""
     slot: Slot | None = None
-    unfinished: int = 0
+    unfinished_parts: int = 0
     result: Any = None
+    """The batch's layout and size, once a worker has made it."""
     error: Exception | None = None
     cancelled: bool = False
-    repeated: bool = False
-    """Whether it has turned out too large for a slot before."""
+    outgrew_slot: bool = False
     _samples: Samples | None = None
 
-    def samples(self, recipe: Recipe) -> Samples:
-        """Most jobs never need them in the dispatcher."""
+    def samples(self, spec: BatchSpec) -> Samples:
+        """The dispatcher works them out only for the few reads whose samples it needs."""
         if self._samples is None:
-            self._samples = recipe.samples(self.read)
+            self._samples = spec.samples(self.read)
         return self._samples
 
 
 @dataclass(eq=False, slots=True)
-class Part:
-    """What one task does of a job."""
+class BatchPart:
+    """What one task does of a read: some of its samples, or one portion of each of those."""
 
     stream: Stream
-    job: Job
+    pending: PendingRead
     start: int
     stop: int
     lease: int | None
-    share: int = 0
-    shares: int = 1
-    needs: dict[int, Indices] = field(default_factory=dict)
-    """By source, the blocks that it reads. A source that is pinned whole has no entry."""
-    held: Holding = field(default_factory=list)
-    pinned: list[Image] = field(default_factory=list)
-    absent: dict[int, Indices] = field(default_factory=dict)
-    awaited: int = 0
-    kills: int = 0
+    """The number of the shuffle window that its samples are from."""
+    portion: Portion = WHOLE
+    blocks: PartBlocks | None = None
+    deaths: int = 0
+    """The workers that have died of it."""
+    losses: int = 0
+    """How often it has found its blocks gone from the disk."""
+
+    @property
+    def samples(self) -> Samples:
+        return self.pending.samples(self.stream.spec).cut(self.start, self.stop)
 
 
 @dataclass(eq=False, slots=True)
 class Stream:
+    """One client that has started to read."""
+
     number: int
     dataset: int
-    recipe: Recipe
-    images: dict[int, Image]
-    lends: bool
-    """Whether the client maps its slots."""
+    spec: BatchSpec
+    blocks: dict[int, BlockSet]
+    """By source, for those of its sources that are kept."""
+    maps_slots: bool
     prefetch: Prefetch
-    batch_bytes: int
     window_bytes: int
-    sample_bytes: float
-    """What to expect in a slot, where that is not known ahead. It grows with experience."""
+    """The memory that one of its shuffle windows takes."""
     sample_weight: int
+    sample_bytes: float
+    """What a sample takes in a slot. Where that is not known ahead, it grows with experience."""
     sample_seconds: float = 0.001
-    lane: Lane[Any] = field(default_factory=Lane)
-    jobs: dict[int, Job] = field(default_factory=dict)
-    pending: int = 0
-    """The samples in its jobs."""
-    waiting: deque[Job] = field(default_factory=deque)
-    """Jobs without a slot."""
-    parts: deque[Part] = field(default_factory=deque)
-    """Parts that have a slot, but not yet their blocks."""
-    slotted: int = 0
-    """The id of the latest request to be given a slot."""
+    queue: ClientQueue[Any] = field(default_factory=ClientQueue)
+    reads: dict[int, PendingRead] = field(default_factory=dict)
+    """All that are unanswered, by their ids."""
+    pending_samples: int = 0
+    without_slot: deque[PendingRead] = field(default_factory=deque)
+    without_blocks: deque[BatchPart] = field(default_factory=deque)
     under_way: int = 0
-    """Parts that have their blocks."""
-    tasks: int = 0
-    """Fills on its behalf that have not ended."""
-    slots: dict[int, Slot] = field(default_factory=dict)
-    free: list[Slot] = field(default_factory=list)
-    windows: dict[int, Window] = field(default_factory=dict)
-    current: int | None = None
-    """The number of the window that it has its turn with."""
+    """The parts that have their blocks, and have not ended."""
+    last_with_slot: int = 0
+    """The id of the latest read to be given a slot."""
     active_at: float = 0.0
-    warned: bool = False
     closed: bool = False
+
+    @property
+    def batch_bytes(self) -> int:
+        return max(round(self.sample_bytes * (self.spec.start.batch_size or 1)), 1)

@@ -1,142 +1,181 @@
-"""Makes one client's batches: straight into the slot where it can, and else by way of a stage."""
+"""Makes one client's batches. Without a transform, every value goes straight to the slot."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
-from h5feed_protocol import dtypes
-from h5feed_protocol.columns import Bytes, Dense, unpack_batch
+from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read
-from h5feed_server.catalog.model import Field
-from h5feed_server.catalog.samples import WINDOW_MASK
-from h5feed_server.columns import pick, picks, spread
-from h5feed_server.plan.recipe import Layout, Recipe, stored_as
+from h5feed_server.blocks.reader import BlockReader
+from h5feed_server.catalog.model import ResolvedField
+from h5feed_server.columns import broadcast, picks
+from h5feed_server.names import decode
+from h5feed_server.plan.layout import BatchLayout, Shape
+from h5feed_server.plan.outputs import computed_column
 from h5feed_server.plan.samples import Samples
-from h5feed_server.storage.dataset import DatasetReader
-from h5feed_server.storage.reader import Destination, Resident
-from h5feed_server.workers.packing import Packer
-from h5feed_server.workers.tasks import Gather
+from h5feed_server.plan.spec import BatchSpec, GatherLayout, place_field
+from h5feed_server.read.dataset import DatasetReader, FieldTarget
+from h5feed_server.read.targets import Destination, bytes_of
+from h5feed_server.workers.tasks import GatherTask
 from h5feed_server.workers.transform import Transformer
+from h5feed_server.workers.writer import ColumnWriter
 
-_transformers: WeakKeyDictionary[DatasetReader, Transformer] = WeakKeyDictionary()
-"""A dataset's clients share one, so that an edit of its module waits for the next reload."""
+_VALUES_AT_ONCE = 2 << 20
+"""The bytes of variable-length arrays that a worker holds on their way to the slot."""
 
 
 class BatchMaker:
-    def __init__(self, reader: DatasetReader, recipe: Recipe) -> None:
-        self.reader, self._recipe, self._catalog = reader, recipe, recipe.catalog
-        transformer = Transformer(recipe.catalog, reader.times)
-        self._transformer = _transformers.setdefault(reader, transformer)
+    """Belongs to one worker and one client."""
 
-    def make(
+    def __init__(
         self,
-        task: Gather,
-        slot: Bytes,
-        residents: dict[int, Resident],
-        report: Callable[[int], object] | None,
-    ) -> tuple[bytes, int]:
-        """The batch's layout and size. Where that exceeds the slot, nothing has been written."""
-        recipe, read = self._recipe, task.read
-        samples = recipe.samples(read)
-        if not recipe.staged:
-            layout = recipe.layout(len(samples), samples)
-            part = task.start, task.stop, task.share, task.shares
-            self._gather(read, samples, layout, slot, residents, *part)
-            return layout.packed, layout.size
-        own = samples.cut(task.start, task.stop)
-        batch = self._staged(read, own, residents)
-        if self._catalog.transform:
-            batch = self._transformer.apply(batch, own, recipe.infos, report)
-        if recipe.sized:
-            layout = recipe.transformed(len(samples))
-            for name, column in layout.extras.items():
-                array = _array(column, slot)
-                if name in batch:
-                    np.stack(batch[name], out=array[task.start : task.stop])
-                elif not task.start:
-                    array[...] = self._computed(name, samples, read)
-            return layout.packed, layout.size
-        packer = Packer(self._catalog.fields)
-        for info in recipe.infos:
-            packer.add(info, batch.get(info.name))
-        for name in recipe.meta:
-            packer.dense(name, self._computed(name, samples, read))
-        if packer.size <= len(slot):
-            packer.write(slot)
-        return packer.layout(), packer.size
+        reader: DatasetReader,
+        spec: BatchSpec,
+        blocks: Mapping[int, BlockReader],
+        transformer: Transformer | None = None,
+    ) -> None:
+        self.spec = spec
+        self._reader, self._blocks, self._transformer = reader, blocks, transformer
+        self._catalog = spec.catalog
+        self._values_at_once: dict[str, int] = {}
+        """By variable-length field, the samples to read at a time."""
+
+    def make(self, task: GatherTask, slot: Bytes) -> tuple[bytes, int]:
+        """The batch's layout and size. Where that exceeds the slot, the batch is not there."""
+        for source, blocks in self._blocks.items():
+            blocks.absent = task.absent.get(source)
+        samples = self.spec.samples(task.read)
+        if self._transformer:
+            return self._make_transformed(self._transformer, task, samples, slot)
+        gathered = self.spec.gather_layout(len(samples), samples)
+        self._gather(task, samples, gathered, slot)
+        if self.spec.sized:
+            return gathered.packed, gathered.layout.size
+        writer = ColumnWriter(gathered.layout.copy(), slot)
+        for field in self.spec.variable:
+            if field.text:
+                writer.text(field.name, self._values(field, samples), self._nest(field, samples))
+            elif field.pad_value is not None:
+                writer.padded(
+                    field.name, self._values(field, samples), field.dtype, field.pad_value
+                )
+            else:
+                arrays = itertools.chain.from_iterable(self._few_values(field, samples))
+                writer.ragged(field.name, arrays, field.dtype, self._nest(field, samples))
+        return writer.layout.packed(self.spec.keys), writer.layout.size
 
     def probe(self) -> list[FieldInfo]:
+        """The fields that the transform makes of the first sample."""
+        assert self._transformer
         read = Read(id=0, count=1)
-        samples = self._recipe.samples(read)
-        return self._transformer.describe(self._staged(read, samples, {}), samples)
+        samples = self.spec.samples(read)
+        return self._transformer.describe(self._inputs(read, samples), samples)
 
-    def _staged(
-        self, read: Read, samples: Samples, residents: dict[int, Resident]
-    ) -> dict[str, Any]:
-        layout = self._recipe.layout(len(samples), samples)
-        stage = np.zeros(layout.size, np.uint8)
-        values = self._gather(read, samples, layout, stage, residents, 0, len(samples))
-        batch = unpack_batch(layout.packed, stage, len(samples), view_from=0)
-        for field in self._recipe.fields:
-            if field.variable:
-                batch[field.name] = [
-                    _resolved(field, one.tolist(), values) for one in batch[field.name]
-                ]
-        return batch
+    def _make_transformed(
+        self, transformer: Transformer, task: GatherTask, samples: Samples, slot: Bytes
+    ) -> tuple[bytes, int]:
+        spec, own = self.spec, samples.cut(task.start, task.stop)
+        results = transformer.apply(self._inputs(task.read, own), own, spec.infos)
+        meta = {} if task.start else spec.meta
+        computed = {
+            name: computed_column(self._catalog, name, samples, task.read.repeats) for name in meta
+        }
+        if spec.sized:
+            layout = spec.result_layout(len(samples))
+            for name, values in results.items():
+                np.stack(values, out=layout.array(name, slot)[task.start : task.stop])
+            for name, column in computed.items():
+                layout.array(name, slot)[...] = column
+            return layout.packed(), layout.size
+        writer = ColumnWriter(BatchLayout(), slot)
+        pad_values = {field.name: field.pad_value for field in self._catalog.fields}
+        for info in spec.infos:
+            if info.name in results:  # The shapes of a padded field come with that field.
+                writer.result(info, results[info.name], pad_values.get(info.name))
+        for name, column in computed.items():
+            writer.dense(name, column)
+        return writer.layout.packed(), writer.layout.size
+
+    def _inputs(self, read: Read, samples: Samples) -> dict[str, Any]:
+        """The samples as a transform gets them, in the worker's own memory."""
+        gathered = self.spec.gather_layout(len(samples), samples)
+        buffer = np.zeros(gathered.layout.size, np.uint8)
+        self._gather(GatherTask(0, 0, read, 0, len(samples)), samples, gathered, buffer)
+        batch: dict[str, Any] = {}
+        for field in self.spec.fields:
+            if not field.variable:
+                batch[field.name] = gathered.layout.samples(field.name, buffer)
+                continue
+            found = self._values(field, samples)
+            values = (
+                map(decode, found) if field.text else (one.astype(field.dtype) for one in found)
+            )
+            nest = self._nest(field, samples) or [()] * len(samples)
+            batch[field.name] = [_nested(values, shape) for shape in nest]
+        return batch | {name: gathered.layout.array(name, buffer) for name in gathered.computed}
 
     def _gather(
-        self,
-        read: Read,
-        samples: Samples,
-        layout: Layout,
-        buffer: Bytes,
-        residents: dict[int, Resident],
-        start: int,
-        stop: int,
-        share: int = 0,
-        shares: int = 1,
-    ) -> list[Any]:
-        """Returns the variable-length values that the buffer's handles stand for."""
-        values: list[Any] = []
-        fields = []
-        for field in self._recipe.fields:
-            if field.name in layout.padded:
-                _array(layout.padded[field.name], buffer)[start:stop] = field.pad_value
-            to = Destination(buffer, stored_as(field), field.column, values)
-            fields.append((field, layout.places[field.name].cut(start, stop), to))
-        self.reader.gather(samples.cut(start, stop), fields, residents, share, shares)
-        if not (start or share):
-            for name, column in layout.extras.items():
-                _array(column, buffer)[...] = self._computed(name, samples, read)
-        return values
+        self, task: GatherTask, samples: Samples, gathered: GatherLayout, buffer: Bytes
+    ) -> None:
+        """Reads the task's part of the fields of fixed length."""
+        layout, start, stop = gathered.layout, task.start, task.stop
+        for name, value in self.spec.prefills.items():
+            own = layout.samples(name, buffer)[start:stop]
+            for array in [own] if isinstance(own, np.ndarray) else own:
+                if value is None:
+                    bytes_of(array)[...] = 0
+                else:
+                    array[...] = value
+        targets = [
+            FieldTarget(
+                field,
+                gathered.places[field.name].cut(start, stop),
+                Destination(buffer, field.dtype, field.column),
+            )
+            for field in self.spec.fixed
+        ]
+        self._reader.gather(samples.cut(start, stop), targets, self._blocks, task.portion)
+        if not (start or task.portion.number):
+            for name in gathered.computed:
+                column = computed_column(self._catalog, name, samples, task.read.repeats)
+                layout.array(name, buffer)[...] = column
 
-    def _computed(self, name: str, samples: Samples, read: Read) -> NDArray[Any]:
-        """A column that is not read from any file."""
-        count, catalog = len(samples), self._catalog
-        if name == "_valid":
-            return np.arange(count) < count - read.repeats
-        if name == WINDOW_MASK:
-            rows = spread(samples.row, count)[:, None] + np.arange(catalog.config.window or 1)
-            return (rows >= 0) & (rows < spread(pick(catalog.rows, samples.item), count)[:, None])
-        plain = {"_index": samples.index, "_item": samples.item, "_row": samples.row}
-        if name in plain:
-            return spread(plain[name], count)
-        table = samples.origin
-        for field in self._recipe.fields:
-            if name == f"{field.name}_shape":
-                array = catalog.items.array_of(catalog.sources[field.source], samples.item)
-                table = picks(field.shape, array)
-        return np.array([spread(column, count) for column in table], np.int64).reshape(-1, count).T
+    def _values(self, field: ResolvedField, samples: Samples) -> list[Any]:
+        """All values of a variable-length field, sample after sample and in C order within each."""
+        layout, values = BatchLayout(), list[Any]()
+        place = place_field(layout, self._catalog, field, len(samples), samples)
+        buffer = np.empty(layout.size, np.uint8)
+        to = Destination(buffer, np.dtype(np.int64), field.column, values)
+        self._reader.gather(samples, [FieldTarget(field, place, to)], {})
+        handles = layout.samples(field.name, buffer)
+        flat = (
+            handles.ravel()
+            if isinstance(handles, np.ndarray)
+            else np.concatenate([one.ravel() for one in handles])
+        )
+        return list(map(values.__getitem__, flat.tolist()))
+
+    def _few_values(self, field: ResolvedField, samples: Samples) -> Iterator[list[Any]]:
+        """As `_values`, in lists that each take little memory."""
+        start = 0
+        while start < len(samples):
+            stop = min(start + self._values_at_once.get(field.name, 4), len(samples))
+            values = self._values(field, samples.cut(start, stop))
+            each = sum(value.nbytes for value in values) // (stop - start) + 128
+            self._values_at_once[field.name] = min(_VALUES_AT_ONCE // each + 1, 16 * len(samples))
+            yield values
+            start = stop
+
+    def _nest(self, field: ResolvedField, samples: Samples) -> list[Shape] | None:
+        """Where a sample has several variable-length values: the shape of each sample's lists."""
+        if not field.shape:
+            return None
+        array = self._catalog.items.array_of(self._catalog.sources[field.source], samples.item)
+        extents = (broadcast(extent, len(samples)).tolist() for extent in picks(field.shape, array))
+        return list(zip(*extents, strict=True))
 
 
-def _array(column: Dense, buffer: Bytes) -> NDArray[Any]:
-    return np.ndarray(column.shape, dtypes.rebuild(column.dtype), buffer, column.offset)
-
-
-def _resolved(field: Field, handles: Any, values: list[Any]) -> Any:
-    if isinstance(handles, list):
-        return [_resolved(field, handle, values) for handle in handles]
-    return values[handles] if field.text else values[handles].astype(field.dtype)
+def _nested(values: Iterator[Any], shape: Shape) -> Any:
+    return [_nested(values, shape[1:]) for _ in range(shape[0])] if shape else next(values)

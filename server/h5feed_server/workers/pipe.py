@@ -14,6 +14,8 @@ _READ = 1 << 16
 
 
 class Pipe:
+    """One end of the connection between the dispatcher and a worker."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self.descriptors: deque[int] = deque()

@@ -23,11 +23,13 @@ STREAMING_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x10
 
 A worker never reads a slot back, and this spares fetching each line only to overwrite it.
 """
-_HDF5 = {"HDF5_USE_FILE_LOCKING": "FALSE", "HDF5_EXTFILE_PREFIX": "${ORIGIN}"}
-"""All opens of a file in one process must agree on these, a transform's own included."""
+_THREAD_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+"""Under these, every worker whose transform imports PyTorch would bind itself to the first core."""
 
 
 class Process(NamedTuple):
+    """A started worker, and the dispatcher's end of its pipe."""
+
     child: subprocess.Popen[bytes]
     pipe: Pipe
 
@@ -52,11 +54,20 @@ def spawn() -> Process:
             [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=ONE_THREAD | STREAMING_COPIES | dict(os.environ) | _HDF5,
+            env=_environment(),
             start_new_session=True,  # Ctrl-C is for the daemon, which then stops its workers.
         )
     ours.setblocking(False)
     return Process(child, Pipe(ours))
+
+
+def _environment() -> dict[str, str]:
+    own = {name: value for name, value in os.environ.items() if name not in _THREAD_BINDING}
+    # All opens of a file in one process must agree on these two, a transform's own included.
+    prefix = own.get("HDF5_EXTFILE_PREFIX") or "${ORIGIN}"
+    hdf5 = {"HDF5_USE_FILE_LOCKING": "FALSE", "HDF5_EXTFILE_PREFIX": prefix}
+    chosen = {"H5FEED_EXTFILE_PREFIX": own.get("HDF5_EXTFILE_PREFIX", "")}
+    return ONE_THREAD | STREAMING_COPIES | own | hdf5 | chosen
 
 
 def _main(descriptor: int, parent: int) -> None:

@@ -7,6 +7,7 @@ again after its worker has died, with the same result.
 import itertools
 import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,19 +15,34 @@ import msgspec
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
+from h5feed_server.blocks.keys import BlockIds
+from h5feed_server.read.dataset import WHOLE, Portion
+from h5feed_server.usage import Usage
+from h5feed_server.workers.user_code import CodeSnapshot
 
 numbers = itertools.count(1)
 """Names for what is shared with the workers. None is ever used twice."""
 
 
-class ArenaShare(msgspec.Struct, frozen=True):
-    """The memory of the block cache. Its descriptor comes with it."""
+class SharedProgress(msgspec.Struct, frozen=True):
+    """Comes with the memory in which a worker notes the sample that it is transforming."""
 
+
+class SharedArena(msgspec.Struct, frozen=True):
+    """Comes with the memory in which blocks lie, and has the settings for reading."""
+
+    size: int
     chunk_caches: int
+    cache_dir: Path | None
+    cache_size: int | None
 
 
-class DatasetShare(msgspec.Struct, frozen=True):
-    """A pickled plan, whose arrays lie in the memory that comes with it."""
+class SharedAddresses(msgspec.Struct, frozen=True):
+    """Comes with the table of the blocks' addresses by their ids, which grows."""
+
+
+class SharedDataset(msgspec.Struct, frozen=True):
+    """A pickled `DatasetPlan`, whose arrays lie in the memory that comes with it."""
 
     pickled: bytes
     buffers: list[tuple[int, int]]
@@ -37,99 +53,120 @@ class DatasetShare(msgspec.Struct, frozen=True):
         return pickle.loads(self.pickled, buffers=buffers)
 
 
-class RecipeShare(msgspec.Struct, frozen=True):
+class SharedCode(msgspec.Struct, frozen=True):
+    """The code that a dataset's transform was loaded with."""
+
     dataset: int
+    snapshot: CodeSnapshot
+
+
+class SharedSpec(msgspec.Struct, frozen=True):
+    """What a worker needs to make one client's batches."""
+
+    dataset: int
+    code: int | None
     infos: list[FieldInfo]
     start: Start
+    block_ids: dict[int, BlockIds]
+    """By source."""
 
 
-class SlotShare(msgspec.Struct, frozen=True):
+class SharedSlot(msgspec.Struct, frozen=True):
+    """Comes with a slot's memory."""
+
     size: int
 
 
-Share = ArenaShare | DatasetShare | RecipeShare | SlotShare
+Description = (
+    SharedProgress
+    | SharedArena
+    | SharedAddresses
+    | SharedDataset
+    | SharedCode
+    | SharedSpec
+    | SharedSlot
+)
 
 
 class Learn(msgspec.Struct, frozen=True):
     """Something that later tasks name by its number."""
 
     number: int
-    share: Share
+    description: Description
 
 
 class Forget(msgspec.Struct, frozen=True):
+    """Lets go of what was learned under a number."""
+
     number: int
 
 
-class Fill(msgspec.Struct, frozen=True):
-    """Decodes blocks into the cache, or one share of a large block."""
+class ProduceTask(msgspec.Struct, frozen=True):
+    """Produces some blocks, or a portion of a large one. Its result says whether they are kept."""
 
     dataset: int
     source: int
     blocks: Indices
     addresses: Indices
-    arena_size: int
-    untouched: tuple[int, int]
+    portion: Portion = WHOLE
+    unused: tuple[int, int] = (0, 0)
     """A range of the arena that has never held anything."""
-    share: int = 0
-    shares: int = 1
 
 
-class Gather(msgspec.Struct, frozen=True):
-    """Writes some of a batch's samples, or one share of each, to its slot."""
+class GatherTask(msgspec.Struct, frozen=True):
+    """Writes some of a batch's samples, or one portion of each, to its slot.
 
-    recipe: int
+    Its result is the batch's layout and size. A size beyond the slot's asks for a larger slot.
+    """
+
+    spec: int
     slot: int
     read: Read
     start: int
     stop: int
-    share: int
-    shares: int
-    tables: dict[int, int]
-    """By cached source, where the addresses of its blocks lie in the arena."""
-    absent: dict[int, Indices]
-    arena_size: int
-    new_slot: bool
-    suspect: bool
-    """Whether it has killed a worker. The next one then reports each sample that it transforms."""
+    portion: Portion = WHOLE
+    absent: dict[int, Indices] = {}
+    """By source, the blocks that the task must do without. All others are pinned for it."""
+    new_slot: bool = False
+    suspect: bool = False
+    """Whether a worker has died of it."""
 
 
-class Probe(msgspec.Struct, frozen=True):
-    """Transforms the first sample, to learn the fields and the files of the transform's code."""
+class ProbeTask(msgspec.Struct, frozen=True):
+    """Transforms the first sample. Its result is the fields, and a snapshot of the code."""
 
     dataset: int
 
 
-class Call(msgspec.Struct, frozen=True):
+class CatalogTask(msgspec.Struct, frozen=True):
+    """Calls one of the functions that scan files."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
 
 
-Task = Fill | Gather | Probe | Call
+Task = ProduceTask | GatherTask | ProbeTask | CatalogTask
 
 
 class Ready(msgspec.Struct, frozen=True):
-    pass
-
-
-class Progress(msgspec.Struct, frozen=True):
-    sample: int
+    """A worker's first message."""
 
 
 class Done(msgspec.Struct, frozen=True):
-    """A gather's result is its layout and size. If that exceeds the slot, nothing was written."""
+    """The answer to a task."""
 
     result: Any = None
     error: Exception | None = None
-    busy: float = 0.0
-    disk: float = 0.0
-    decoding: float = 0.0
-    transform: float = 0.0
+    usage: Usage = msgspec.field(default_factory=Usage)
+    lost_blocks: bool = False
+    """Whether the task stopped because its blocks had gone from `cache_dir`."""
 
 
 class Death(msgspec.Struct, frozen=True):
-    """In place of an answer."""
+    """Stands in for the answer of a worker that has died."""
 
     how: str
-    sample: int | None
-    """The sample in the transform at the time, where that is known."""
+    sample: int | None = None
+    """The sample that was in the transform at the time."""
+    crashed: bool = False
+    """Whether the worker ended by itself, and was not killed."""

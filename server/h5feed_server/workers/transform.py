@@ -1,6 +1,5 @@
 """Runs a dataset's transform on each sample, and holds its results to the first sample's form."""
 
-import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -11,14 +10,17 @@ import numpy as np
 from h5feed_protocol import dtypes
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.messages import FieldInfo
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, printable, quoted
-from h5feed_server.catalog.encodings import plain
 from h5feed_server.catalog.fields import can_pad
-from h5feed_server.catalog.model import HANDLE, Catalog
+from h5feed_server.catalog.model import Catalog
 from h5feed_server.columns import pick
+from h5feed_server.index.encodings import plain
+from h5feed_server.index.model import HANDLE
 from h5feed_server.plan.samples import Samples
-from h5feed_server.storage.warmth import Times
+from h5feed_server.usage import meter
 from h5feed_server.workers import importing
+from h5feed_server.workers.user_code import CodeSnapshot
 
 
 class _Misfit(Exception):
@@ -26,14 +28,28 @@ class _Misfit(Exception):
 
 
 class Transformer:
-    def __init__(self, catalog: Catalog, times: Times) -> None:
-        self._catalog, self._times = catalog, times
+    """One dataset's transform in one process, for all of that dataset's clients."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        snapshot: CodeSnapshot | None = None,
+        progress: Indices | None = None,
+    ) -> None:
+        """While a sample is in the transform, `progress[0]` is its number plus one, and else 0."""
+        assert catalog.transform
+        self._catalog = catalog
+        self._loaded = importing.LoadedTransform(catalog.transform, snapshot)
+        self._progress = np.zeros(1, np.int64) if progress is None else progress
         self._fields = {field.name: field for field in catalog.fields}
+
+    def take_snapshot(self) -> CodeSnapshot:
+        return self._loaded.take_snapshot()
 
     def describe(self, batch: dict[str, Any], samples: Samples) -> list[FieldInfo]:
         """The fields that the one sample of a batch turns into."""
         infos: list[FieldInfo] = []
-        self._each(batch, samples, None, lambda result: infos.extend(self._infos(result)))
+        self._each(batch, samples, lambda result: infos.extend(self._infos(result)))
         return infos
 
     def apply(
@@ -41,7 +57,6 @@ class Transformer:
         batch: dict[str, Any],
         samples: Samples,
         infos: list[FieldInfo],
-        report: Callable[[int], object] | None,
     ) -> dict[str, Any]:
         added = {f"{name}_shape" for name, f in self._fields.items() if f.pad_value is not None}
         names = {info.name for info in infos}
@@ -56,18 +71,17 @@ class Transformer:
             for info, dtype in wanted:
                 results[info.name].append(self._checked(info, dtype, result))
 
-        self._each(batch, samples, report, keep)
+        self._each(batch, samples, keep)
         return results
 
     def _each(
         self,
         batch: dict[str, Any],
         samples: Samples,
-        report: Callable[[int], object] | None,
         use: Callable[[Mapping[str, Any]], None],
     ) -> None:
         assert samples.keys is not None
-        function, items = self._function, self._catalog.items
+        function, items = self._function(), self._catalog.items
         began = time.perf_counter()
         for at, (index, key) in enumerate(
             zip(samples.index.tolist(), samples.keys.tolist(), strict=True)
@@ -75,11 +89,10 @@ class Transformer:
             item = pick(samples.item, at)
             sample = {name: values[at] for name, values in batch.items()}
             sample |= {"_index": index, "_item": item, "_row": pick(samples.row, at)}
-            sample |= {"_file": items.files[pick(items.file, item)], "_path": items.paths[item]}
+            sample |= {"_file": items.file_name(item), "_path": items.paths[item]}
             if samples.origin:
                 sample["_origin"] = np.array([axis[at] for axis in samples.origin])
-            if report:
-                report(index)
+            self._progress[0] = index + 1
             try:
                 result = function(sample, np.random.Generator(np.random.PCG64(key)))
                 if not isinstance(result, Mapping):
@@ -89,16 +102,17 @@ class Transformer:
                 what = str(error) if isinstance(error, _Misfit) else f"raised:\n{_trace(error)}"
                 where = f"on sample {index}, from {items.item_place(item)}"
                 raise DataError(f"{self._catalog.name}: {where}, the transform {what}") from None
-        self._times.transform += time.perf_counter() - began
+            finally:
+                self._progress[0] = 0
+        meter.now.transform += time.perf_counter() - began
 
-    @functools.cached_property
     def _function(self) -> importing.Function:
         transform = self._catalog.transform
         assert transform
         failed = f"{self._catalog.name}: the transform {quoted(transform.target)} cannot be loaded"
         try:
-            return importing.load(transform)
-        except importing.Unfit as error:
+            return self._loaded.function()
+        except importing.UnfitTransform as error:
             raise ConfigError(f"{failed}: {error}") from None
         except (Exception, SystemExit) as error:
             raise ConfigError(
@@ -170,10 +184,10 @@ class Transformer:
             return array.tolist()
         if array.dtype.hasobject:
             raise _Misfit(f"returned {quoted(name)} as objects; return arrays, numbers or strings")
-        # A copy, since a transform may fill the same array for every sample.
+        # The result is copied, since a transform may fill the same array for every sample.
         if array.dtype.names is None:
             return array.astype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
-        copy = np.zeros(array.shape, plain(array.dtype).newbyteorder("="))  # Its gaps too.
+        copy = np.zeros(array.shape, plain(array.dtype).newbyteorder("="))  # The gaps are zeros.
         copy[...] = array
         return copy
 

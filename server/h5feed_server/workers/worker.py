@@ -1,10 +1,11 @@
 """A worker's loop: it learns what is shared, and answers one task at a time."""
 
 import contextlib
-import itertools
 import os
+import select
 import time
 import traceback
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -12,131 +13,213 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.messages import Start
+from h5feed_protocol.permutation import Indices
 from h5feed_server import memory
-from h5feed_server.plan.recipe import Recipe
-from h5feed_server.storage.dataset import DatasetReader
-from h5feed_server.storage.files import OpenFiles
-from h5feed_server.storage.library import Library
-from h5feed_server.storage.reader import Handles, Resident
-from h5feed_server.workers import importing, tasks
+from h5feed_server.blocks.disk import BlockFiles, CacheLost, KeptPages, SourceFiles
+from h5feed_server.blocks.policy import Tier
+from h5feed_server.blocks.producers import BlockProducer
+from h5feed_server.blocks.reader import BlockReader, DiskBlocks, MemoryBlocks
+from h5feed_server.cache_folder import CacheFolder
+from h5feed_server.plan.spec import BatchSpec
+from h5feed_server.read.dataset import DatasetReader
+from h5feed_server.read.source import Handles
+from h5feed_server.store import hdf5
+from h5feed_server.store.files import OpenFiles
+from h5feed_server.store.hdf5_handles import Hdf5Handles
+from h5feed_server.usage import meter
+from h5feed_server.workers import tasks
 from h5feed_server.workers.batches import BatchMaker
 from h5feed_server.workers.pipe import Pipe
+from h5feed_server.workers.transform import Transformer
 
 _BRIEF = 0.0003
 
 
 class Worker:
+    """The state of one worker process."""
+
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
+        self._inbox: deque[Any] = deque()
         self._known: dict[int, Any] = {}
-        self._handles = Handles(OpenFiles(), Library(0))
-        self._arena_descriptor = -1
+        self._handles = Handles(OpenFiles(), Hdf5Handles(0))
+        self._block_files: BlockFiles | None = None
         self._arena: Bytes = np.empty(0, np.uint8)
+        self._addresses_descriptor = -1
+        self._progress: Indices = np.zeros(1, np.int64)
 
     def run(self) -> None:
         memory.keep_freed_arrays()
         self._pipe.send(tasks.Ready())
         with contextlib.suppress(EOFError):
             while True:
-                messages: list[Any] = [*self._pipe.receive(with_descriptors=True), None]
-                for message, following in itertools.pairwise(messages):
-                    if isinstance(message, tasks.Learn):
-                        self._known[message.number] = self._learn(message.share)
-                    elif isinstance(message, tasks.Forget):
-                        self._forget(message.number)
-                    else:
-                        self._pipe.put(done := self._answer(message))
-                        if not _can_wait(message, done, following):
-                            self._pipe.flush()
+                while not self._inbox:
+                    self._inbox += self._pipe.receive(with_descriptors=True)
+                message = self._inbox.popleft()
+                if isinstance(message, tasks.Learn):
+                    self._known[message.number] = _attempted(self._learn, message.description)
+                elif isinstance(message, tasks.Forget):
+                    self._forget(message.number)
+                else:
+                    self._pipe.put(done := self._answer(message))
+                    if not (self._inbox and _can_wait(message, done, self._inbox[0])):
+                        self._pipe.flush()
 
-    def _learn(self, share: tasks.Share) -> Any:
-        if isinstance(share, tasks.RecipeShare):
-            reader = self._known[share.dataset]
-            return BatchMaker(reader, Recipe(reader.planned, share.infos, share.start))
+    def _learn(self, shared: tasks.Description) -> Any:
+        if isinstance(shared, tasks.SharedSpec):
+            return self._batch_maker(shared)
+        if isinstance(shared, tasks.SharedCode):
+            return Transformer(
+                self._get(shared.dataset).plan.catalog, shared.snapshot, self._progress
+            )
         descriptor = self._pipe.descriptors.popleft()
         os.set_inheritable(descriptor, False)
-        if isinstance(share, tasks.ArenaShare):
-            self._arena_descriptor = descriptor
-            self._handles = Handles(self._handles.files, Library(share.chunk_caches))
+        if isinstance(shared, tasks.SharedAddresses):
+            self._addresses_descriptor = descriptor
             return None
-        mapping = memory.view(descriptor, share.size, isinstance(share, tasks.SlotShare))
-        os.close(descriptor)
-        if isinstance(share, tasks.SlotShare):
-            return mapping
-        memory.trim_heap()
-        return DatasetReader(share.load(mapping), self._handles)
+        try:
+            writable = not isinstance(shared, tasks.SharedDataset)
+            mapping = memory.view(descriptor, os.fstat(descriptor).st_size, writable)
+        finally:
+            os.close(descriptor)
+        if isinstance(shared, tasks.SharedProgress):
+            self._progress = mapping.view(np.int64)
+        elif isinstance(shared, tasks.SharedArena):
+            self._set_up(shared, mapping)
+        elif isinstance(shared, tasks.SharedDataset):
+            memory.trim_heap()
+            return DatasetReader(shared.load(mapping), self._handles)
+        return mapping
+
+    def _set_up(self, settings: tasks.SharedArena, arena: Bytes) -> None:
+        self._arena = arena
+        if settings.cache_dir:
+            self._block_files = BlockFiles(CacheFolder(settings.cache_dir, settings.cache_size))
+        files = self._block_files
+        handles = Hdf5Handles(
+            settings.chunk_caches, lambda url: KeptPages(files, url) if files else None
+        )
+        self._handles = Handles(self._handles.files, handles)
+
+    def _batch_maker(self, shared: tasks.SharedSpec) -> BatchMaker:
+        reader: DatasetReader = self._get(shared.dataset)
+        blocks: dict[int, BlockReader] = {}
+        for number, ids in shared.block_ids.items():
+            source, kept = reader.plan.catalog.sources[number], reader.plan.kept[number]
+            if kept.tier is Tier.MEMORY:
+                size = os.fstat(self._addresses_descriptor).st_size
+                table = memory.view(self._addresses_descriptor, size, writable=False).view(np.int64)
+                blocks[number] = MemoryBlocks(source, kept.blocks, ids, self._arena, table)
+            else:
+                assert self._block_files and kept.disk
+                files = SourceFiles(self._block_files, kept.segments, kept.disk)
+                blocks[number] = DiskBlocks(source, kept.blocks, files)
+        transformer = None if shared.code is None else self._get(shared.code)
+        spec = BatchSpec(reader.plan, shared.infos, shared.start)
+        return BatchMaker(reader, spec, blocks, transformer)
+
+    def _get(self, number: int) -> Any:
+        known = self._known[number]
+        if isinstance(known, Error):
+            raise known.with_traceback(None)
+        return known
 
     def _forget(self, number: int) -> None:
         if isinstance(self._known.pop(number), DatasetReader):
             # A deleted file keeps its disk space while it is open. The others are soon reopened.
-            self._handles.files.close()
-            self._handles.library.close()
+            self._handles.close()
+            if self._block_files:
+                self._block_files.close()
 
     def _answer(self, task: tasks.Task) -> tasks.Done:
         began = time.perf_counter()
         result: object = None
-        error, reader = None, None
+        error, lost_blocks = None, False
         try:
-            match task:
-                case tasks.Gather():
-                    reader = self._known[task.recipe].reader
-                    result = self._gather(task)
-                case tasks.Fill():
-                    reader = self._known[task.dataset]
-                    self._fill(reader, task)
-                case tasks.Probe():
-                    reader = self._known[task.dataset]
-                    recipe = Recipe(reader.planned, [], Start(reader.planned.plan))
-                    result = BatchMaker(reader, recipe).probe(), importing.imported_files()
-                case tasks.Call():
-                    # HDF5 knows an open file by its inode, and would describe it as it was.
-                    self._handles.library.close()
-                    result = task.function(*task.arguments)
+            result = self._carry_out(task)
+        except CacheLost:
+            lost_blocks = True
         except Error as caught:
             error = caught
+        except MemoryError:
+            error = DataError("a worker has run out of memory; raise `ulimit -v`, or lower memory")
         except Exception:
             error = DataError(f"a worker failed unexpectedly:\n{traceback.format_exc()}")
-        spent = reader.times.taken() if reader else ()
-        return tasks.Done(result, error, time.perf_counter() - began, *spent)
+        meter.now.busy = time.perf_counter() - began
+        return tasks.Done(result, error, meter.take(), lost_blocks)
 
-    def _gather(self, task: tasks.Gather) -> tuple[bytes, int]:
-        maker: BatchMaker = self._known[task.recipe]
-        slot = self._known[task.slot]
+    def _carry_out(self, task: tasks.Task) -> object:
+        match task:
+            case tasks.GatherTask():
+                return self._gather(task)
+            case tasks.ProduceTask():
+                return self._produce(task)
+            case tasks.ProbeTask():
+                reader = self._get(task.dataset)
+                transformer = Transformer(reader.plan.catalog, None, self._progress)
+                spec = BatchSpec(reader.plan, [], Start(reader.plan.plan))
+                return BatchMaker(
+                    reader, spec, {}, transformer
+                ).probe(), transformer.take_snapshot()
+            case tasks.CatalogTask():
+                # HDF5 knows an open file by its inode, and would describe it as it was.
+                self._handles.hdf5.close()
+                return task.function(*task.arguments)
+
+    def _gather(self, task: tasks.GatherTask) -> tuple[bytes, int]:
+        maker: BatchMaker = self._get(task.spec)
+        slot = self._get(task.slot)
         if task.new_slot:
-            count, parts = task.read.count * task.shares, task.stop - task.start
-            first = task.start * task.shares + task.share * parts
+            number, portions = task.portion
+            count, own = task.read.count * portions, task.stop - task.start
+            first = task.start * portions + number * own
             memory.back_with_huge_pages(
-                slot, len(slot) * first // count, len(slot) * (first + parts) // count
+                slot, len(slot) * first // count, len(slot) * (first + own) // count
             )
-        residents = {}
-        for source, offset in task.tables.items():
-            arena = self._arena_of(task.arena_size)
-            addresses = np.ndarray(
-                len(maker.reader.planned.blocks[source]), np.int64, arena, offset
-            )
-            residents[source] = Resident(arena, addresses, task.absent.get(source))
-        report = (lambda sample: self._pipe.send(tasks.Progress(sample))) if task.suspect else None
-        return maker.make(task, slot, residents, report)
+        return maker.make(task, slot)
 
-    def _fill(self, reader: DatasetReader, task: tasks.Fill) -> None:
-        arena = self._arena_of(task.arena_size)
-        memory.back_with_huge_pages(arena, *task.untouched)
-        reader.fill(task.source, task.blocks, task.addresses, task.share, task.shares, arena)
+    def _produce(self, task: tasks.ProduceTask) -> bool:
+        reader: DatasetReader = self._get(task.dataset)
+        if reader.remote:
+            self._announce_ahead(task)
+        memory.back_with_huge_pages(self._arena, *task.unused)
+        in_memory = reader.plan.kept[task.source].tier is Tier.MEMORY
+        producer = BlockProducer(reader, task.source, self._block_files)
+        return producer.produce(
+            task.blocks, task.addresses, task.portion, self._arena if in_memory else None
+        )
 
-    def _arena_of(self, size: int) -> Bytes:
-        if len(self._arena) < size:
-            self._arena = memory.view(self._arena_descriptor, size)
-        return self._arena
+    def _announce_ahead(self, task: tasks.ProduceTask) -> None:
+        """Begins the reads of this task and of those behind it, so that the link stays busy."""
+        while select.select([self._pipe.socket], [], [], 0)[0]:
+            self._inbox += self._pipe.receive(with_descriptors=True)
+        for one in (task, *self._inbox):
+            if isinstance(one, tasks.ProduceTask) and one.dataset == task.dataset:
+                with contextlib.suppress(Error, *hdf5.FAULTS):  # The task itself will meet it.
+                    producer = BlockProducer(self._get(one.dataset), one.source, self._block_files)
+                    producer.announce(one.blocks, one.portion)
+
+
+def _attempted(learn: Any, description: tasks.Description) -> Any:
+    """What a limit keeps a worker from mapping fails the tasks that need it, and not the worker."""
+    try:
+        return learn(description)
+    except Error as error:
+        return error
+    except OSError as error:
+        if isinstance(description, tasks.SharedArena | tasks.SharedProgress):
+            raise
+        return Error(f"a worker cannot map shared memory: {error.strerror}; raise `ulimit -v`")
 
 
 def _can_wait(task: tasks.Task, done: tasks.Done, following: object) -> bool:
     """Whether an answer should go out with the next, since waking the dispatcher costs as much.
 
-    If the next task kills this worker, this one is blamed. That makes it a suspect, whose answer
+    If the next task kills this worker, this task is blamed. That makes it a suspect, whose answer
     never waits, so it is blamed only once.
     """
-    if not (isinstance(task, tasks.Gather) and isinstance(following, tasks.Gather)):
+    if not (isinstance(task, tasks.GatherTask) and isinstance(following, tasks.GatherTask)):
         return False
-    if done.busy >= _BRIEF or done.transform:  # A transform's next sample may take any time.
+    if done.usage.busy >= _BRIEF or done.usage.transform:  # A transform may take any time.
         return False
-    return task.recipe == following.recipe and not (task.suspect or following.suspect)
+    return task.spec == following.spec and not (task.suspect or following.suspect)

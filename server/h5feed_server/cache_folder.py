@@ -1,0 +1,165 @@
+"""The folder in which saved indexes and blocks lie, and the bound on its size.
+
+It is only a cache: whatever goes wrong here raises OSError, and callers go on without it. Any
+number of servers may use one folder at once. They share a count of its bytes, and each lists the
+entries that it is using, which nobody evicts. So a cache that is smaller than the data keeps what
+it has, and stays useful from epoch to epoch.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import secrets
+import stat
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|blocks|users|partial)")
+_COUNT = "bytes-used"
+_RECOUNT_EVERY = 5.0
+"""Seconds. Counting a full folder anew for each block would cost more than the block."""
+_ABANDONED_AFTER = 600.0
+_USER_CACHE_SIZE = 1 << 30
+
+
+class CacheEntry(NamedTuple):
+    """One file that h5feed has written."""
+
+    path: Path
+    size: int
+    """The bytes that it takes on disk. Files of blocks are sparse."""
+    used: float
+
+
+class CacheFolder:
+    """One user's part of a `cache_dir`. Each process has an object of its own."""
+
+    def __init__(self, cache_dir: Path, size: int | None = None) -> None:
+        self.path = cache_dir / f"h5feed-{os.geteuid()}"
+        self._size = size
+        self._recounted = -_RECOUNT_EVERY
+
+    @classmethod
+    def of_user(cls) -> "CacheFolder":
+        """Where indexes go without a `cache_dir`."""
+        home = os.environ.get("XDG_CACHE_HOME", "")
+        return cls(
+            Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache")), _USER_CACHE_SIZE
+        )
+
+    def prepare(self) -> None:
+        """Makes the folder, and makes sure that nobody else can read it or plant data in it."""
+        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self.path.mkdir(0o700, exist_ok=True)
+        self.check()
+
+    def check(self) -> None:
+        status = self.path.lstat()
+        if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
+            raise OSError(errno.EPERM, f"{self.path.name} in it is not a folder of your own")
+        if status.st_mode & 0o077:
+            self.path.chmod(0o700)
+
+    @property
+    def size(self) -> int:
+        """The most bytes that it may hold: by default, four fifths of what is free for it."""
+        if self._size is None:
+            self.prepare()
+            disk = os.statvfs(self.path)
+            held = sum(entry.size for entry in self.entries())
+            self._size = (disk.f_bavail * disk.f_frsize + held) * 4 // 5
+        return self._size
+
+    def entry(self, key: str, kind: str) -> Path:
+        return self.path / f"{key}.{kind}"
+
+    def entries(self) -> list[CacheEntry]:
+        found = []
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
+            for file in filter(lambda file: _ENTRY.fullmatch(file.name), listing):
+                with contextlib.suppress(FileNotFoundError):
+                    status = file.stat(follow_symlinks=False)
+                    found.append(CacheEntry(Path(file), status.st_blocks * 512, status.st_mtime))
+        return found
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[tuple[Path, IO[bytes]]]:
+        """A new file, for the caller to fill and then link or rename into place."""
+        path = self.entry(secrets.token_hex(16), "partial")
+        try:
+            with open(path, "x+b", buffering=0, opener=_private) as file:
+                yield path, file
+        finally:
+            path.unlink(missing_ok=True)
+
+    def reserve(self, size: int) -> None:
+        """Counts bytes that are about to be written, and evicts to make room for them."""
+        self.prepare()
+        with open(self.path / _COUNT, "a+b", buffering=0, opener=_private) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            saved = os.pread(file.fileno(), 9, 0)
+            used = int.from_bytes(saved) if len(saved) == 8 else self._recount(size)
+            if used + size > self.size and time.monotonic() - self._recounted > _RECOUNT_EVERY:
+                used = self._recount(size)
+            fits = used + size <= self.size
+            file.truncate(0)
+            file.write((used + size * fits).to_bytes(8))
+        if not fits:
+            raise OSError(errno.ENOSPC, "cache_size is reached")
+
+    def protect(self, keys: Iterable[str]) -> IO[bytes]:
+        """Keeps the entries with these keys from eviction, until the returned file is closed."""
+        self.prepare()
+        with self.draft() as (path, file):
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write("\n".join(keys).encode())
+            path.rename(path.with_suffix(".users"))
+            return open(os.dup(file.fileno()), "rb")
+
+    def keys_in_use(self) -> set[str]:
+        """Also removes the lists of servers that have ended."""
+        keys: set[str] = set()
+        for path in self.path.glob("*.users"):
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    keys.update(file.read().decode("latin-1").split())
+                else:
+                    if _ENTRY.fullmatch(path.name):
+                        path.unlink()
+        return keys
+
+    def clear(self) -> int:
+        """Removes what h5feed has written, and nothing else. Returns the bytes freed."""
+        self.keys_in_use()
+        entries = [entry for entry in self.entries() if entry.path.suffix != ".users"]
+        for path in (*(entry.path for entry in entries), self.path / _COUNT):
+            path.unlink(missing_ok=True)
+        return sum(entry.size for entry in entries)
+
+    def _recount(self, wanted: int) -> int:
+        """Evicts the entries that were used longest ago, and returns the bytes that are left."""
+        in_use, entries = self.keys_in_use(), self.entries()
+        used = sum(entry.size for entry in entries)
+        goal = self.size - wanted - self.size // 16
+        evicted = False
+        for path, size, when in sorted(entries, key=lambda entry: entry.used):
+            if path.suffix == ".partial":
+                evictable = time.time() - when > _ABANDONED_AFTER
+            else:
+                evictable = used > goal and path.suffix != ".users" and path.stem not in in_use
+            if evictable:
+                path.unlink(missing_ok=True)
+                used, evicted = used - size, True
+        if not evicted:
+            self._recounted = time.monotonic()
+        return used
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)

@@ -1,0 +1,179 @@
+"""Takes clients' messages, holds each to the protocol's order, and passes it on."""
+
+import functools
+import logging
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from h5feed_protocol import messages
+from h5feed_protocol.errors import ConfigError, Error, ProtocolError
+from h5feed_protocol.messages import Failure, Request
+from h5feed_protocol.text import printable
+from h5feed_server.daemon.endpoints import Router, SlotSockets
+from h5feed_server.daemon.engine import Engine
+from h5feed_server.daemon.limited_log import LimitedLog
+from h5feed_server.daemon.registry import DatasetRegistry, Outcome
+from h5feed_server.daemon.session import Session
+
+log = logging.getLogger("h5feed")
+
+_PROBE_AFTER = frozenset((4, 8, 16))
+_PROBE_EVERY = 32
+"""Ticks of silence. Only a send tells whether a client without a slot socket is still there."""
+
+
+class RequestHandler:
+    """The sessions of all clients, and what each of their messages leads to."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        registry: DatasetRegistry,
+        slot_sockets: SlotSockets,
+        max_clients: int,
+        remedy: str,
+        client_log: LimitedLog,
+        status: Callable[[], dict[str, Any]],
+    ) -> None:
+        """`remedy` says how to allow more clients."""
+        self._remedy = remedy
+        self.sessions: dict[tuple[Router, bytes], Session] = {}
+        self._engine, self._registry, self._slot_sockets = engine, registry, slot_sockets
+        self._max_clients, self._client_log, self._status = max_clients, client_log, status
+        self._swept = False
+
+    def receive(self, router: Router) -> None:
+        peer, data = router.receive()
+        session, request = self.sessions.get((router, peer)), None
+        try:
+            request = messages.decode_request(data)
+            if isinstance(request, messages.Hello):
+                self._greet(router, peer, request)
+            elif session and not session.gone:
+                session.quiet = 0
+                self._serve(session, request)
+            else:
+                router.send(peer, messages.Unknown())
+        except (Error, ValueError, IndexError) as error:
+            if isinstance(error, ProtocolError):
+                self._client_log.log(f"a client's message was refused: {error}")
+            failure = Failure.of(error, request.id if isinstance(request, messages.Read) else 0)
+            if not router.send(peer, failure) and session:
+                session.gone = True
+        except Exception:
+            self._client_log.log(f"a request failed: {traceback.format_exc(-1)}")
+            router.send(peer, Failure.of(Error("the daemon failed at a request; see its log")))
+            if session:
+                session.gone = True
+
+    def tick(self) -> None:
+        self._swept = False
+        for session in list(self.sessions.values()):
+            session.quiet += 1
+            due = session.quiet in _PROBE_AFTER or not session.quiet % _PROBE_EVERY
+            if due and not session.slot_socket:
+                session.send(messages.Pong())
+            if session.gone:
+                self._end(session)
+
+    def _sweep(self) -> None:
+        """Finds out which clients have left, at most once a tick since that is costly."""
+        if not self._swept:
+            self._swept = True
+            for session in list(self.sessions.values()):
+                if not session.slot_socket:
+                    session.send(messages.Pong())
+                if session.gone:
+                    self._end(session)
+
+    def _greet(self, router: Router, peer: bytes, hello: messages.Hello) -> None:
+        if hello.version != messages.VERSION:
+            raise messages.version_mismatch(hello.version, messages.VERSION)
+        if (router, peer) in self.sessions:
+            raise ProtocolError("a connection has one hello")
+        if len(self.sessions) >= self._max_clients:
+            self._sweep()
+        if len(self.sessions) >= self._max_clients:
+            raise ConfigError(
+                f"the daemon has {self._max_clients} clients, which is its limit; close datasets "
+                f"and loaders that are done, or {self._remedy}"
+            )
+        slot_socket = None
+        if hello.nonce:
+            slot_socket = self._slot_sockets.by_nonce.get(hello.nonce)
+            if router.remote or not slot_socket or slot_socket.on_end:
+                router.send(peer, messages.Unknown())
+                return
+        self.sessions[router, peer] = session = Session(router, peer, slot_socket)
+        if slot_socket:
+            slot_socket.on_end = functools.partial(self._end, session)
+        session.send(messages.Welcome(messages.VERSION))
+
+    def _serve(self, session: Session, request: Request) -> None:
+        stream, scheduler = session.stream, self._engine.scheduler
+        match request:
+            case messages.Read() if stream:
+                session.note(request, stream.prefetch)
+                if request.free:
+                    scheduler.release(stream, request.free)
+                scheduler.read(stream, request)
+            case messages.Release() if stream:
+                scheduler.release(stream, request.free, request.retired)
+            case messages.Lease() if stream:
+                scheduler.announce(stream, request)
+            case messages.Cancel() if stream:
+                scheduler.cancel(stream)
+            case messages.Ping():
+                session.waited += request.waited / 1e6
+                session.send(messages.Pong(self._progress(session)))
+            case messages.Open() if session.opening is None:
+                session.opening = request.definition or request.name
+                self._registry.find(request, functools.partial(self._opened, session))
+            case messages.Start() if session.version and not stream:
+                session.stream = self._engine.start(session, request)
+                prefetch = session.stream.prefetch
+                session.send(messages.Started(prefetch.batches, prefetch.reads))
+                log.debug("%s reads %s", *map(printable, _names(session)))
+            case messages.ListItems() if session.version:
+                session.send(session.version.items_from(request.start))
+            case messages.Status():
+                session.send(messages.Report(self._status()))
+            case messages.Bye():
+                self._end(session)
+            case _:
+                raise ProtocolError("messages go in the order hello, open, start, each once")
+
+    def _progress(self, session: Session) -> str:
+        """In words, how far what the client waits for has come, where that is a long job."""
+        if session.stream:
+            ready, total = self._engine.scheduler.leases.progress(session.stream)
+            name = session.stream.spec.catalog.name
+            return (
+                f"{name}: reading a shuffle window: {100 * ready // total}%"
+                if ready < total
+                else ""
+            )
+        return self._registry.loader.progress.get(session.opening or "", "")
+
+    def _opened(self, session: Session, outcome: Outcome) -> None:
+        if isinstance(outcome, Error):
+            session.send(Failure.of(outcome))
+        else:
+            session.version = outcome
+            session.send(outcome.opened)
+
+    def _end(self, session: Session) -> None:
+        if not self.sessions.pop((session.router, session.peer), None):
+            return
+        session.gone = True
+        if session.stream:
+            self._engine.stop(session.stream)
+            log.debug("%s has left %s", *map(printable, _names(session)))
+        if session.slot_socket:
+            self._slot_sockets.close(session.slot_socket)
+
+
+def _names(session: Session) -> tuple[str, str]:
+    assert session.stream
+    return session.stream.spec.start.trainer, session.stream.spec.catalog.name

@@ -1,0 +1,166 @@
+"""A dataset as it was when it was loaded. A version never changes; a reload makes another."""
+
+import contextlib
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from h5feed_protocol import limits
+from h5feed_protocol.columns import aligned
+from h5feed_protocol.errors import Error
+from h5feed_protocol.messages import FieldInfo, Items, Opened
+from h5feed_protocol.text import size
+from h5feed_server import memory
+from h5feed_server.blocks.disk import pages_key
+from h5feed_server.blocks.policy import DiskTier
+from h5feed_server.cache_folder import CacheFolder
+from h5feed_server.catalog.build import FileLists, build_catalog
+from h5feed_server.catalog.identity import identify, with_probes
+from h5feed_server.catalog.model import Catalog
+from h5feed_server.columns import broadcast, product
+from h5feed_server.config.model import DatasetDefinition
+from h5feed_server.config.sizes import setting
+from h5feed_server.index.indexer import Indexer
+from h5feed_server.index.saved import index_key
+from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
+from h5feed_server.plan.outputs import field_infos
+from h5feed_server.plan.samples import is_random
+from h5feed_server.schedule.admission import Budget
+from h5feed_server.store.finding import versions_of
+from h5feed_server.workers import tasks
+from h5feed_server.workers.pool import SharedObject
+from h5feed_server.workers.user_code import CodeSnapshot
+
+Probed = tuple[list[FieldInfo], CodeSnapshot]
+Key = str | bytes
+"""What a client asks for: a name, or the packed arguments of `h5feed.open`."""
+
+_HUGE_CHUNK = 16 << 20
+
+
+class Resources(NamedTuple):
+    """What the host offers a dataset."""
+
+    budget: Budget
+    workers: int
+    cache: CacheFolder | None
+
+
+@dataclass(eq=False, slots=True)
+class DatasetVersion:
+    """One loading of a dataset. `DatasetRegistry` owns it."""
+
+    key: Key
+    definition: DatasetDefinition
+    files: FileLists
+    plan: DatasetPlan
+    opened: Opened
+    shared: SharedObject
+    code: SharedObject | None
+    protection: IO[bytes] | None
+    """While this is open, no server evicts the version's entries from `cache_dir`."""
+
+    def is_current(self, definition: DatasetDefinition, files: FileLists) -> bool:
+        """Whether loading the dataset again would give the same."""
+        if definition != self.definition or files != self.files:
+            return False
+        own = {file for listed in files.values() for file in listed}
+        linked = [file for file in self.plan.catalog.items.versions if file not in own]
+        code = self.code.description if self.code else None
+        with contextlib.suppress(Error):
+            same_code = not isinstance(code, tasks.SharedCode) or code.snapshot.is_current()
+            return same_code and versions_of([file.name for file in linked]) == linked
+        return False
+
+    def items_from(self, start: int) -> Items:
+        catalog = self.plan.catalog
+        chosen = range(len(catalog.items))[start : start + limits.MAX_ITEMS_LISTED]
+        return Items(
+            list(map(catalog.items.file_name, chosen)),
+            [catalog.items.paths[item] for item in chosen],
+            catalog.bounds[chosen.start : chosen.stop + 1].tolist(),
+        )
+
+
+def build_version(
+    key: Key,
+    definition: DatasetDefinition,
+    files: FileLists,
+    resources: Resources,
+    indexer: Indexer,
+    probe: Callable[[SharedObject], Probed],
+) -> DatasetVersion:
+    """`probe` runs the transform on the first sample, and closes what is shared if that fails."""
+    catalog = with_probes(build_catalog(definition, indexer, files))
+    cache, disk = resources.cache, None
+    with contextlib.suppress(OSError):  # The server has warned of a folder that it cannot use.
+        if cache:
+            cache.prepare()
+            disk = DiskTier(cache.size, cache.path.stat().st_dev)
+    plan, shared = _in_shared_memory(plan_dataset(catalog, resources.budget.shared, disk))
+    infos, code, digest = field_infos(catalog), None, ""
+    if catalog.transform:
+        infos, snapshot = probe(shared)
+        code = SharedObject(next(tasks.numbers), tasks.SharedCode(shared.number, snapshot))
+        digest = snapshot.digest
+    warnings = (*catalog.warnings, *_huge_chunks(catalog, resources))
+    opened = Opened(
+        definition.name,
+        catalog.items.versions[0].name,
+        len(catalog.items),
+        infos,
+        plan.plan,
+        *identify(catalog, digest),
+        random=is_random(catalog),
+        run=plan.lease_length,
+        warnings=tuple(f"{definition.name}: {warning}" for warning in warnings),
+        mixing=plan.mixing,
+    )
+    protection = None
+    with contextlib.suppress(OSError):
+        protection = cache.protect(cache_keys(plan)) if cache else None
+    return DatasetVersion(key, definition, files, plan, opened, shared, code, protection)
+
+
+def cache_keys(plan: DatasetPlan) -> Iterator[str]:
+    """The keys of all that a dataset may have in `cache_dir`."""
+    for file in plan.catalog.items.versions:
+        yield index_key(file)
+        yield from [pages_key(file)] if file.url else ()
+    for kept in plan.kept.values():
+        yield from map(kept.segments.key, range(len(kept.segments)))
+
+
+def _huge_chunks(catalog: Catalog, resources: Resources) -> Iterator[str]:
+    """A worker decodes a chunk whole, in memory of its own that the budget cannot bound."""
+    for source in catalog.sources:
+        compressed = source.by_encoding([encoding.compressed for encoding in source.encodings])
+        sizes = broadcast(product(source.chunk) * source.itemsize * compressed, source.size)
+        chunk, copies = int(sizes.max()), 1 + max(len(one.filters) for one in source.encodings)
+        needed = copies * chunk * resources.workers
+        if chunk >= _HUGE_CHUNK and 2 * needed > resources.budget.total:
+            yield (
+                f"a chunk of {catalog.items.place(source, int(sizes.argmax()))} decodes to "
+                f"{size(chunk)}, so the workers may take {size(needed)} beyond memory, which is "
+                f"{size(resources.budget.total)}; set memory = {setting(2 * needed)}, or rewrite "
+                "the data with `h5feed pack`"
+            )
+
+
+def _in_shared_memory(plan: DatasetPlan) -> tuple[DatasetPlan, SharedObject]:
+    """Moves the plan's arrays to memory that the dispatcher and all workers map."""
+    buffers: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(plan, 5, buffer_callback=buffers.append)
+    places, end = [], 0
+    for buffer in buffers:
+        places.append((end, end + buffer.raw().nbytes))
+        end = aligned(places[-1][1])
+    description = tasks.SharedDataset(pickled, places, max(end, 1))
+    descriptor = memory.create("h5feed-catalog", description.size)
+    mapping = memory.view(descriptor, description.size)
+    for buffer, (start, stop) in zip(buffers, places, strict=True):
+        mapping[start:stop] = np.frombuffer(buffer.raw(), np.uint8)
+    return description.load(mapping), SharedObject(next(tasks.numbers), description, descriptor)

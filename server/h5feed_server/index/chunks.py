@@ -1,0 +1,70 @@
+"""Lists where an array's chunks are. A chunk that is in any way unusual is left to HDF5."""
+
+import array as packed
+import math
+
+import h5py
+import numpy as np
+
+from h5feed_protocol.permutation import Indices
+from h5feed_server.index.model import IRREGULAR, Encoding
+from h5feed_server.store.files import open_version
+from h5feed_server.store.hdf5 import Handle
+from h5feed_server.store.versions import FileVersion
+
+MAX_CHUNKS = 1 << 26
+"""An array with more is read through h5py: its table would take more than 768 MiB."""
+_LONGEST_READ = 2**31 - 4096
+"""What one system call reads on Linux."""
+
+
+def can_index(array: Handle, space: Handle, chunk: tuple[int, ...]) -> bool:
+    # HDF5 before 1.10.10 can list chunks only in quadratic time.
+    if not hasattr(array, "chunk_iter"):
+        return False
+    limits = space.get_simple_extent_dims(True)
+    unlimited = [axis for axis, limit in enumerate(limits) if limit == h5py.h5s.UNLIMITED]
+    # Where the only unlimited axis is not the first, chunk_iter can report wrong coordinates.
+    if len(unlimited) == 1 and unlimited != [0]:
+        return False
+    return math.prod(_grid(space.shape, chunk)) <= MAX_CHUNKS
+
+
+def chunk_table(
+    array: Handle, chunk: tuple[int, ...], encoding: Encoding, file_size: int
+) -> tuple[Indices, Indices]:
+    """Offsets and stored sizes, in C order over the grid of chunks."""
+    shape, listed = array.shape, packed.array("q")
+    array.chunk_iter(lambda c: listed.extend((*c[0], c.filter_mask, c.byte_offset, c.size)))
+    table = np.frombuffer(listed, np.int64).reshape(-1, len(shape) + 3)
+    corners, (masks, offsets, sizes) = table[:, :-3], table[:, -3:].T
+    # A variable-length value takes twice the bytes in its chunk that its handle takes in a batch.
+    regular = sizes == math.prod(chunk) * encoding.dtype.itemsize * (1 + encoding.variable)
+    if encoding.filters:
+        # A file may store its partial chunks unfiltered, and their mask does not say so.
+        regular = ~(regular & (corners + chunk > shape).any(axis=1))
+    regular &= (masks == 0) & (corners < shape).all(axis=1)
+    regular &= (offsets + sizes <= file_size) & (sizes <= _LONGEST_READ)
+    grid = _grid(shape, chunk)
+    cells = np.ravel_multi_index(tuple((corners[regular] // chunk).T), grid)
+    result = np.full((2, math.prod(grid)), [[IRREGULAR], [0]], np.int64)
+    result[:, cells] = offsets[regular], sizes[regular]
+    return result[0], result[1]
+
+
+def agrees_with_hdf5(
+    array: Handle, version: FileVersion, chunk: tuple[int, ...], offsets: Indices, sizes: Indices
+) -> bool:
+    """Whether the table leads to what HDF5 reads. Behind a user block, some versions err."""
+    cells = np.flatnonzero(offsets != IRREGULAR)
+    file = open_version(version)
+    for cell in {*cells[:1], *cells[-1:]}:
+        corner = np.array(np.unravel_index(cell, _grid(array.shape, chunk))) * chunk
+        _, stored = array.read_direct_chunk(tuple(corner.tolist()))
+        if stored != file.read(int(offsets[cell]), int(sizes[cell])):
+            return False
+    return True
+
+
+def _grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(-(-extent // unit) for extent, unit in zip(shape, chunk, strict=True))

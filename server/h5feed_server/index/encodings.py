@@ -1,0 +1,79 @@
+"""Decides how an array is read. The direct routes are taken only where they are provably exact."""
+
+import h5py
+import numpy as np
+
+from h5feed_protocol.dtypes import DType
+from h5feed_server.index.model import DEFLATE, HANDLE, SHUFFLE, Encoding, Route
+from h5feed_server.store import hdf5
+from h5feed_server.store.hdf5 import Handle
+
+
+class Unservable(Exception):
+    """Why an array cannot be served, worded to follow its name."""
+
+
+def encoding_of(array: Handle, creation: Handle) -> Encoding:
+    try:
+        dtype = array.dtype
+    except hdf5.FAULTS as error:
+        raise Unservable(f"has a type that h5py cannot read ({error}); leave it out") from None
+    filters = hdf5.filters_of(creation)
+    if dtype.hasobject:
+        return _variable(dtype, filters)
+    # Equal types mean that HDF5 would convert nothing. They differ for 12-bit integers, bfloat16
+    # and space-padded strings.
+    exact = array.get_type().equal(h5py.h5t.py_create(dtype, logical=True))
+    layout = creation.get_layout()
+    if layout == h5py.h5d.CHUNKED and filters:
+        known = exact and _can_decode(creation, filters, dtype.itemsize)
+        route = Route.INFLATED if known else Route.FILTERED
+    elif exact and layout == h5py.h5d.CHUNKED:
+        route = Route.CHUNKS
+    elif exact and layout == h5py.h5d.CONTIGUOUS and not creation.get_external_count():
+        route = Route.CONTIGUOUS
+    else:
+        route = Route.LIBRARY
+    return Encoding(route, plain(dtype), filters)
+
+
+def _can_decode(creation: Handle, filters: tuple[int, ...], itemsize: int) -> bool:
+    # Shuffle goes by a width that is stored with the filter, whatever the type's is.
+    return filters.count(DEFLATE) < 2 and all(
+        number == DEFLATE or (number == SHUFFLE and creation.get_filter(index)[2] == (itemsize,))
+        for index, number in enumerate(filters)
+    )
+
+
+def _variable(dtype: DType, filters: tuple[int, ...]) -> Encoding:
+    handle = np.dtype((HANDLE, dtype.shape))
+    if h5py.check_string_dtype(dtype.base):
+        return Encoding(Route.LIBRARY, handle, filters, text=True)
+    inside = h5py.check_vlen_dtype(dtype.base)
+    if inside is not None and not inside.hasobject and not inside.shape:
+        return Encoding(Route.LIBRARY, handle, filters, vlen=plain(inside))
+    if h5py.check_ref_dtype(dtype.base):
+        raise Unservable("holds object references, which cannot be served; leave it out")
+    if dtype.base.names:
+        raise Unservable(
+            "is a compound with variable-length members or references, which cannot be served; "
+            "store its members as arrays of their own"
+        )
+    raise Unservable("holds nested variable-length values, which cannot be served; leave it out")
+
+
+def plain(dtype: DType) -> DType:
+    """The same layout without h5py's annotations, and with nested array types as one."""
+    if dtype.subdtype is not None:
+        base = plain(dtype.base)
+        return np.dtype((base.base, dtype.shape + base.shape))
+    if dtype.names is None or dtype.fields is None:
+        return np.dtype(dtype.str)
+    return np.dtype(
+        {
+            "names": dtype.names,
+            "formats": [plain(dtype.fields[name][0]) for name in dtype.names],
+            "offsets": [dtype.fields[name][1] for name in dtype.names],
+            "itemsize": dtype.itemsize,
+        }
+    )

@@ -1,0 +1,185 @@
+"""Answers a dataset's questions about its files: from saved indexes, or else by a scan.
+
+The work that needs HDF5 is cut into calls that can run in any process.
+"""
+
+import contextlib
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5feed_server.cache_folder import CacheFolder
+from h5feed_server.index import saved
+from h5feed_server.index.items import arrays_in, find_items
+from h5feed_server.index.model import ArrayPath, ScanResult
+from h5feed_server.index.saved import FileIndex
+from h5feed_server.index.scan import ScanRequest, scan
+from h5feed_server.names import Names, decode, encode
+from h5feed_server.store.versions import FileVersion
+
+Runner = Callable[[str, Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
+"""Given a label for its progress, calls a function with each tuple of arguments."""
+
+_ROOT = Names.of(["/"])
+_CALLS = 256
+_FILE_WEIGHT = 8
+"""Opening a file takes as long as describing so many items."""
+_LEAST_WEIGHT = 512
+
+
+def run_here(_: str, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
+    return list(itertools.starmap(function, calls))
+
+
+class IndexStorage(NamedTuple):
+    """Where indexes are saved, and how many seconds of scanning make that worth it."""
+
+    folder: CacheFolder
+    worth_seconds: float = 0.0
+
+
+class ArrayQuestion(NamedTuple):
+    """Asks for the arrays at one path in the given items of a file."""
+
+    file: FileVersion
+    items: Names
+    path: ArrayPath
+
+
+class Indexer:
+    """Serves the loading of one dataset."""
+
+    def __init__(
+        self, run: Runner = run_here, storage: IndexStorage | None = None, index_chunks: bool = True
+    ) -> None:
+        """Without `index_chunks` the answers describe the files, but cannot serve to read them."""
+        self._run, self._index_chunks = run, index_chunks
+        self._storage = storage if index_chunks else None
+        self._indexes: dict[FileVersion, FileIndex] = {}
+        self._unsaved: set[FileVersion] = set()
+        self._seconds = 0.0
+        self._readable = False
+        with contextlib.suppress(OSError):
+            if self._storage:
+                self._storage.folder.check()
+                self._readable = True
+
+    def items(self, files: Sequence[FileVersion], patterns: Sequence[str]) -> list[Names]:
+        """For each file, the paths that the patterns match."""
+        if tuple(patterns) == ("/",):
+            return [_ROOT] * len(files)
+        question = ascii(tuple(patterns))
+        new = [file for file in dict.fromkeys(files) if question not in self._index(file).items]
+        step = max(-(-len(new) // _CALLS), 1)
+        calls = [(new[at : at + step], patterns) for at in range(0, len(new), step)]
+        found = itertools.chain(*self._scan("finding items", find_items, calls))
+        for file, names in zip(new, found, strict=True):
+            self._changing(file).items[question] = names.data.tobytes(), names.edges.tobytes()
+        answers = (self._index(file).items[question] for file in files)
+        return [
+            Names(np.frombuffer(data, np.uint8), np.frombuffer(edges, np.int64))
+            for data, edges in answers
+        ]
+
+    def members(self, file: FileVersion, item: str) -> dict[str, tuple[int, ...] | None]:
+        """The shapes of the arrays directly in an item, or under "." that of the item itself."""
+        if ascii(item) not in self._index(file).members:
+            [shapes] = self._scan("finding fields", arrays_in, [(file, item)])
+            self._changing(file).members[ascii(item)] = [(encode(n), shapes[n]) for n in shapes]
+        return {decode(name): shape for name, shape in self._index(file).members[ascii(item)]}
+
+    def arrays(self, questions: Sequence[ArrayQuestion]) -> list[list[ScanResult]]:
+        """For each question, the tables that together answer it."""
+        digests: dict[int, str] = {}
+        answers: dict[tuple[FileVersion, str], list[ScanResult]] = {}
+        requests: dict[tuple[FileVersion, str], ScanRequest] = {}
+        new: dict[tuple[FileVersion, str], list[str]] = {}
+        keys = []
+        for file, items, path in questions:
+            items = _ROOT if path.per_file else items
+            if id(items) not in digests:
+                digests[id(items)] = hashlib.sha256(
+                    items.edges.tobytes() + items.data.tobytes()
+                ).hexdigest()
+            text = f"{tuple(path)!a} {digests[id(items)]}"
+            keys.append(key := (file, text))
+            if key in answers:
+                continue
+            answers[key] = list(map(ScanResult, self._index(file).arrays.get(text, ())))
+            if not answers[key]:
+                group = file, digests[id(items)]
+                paths = (*requests[group].paths, path) if group in requests else (path,)
+                requests[group] = ScanRequest(file, items, paths)
+                new.setdefault(group, []).append(text)
+        calls = list(_dealt(list(requests.values())))
+        arguments = [([request for _, request in call], self._index_chunks) for call in calls]
+        scanned = itertools.chain(*self._scan("reading the layout", scan, arguments))
+        groups = list(requests)
+        for (number, request), results in zip(itertools.chain(*calls), scanned, strict=True):
+            for text, result in zip(new[groups[number]], results, strict=True):
+                answers[request.file, text].append(result)
+        for (file, _), texts in new.items():
+            for text in texts:
+                # Where a link leads depends on other files and on the environment.
+                if not any(result.links for result in answers[file, text]):
+                    self._changing(file).arrays[text] = [one.table for one in answers[file, text]]
+        return [answers[key] for key in keys]
+
+    def save(self) -> None:
+        """Call it once the files are known not to have changed during the scan."""
+        if self._storage and self._seconds >= self._storage.worth_seconds:
+            while self._unsaved and saved.save(
+                self._storage.folder, self._indexes[self._unsaved.pop()]
+            ):
+                pass
+
+    def _index(self, file: FileVersion) -> FileIndex:
+        if file not in self._indexes:
+            key = saved.index_key(file)
+            index = (
+                saved.load(self._storage.folder, key) if self._storage and self._readable else None
+            )
+            self._indexes[file] = index or FileIndex(key, encode(file.name))
+        return self._indexes[file]
+
+    def _changing(self, file: FileVersion) -> FileIndex:
+        self._unsaved.add(file)
+        return self._index(file)
+
+    def _scan(
+        self, label: str, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
+    ) -> list[Any]:
+        began = time.monotonic()
+        results = self._run(label, function, calls) if calls else []
+        self._seconds += time.monotonic() - began
+        return results
+
+
+def _dealt(requests: list[ScanRequest]) -> Iterator[list[tuple[int, ScanRequest]]]:
+    """The requests, cut and dealt into calls of about equal work, each with its request's number.
+
+    Calls grow with the dataset. Each reads its groups' names anew, so calls of a fixed size would
+    take quadratic time over one huge group.
+    """
+    total = sum((len(one.items) + _FILE_WEIGHT) * len(one.paths) for one in requests)
+    limit = max(-(-total // _CALLS), _LEAST_WEIGHT)
+    call: list[tuple[int, ScanRequest]] = []
+    weight = 0
+    for number, request in enumerate(requests):
+        step = -(-limit // len(request.paths))
+        for start in range(0, len(request.items), step):
+            items = request.items.cut(start, start + step)
+            call.append((number, request._replace(items=items)))
+            # A file behind a URL spends its time on round trips, which other workers can overlap.
+            weight += (
+                limit if request.file.url else (len(items) + _FILE_WEIGHT) * len(request.paths)
+            )
+            if weight >= limit:
+                yield call
+                call, weight = [], 0
+    if call:
+        yield call

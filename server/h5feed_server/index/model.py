@@ -1,0 +1,144 @@
+"""The values that a scan gives. They hold numbers and bytes only, so they can be saved."""
+
+import enum
+import functools
+import posixpath
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol import dtypes
+from h5feed_protocol.dtypes import DType
+from h5feed_protocol.text import printable, quoted
+from h5feed_server.store.versions import FileVersion
+
+DEFLATE, SHUFFLE = 1, 2
+IRREGULAR = -1
+"""In place of a chunk's offset: only HDF5 can say what this chunk holds."""
+HANDLE = np.dtype(np.int64)
+"""The type of the numbers that stand for variable-length values while a batch is gathered."""
+
+
+class Route(enum.Enum):
+    """How an array's bytes become values. The values appear in the JSON of `h5feed inspect`."""
+
+    CONTIGUOUS = "direct, contiguous"
+    CHUNKS = "direct, unfiltered chunks"
+    INFLATED = "direct, decoded by h5feed"
+    FILTERED = "decoded by h5py"
+    LIBRARY = "read by h5py"
+    ATTRIBUTE = "held in the catalog"
+
+
+class Encoding(msgspec.Struct, frozen=True):
+    """How an array is stored, apart from its shape and its place."""
+
+    route: Route
+    dtype: DType
+    """An element as h5py gives it, with `HANDLE` for a variable-length value."""
+    filters: tuple[int, ...] = ()
+    vlen: DType | None = None
+    """The type inside variable-length arrays."""
+    text: bool = False
+    indexed: bool = False
+    """Whether the array has entries in the chunk tables. For h5py's routes they are only hints."""
+
+    @property
+    def variable(self) -> bool:
+        return self.text or self.vlen is not None
+
+    @property
+    def compressed(self) -> bool:
+        return self.route in (Route.INFLATED, Route.FILTERED)
+
+    def member(self, column: str | None) -> tuple[DType, int]:
+        """The type of an element or of one of its members, and its offset in the element."""
+        if column is None or self.dtype.fields is None:
+            return self.dtype, 0
+        return self.dtype.fields[column][:2]
+
+
+@functools.lru_cache(maxsize=1024)
+def pack_encoding(encoding: Encoding) -> bytes:
+    vlen = None if encoding.vlen is None else dtypes.describe(encoding.vlen)
+    parts = encoding.route.name, dtypes.describe(encoding.dtype), encoding.filters, vlen
+    return msgspec.msgpack.encode((*parts, encoding.text, encoding.indexed))
+
+
+def unpack_encoding(packed: bytes) -> Encoding:
+    route, dtype, filters, vlen, text, indexed = msgspec.msgpack.decode(packed)
+    inside = None if vlen is None else dtypes.rebuild(vlen)
+    return Encoding(Route[route], dtypes.rebuild(dtype), tuple(filters), inside, text, indexed)
+
+
+class ArrayPath(NamedTuple):
+    """Which array or attribute to describe in each item."""
+
+    path: str
+    attr: str | None = None
+    cast: str | None = None
+    """An attribute's `dtype`. The scan applies it, since "12" and 12 can then be one field."""
+
+    @property
+    def per_file(self) -> bool:
+        return self.path.startswith("/")
+
+
+class ArrayTable(msgspec.Struct, array_like=True):
+    """The arrays at one `ArrayPath` in consecutive items of one file.
+
+    Its columns are packed int64, apart from `chunk_sizes`, which is uint32.
+    """
+
+    ranks: bytearray = bytearray()
+    shapes: bytearray = bytearray()
+    chunks: bytearray = bytearray()
+    encoding: bytearray = bytearray()
+    """For each array, its entry in `encodings`."""
+    encodings: list[bytes] = []
+    address: bytearray = bytearray()
+    """An offset in the file or in `values`, or else the first entry in the chunk tables."""
+    chunk_offsets: bytearray = bytearray()
+    chunk_sizes: bytearray = bytearray()
+    values: bytearray = bytearray()
+    """The attributes' bytes. For text they are handles, which count within `texts`."""
+    texts: bytearray = bytearray()
+    text_lengths: bytearray = bytearray()
+
+
+class Links(msgspec.Struct):
+    """The other files that a table's arrays read, by the arrays' numbers in the table."""
+
+    holders: dict[int, FileVersion] = {}
+    """Where an external link leads."""
+    others: dict[int, list[FileVersion]] = {}
+    """The sources of virtual arrays, and external storage."""
+    stacks: dict[int, "StackScan"] = {}
+
+
+class StackScan(msgspec.Struct):
+    """A virtual array that only stacks the rows of its sources, which are described instead."""
+
+    sources: ArrayTable
+    files: list[FileVersion]
+    paths: list[str]
+    mappings: list[tuple[int, int, int]]
+    """In order of rows: a first row in the virtual array, the source, and the first row there."""
+
+
+class ScanResult(NamedTuple):
+    """A table, with the links of any arrays that reach beyond their file."""
+
+    table: ArrayTable
+    links: Links | None = None
+
+
+def hdf5_path(item: str, path: str) -> str:
+    return item if path == "." else posixpath.normpath(posixpath.join(item, path))
+
+
+def place(file: str, path: str, attr: str | None = None) -> str:
+    """An object of a file, as messages name it."""
+    attribute = f"the attribute {quoted(attr)} of " if attr else ""
+    return f"{attribute}{quoted(path)} in {printable(file)}"

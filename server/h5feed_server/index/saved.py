@@ -1,0 +1,81 @@
+"""A file's index, and its place in a cache folder.
+
+A saved index is found by its file's version, so a stale one is never even opened. One that is
+damaged or of another format counts as absent, and one that cannot be written is left unwritten.
+"""
+
+import contextlib
+import hashlib
+import os
+
+import deflate
+import h5py
+import msgspec
+
+from h5feed_server.cache_folder import CacheFolder
+from h5feed_server.index.model import ArrayTable
+from h5feed_server.store.versions import FileVersion
+
+FORMAT = 1
+"""Raise it whenever a scan's results, or what they mean, change."""
+
+_CHECKSUM = 4
+
+
+class FileIndex(msgspec.Struct, array_like=True):
+    """The answers that scans have given about one version of a file, by their questions."""
+
+    key: str
+    name: bytes
+    """The file's, for `h5feed cache list`."""
+    items: dict[str, tuple[bytes, bytes]] = {}
+    """The paths that patterns match: their bytes, and their edges as packed int64."""
+    members: dict[str, list[tuple[bytes, tuple[int, ...] | None]]] = {}
+    """The arrays directly in an item, with their shapes."""
+    arrays: dict[str, list[ArrayTable]] = {}
+
+
+_decode = msgspec.msgpack.Decoder(FileIndex).decode
+
+
+def index_key(file: FileVersion) -> str:
+    """HDF5's version counts, since it decides which arrays can be read directly."""
+    parts = f"{FORMAT} {h5py.version.hdf5_version} {file.key}"
+    return hashlib.sha256(parts.encode()).hexdigest()[:32]
+
+
+def load(folder: CacheFolder, key: str) -> FileIndex | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        with open(f"{folder.path}/{key}.index", "rb", buffering=0) as file:
+            data = memoryview(file.readall())
+            os.utime(file.fileno())  # Eviction goes by this time.
+        if data[:_CHECKSUM] == _checksum(data[_CHECKSUM:]):
+            index = _decode(data[_CHECKSUM:])
+            return index if index.key == key else None
+    return None
+
+
+def save(folder: CacheFolder, index: FileIndex) -> bool:
+    """Keeps the answers that another server has saved meanwhile. Returns whether it could write."""
+    if other := load(folder, index.key):
+        index = FileIndex(
+            index.key,
+            index.name,
+            other.items | index.items,
+            other.members | index.members,
+            other.arrays | index.arrays,
+        )
+    data = msgspec.msgpack.encode(index)
+    try:
+        folder.reserve(len(data) + -len(data) % 4096)
+        with folder.draft() as (path, file):
+            file.write(_checksum(data) + data)
+            path.rename(folder.entry(index.key, "index"))
+    except OSError:
+        return False
+    return True
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    checksum: int = deflate.crc32(data)
+    return checksum.to_bytes(_CHECKSUM)

@@ -1,0 +1,104 @@
+"""The fields that a client sees, and the columns that are computed and not read."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol import dtypes
+from h5feed_protocol.dtypes import DType
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.messages import FieldInfo, Start
+from h5feed_protocol.text import quoted, suggestion
+from h5feed_server.catalog.model import Catalog
+from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
+from h5feed_server.columns import broadcast, pick, picks
+from h5feed_server.plan.samples import Samples
+
+INT64, BOOL = np.dtype(np.int64), np.dtype(bool)
+
+
+class SampleForm(NamedTuple):
+    """The shape and type that every sample has in a dense column."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+
+def field_infos(catalog: Catalog) -> list[FieldInfo]:
+    """The fields as a client sees them, where there is no transform."""
+    infos = []
+    for field in catalog.fields:
+        shape: list[int | None] = [one if type(one) is int else None for one in field.shape]
+        shape += [None] if field.variable and not field.text else []
+        dtype = None if field.text else dtypes.describe(field.dtype)
+        padded = field.pad_value is not None
+        listed = (field.ragged or field.variable) and not padded
+        infos.append(FieldInfo(field.name, tuple(shape), dtype, listed))
+        if padded:
+            infos.append(FieldInfo(f"{field.name}_shape", (len(shape),), INT64.str))
+    if any(catalog.config.window_pad):
+        infos.append(FieldInfo(WINDOW_MASK, (catalog.config.window,), BOOL.str))
+    return infos
+
+
+def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list[FieldInfo]:
+    """The fields that a client has asked for. A padded field and its shapes come together."""
+    known = [info.name for info in infos]
+    names = set(known if start.fields is None else start.fields)
+    for name in start.fields or ():
+        if name not in known:
+            raise ConfigError(
+                f"{catalog.name} has no field {quoted(name)}; {suggestion(name, known)}"
+            )
+    for field in catalog.fields:
+        pair = {field.name, f"{field.name}_shape"}
+        if field.pad_value is not None and names & pair:
+            names |= pair
+    if start.meta and (taken := names.intersection(SAMPLE_KEYS)):
+        raise ConfigError(
+            f"{catalog.name} has a field {quoted(taken.pop())}, which meta=True would overwrite; "
+            "give the field another name"
+        )
+    return [info for info in infos if info.name in names]
+
+
+def meta_forms(catalog: Catalog) -> dict[str, SampleForm]:
+    """The columns that `meta=True` adds."""
+    forms = {name: SampleForm((), INT64) for name in ("_index", "_item", "_row")}
+    if catalog.config.crop:
+        forms["_origin"] = SampleForm((len(catalog.config.crop),), INT64)
+    return {**forms, "_valid": SampleForm((), BOOL)}
+
+
+def uniform_results(catalog: Catalog, infos: list[FieldInfo]) -> dict[str, SampleForm]:
+    """A transform's results, provided that each is of numbers, in one shape for all samples."""
+    padded = {field.name for field in catalog.fields if field.pad_value is not None}
+    if not catalog.transform or any(
+        info.listed or info.name in padded or dtypes.rebuild(info.dtype).kind not in "biufc"
+        for info in infos
+    ):
+        return {}
+    return {
+        info.name: SampleForm(tuple(n or 0 for n in info.shape), dtypes.rebuild(info.dtype))
+        for info in infos
+    }
+
+
+def computed_column(catalog: Catalog, name: str, samples: Samples, repeats: int) -> NDArray[Any]:
+    """A meta column, the window's mask or a padded field's shapes. `repeats` only pad the batch."""
+    count = len(samples)
+    if name == "_valid":
+        return np.arange(count) < count - repeats
+    if name == WINDOW_MASK:
+        rows = broadcast(samples.row, count)[:, None] + np.arange(catalog.config.window or 1)
+        return (rows >= 0) & (rows < broadcast(pick(catalog.rows, samples.item), count)[:, None])
+    plain = {"_index": samples.index, "_item": samples.item, "_row": samples.row}
+    if name in plain:
+        return broadcast(plain[name], count)
+    table = samples.origin
+    for field in catalog.fields:
+        if name == f"{field.name}_shape":
+            array = catalog.items.array_of(catalog.sources[field.source], samples.item)
+            table = picks(field.shape, array)
+    return np.array([broadcast(column, count) for column in table], np.int64).reshape(-1, count).T

@@ -1,0 +1,96 @@
+"""The commonest read, planned once: each sample is one run of bytes, which is copied as it is.
+
+Boxes give the same result. But planning them for each batch costs as much as copying 2 MB.
+"""
+
+from typing import Any
+
+import msgspec
+
+from h5feed_protocol.permutation import Indices
+from h5feed_server.catalog.model import Catalog, ResolvedField
+from h5feed_server.columns import Column, broadcast, equals, pick, product
+from h5feed_server.index.model import Route
+from h5feed_server.plan.blocks import BlockGrid
+from h5feed_server.plan.grid import Grid
+from h5feed_server.plan.samples import Samples
+
+
+class VerbatimField(msgspec.Struct, frozen=True):
+    """A field whose samples are each one run of bytes in a file, a chunk or a block."""
+
+    size: int
+    """The bytes of a sample."""
+    stride: int
+    """The bytes from one row to the next, or 0 for a field without rows."""
+    first: Column
+    """For each array, its first chunk or block. Without `unit`, its address in the file."""
+    unit: Column | None
+    """For each array, the rows of a chunk or block."""
+
+    def cells(self, array: Column, samples: Samples) -> tuple[Indices, Column]:
+        """Each sample's chunk or block, and its row in that."""
+        first, unit = pick(self.first, array), pick(self.unit, array)
+        cell: Any = samples.row if self.stride else 0
+        within = 0
+        if not equals(unit, 1):
+            cell, within = divmod(cell, unit)
+        return broadcast(cell if equals(first, 0) else cell + first, len(samples)), within
+
+    def within(self, addresses: Indices, row: Column) -> Indices:
+        """Where samples begin, given the addresses of their chunks or blocks and their rows."""
+        return addresses if equals(row, 0) else addresses + row * self.stride
+
+    def origins(self, array: Column, samples: Samples) -> tuple[int, int, Indices]:
+        """For contiguous arrays: a base, a scale and each sample's multiple of that."""
+        address, row = pick(self.first, array), samples.row if self.stride else 0
+        if type(address) is int:
+            return address, self.stride, broadcast(row, len(samples))
+        return 0, 1, address if equals(row, 0) else address + row * self.stride
+
+
+def verbatim_of(
+    catalog: Catalog, field: ResolvedField, blocks: BlockGrid | None
+) -> VerbatimField | None:
+    """Where a source has blocks, the result says where samples lie in those."""
+    source, window = catalog.sources[field.source], catalog.config.window or 1
+    if not _is_verbatim(catalog, field):
+        return None
+    size = product(field.shape) * field.dtype.itemsize
+    stride = 0 if field.row_axis is None else size // window
+    route = source.encodings[0].route
+    if route is Route.CONTIGUOUS and not blocks:
+        return VerbatimField(size, stride, source.address, None)
+    if blocks and not blocks.lead and equals(blocks.cost.cached, 1):
+        grid, first = blocks.grid, blocks.first if source.size > 1 else 0
+    elif route is Route.CHUNKS and not blocks:
+        grid, first = Grid.over(source.shape, source.chunk), source.address
+    else:
+        return None
+    whole_rows = all(map(_equal_ints, grid.unit[1:], source.shape[1:]))
+    within_one = equals(grid.cells[0], 1) or (stride and window == 1)
+    return VerbatimField(size, stride, first, grid.unit[0]) if whole_rows and within_one else None
+
+
+def _is_verbatim(catalog: Catalog, field: ResolvedField) -> bool:
+    """Whether a sample is whole rows of its array, or the whole array, in the stored type."""
+    source, config = catalog.sources[field.source], catalog.config
+    if field.ragged or field.variable or field.column or field.crop_axes or any(config.window_pad):
+        return False
+    if len(source.encodings) > 1 or source.encodings[0].dtype.base != field.dtype:
+        return False
+    lengths = list(field.extents)
+    if field.row_axis is not None:
+        lengths[field.row_axis] = config.window or 1
+    uncut = all(
+        cut.entries is None
+        and cut.step == 1
+        and equals(cut.start, 0)
+        and _equal_ints(cut.count, length)
+        for cut, length in zip(field.cuts, lengths, strict=True)
+    )
+    return uncut and bool(source.shape) and not field.row_axis and all(field.shape)
+
+
+def _equal_ints(one: Column, other: Column) -> bool:
+    return type(other) is int and equals(one, other)

@@ -1,0 +1,172 @@
+"""Reads the fields of a dataset's samples, from blocks or from files, and vouches for the result.
+
+The files behind a read are checked after it and, where it goes to them, also before.
+"""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from h5feed_protocol.errors import DataError
+from h5feed_protocol.text import printable
+from h5feed_server import columns
+from h5feed_server.blocks.reader import BlockReader
+from h5feed_server.catalog.model import ResolvedField
+from h5feed_server.columns import pick
+from h5feed_server.config import host
+from h5feed_server.plan.boxes import Place, boxes_of
+from h5feed_server.plan.dataset import DatasetPlan
+from h5feed_server.plan.samples import Samples
+from h5feed_server.read.changes import FileGuard
+from h5feed_server.read.in_place import ReadHabits
+from h5feed_server.read.source import Handles, SourceReader
+from h5feed_server.read.targets import Destination
+from h5feed_server.store import hdf5
+from h5feed_server.store.warmth import Warmth, storage_waits
+from h5feed_server.usage import meter
+
+SMALL_SAMPLE = 32 << 10
+"""Below so many bytes a sample, cold storage is limited by its reads a second."""
+
+
+class FieldTarget(NamedTuple):
+    """A field, and where its samples go."""
+
+    field: ResolvedField
+    place: Place
+    to: Destination
+
+
+class Portion(NamedTuple):
+    """Which of several tasks that divide each sample or block among them this one is."""
+
+    number: int = 0
+    of: int = 1
+
+
+WHOLE = Portion()
+
+
+class DatasetReader:
+    """A worker's way to one version of a dataset."""
+
+    def __init__(self, plan: DatasetPlan, handles: Handles) -> None:
+        self.plan, self._catalog = plan, plan.catalog
+        self.guard = FileGuard(plan.catalog, handles)
+        items = self._catalog.items
+        self.remote = any(file.url for file in items.versions)
+        fits = sum(file.size for file in items.versions) <= host.usable_memory() // 2
+        keep_mappings = len(items.versions) <= handles.files.allowance
+        self.sources = []
+        for source, cost in zip(self._catalog.sources, plan.costs, strict=True):
+            each = columns.product(source.shape) * source.itemsize
+            mostly_read = 2 * cost.wanted >= columns.broadcast(each, source.size).sum()
+            habits = ReadHabits(
+                self.remote, keep_mappings, fits and mostly_read and not self.remote
+            )
+            self.sources.append(SourceReader.of(items, source, handles, habits))
+
+    def gather(
+        self,
+        samples: Samples,
+        targets: Sequence[FieldTarget],
+        blocks: Mapping[int, BlockReader],
+        portion: Portion = WHOLE,
+    ) -> None:
+        """`blocks` has a reader for each source whose blocks the task may use."""
+        fields = [target.field for target in targets]
+        files = set[int]().union(*(self.guard.files_of_field(field, samples) for field in fields))
+        if not all(field.source in blocks and blocks[field.source].complete for field in fields):
+            self.guard.check(files, samples, fields)
+        for target in targets:
+            number = target.field.source
+            kept = blocks.get(number)
+            warmth = kept.warmth if kept and kept.complete else self.sources[number].ranges.warmth
+            small = (
+                not kept and self.plan.costs[number].wanted < SMALL_SAMPLE * self._catalog.samples
+            )
+            try:
+                with watching(warmth, small):
+                    if portion.of > 1 or not self._read_verbatim(samples, target, kept):
+                        self._read_boxes(samples, target, kept, portion, 0, len(samples))
+            except hdf5.FAULTS as error:
+                self.guard.check(files, samples, fields)
+                read = functools.partial(self._read_boxes, samples, target, kept, portion)
+                at, source = _first_failure(read, len(samples)), self._catalog.sources[number]
+                array = self._catalog.items.array_of(source, pick(samples.item, at))
+                raise DataError(
+                    f"{self._catalog.name}: sample {samples.index[at]} cannot be read from "
+                    f"{self._catalog.items.place(source, array)}: {printable(error)}; restore the "
+                    "file, or leave the sample out with the loader's indices"
+                ) from None
+        self.guard.check(files, samples, fields)
+
+    def _read_verbatim(
+        self, samples: Samples, target: FieldTarget, kept: BlockReader | None
+    ) -> bool:
+        """Returns whether the field could be read without planning boxes."""
+        field, place, to = target
+        if not (verbatim := self.plan.verbatim.get(field.name)):
+            return False
+        array = self._catalog.items.array_of(self._catalog.sources[field.source], samples.item)
+        if field.source not in self.plan.blocks:
+            source = self.sources[field.source]
+            return source.read_verbatim(verbatim, array, samples, place.targets, to.buffer)
+        if kept and kept.complete:
+            kept.read_verbatim(verbatim, array, samples, place.targets, to.buffer)
+            return True
+        return False
+
+    def _read_boxes(
+        self,
+        samples: Samples,
+        target: FieldTarget,
+        kept: BlockReader | None,
+        portion: Portion,
+        start: int,
+        stop: int,
+    ) -> None:
+        field, place, to = target
+        source = self.sources[field.source]
+        boxes = boxes_of(self._catalog, field, samples.cut(start, stop), place.cut(start, stop))
+        boxes = source.portion(boxes, *portion)
+        for rest in kept.read(boxes, to) if kept else [boxes]:
+            source.read(rest, to)
+
+
+@contextlib.contextmanager
+def watching(warmth: Warmth | None, small_reads: bool = False) -> Iterator[None]:
+    """Notes whether the reads within had to wait for storage, and for how long."""
+    if warmth is None:
+        yield
+        return
+    usage = meter.now
+    clock, cpu, waits, waited = (
+        time.perf_counter(),
+        time.process_time(),
+        storage_waits(),
+        usage.waiting,
+    )
+    yield
+    # Waits for a URL have counted themselves.
+    cold = storage_waits() > waits or usage.waiting > waited
+    warmth.observe(cold)
+    if cold and usage.waiting == waited:
+        usage.waiting += max(time.perf_counter() - clock - (time.process_time() - cpu), 0)
+    if small_reads:
+        usage.small_reads += usage.waiting - waited
+
+
+def _first_failure(read: Callable[[int, int], None], count: int) -> int:
+    """The first sample that cannot be read, by bisection."""
+    start, stop = 0, count
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        try:
+            read(start, middle)
+            start = middle
+        except hdf5.FAULTS:
+            stop = middle
+    return start

@@ -1,0 +1,188 @@
+"""Reads bytes from where they lie in files: through a mapping when warm, and by ranges when not."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from h5feed_protocol.columns import Bytes
+from h5feed_protocol.permutation import Indices
+from h5feed_server.columns import Column, broadcast, groups, largest, pick, smallest, sorted_groups
+from h5feed_server.plan.boxes import as_array
+from h5feed_server.read.copies import CopyPlan
+from h5feed_server.store import remote
+from h5feed_server.store.overlap import overlapped
+from h5feed_server.store.ranges import ByteSource, batches_of, merged
+from h5feed_server.store.warmth import Warmth
+
+_PAGE = 4096
+_STREAMED_FROM = 8 << 20
+"""The kernel's own read-ahead serves a run of this size better, and in larger pages."""
+_WIDE_READ = 128 << 10
+_SCRATCH = 8 << 20
+
+
+class ReadHabits(NamedTuple):
+    """How the files of one source are best read."""
+
+    remote: bool = False
+    keep_mappings: bool = True
+    """False where there are too many files to keep them all mapped."""
+    widen: bool = False
+    """Whether the bytes around a small read will be wanted too, and will stay in the page cache."""
+
+
+class _FileBoxes(NamedTuple):
+    """The consecutive boxes of a copy plan that lie in one file."""
+
+    file: int
+    start: int
+    stop: int
+
+
+class _NoMapping(Exception):
+    """A file cannot be mapped."""
+
+
+class RangeReader:
+    """Reads from numbered files for one source of one worker, and learns whether they are warm."""
+
+    def __init__(self, opener: Callable[[int], ByteSource], habits: ReadHabits) -> None:
+        self.warmth = Warmth()
+        self.habits = habits
+        self._open = opener
+        self._mappable = not habits.remote
+
+    def copy(self, plan: CopyPlan, file: Column, destination: Bytes) -> None:
+        """Carries out a plan whose origins are offsets in these files."""
+        try:
+            self._copy(plan, file, destination)
+        except _NoMapping:
+            self._mappable = False
+            self._copy(plan, file, destination)
+
+    def announce(self, file: Column, starts: Indices, sizes: Indices) -> None:
+        """Lets storage work on all these ranges at once, unless they are warm."""
+        if self.warmth.warm and not self.habits.remote:
+            return
+        if self.habits.widen and self._mappable and sizes.max() < _WIDE_READ // 4:
+            stops = -(-(starts + sizes) // _WIDE_READ) * _WIDE_READ
+            starts = starts // _WIDE_READ * _WIDE_READ
+            sizes = stops - starts
+        files = broadcast(file, len(starts))
+
+        def announce_one(which: Indices) -> None:
+            self._open(int(files[which[0]])).announce(*merged(starts[which], sizes[which]))
+
+        overlapped(announce_one, list(groups([files])))
+
+    def read_each(
+        self, files: Indices, starts: Indices, sizes: Indices
+    ) -> Iterator[bytes | bytearray]:
+        """The bytes of each range, with only a bounded amount in memory at a time."""
+
+        def read(job: list[int]) -> bytes | bytearray:
+            return self._open(job[0]).read(job[1], job[2])
+
+        for some in self._announced(files, starts, sizes):
+            jobs = np.stack([files[some], starts[some], sizes[some]], axis=1).tolist()
+            direct = self.warmth.warm or self.habits.remote
+            yield from map(read, jobs) if direct else overlapped(read, jobs)
+
+    def _announced(self, files: Indices, starts: Indices, sizes: Indices) -> Iterator[slice]:
+        """Slices of the ranges. By the time that one is given, the next has been announced too."""
+        slices = batches_of(sizes, remote.AHEAD // 2)
+        self.announce(files[slices[0]], starts[slices[0]], sizes[slices[0]])
+        for some, following in zip(slices, [*slices[1:], None], strict=True):
+            if following:
+                self.announce(files[following], starts[following], sizes[following])
+            yield some
+
+    def _copy(self, plan: CopyPlan, file: Column, destination: Bytes) -> None:
+        warm = self.warmth.warm
+        if warm and self._mappable and self.habits.keep_mappings:
+            plan, parts = _by_file(plan, file)
+            plan.copy_from(self._mappings(parts, keep=True), destination)
+            return
+        if not plan.cast and smallest(plan.run) >= _STREAMED_FROM:
+            # A worker's portion of a huge sample may be several such runs.
+            plan, box = plan.unrolled(len(plan.count))
+            self._read_runs(plan, broadcast(pick(file, box), len(plan)), destination)
+            return
+        compact, sizes, box = plan.without_large_gaps()
+        files = broadcast(pick(file, box), len(compact))
+        if not self.habits.remote:
+            self.announce(files, compact.origins, sizes)
+        if not plan.count and not plan.cast and not _is_crowded(plan, files):
+            self._read_runs(plan, files, destination)
+        elif self._mappable:
+            # The pages are on their way, so the faults of a mapping wait for nothing more.
+            plan, parts = _by_file(plan, file)
+            plan.copy_from(self._mappings(parts, keep=False), destination)
+        else:
+            self._copy_through_scratch(compact, files, sizes, destination)
+
+    def _read_runs(self, plan: CopyPlan, files: Indices, destination: Bytes) -> None:
+        """Reads each box straight into its place."""
+        into, origins, sizes = destination.data, plan.origins, broadcast(plan.run, len(plan))
+        jobs = np.stack([files, origins, as_array(plan.target), sizes], axis=1).tolist()
+
+        def read(job: list[int]) -> None:
+            file, origin, target, size = job
+            self._open(file).read_into(into[target : target + size], origin)
+
+        if not self.habits.remote:
+            overlapped(read, jobs)
+            return
+        for some in self._announced(files, origins, np.minimum(sizes, remote.AHEAD // 2)):
+            for job in jobs[some]:
+                read(job)
+
+    def _copy_through_scratch(
+        self, plan: CopyPlan, files: Indices, sizes: Indices, destination: Bytes
+    ) -> None:
+        """Reads the ranges that cover the boxes, with neighbours as one, and copies from those."""
+        origins = plan.origins
+        order = np.lexsort((origins, files))
+        # As offsets in one imagined file, far apart, the ranges of all files merge in one step.
+        span = int((origins + sizes).max()) + _SCRATCH
+        _, rank = np.unique(files, return_inverse=True)
+        places = (rank * span + origins)[order]
+        footprint = np.maximum(
+            sizes[order], np.minimum(np.diff(places, append=places[-1]), 2 * _PAGE)
+        )
+        for some in batches_of(footprint, _SCRATCH):
+            which = order[some]
+            starts, stops = merged(places[some], sizes[which])
+            lengths, covering = stops - starts, starts.searchsorted(places[some], "right") - 1
+            offsets = np.cumsum(lengths) - lengths
+            scratch = np.empty(int(lengths.sum()), np.uint8)
+            reads = CopyPlan(0, 1, starts % span, offsets, [], [], [], lengths, None)
+            self._read_runs(reads, files[which][places[some].searchsorted(starts)], scratch)
+            boxes = plan.take(which)
+            boxes.base, boxes.scale = 0, 1
+            boxes.index = places[some] - starts[covering] + offsets[covering]
+            boxes.copy(scratch, destination)
+
+    def _mappings(self, parts: list[_FileBoxes], keep: bool) -> Iterator[tuple[Bytes, int, int]]:
+        for file, start, stop in parts:
+            if (mapping := self._open(file).mapping(keep)) is None:
+                raise _NoMapping
+            yield mapping, start, stop
+
+
+def _by_file(plan: CopyPlan, file: Column) -> tuple[CopyPlan, list[_FileBoxes]]:
+    """The same plan with each file's boxes together."""
+    if type(file) is int:
+        return plan, [_FileBoxes(file, 0, len(plan))]
+    order, edges = sorted_groups([file])
+    parts = list(map(_FileBoxes, file[order[edges[:-1]]].tolist(), edges, edges[1:]))
+    return plan.take(order) if len(parts) > 1 else plan, parts
+
+
+def _is_crowded(plan: CopyPlan, files: Indices) -> bool:
+    """Whether many small runs lie in a few pages, so that a read for each would be wasteful."""
+    if largest(plan.run) >= _PAGE:
+        return False
+    pages = np.unique(plan.origins // (2 * _PAGE) + (files << 40))
+    return len(plan) > 4 * len(pages)

@@ -1,0 +1,175 @@
+"""Reads boxes of one source from its files, by whichever route each array takes."""
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol.columns import Bytes
+from h5feed_server import columns
+from h5feed_server.catalog.model import ItemTable, Source, Stack
+from h5feed_server.columns import Column, broadcast, expand, pick, picks
+from h5feed_server.index.model import HANDLE, IRREGULAR, Encoding, Route
+from h5feed_server.plan.boxes import Boxes, Offsets
+from h5feed_server.plan.grid import Grid
+from h5feed_server.plan.samples import Samples
+from h5feed_server.plan.verbatim import VerbatimField
+from h5feed_server.read.chunked import ChunkReader
+from h5feed_server.read.copies import CopyPlan
+from h5feed_server.read.heap import announce_values
+from h5feed_server.read.in_place import RangeReader, ReadHabits
+from h5feed_server.read.targets import Destination, bytes_of, copies_for
+from h5feed_server.read.through_h5py import H5pyReader
+from h5feed_server.store.files import OpenFiles
+from h5feed_server.store.hdf5_handles import Hdf5Handles
+
+
+class Handles(msgspec.Struct, frozen=True):
+    """What a worker keeps open, for all its datasets."""
+
+    files: OpenFiles
+    hdf5: Hdf5Handles
+
+    def close(self) -> None:
+        self.files.close()
+        self.hdf5.close()
+
+
+class SourceReader:
+    """Belongs to one worker. Its reads raise one of `hdf5.FAULTS` where the data is unreadable."""
+
+    def __init__(
+        self, items: ItemTable, source: Source, handles: Handles, ranges: RangeReader
+    ) -> None:
+        self.ranges = ranges
+        self._items, self._source, self._handles = items, source, handles
+        self._h5py = H5pyReader(items, source, handles.hdf5)
+        self._chunks = ChunkReader(source, ranges, self._h5py)
+        self._stacks: dict[int, SourceReader] = {}
+        contiguous = all(one.route is Route.CONTIGUOUS for one in source.encodings)
+        elements = Grid.over(source.shape, [1] * len(source.shape))
+        self._divisible = elements if contiguous else self._chunks.grid
+
+    @classmethod
+    def of(
+        cls, items: ItemTable, source: Source, handles: Handles, habits: ReadHabits
+    ) -> "SourceReader":
+        ranges = RangeReader(lambda file: handles.files.get(items.versions[file]), habits)
+        return cls(items, source, handles, ranges)
+
+    def portion(self, boxes: Boxes, number: int, portions: int) -> Boxes:
+        """One of several portions of each box. No two portions decode the same chunk."""
+        return self._divisible.portion(boxes, number, portions)
+
+    def read(self, boxes: Boxes, to: Destination) -> None:
+        if len(boxes):
+            for number, alike in boxes.by(pick(self._source.encoding, boxes.array)):
+                self._read(alike, self._source.encodings[number], to)
+
+    def announce(self, boxes: Boxes) -> None:
+        """Begins to read what these boxes will need."""
+        for number, alike in (
+            boxes.by(pick(self._source.encoding, boxes.array)) if len(boxes) else ()
+        ):
+            encoding = self._source.encodings[number]
+            if encoding.route is not Route.CONTIGUOUS:
+                self._chunks.announce(alike, encoding)
+                continue
+            plan = self._contiguous(alike, encoding, Destination(np.empty(0, np.uint8)))
+            plan, sizes, box = plan.without_large_gaps()
+            self.ranges.announce(
+                pick(pick(self._source.holder, alike.array), box), plan.origins, sizes
+            )
+
+    def read_verbatim(
+        self, field: VerbatimField, array: Column, samples: Samples, targets: Offsets, buffer: Bytes
+    ) -> bool:
+        """Returns False, with nothing read, where a chunk is irregular."""
+        if field.unit is None:
+            base, scale, index = field.origins(array, samples)
+        else:
+            chunks, row = field.cells(array, samples)
+            offsets = self._source.chunk_offsets[chunks]
+            if offsets.min() == IRREGULAR:
+                return False
+            base, scale, index = 0, 1, field.within(offsets, row)
+        plan = CopyPlan(base, scale, index, targets, [], [], [], field.size, None)
+        self.ranges.copy(plan, pick(self._source.holder, array), buffer)
+        return True
+
+    def _read(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
+        route = encoding.route
+        if route is Route.CONTIGUOUS:
+            plan = self._contiguous(boxes, encoding, to)
+            self.ranges.copy(plan, pick(self._source.holder, boxes.array), to.buffer)
+        elif route is Route.CHUNKS:
+            self._chunks.read_plain(boxes, encoding, to)
+        elif route is Route.ATTRIBUTE:
+            self._read_attributes(boxes, encoding, to)
+        elif not self._source.stacks:
+            self._read_by_library(boxes, encoding, to)
+        else:
+            for array, some in boxes.by(boxes.array):
+                if array in self._source.stacks:
+                    self._read_stack(array, some, to)
+                else:
+                    self._read_by_library(some, encoding, to)
+
+    def _read_by_library(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
+        if encoding.compressed:
+            self._chunks.read_compressed(boxes, encoding, to)
+            return
+        if encoding.variable and (self.ranges.habits.remote or not self.ranges.warmth.warm):
+            announce_values(self._source, boxes, encoding, self.ranges)
+        self._h5py.read(boxes, encoding, to)
+
+    def _read_stack(self, array: int, boxes: Boxes, to: Destination) -> None:
+        stack = self._source.stacks[array]
+        if array not in self._stacks:
+            self._stacks[array] = SourceReader(
+                self._items, stack.source, self._handles, self.ranges
+            )
+        self._stacks[array].read(_in_sources(stack, boxes), to)
+
+    def _contiguous(self, boxes: Boxes, encoding: Encoding, to: Destination) -> CopyPlan:
+        strides = columns.strides(picks(self._source.shape, boxes.array), encoding.dtype.itemsize)
+        address = pick(self._source.address, boxes.array)
+        return copies_for(boxes, address, boxes.start, strides, encoding, to)
+
+    def _read_attributes(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
+        source = self._source
+        if not encoding.text:
+            self._contiguous(boxes, encoding, to).copy(source.values, to.buffer)
+            return
+        # The stored handles count within the catalog, and the batch's within `to.values`.
+        assert to.values is not None
+        shape = picks(source.shape, boxes.array)
+        sizes = broadcast(columns.product(shape), len(boxes))
+        owner, number = expand(sizes)
+        first = pick(pick(source.address, boxes.array), owner) // HANDLE.itemsize
+        stored = source.values.view(HANDLE)[first + number]
+        handles = np.arange(len(to.values), len(to.values) + len(stored))
+        to.values.extend(source.texts.encoded(stored))
+        address, strides = (
+            (np.cumsum(sizes) - sizes) * HANDLE.itemsize,
+            columns.strides(shape, HANDLE.itemsize),
+        )
+        plan = copies_for(boxes, address, boxes.start, strides, encoding, to)
+        plan.copy(bytes_of(handles), to.buffer)
+
+
+def _in_sources(stack: Stack, boxes: Boxes) -> Boxes:
+    """Boxes of a virtual array as boxes of the arrays that it stacks."""
+    start, step = broadcast(boxes.start[0], len(boxes)), boxes.step[0]
+    mapping: Column = stack.starts.searchsorted(start, "right") - 1
+    last = stack.starts.searchsorted(start + (boxes.count[0] - 1) * step, "right") - 1
+    if (last > mapping).any():
+        owner, number = expand(last - mapping + 1)
+        mapping, start, boxes = mapping[owner] + number, start[owner], boxes.take(owner)
+        stops = np.append(stack.starts[1:], np.iinfo(np.int64).max // 2)[mapping]
+        low = np.maximum(-((start - stack.starts[mapping]) // step), 0)
+        boxes = boxes.narrowed(0, low, np.minimum(-((start - stops) // step), boxes.count[0]))
+        start = broadcast(boxes.start[0], len(boxes))
+        mapping = stack.starts.searchsorted(start, "right") - 1
+    rows = start - stack.starts[mapping] + stack.rows[mapping]
+    return msgspec.structs.replace(
+        boxes, array=stack.arrays[mapping], start=[rows, *boxes.start[1:]]
+    )

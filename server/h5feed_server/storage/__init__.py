@@ -1,1 +1,0 @@
-"""From boxes to values: files, decoders and the shared cache. h5py is every route's oracle."""

@@ -1,0 +1,50 @@
+"""A file's version: what must stay the same for anything derived from the file to stay true."""
+
+import hashlib
+import re
+
+import msgspec
+
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+
+
+class FileVersion(msgspec.Struct, frozen=True):
+    """One data file, as it was when it was looked at. Saved indexes and blocks are keyed by it."""
+
+    name: str
+    """The path, or the URL without credentials and query. Only this may be shown or sent."""
+    resolved: str
+    """The same for every way of naming the file. It holds no secret."""
+    size: int
+    content: str
+    """A digest of probes of a local file, or the ETag of a URL."""
+    mtime: int = 0
+    ctime: int = 0
+    inode: int = 0
+    """Only a hint to look again, since some mounts give an untouched file a new one."""
+    device: int = 0
+    url: str = ""
+    """The URL as the user gave it, secrets included. It is empty for a local file."""
+
+    def __repr__(self) -> str:
+        return f"<version of {self.name!r}>"
+
+    @property
+    def key(self) -> str:
+        parts = ascii((self.resolved, self.size, self.content, self.mtime, self.ctime))
+        return hashlib.sha256(parts.encode()).hexdigest()[:32]
+
+
+def is_url(location: str) -> bool:
+    return _SCHEME.match(location) is not None
+
+
+def shown(location: str) -> str:
+    """A path as it is, and a URL without its user, password and query."""
+    if not is_url(location):
+        return location
+    scheme, _, rest = location.partition("://")
+    if scheme.lower() in ("http", "https"):
+        rest = re.split(r"[?#]", rest)[0]
+    host, slash, path = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"

@@ -1,0 +1,105 @@
+"""Adds to a batch the columns whose size is known only once their values are there."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol import dtypes
+from h5feed_protocol.columns import Bytes, aligned
+from h5feed_protocol.dtypes import DType
+from h5feed_protocol.messages import FieldInfo
+from h5feed_server.names import encode
+from h5feed_server.plan.layout import BatchLayout, Shape
+
+_STACKED_UP_TO = 4096
+
+
+class ColumnWriter:
+    """Places each column in a layout and writes it at once. What does not fit is only counted."""
+
+    def __init__(self, layout: BatchLayout, slot: Bytes) -> None:
+        self.layout, self._slot = layout, slot
+
+    def result(self, info: FieldInfo, values: Sequence[Any], pad_value: float | None) -> None:
+        """Writes what a transform has returned under one key, for each sample."""
+        if info.dtype is None:
+            strings, nest = _flattened(values)
+            self.text(info.name, list(map(encode, strings)), nest)
+        elif pad_value is not None:
+            self.padded(info.name, values, values[0].dtype, pad_value)
+        elif info.listed:
+            arrays, nest = _flattened(values)
+            dtype = dtypes.rebuild(info.dtype)
+            if dtype.kind == "S":
+                dtype = np.result_type(dtype, *{array.dtype for array in arrays})
+            self.ragged(info.name, arrays, dtype, nest)
+        elif _is_better_stacked(values[0]):
+            self.dense(info.name, np.asarray(values))
+        else:
+            offset = self.layout.dense(info.name, values[0].dtype, (len(values), *values[0].shape))
+            for number, array in enumerate(values):
+                self._write(offset + number * array.nbytes, array)
+
+    def dense(self, name: str, array: NDArray[Any]) -> None:
+        self._write(self.layout.dense(name, array.dtype, array.shape), array)
+
+    def text(self, name: str, strings: list[bytes], nest: list[Shape] | None) -> None:
+        offset = self.layout.text(name, list(map(len, strings)), nest)
+        self._write(offset, np.frombuffer(b"".join(strings), np.uint8))
+
+    def ragged(
+        self, name: str, arrays: Iterable[NDArray[Any]], dtype: DType, nest: list[Shape] | None
+    ) -> None:
+        """Each array is let go before the next is drawn."""
+        offset, shapes, slot = self.layout.size, [], self._slot.data
+        for array in arrays:
+            shapes.append(array.shape)
+            size = array.size * dtype.itemsize
+            if array.dtype != dtype or dtype.kind not in "biufc":
+                self._write(offset, array.astype(dtype, copy=False))
+            elif size and offset + size <= len(slot):
+                slot[offset : offset + size] = (
+                    array.tobytes()
+                    if size < _STACKED_UP_TO
+                    else np.ravel(array).view(np.uint8).data
+                )
+            offset += aligned(size)
+        self.layout.ragged(name, dtype, shapes, nest)
+
+    def padded(self, name: str, arrays: Sequence[NDArray[Any]], dtype: DType, value: float) -> None:
+        shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), -1)
+        self.layout.dense(name, dtype, (len(arrays), *shapes.max(axis=0).tolist()))
+        if self.layout.size <= len(self._slot):
+            padded = self.layout.array(name, self._slot)
+            padded[...] = value
+            for sample, array in enumerate(arrays):
+                padded[sample, ...][tuple(map(slice, array.shape))] = array
+        self.dense(f"{name}_shape", shapes)
+
+    def _write(self, offset: int, array: NDArray[Any]) -> None:
+        if offset + array.nbytes <= len(self._slot):
+            if array.dtype.names is not None:  # A compound's gaps would show an earlier batch.
+                array = array.view(f"V{array.itemsize}")
+            np.ndarray(array.shape, array.dtype, self._slot, offset)[...] = array
+
+
+def _is_better_stacked(first: NDArray[Any]) -> bool:
+    """Stacking is quick for small arrays and evens out strings, but leaves gaps to chance."""
+    return first.dtype.kind == "S" or (first.nbytes < _STACKED_UP_TO and not first.dtype.names)
+
+
+def _flattened(values: Sequence[Any]) -> tuple[list[Any], list[Shape] | None]:
+    """The values in the samples' nested lists, and the shape of each sample's lists."""
+    if not any(isinstance(value, list) for value in values):
+        return list(values), None
+    flat, nest = [], []
+    for value in values:
+        level, shape = [value], []
+        while level and isinstance(level[0], list):
+            shape.append(len(level[0]))
+            level = [entry for inner in level for entry in inner]
+        flat += level
+        nest.append(tuple(shape))
+    return flat, nest
