@@ -75,9 +75,8 @@ def test_batches_and_states_are_those_of_single_requests(
     assert max(bundles) > 1
 
 
-@pytest.mark.parametrize("name", ["noisy", "kinds"])
-def test_what_is_made_sample_by_sample_is_not_bundled(connect, bundles, name):
-    loader = Loader(connect(name), 2)
+def test_transformed_batches_are_not_bundled(connect, bundles):
+    loader = Loader(connect("noisy"), 2)
     assert sum(1 for _ in range(8) for _ in loader) == 8 * len(loader)
     assert set(bundles) == {1}
 

@@ -13,6 +13,7 @@ from tests.client.trainers import run_script
 
 ROOT = Path(__file__).parents[2]
 ERRORS = ["AuthError", "ConfigError", "DataError", "ServerUnavailable", "StateError"]
+ERRORS += ["ProtocolError"]
 
 
 def public(thing):
@@ -65,7 +66,10 @@ def test_the_public_members(rows):
     ("function", "expected"),
     [
         (h5feed.connect, "(name, address=None, *, token=None, encrypt=None, timeout=60)"),
-        (h5feed.open, "(files, *, workers=None, memory=None, **dataset_keys)"),
+        (
+            h5feed.open,
+            "(files, *, workers=None, memory=None, cache_dir=None, cache_size=None, **dataset_keys)",
+        ),
         (
             h5feed.Loader,
             "(dataset, batch_size=1, *, shuffle=False, seed=0, drop_last=False, fields=None, "
@@ -86,12 +90,12 @@ def test_the_public_signatures(function, expected):
         (
             ServerConfig,
             "listen socket_mode workers memory token_file encrypt insecure metrics max_clients "
-            "task_timeout",
+            "task_timeout cache_dir cache_size",
         ),
         (
             DatasetConfig,
             "files items sample fields window stride window_pad crop crops_per_sample crop_stride "
-            "transform transform_args shuffle_buffer",
+            "transform transform_args shuffle_buffer shuffle_plan",
         ),
         (FieldConfig, "path attr static column files axis select crop_axes dtype pad_value"),
     ],

@@ -252,7 +252,7 @@ def test_every_argument_of_the_loader_is_sent_there():
     ("keys", "message"),
     [
         ({"files": "feed.toml"}, r"is a config.*h5feed serve.*h5feed\.connect"),
-        ({"files": "a.h5", "max_clients": 3}, "max_clients .*open takes only workers and memory"),
+        ({"files": "a.h5", "max_clients": 3}, "max_clients .*open takes only workers, memory"),
     ],
 )
 def test_open_sends_what_is_a_daemons_to_serve(keys, message):

@@ -58,7 +58,7 @@ CASES = {
     "large crop": (
         {**field(path="states"), "sample": "item", "crop": [6, 2]},
         r'"/demo_1/states" in .*demos\.h5 measures \[5, 4\], less than the crop \[6, 2\]'
-        r".*last axes.*crop_axes, such as \[0, 1\]",
+        r"; take a smaller crop",
     ),
     "unequal extents": (
         {**DEMOS, "fields": ["states", "short"], "sample": "item", "crop": [2]},

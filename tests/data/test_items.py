@@ -114,11 +114,15 @@ def test_more_files_than_may_be_open_are_served(serve, tmp_path):
             assert_same(found[field], counting(2 * count, 3)[found["_index"]])
 
 
-def test_more_virtual_sources_than_may_be_open_are_refused(tmp_path, monkeypatch):
+def test_more_virtual_sources_than_may_be_open_are_refused_where_hdf5_must_read_them(
+    tmp_path, monkeypatch
+):
     sources = [write(tmp_path / f"{n}.h5", x=counting(1)) for n in range(5)]
     monkeypatch.setattr(resource, "getrlimit", lambda _: (16, 16))
     with pytest.raises(h5feed.ConfigError, match=r"all\.h5 reads 5 other files.*ulimit -n 20"):
-        planned(write_virtual(tmp_path / "all.h5", sources, 1))
+        planned(write_virtual(tmp_path / "all.h5", sources, 1, gap=1))
+    with InProcess(write_virtual(tmp_path / "stack.h5", sources, 1)) as stack:
+        assert stack.batch([4, 0, 2, 1, 3])["x"].tolist() == counting(1).tolist() * 5
 
 
 def test_the_chunk_caches_of_many_arrays_stay_within_their_budget(tmp_path):

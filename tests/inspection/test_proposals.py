@@ -221,7 +221,7 @@ def test_a_glob_takes_in_no_file_that_was_not_given(tmp_path):
     files = [write(tmp_path / f"[a] {n}.h5", {"x": noise(n, (n, 2))}) for n in (1, 2, 3, 10)]
     for given in (files, files[1:]):
         [catalog] = catalogs(report_on(given[::-1]), tmp_path)
-        assert catalog.items.versions == list(map(str, given))
+        assert [file.name for file in catalog.items.versions] == list(map(str, given))
 
 
 def test_many_files_are_sampled_and_all_proposed(tmp_path):

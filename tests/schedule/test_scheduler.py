@@ -139,14 +139,14 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
 
 
 def test_bundles_shrink_to_a_clients_share_as_others_arrive(plan):
-    world, planned = World(256 * BLOCK), plan("plain")
+    world, planned = World(256 * BLOCK, step=1e-4), plan("plain")
     first = world.add(planned, 4, epochs=80)
     world.run(until=lambda: first.largest > 1)
     alone = first.allowed
     others = [world.add(planned, 4, seed, epochs=4) for seed in range(7)]
-    world.run(until=lambda: all(other.left < 400 for other in others))
+    world.run(until=lambda: any(other.left < 400 for other in others))
     assert (alone, first.allowed) == (42, 5)
-    world.run(until=lambda: all(other.left < 100 for other in others))
+    world.run(until=lambda: any(other.left < 100 for other in others))
     assert (
         max(slot.size for slot in world.scheduler.slots.slots_of(first.stream)) <= 2 * 5 * 4 * ROW
     )
@@ -165,8 +165,8 @@ def test_no_bundles_are_offered_while_a_loader_waits_for_its_turn(plan):
 
 
 def test_a_bundle_that_leaves_no_room_for_its_window_is_refused(plan):
-    world = World(8 * BLOCK)
-    trainer = world.add(plan("tall", window=6), 4, allowed=24)  # As another said.
+    world = World(8 * BLOCK, step=1e-4)
+    trainer = world.add(plan("tall", window=6), 4, epochs=4, allowed=24)  # As another said.
     world.run()
     assert trainer.refused
     assert (trainer.left, trainer.notices, world.uncached) == (0, [], 0)

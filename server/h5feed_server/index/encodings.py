@@ -21,9 +21,7 @@ def encoding_of(array: Handle, creation: Handle) -> Encoding:
     filters = hdf5.filters_of(creation)
     if dtype.hasobject:
         return _variable(dtype, filters)
-    # Equal types mean that HDF5 would convert nothing. They differ for 12-bit integers, bfloat16
-    # and space-padded strings.
-    exact = array.get_type().equal(h5py.h5t.py_create(dtype, logical=True))
+    exact = is_exact(array)
     layout = creation.get_layout()
     if layout == h5py.h5d.CHUNKED and filters:
         known = exact and _can_decode(creation, filters, dtype.itemsize)
@@ -35,6 +33,11 @@ def encoding_of(array: Handle, creation: Handle) -> Encoding:
     else:
         route = Route.LIBRARY
     return Encoding(route, plain(dtype), filters)
+
+
+def is_exact(array: Handle) -> bool:
+    """Whether HDF5 would convert nothing, as it does 12-bit integers and space-padded strings."""
+    return bool(array.get_type().equal(h5py.h5t.py_create(array.dtype, logical=True)))
 
 
 def _can_decode(creation: Handle, filters: tuple[int, ...], itemsize: int) -> bool:

@@ -13,7 +13,7 @@ from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import listing, printable
 from h5feed_server.index import chunks, stacks
 from h5feed_server.index.attributes import AttributeReader
-from h5feed_server.index.encodings import Unservable, encoding_of
+from h5feed_server.index.encodings import Unservable, encoding_of, is_exact
 from h5feed_server.index.externals import VirtualSource, externals_of
 from h5feed_server.index.items import children, open_object
 from h5feed_server.index.model import (
@@ -31,11 +31,14 @@ from h5feed_server.index.model import (
 )
 from h5feed_server.names import Names
 from h5feed_server.store import hdf5
+from h5feed_server.store.files import OpenFiles
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.local import handle_allowance
 from h5feed_server.store.versions import FileVersion
 
+_HEADER = 4096
+"""The bytes of an object's header that may come before its compact data."""
 _int64 = struct.Struct("=q").pack
 
 
@@ -83,6 +86,7 @@ class _Scanner:
         self._index_chunks = index_chunks
         self._attributes = AttributeReader(wanted.attr or "", wanted.cast)
         self._previous: tuple[Handle, Handle, Encoding] | None = None
+        self._files = OpenFiles(most=1)
         self._versions: dict[str, FileVersion] = {}
         self._trusted: set[FileVersion] = set()
         """The files in which a chunk table has proved right."""
@@ -181,6 +185,11 @@ class _Scanner:
         elif not chunked:
             where = place(file.version.name, path)
             encoding, chunk = self._externals(array, encoding, holder, where)
+            if creation is not None and (found := self._one_run(array, creation, holder, size)):
+                encoding = msgspec.structs.replace(encoding, route=Route.CONTIGUOUS)
+                address = found[1]
+                if found[0] is not holder:
+                    self._links.holders[self._count] = found[0]
         if address is None and not encoding.variable:
             route = Route.FILTERED if encoding.filters else Route.LIBRARY
             encoding = msgspec.structs.replace(encoding, route=route)
@@ -203,6 +212,25 @@ class _Scanner:
         self._table.chunk_offsets += offsets.tobytes()
         self._table.chunk_sizes += sizes.astype(np.uint32).tobytes()
         return first
+
+    def _one_run(
+        self, array: Handle, creation: Handle, holder: FileVersion, size: int
+    ) -> tuple[FileVersion, int] | None:
+        """The file and the offset of a compact or external array that can be read as it lies."""
+        if array.dtype.hasobject or not is_exact(array):
+            return None
+        if creation.get_external_count() == 1:
+            return self._links.others[self._count][0], creation.get_external(0)[1]
+        if creation.get_layout() != h5py.h5d.COMPACT:
+            return None
+        # HDF5 gives no offset for data within an object's header. But any place that holds the
+        # same bytes will do, since the file must not change.
+        values = np.zeros(array.shape, array.dtype)
+        array.read(h5py.h5s.ALL, h5py.h5s.ALL, values, array.get_type())
+        start = h5py.h5o.get_info(array).addr
+        header = self._files.get(holder).read(start, min(size + _HEADER, holder.size - start))
+        found = header.find(values.tobytes())
+        return (holder, start + found) if found >= 0 else None
 
     def _externals(
         self, array: Handle, encoding: Encoding, holder: FileVersion, where: str

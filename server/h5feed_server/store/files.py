@@ -17,8 +17,8 @@ def open_version(version: FileVersion) -> ByteSource:
 class OpenFiles:
     """Keeps the most recently used files open. Any thread may ask it for one."""
 
-    def __init__(self) -> None:
-        self.allowance = min(local.handle_allowance(), _MOST_FILES)
+    def __init__(self, most: int = _MOST_FILES) -> None:
+        self.allowance = min(local.handle_allowance(), most)
         self._open: OrderedDict[FileVersion, ByteSource] = OrderedDict()
         self._lock = threading.Lock()
 
