@@ -146,11 +146,12 @@ def _list_column(
     if isinstance(column, Text):
         values = _strings(buffer[column.offset : column.offset + size].tobytes(), column.lengths)
     else:
-        values, offset = [], column.offset
+        # This runs for every sample, so the usual case makes no call of its own.
+        values, offset, plain_copies = [], column.offset, not view and dtype.names is None
         for shape in column.shapes:
             array = np.ndarray(shape, dtype, buffer, offset)
-            offset += aligned(array.nbytes)
-            values.append(_view_or_copy(array, view))
+            offset += (array.nbytes + ALIGNMENT - 1) & -ALIGNMENT
+            values.append(array.copy() if plain_copies else _view_or_copy(array, view))
     if not column.nest:
         return values
     remaining = iter(values)
@@ -185,7 +186,8 @@ def _parse(layout: bytes, samples: int) -> tuple[list[_SizedColumn], int]:
             size = math.prod(column.shape) * dtype.itemsize
             complete = column.shape[:1] == (samples,)
         elif isinstance(column, Ragged):
-            size = sum(aligned(math.prod(shape) * dtype.itemsize) for shape in column.shapes)
+            itemsize, counts = dtype.itemsize, map(math.prod, column.shapes)
+            size = sum([(count * itemsize + ALIGNMENT - 1) & -ALIGNMENT for count in counts])
             complete = _fills_samples(len(column.shapes), column.nest, samples)
         else:
             size = sum(column.lengths)

@@ -87,7 +87,7 @@ class MemoryBlocks(BlockReader):
         return self._table[self._ids.of(blocks)]
 
     def _copy(self, plan: CopyPlan, blocks: Indices, buffer: Bytes) -> None:
-        plan.copy(self._arena, buffer)
+        plan.joined()[0].copy(self._arena, buffer)
 
 
 class DiskBlocks(BlockReader):

@@ -63,6 +63,9 @@ class BatchSpec:
         self.variable = [field for field in self.fields if field.variable]
         self.sources = list(dict.fromkeys(field.source for field in self.fields))
         self.kept = [number for number in self.sources if number in plan.kept]
+        self.decodes_every_batch = any(
+            plan.costs[n].total for n in self.sources if n not in self.kept
+        )
         self.ragged = any(field.ragged for field in self.fixed)
         """Whether a batch's layout depends on which samples it has."""
         self.padded = any(

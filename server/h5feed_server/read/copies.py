@@ -85,6 +85,28 @@ class CopyPlan(msgspec.Struct):
         axes = zip(self.count, self.source_strides, strict=True)
         return broadcast(self.run + sum((count - 1) * stride for count, stride in axes), len(self))
 
+    def joined(self, source: Column = 0) -> tuple["CopyPlan", Column]:
+        """The same copies with neighbouring runs as one, where samples are read in order.
+
+        `source` says which buffer each box is in, and is given back for the new boxes.
+        """
+        run, index = self.run, self.index
+        if self.count or self.cast or type(run) is not int or len(index) < 2:
+            return self, source
+        if (index[1] - index[0]) * self.scale != run:  # Shuffled samples are not looked at further.
+            return self, source
+        origins, target = self.origins, as_array(self.target)
+        apart = (np.diff(origins) != run) | (np.diff(target) != run)
+        if type(source) is not int:
+            apart |= np.diff(source) != 0
+        first = np.flatnonzero(np.append(True, apart))
+        if _ONE_BY_ONE_FROM * len(first) > run * len(index):
+            return self, source
+        runs = np.diff(first, append=len(index)) * run
+        return CopyPlan(0, 1, origins[first], target[first], [], [], [], runs, None), pick(
+            source, first
+        )
+
     def reversed(self) -> "CopyPlan":
         """The same copies, from the destination back to the source."""
         strides = self.target_strides, self.source_strides

@@ -55,6 +55,7 @@ class RangeReader:
 
     def copy(self, plan: CopyPlan, file: Column, destination: Bytes) -> None:
         """Carries out a plan whose origins are offsets in these files."""
+        plan, file = plan.joined(file)
         try:
             self._copy(plan, file, destination)
         except _NoMapping:

@@ -86,12 +86,16 @@ class H5pyReader:
         if rank:
             calls[:, rank] = np.add.reduceat(geometry[:, rank], first)
         lengths = np.add.reduceat(sizes, first).tolist()
-        for box, at, length in zip(calls.tolist(), offsets[first].tolist(), lengths, strict=True):
-            if encoding.variable:
+        targets = [
+            buffer[at : at + size]
+            for at, size in zip(offsets[first].tolist(), lengths, strict=True)
+        ]
+        if encoding.variable:
+            for box, target in zip(calls.tolist(), targets, strict=True):
                 values = opened.box(box[:rank], box[rank:], step)
-                buffer[at : at + length] = bytes_of(_with_handles(values, encoding, to))
-            else:
-                opened.box_into(box[:rank], box[rank:], step, buffer[at : at + length])
+                target[:] = bytes_of(_with_handles(values, encoding, to))
+        else:
+            opened.boxes_into(calls, step, targets)
         if not direct:
             plan.copy(buffer, to.buffer)
 
@@ -118,9 +122,9 @@ def _with_handles(values: np.ndarray[Any, Any], encoding: Encoding, to: Destinat
     if encoding.text:
         to.values.extend([value or b"" for value in objects])
     else:
-        # h5py gives the bytes in the file's order, and labels them as native whatever that is.
         empty = np.empty(0, encoding.vlen)
-        to.values.extend(
-            value.view(empty.dtype) if isinstance(value, np.ndarray) else empty for value in objects
-        )
+        arrays = [value if isinstance(value, np.ndarray) else empty for value in objects]
+        # h5py gives the bytes in the file's order, and labels them as native whatever that is.
+        as_labelled = empty.dtype.isnative and empty.dtype.kind in "iuf"
+        to.values.extend(arrays if as_labelled else [array.view(empty.dtype) for array in arrays])
     return np.arange(first, len(to.values))

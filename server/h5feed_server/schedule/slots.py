@@ -154,9 +154,9 @@ class SlotPool:
         prefetch = stream.prefetch
         if prefetch.bundle == 1:
             return 1
-        room = min(
-            self._lean_share // (_LEAN_PART * (prefetch.reads + _VIEWED)), prefetch.bundle_bytes
-        )
+        # Where compressed data is not kept, the memory has no better use than bundles.
+        part = 2 if stream.spec.decodes_every_batch else _LEAN_PART
+        room = min(self._lean_share // (part * (prefetch.reads + _VIEWED)), prefetch.bundle_bytes)
         return max(min(room // stream.batch_bytes, prefetch.bundle), 1)
 
     def has_room_for(self, stream: Stream, bundle: int) -> bool:

@@ -7,7 +7,7 @@ and there may be any number of arrays.
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import h5py
@@ -49,16 +49,28 @@ class OpenArray:
 
     def box(self, start: Sequence[int], count: Sequence[int], step: Sequence[int]) -> NDArray[Any]:
         values = np.zeros(tuple(count), self._dtype)
-        self._read_box(start, count, step, values)
+        # An array that is one row of a virtual array has one axis fewer than its boxes.
+        skipped = len(count) - self._rank
+        shape = tuple(count[skipped:])
+        if shape:
+            self._space.select_hyperslab(tuple(start[skipped:]), shape, tuple(step[skipped:]))
+        self.handle.read(_memory_space(shape), self._space, values, self._memory_type)
         return values
 
-    def box_into(
-        self, start: Sequence[int], count: Sequence[int], step: Sequence[int], target: Bytes
-    ) -> None:
-        """The target has exactly the size of the box, whose elements are of fixed size."""
-        if self._needs_zeros:
-            target[:] = 0
-        self._read_box(start, count, step, target)
+    def boxes_into(self, boxes: Indices, step: Sequence[int], targets: Iterable[Bytes]) -> None:
+        """Each row of `boxes` is a start and a count. Each target has exactly the size of its box."""
+        axes, rank = len(step), self._rank
+        space, memory_type, read = self._space, self._memory_type, self.handle.read
+        starts, counts = boxes[:, axes - rank : axes].tolist(), boxes[:, 2 * axes - rank :].tolist()
+        strides = tuple(step[axes - rank :]) if any(one != 1 for one in step) else None
+        for start, shape, target in zip(
+            map(tuple, starts), map(tuple, counts), targets, strict=True
+        ):
+            if self._needs_zeros:
+                target[:] = 0
+            if rank:
+                space.select_hyperslab(start, shape, strides)
+            read(_memory_space(shape), space, target, memory_type)
 
     def points(self, coordinates: Indices) -> NDArray[Any]:
         """Unlike h5py's indexing, this takes them in any order and with repeats."""
@@ -66,16 +78,6 @@ class OpenArray:
         values = np.zeros(len(coordinates), self._dtype)
         self.handle.read(_memory_space((len(values),)), self._space, values, self._memory_type)
         return values
-
-    def _read_box(
-        self, start: Sequence[int], count: Sequence[int], step: Sequence[int], into: NDArray[Any]
-    ) -> None:
-        # An array that is one row of a virtual array has one axis fewer than its boxes.
-        skipped = len(count) - self._rank
-        shape = tuple(count[skipped:])
-        if shape:
-            self._space.select_hyperslab(tuple(start[skipped:]), shape, tuple(step[skipped:]))
-        self.handle.read(_memory_space(shape), self._space, into, self._memory_type)
 
 
 _ArrayKey = tuple[tuple[FileVersion, ...], str]

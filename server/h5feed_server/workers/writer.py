@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol import dtypes
-from h5feed_protocol.columns import Bytes, aligned
+from h5feed_protocol.columns import ALIGNMENT, Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.messages import FieldInfo
 from h5feed_server.names import encode
@@ -56,16 +56,13 @@ class ColumnWriter:
         offset, shapes, slot = self.layout.size, [], self._slot.data
         for array in arrays:
             shapes.append(array.shape)
-            size = array.size * dtype.itemsize
-            if array.dtype != dtype or dtype.kind not in "biufc":
+            plain = array.dtype == dtype and dtype.names is None
+            end = offset + array.size * dtype.itemsize
+            if plain and end - offset < _STACKED_UP_TO and end <= len(slot):
+                slot[offset:end] = array.tobytes()  # This takes a third of the time of `_write`.
+            elif end > offset:
                 self._write(offset, array.astype(dtype, copy=False))
-            elif size and offset + size <= len(slot):
-                slot[offset : offset + size] = (
-                    array.tobytes()
-                    if size < _STACKED_UP_TO
-                    else np.ravel(array).view(np.uint8).data
-                )
-            offset += aligned(size)
+            offset = end + -end % ALIGNMENT
         self.layout.ragged(name, dtype, shapes, nest)
 
     def padded(self, name: str, arrays: Sequence[NDArray[Any]], dtype: DType, value: float) -> None:
