@@ -101,7 +101,8 @@ def many_items(bench: Bench) -> Iterator[Figure]:
         # The scan is not measured here, so its indexes are kept for the next run.
         with (
             serve(config, user_cache=bench.data / "indexes") as daemon,
-            daemon.shuffled(BATCH_SIZE) as loader,
+            # A deep prefetch would reach the smaller dataset's second epoch, which decodes nothing.
+            daemon.shuffled(BATCH_SIZE, prefetch=8) as loader,
         ):
             batches, marks = iter(loader), []
             for count in (tenth, 6 * tenth):
