@@ -207,7 +207,7 @@ class _BucketService:
 
     def fetch(self, version: FileVersion, start: int, stop: int) -> bytes:
         try:
-            data: bytes = self._call(self._system.cat_file, version.url, start, stop)
+            data: bytes = self._call(self._system.cat_file, version.url, start=start, end=stop)
         except _PassingFault:
             self._confirm(version)  # A range past the end of a replacement fails too.
             raise
