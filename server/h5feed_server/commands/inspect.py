@@ -1,6 +1,5 @@
 """`h5feed inspect`: its options and its exit status."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ from h5feed_protocol.errors import ConfigError
 
 
 def inspect(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE.h5... | CONFIG.toml")],
+    paths: Annotated[list[str], typer.Argument(metavar="FILE.h5... | URL... | CONFIG.toml")],
     json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
     """Explain files or a config: the layout, the cost of a shuffled read, and the plan.

@@ -33,16 +33,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("h5feed")
 
-_HDF5_FRACTION, _HDF5_PER_WORKER = 1 / 32, 64 << 20
-
 
 class Engine:
     """Owns all that is shared with the workers: the arena, the slots, the plans and the specs."""
 
     def __init__(self, pool: Pool, server: Server, most_slots: int, client_log: LimitedLog) -> None:
         self.pool = pool
-        reserved = min(int(server.memory * _HDF5_FRACTION), _HDF5_PER_WORKER * len(pool))
-        self.budget = Budget(server.memory - reserved, reserved)
+        self.budget = Budget.of(server.memory, len(pool))
         self.scheduler = Scheduler(self.budget, len(pool), most_slots, time.monotonic)
         self.warnings: list[str] = []
         self.cache = self._usable_cache(server)
@@ -61,7 +58,10 @@ class Engine:
         size, cache_size = self.scheduler.table.arena.size, self.cache.size if self.cache else None
         self._arena_descriptor = memory.create("h5feed-cache", size)
         settings = tasks.SharedArena(
-            size, reserved // len(pool), server.cache_dir if self.cache else None, cache_size
+            size,
+            self.budget.reserved // len(pool),
+            server.cache_dir if self.cache else None,
+            cache_size,
         )
         self._arena = SharedObject(next(tasks.numbers), settings, self._arena_descriptor)
         self._addresses_descriptor = memory.create("h5feed-addresses", 0)

@@ -120,8 +120,9 @@ def _output(output: FieldDescription) -> list[str]:
 
 
 def _cost(figures: DatasetFigures) -> str:
-    if not figures.memory.cache:
-        return "Samples are read in place, with nothing to decode."
+    if not figures.decoded_bytes:
+        how = "in large blocks" if figures.memory.cache else "in place"
+        return f"Samples are read {how}, with nothing to decode."
     alone, planned = times(figures.decoded_per_byte), times(figures.plan.decoded_per_byte)
     if alone == planned:
         return f"A shuffled read decodes {alone} the bytes that it wants."
@@ -133,7 +134,9 @@ def _plan(figures: DatasetFigures) -> str:
     if plan.kind == "full":
         return "A full shuffle."
     if plan.kind == "cached":
-        return "A full shuffle, with the data decoded once and kept in memory."
+        done = "decoded" if figures.decoded_bytes else "read"
+        tier = "cache_dir" if figures.memory.window_on_disk else "memory"
+        return f"A full shuffle, with the data {done} once and kept in {tier}."
     return (
         f"Shuffle windows, each mixing up to {plan.groups_per_window:,} of {plan.groups:,} groups "
         f"of consecutive samples: about {counted(plan.samples_per_window, 'sample')}."
@@ -143,11 +146,16 @@ def _plan(figures: DatasetFigures) -> str:
 def _memory(figures: DatasetFigures) -> str:
     memory = figures.memory
     window = f"Shuffling takes {size(memory.window)}. " if memory.window else ""
+    if memory.window_on_disk:
+        window += f"A shuffle window takes {size(memory.window_on_disk)} of cache_dir. "
     ragged = any(None in field.shape for field in figures.fields)
     bound = "about " if memory.variable else "up to " if ragged else ""
     spare = memory.cache > memory.window
     enough = memory_for(memory.cache, memory.whole_sample)
-    cache = f" With memory = {enough}, only the first epoch decodes." if spare else ""
+    work = "decodes" if figures.decoded_bytes else "reads the files"
+    cache = f" With memory = {enough}, only the first epoch {work}." if spare else ""
+    if memory.disk:
+        cache = f" With {size(memory.disk)} in cache_dir, only the first epoch {work}."
     return f"{window}A batch of {_BATCH} takes {bound}{size(_BATCH * memory.whole_sample)}.{cache}"
 
 

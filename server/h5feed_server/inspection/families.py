@@ -1,5 +1,6 @@
 """Sorts bare files into those that make one dataset together, and pairs label files with them."""
 
+import contextlib
 import glob
 import os
 import re
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from h5feed_protocol.errors import ConfigError
 from h5feed_server.inspection.series import alike, outline
 from h5feed_server.inspection.survey import survey
 from h5feed_server.inspection.tree import GroupNode, some_of
@@ -20,7 +22,8 @@ from h5feed_server.inspection.words import (
     words,
 )
 from h5feed_server.names import natural
-from h5feed_server.store.finding import absolute, find_files, version_of
+from h5feed_server.store.finding import absolute, find_files, versions_of
+from h5feed_server.store.versions import is_url, shown
 
 _SURVEYED = 16
 
@@ -31,6 +34,7 @@ class FileFamily:
 
     name: str
     files: list[str] = field(default_factory=list)
+    """A URL among them may hold a secret, so it must pass through `shown` to be printed."""
     trees: dict[str, GroupNode] = field(default_factory=dict)
     """The tree of each file that was surveyed. The first file always has one."""
     partners: dict[str, "FileFamily"] = field(default_factory=dict)
@@ -41,14 +45,13 @@ class FileFamily:
         return self.trees[self.files[0]]
 
 
-def families_of(paths: Sequence[Path]) -> list[FileFamily]:
+def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
     """Sorts the files into families. A path may be a glob that no shell has expanded."""
     found = find_files([str(path) for path in paths], Path.cwd())
-    files = sorted(set(map(absolute, found)), key=natural)
-    for file in files:
-        version_of(file)
-    folder = os.path.commonpath([os.path.dirname(file) for file in files])
-    stems = {file: os.path.splitext(file[len(folder) :].lstrip("/"))[0] for file in files}
+    files = sorted({file if is_url(file) else absolute(file) for file in found}, key=natural)
+    names = dict(zip(files, (_as_path(one.name) for one in versions_of(files)), strict=True))
+    folder = os.path.commonpath([os.path.dirname(name) for name in names.values()])
+    stems = {file: os.path.splitext(names[file][len(folder) :].lstrip("/"))[0] for file in files}
     partners = _partners(stems)
     paired = {file for own in partners.values() for file in own.values()}
     by_role: dict[tuple[str, ...], list[str]] = {}
@@ -65,6 +68,11 @@ def families_of(paths: Sequence[Path]) -> list[FileFamily]:
                 family.partners[role] = FileFamily(_name(own), own, trees)
             families.append(family)
     return families
+
+
+def _as_path(file: str) -> str:
+    """A URL's host and path as if they were folders, for the functions that compare names."""
+    return "/" + shown(file).partition("://")[2] if is_url(file) else file
 
 
 def _partners(stems: dict[str, str]) -> dict[str, dict[str, str]]:
@@ -85,7 +93,7 @@ def _partners(stems: dict[str, str]) -> dict[str, dict[str, str]]:
 
 def _by_layout(files: list[str], most: int) -> list[FileFamily]:
     """Groups files by layout. One that is not surveyed joins the last one of a similar name."""
-    patterns = [without_numbers(file) for file in files]
+    patterns = [without_numbers(shown(file)) for file in files]
     firsts = dict(zip(reversed(patterns), reversed(files), strict=True))
     surveyed = {*some_of(files, most), *(firsts.values() if len(firsts) <= 2 * most else ())}
     families: list[FileFamily] = []
@@ -104,6 +112,7 @@ def _by_layout(files: list[str], most: int) -> list[FileFamily]:
 
 
 def _name(files: list[str]) -> str:
+    files = list(map(_as_path, files))
     if len(files) == 1:
         return Path(files[0]).stem
     shared = shared_start([Path(file).stem for file in files])
@@ -115,11 +124,15 @@ def files_key(files: list[str]) -> str | list[str]:
     if len(files) == 1:
         return files[0]
     start = shared_start(files)
+    # An HTTP server cannot list its files, and a glob must stay within one bucket.
+    if any(map(is_url, files)) and not re.match(r"(?!https?:)\w+://[^/]+/", start, re.IGNORECASE):
+        return files
     start, end = glob.escape(start), glob.escape(shared_end([file[len(start) :] for file in files]))
     depth = files[0].count("/") - start.count("/") - end.count("/")
     for middle in ("*", "[0-9]*"):
         pattern = start + middle + "/*" * depth + end
-        # find_files refuses a glob that matches nothing.
-        if next(glob.iglob(pattern), None) and find_files([pattern], Path()) == files:
-            return pattern
+        # A glob that matches nothing is refused, and so may be the listing of a bucket.
+        with contextlib.suppress(ConfigError):
+            if find_files([pattern], Path()) == files:
+                return pattern
     return files

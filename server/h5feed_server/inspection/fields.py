@@ -20,6 +20,7 @@ from h5feed_server.inspection.tree import (
     weight,
 )
 from h5feed_server.inspection.words import split_of, without_split
+from h5feed_server.store.versions import shown
 
 Fields = dict[str, dict[str, Any]]
 
@@ -77,7 +78,8 @@ class FieldChooser:
                 table = {"path": path, "files": partner.files, **_cast(one.dtype for one in own)}
                 fields[_unused(name, taken | fields)] = table
             if not found:
-                self.notes.append(f"Left out, as they do not match: {listing(partner.files, 1)}.")
+                names = listing(list(map(shown, partner.files)), 1)
+                self.notes.append(f"Left out, as they do not match: {names}.")
         return fields
 
     def attributes(self, taken: Fields) -> Fields:

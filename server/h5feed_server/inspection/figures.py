@@ -12,13 +12,16 @@ import numpy as np
 from h5feed_protocol import dtypes
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Plan
+from h5feed_server.blocks.policy import Tier, choose_tiers
 from h5feed_server.columns import largest, product
 from h5feed_server.index.model import Route
 from h5feed_server.inspection.lengths import variable_bytes
+from h5feed_server.inspection.resources import PlanningLimits
 from h5feed_server.inspection.tree import type_name
+from h5feed_server.plan.blocks import LARGE_READ
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.outputs import field_infos
-from h5feed_server.plan.shuffle import group_sizes
+from h5feed_server.plan.shuffle import group_sizes, joined_group_sizes, shuffle_plan_of
 
 
 class FieldDescription(msgspec.Struct, frozen=True):
@@ -47,13 +50,17 @@ class PlanFigures(msgspec.Struct, frozen=True):
 
 
 class MemoryFigures(msgspec.Struct, frozen=True):
-    """The bytes that a sample, a shuffle window and the fully decoded data take."""
+    """The bytes that a sample, a shuffle window and all the blocks take."""
 
     sample: int
     variable: int
     """The mean bytes of a sample's variable-length values, which `sample` leaves out."""
     window: int
     cache: int
+    window_on_disk: int
+    """The part of a shuffle window that lies in `cache_dir`, which `window` leaves out."""
+    disk: int
+    """What a `cache_dir` takes once it has all the blocks, or 0 without one."""
 
     @property
     def whole_sample(self) -> int:
@@ -68,6 +75,7 @@ class DatasetFigures(msgspec.Struct, frozen=True):
     samples: int
     estimated: bool
     epoch_bytes: int
+    decoded_bytes: int
     decoded_per_byte: float
     fields: list[FieldFigures]
     plan: PlanFigures
@@ -83,28 +91,35 @@ def output_of(info: FieldInfo) -> FieldDescription:
     return FieldDescription(info.name, info.shape, dtype)
 
 
-def figures_of(planned: DatasetPlan, files: int, items: int) -> DatasetFigures:
+def figures_of(
+    planned: DatasetPlan, files: int, items: int, limits: PlanningLimits
+) -> DatasetFigures:
     """Where the catalog has fewer `items` than the dataset, the others are taken to be alike."""
     catalog, costs = planned.catalog, planned.costs
     scale = items / len(catalog.items)
     wanted = sum(cost.wanted for cost in costs)
-    plan, window = _plan(planned, scale)
+    plan, window = _plan(planned, scale, limits)
     sample = sum(largest(product(field.shape)) * field.dtype.itemsize for field in catalog.fields)
     variable = variable_bytes(catalog)
     # The costs count a fixed-size handle in the place of each variable-length value.
     variable_sources = {field.source for field in catalog.fields if field.variable}
     fixed = sum(cost.wanted for number, cost in enumerate(costs) if number not in variable_sources)
-    cache = round(sum(cost.total for cost in costs) * scale)
+    kept = [planned.blocks[n].cost if n in planned.blocks else one for n, one in enumerate(costs)]
+    cache = round(sum(cost.total for cost in kept) * scale)
+    disk = cache if limits.disk else 0
     return DatasetFigures(
         files=files,
         items=items,
         samples=round(catalog.samples * scale),
         estimated=scale != 1,
         epoch_bytes=round((fixed + variable * catalog.samples) * scale),
+        decoded_bytes=round(sum(cost.total for cost in costs) * scale),
         decoded_per_byte=_ratio(sum(cost.alone for cost in costs), wanted),
         fields=_fields(planned),
         plan=plan,
-        memory=MemoryFigures(sample, round(variable), window, cache),
+        memory=MemoryFigures(
+            sample, round(variable), window[Tier.MEMORY], cache, window[Tier.DISK], disk
+        ),
     )
 
 
@@ -120,36 +135,48 @@ def _fields(planned: DatasetPlan) -> list[FieldFigures]:
     return fields
 
 
-def _plan(planned: DatasetPlan, scale: float) -> tuple[PlanFigures, int]:
-    """The plan, and the memory that one of its shuffle windows takes."""
+def _plan(
+    planned: DatasetPlan, scale: float, limits: PlanningLimits
+) -> tuple[PlanFigures, dict[Tier, int]]:
+    """The plan, and what one of its shuffle windows takes of each tier."""
     catalog, costs, plan = planned.catalog, planned.costs, planned.plan
-    samples, sources = round(catalog.samples * scale), range(len(costs))
-    decoded = sum(cost.least if cost.costly and plan.groups else cost.alone for cost in costs)
+    samples = round(catalog.samples * scale)
+    leased = [number for number, kept in planned.kept.items() if kept.essential and plan.groups]
+    decoded = sum(cost.least if n in leased else cost.alone for n, cost in enumerate(costs))
     ratio = _ratio(decoded, sum(cost.wanted for cost in costs))
     if not plan.groups:
-        return PlanFigures("full", 1, 1, samples, ratio), 0
-    groups, window, memory = len(plan.sizes()), plan.window, planned.window_bytes(plan, sources)
+        return PlanFigures("full", 1, 1, samples, ratio), dict.fromkeys(Tier, 0)
+    groups, window = len(plan.sizes()), plan.window
+    needs = {tier: planned.window_bytes(plan, leased, tier) for tier in Tier}
     if scale != 1:
-        groups, window, memory = _windows_at_scale(planned, scale)
+        groups, window, each = _windows_at_scale(planned, leased, scale)
+        tiers = choose_tiers(planned.blocks, each, limits.budget.shared, limits.disk)
+        needs = {tier: sum(each[n] for n in leased if tiers[n] is tier) for tier in Tier}
     if window >= groups:
-        return PlanFigures("cached", 1, 1, samples, ratio), memory
+        return PlanFigures("cached", 1, 1, samples, ratio), needs
     mixed = samples // math.ceil(groups / window)
-    return PlanFigures("windows", groups, window, mixed, ratio), memory
+    return PlanFigures("windows", groups, window, mixed, ratio), needs
 
 
-def _windows_at_scale(planned: DatasetPlan, scale: float) -> tuple[int, int, int]:
-    """Estimates the groups, the groups in a window and a window's bytes for the whole dataset.
+def _windows_at_scale(
+    planned: DatasetPlan, leased: list[int], scale: float
+) -> tuple[int, int, dict[int, int]]:
+    """Estimates the whole dataset's groups, those in a window, and a window's bytes by source.
 
     The catalog's own plan is no guide: its few items may fit `shuffle_buffer` when all do not.
     """
-    catalog, costs = planned.catalog, planned.costs
-    costly = [number for number in planned.blocks if costs[number].costly]
-    leader = max(costly, key=lambda number: costs[number].alone)
-    sizes = group_sizes(catalog, leader, planned.blocks[leader])
-    groups, decoded = round(len(sizes) * scale), scale * sum(costs[n].total for n in costly)
+    catalog, blocks = planned.catalog, planned.blocks
+    if shuffle_plan_of(catalog) == "blocks":
+        leader = max(leased, key=lambda number: blocks[number].cost.total)
+        sizes = joined_group_sizes(catalog, leader, blocks[leader], LARGE_READ)
+    else:
+        leader = max(leased, key=lambda number: blocks[number].cost.alone)
+        sizes = group_sizes(catalog, leader, blocks[leader])
+    groups, decoded = round(len(sizes) * scale), scale * sum(blocks[n].cost.total for n in leased)
     window = int(np.clip(catalog.config.shuffle_buffer * groups // decoded, 1, groups))
-    whole = planned.window_bytes(Plan.of_groups(sizes, len(sizes)), costly) * scale
-    return groups, window, math.ceil(whole * window / groups)
+    one_window = Plan.of_groups(sizes, len(sizes))
+    whole = {n: sum(planned.window_bytes(one_window, [n], tier) for tier in Tier) for n in leased}
+    return groups, window, {n: math.ceil(whole[n] * scale * window / groups) for n in leased}
 
 
 def _ratio(decoded: float, wanted: float) -> float:

@@ -23,9 +23,13 @@ from h5feed_server.inspection.rows import sparse_matrices
 from h5feed_server.inspection.tables import table_text
 from h5feed_server.inspection.tree import some_of
 from h5feed_server.inspection.words import split_of
+from h5feed_server.store.versions import shown
 
 _MOST_ARRAYS, _MOST_FILES = 2000, 64
 """A proposal is checked against this many, which takes a few tenths of a second."""
+_SECRETS_LEFT_OUT = (
+    "A URL's query, user and password are never shown: add them back to files, or it may not open."
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Proposal:
     items: int
 
 
-def proposed_datasets(paths: Sequence[Path]) -> list[DatasetDefinition]:
+def proposed_datasets(paths: Sequence[str | Path]) -> list[DatasetDefinition]:
     """What `h5feed inspect` proposes, the main one first. Raises ConfigError where that is none."""
     proposals, remarks = propose(families_of(paths))
     if not proposals:
@@ -58,13 +62,14 @@ def propose(families: Sequence[FileFamily]) -> tuple[list[Proposal], list[str]]:
         families, key=lambda family: not split_of(family.name).startswith("train")
     ):
         layouts = layouts_in(family.tree, len(family.files) > 1)
+        first = quoted(shown(family.files[0]))
         if sparse := [group.path for group in sparse_matrices(family.tree)]:
             remarks.append(
-                f"sparse matrices cannot be served, and {quoted(family.files[0])} has "
+                f"sparse matrices cannot be served, and {first} has "
                 f"{listing(sparse, 3)}; store what you need of them as dense arrays"
             )
         elif not layouts:
-            remarks.append(f"{quoted(family.files[0])} holds no arrays that look like samples")
+            remarks.append(f"{first} holds no arrays that look like samples")
         for layout in layouts:
             name = next(one for one in _names(family, layout, len(layouts)) if one not in proposals)
             try:
@@ -77,7 +82,7 @@ def propose(families: Sequence[FileFamily]) -> tuple[list[Proposal], list[str]]:
 def _names(family: FileFamily, layout: LayoutGuess, layouts: int) -> Iterator[str]:
     own = layout.name if layouts > 1 or split_of(layout.name) else ""
     yield (own or family.name)[:200]
-    name = "_".join(filter(None, [Path(family.files[0]).stem, own]))[:200]
+    name = "_".join(filter(None, [Path(shown(family.files[0])).stem, own]))[:200]
     while True:
         yield name
         name += "_"
@@ -95,9 +100,10 @@ def _proposal(name: str, family: FileFamily, layout: LayoutGuess) -> Proposal:
 
     def tried(fields: Fields) -> Proposal:
         keys = _keys(family.files, layout, fields, chooser.are_default(fields))
-        table = table_text(name, keys)
+        public = _without_secrets(keys)
+        table = table_text(name, public)
         catalog, items = _catalog(name, family, layout, fields)
-        notes = layout.notes + chooser.notes
+        notes = ([] if public == keys else [_SECRETS_LEFT_OUT]) + layout.notes + chooser.notes
         kind = _kind(family, layout, fields)
         return Proposal(_dataset(name, keys), table, kind, notes, catalog, len(family.files), items)
 
@@ -107,6 +113,19 @@ def _proposal(name: str, family: FileFamily, layout: LayoutGuess) -> Proposal:
         except Error as error:
             chooser.notes.append(f"Labels were left out, since {error}.")
     return tried(plainest)
+
+
+def _without_secrets(table: dict[str, Any]) -> dict[str, Any]:
+    """A dataset's keys, or a field's, with each `files` as it may be shown."""
+    public = {
+        key: _without_secrets(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+    }
+    if isinstance(files := table.get("files"), str):
+        public["files"] = shown(files)
+    elif isinstance(files, list):
+        public["files"] = list(map(shown, files))
+    return public
 
 
 def _kind(family: FileFamily, layout: LayoutGuess, fields: Fields) -> str:

@@ -16,8 +16,8 @@ import msgspec
 
 from h5feed_protocol.messages import FieldInfo
 from h5feed_server.catalog.build import describe_dataset
+from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.model import DatasetDefinition, Server
-from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
 from h5feed_server.store.finding import find_files
 
 _FEW_FILES, _MOST_WORKERS = 64, 16
@@ -26,17 +26,17 @@ _FEW_FILES, _MOST_WORKERS = 64, 16
 class CheckedDataset(NamedTuple):
     """A dataset that has loaded, with the fields that its transform gives, if it has one."""
 
-    planned: DatasetPlan
+    catalog: Catalog
     transformed: list[FieldInfo] | None
 
 
 def rehearse(dataset: DatasetDefinition, server: Server) -> CheckedDataset:
-    """Loads and plans a dataset, or raises what `h5feed serve` would report."""
+    """Loads a dataset, or raises what `h5feed serve` would report."""
     many = any(map(glob.has_magic, dataset.config.items))
     many |= len(find_files(dataset.config.files, dataset.folder)) > _FEW_FILES
     if not (many or dataset.transform):
         # Listing the chunks of a large array takes seconds, and changes no figure.
-        return CheckedDataset(plan_dataset(describe_dataset(dataset), server.memory), None)
+        return CheckedDataset(describe_dataset(dataset), None)
     return _in_workers(dataset, server, min(server.workers, _MOST_WORKERS) if many else 1)
 
 
@@ -57,7 +57,7 @@ def _in_workers(dataset: DatasetDefinition, server: Server, count: int) -> Check
     if not named.version:
         raise named.error or KeyboardInterrupt  # Nothing but a signal ends the run early.
     return CheckedDataset(
-        named.version.plan, named.version.opened.fields if dataset.transform else None
+        named.version.plan.catalog, named.version.opened.fields if dataset.transform else None
     )
 
 

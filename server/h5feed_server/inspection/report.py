@@ -1,11 +1,11 @@
 """Everything that `h5feed inspect` has to say about bare files or a config."""
 
 import contextlib
-import os
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
@@ -16,10 +16,11 @@ from h5feed_server.inspection.families import families_of
 from h5feed_server.inspection.figures import DatasetFigures, FieldDescription, figures_of, output_of
 from h5feed_server.inspection.proposals import Proposal, propose
 from h5feed_server.inspection.rehearsal import rehearse
+from h5feed_server.inspection.resources import PlanningLimits
 from h5feed_server.inspection.survey import survey
 from h5feed_server.inspection.tree import GroupNode
-from h5feed_server.plan.dataset import plan_dataset
-from h5feed_server.store.finding import find_files
+from h5feed_server.store.finding import find_files, version_of
+from h5feed_server.store.versions import shown
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,13 @@ class FileReport:
     """One file's tree, shown on behalf of all the files that are like it."""
 
     files: Sequence[str]
-    """The file that is shown, and then those that it stands for."""
+    """The file that is shown, and then those that it stands for. No name holds a secret."""
+    size: int
     tree: GroupNode
+
+    @classmethod
+    def of(cls, files: Sequence[str], tree: GroupNode) -> Self:
+        return cls(list(map(shown, files)), version_of(files[0]).size, tree)
 
     @property
     def path(self) -> str:
@@ -37,10 +43,6 @@ class FileReport:
     @property
     def alike(self) -> int:
         return len(self.files) - 1
-
-    @property
-    def size(self) -> int:
-        return os.path.getsize(self.path)
 
 
 @dataclass(frozen=True)
@@ -66,24 +68,25 @@ class InspectionReport:
     errors: list[str] = field(default_factory=list)
 
 
-def report_on(paths: Sequence[Path]) -> InspectionReport:
+def report_on(paths: Sequence[str | Path]) -> InspectionReport:
     try:
         return _on_config(load(paths)) if any(map(is_config, paths)) else _on_files(paths)
     except Error as error:
         return InspectionReport(errors=[str(error)])
 
 
-def _on_files(paths: Sequence[Path]) -> InspectionReport:
-    families, memory = families_of(paths), server_settings({}, serving=False).memory
+def _on_files(paths: Sequence[str | Path]) -> InspectionReport:
+    families = families_of(paths)
+    limits = PlanningLimits.of(server_settings({}, serving=False))
     proposals, remarks = propose(families)
     report = InspectionReport(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
     for family in families:
         for one in (family, *family.partners.values()):
-            report.files.append(FileReport(one.files, one.tree))
+            report.files.append(FileReport.of(one.files, one.tree))
     for proposal in proposals:
-        planned = plan_dataset(proposal.catalog, memory)
-        figures = figures_of(planned, proposal.files, proposal.items)
-        advice = advice_on(planned, figures, memory)
+        planned = limits.plan(proposal.catalog)
+        figures = figures_of(planned, proposal.files, proposal.items, limits)
+        advice = advice_on(planned, figures, limits)
         name = proposal.dataset.name
         report.datasets.append(DatasetReport(name, proposal.kind, figures, None, advice))
     return report
@@ -99,7 +102,7 @@ def _annotated(proposal: Proposal) -> str:
 def _on_config(config: Config) -> InspectionReport:
     from h5feed_server.daemon.access import check_access
 
-    report = InspectionReport()
+    report, limits = InspectionReport(), PlanningLimits.of(config.server)
     try:
         check_access(config.server)
     except Error as error:
@@ -109,15 +112,16 @@ def _on_config(config: Config) -> InspectionReport:
         # The rehearsal names whatever is wrong with the files, in the daemon's words.
         with contextlib.suppress(Error):
             files = find_files(dataset.config.files, dataset.folder)
-            if all(shown.path != files[0] for shown in report.files):
-                report.files.append(FileReport(files, survey(files[0])))
+            if all(one.path != shown(files[0]) for one in report.files):
+                report.files.append(FileReport.of(files, survey(files[0])))
         try:
-            planned, infos = rehearse(dataset, config.server)
+            catalog, infos = rehearse(dataset, config.server)
         except Error as error:
             report.errors.append(f"{name}: {str(error).removeprefix(f'{name}: ')}")
             continue
-        figures = figures_of(planned, len(files), len(planned.catalog.items))
+        planned = limits.plan(catalog)
+        figures = figures_of(planned, len(files), len(catalog.items), limits)
         transformed = None if infos is None else list(map(output_of, infos))
-        advice = advice_on(planned, figures, config.server.memory)
+        advice = advice_on(planned, figures, limits)
         report.datasets.append(DatasetReport(name, None, figures, transformed, advice))
     return report

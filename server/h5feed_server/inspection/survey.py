@@ -23,6 +23,7 @@ from h5feed_server.names import decode, encode, natural
 from h5feed_server.store import hdf5
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.hdf5 import Handle
+from h5feed_server.store.versions import shown
 
 _MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
 _WHOLE_UP_TO, _SAMPLE = 512, 24
@@ -40,8 +41,7 @@ _FILTERS = {1: "gzip", 307: "bzip2", 32004: "lz4", 32008: "bitshuffle", 32015: "
 
 def survey(path: str) -> GroupNode:
     """Reads a file's tree. Raises ConfigError where the file cannot be opened."""
-    version_of(path)
-    with hdf5.open_file(path, many_objects=True) as file:
+    with hdf5.open_file(version_of(path), many_objects=True) as file:
         root = _Survey(path).member(file.id, "/", ())
     if isinstance(root, GroupNode):
         return root
@@ -131,7 +131,7 @@ class _Survey:
             ):
                 self._try_to_catalog(found.path)
         except (Unservable, Error) as error:
-            problem = str(error).removeprefix(f"{place(self._file, found.path)} ")
+            problem = str(error).removeprefix(f"{place(shown(self._file), found.path)} ")
             return dataclasses.replace(found, problem=problem)
         return found
 

@@ -47,13 +47,11 @@ class DatasetPlan(msgspec.Struct, frozen=True):
     lease_length: int
     """The samples that an unshuffled loader leases at a time, or 0 where it needs no lease."""
 
-    def window_bytes(self, plan: Plan, sources: Iterable[int]) -> int:
-        """The most memory that a shuffle window of these sources can take."""
+    def window_bytes(self, plan: Plan, sources: Iterable[int], tier: Tier = Tier.MEMORY) -> int:
+        """The most that a shuffle window of these sources can take of one tier."""
         kept = {number: self.kept[number] for number in sources if number in self.kept}
-        in_memory = {
-            n: one.blocks for n, one in kept.items() if one.essential and one.tier is Tier.MEMORY
-        }
-        return sum(_window_bytes(self.catalog, plan, in_memory).values())
+        in_tier = {n: one.blocks for n, one in kept.items() if one.essential and one.tier is tier}
+        return sum(_window_bytes(self.catalog, plan, in_tier).values())
 
 
 def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) -> DatasetPlan:

@@ -25,6 +25,8 @@ _SMALL_FRACTION, _ALWAYS_SMALL = 1 / 20, 64 << 20
 _SAMPLES_IN_FLIGHT, _MOST_IN_FLIGHT = 256, 4 << 30
 _OVERHEAD = 1.2
 """Allows for the rounding of blocks' sizes, and for HDF5's own caches."""
+_DISK_OVERHEAD = 1.4
+"""Allows for that rounding, for indexes, and for the fifth of a disk that the cache leaves free."""
 
 
 def shuffle_plan_of(catalog: Catalog) -> str:
@@ -82,7 +84,7 @@ def _plan_windows(
     if least_group:
         # Every source costs a block for a sample, so the one with the most bytes must lead.
         leader = max(deciding, key=lambda number: deciding[number].cost.total)
-        sizes = _joined(catalog, leader, deciding[leader], least_group)
+        sizes = joined_group_sizes(catalog, leader, deciding[leader], least_group)
     else:
         leader = max(deciding, key=lambda number: deciding[number].cost.alone)
         sizes = group_sizes(catalog, leader, deciding[leader])
@@ -111,10 +113,15 @@ def remedy(buffer: int, sample: int, decoded: float) -> str:
     """How to mix well: by keeping all `decoded` bytes on disk, or with a `buffer` in memory."""
     rounded = parse_size(setting(buffer).strip('"'))
     return (
-        f'set shuffle_plan = "full" and a cache_dir with {size(decoded)} free, or '
+        f'set shuffle_plan = "full" and a cache_dir with {disk_for(decoded)} free, or '
         f"set shuffle_buffer = {setting(buffer)} and memory = {memory_for(rounded, sample)} or "
         "more, or rewrite the data with `h5feed pack`"
     )
+
+
+def disk_for(decoded: float) -> str:
+    """The free space in which a `cache_dir` of the default size holds so many bytes of blocks."""
+    return size(decoded * _DISK_OVERHEAD)
 
 
 def memory_for(decoded: int, sample: int) -> str:
@@ -142,7 +149,7 @@ def group_sizes(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     return np.diff(starts[:: -(-len(starts) // MAX_GROUPS)], append=catalog.samples)
 
 
-def _joined(catalog: Catalog, number: int, blocks: BlockGrid, least: int) -> Indices:
+def joined_group_sizes(catalog: Catalog, number: int, blocks: BlockGrid, least: int) -> Indices:
     """As `group_sizes`, with neighbouring small items as one group of about `least` bytes."""
     sizes = group_sizes(catalog, number, blocks)
     each = group_bytes(catalog, number, blocks, sizes)

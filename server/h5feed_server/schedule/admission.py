@@ -14,6 +14,8 @@ from h5feed_server.schedule.leases import ShuffleWindow
 from h5feed_server.schedule.slots import slot_size
 from h5feed_server.schedule.streams import Stream
 
+_HDF5_FRACTION, _HDF5_PER_WORKER = 1 / 32, 64 << 20
+
 
 class Budget(NamedTuple):
     """How the `memory` setting is divided."""
@@ -22,6 +24,11 @@ class Budget(NamedTuple):
     """For blocks and slots."""
     reserved: int
     """For HDF5's own caches."""
+
+    @classmethod
+    def of(cls, memory: int, workers: int) -> "Budget":
+        reserved = min(int(memory * _HDF5_FRACTION), _HDF5_PER_WORKER * workers)
+        return cls(memory - reserved, reserved)
 
     @property
     def total(self) -> int:
