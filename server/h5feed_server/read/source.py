@@ -118,8 +118,11 @@ class SourceReader:
             self._chunks.read_compressed(boxes, encoding, to)
             return
         if encoding.variable and (self.ranges.habits.remote or not self.ranges.warmth.warm):
-            announce_values(self._source, boxes, encoding, self.ranges)
+            announce_values(self._source, boxes, encoding, self.ranges, self._kept_bytes)
         self._h5py.read(boxes, encoding, to)
+
+    def _kept_bytes(self, file: int, offset: int, size: int) -> bytes | None:
+        return self._handles.hdf5.kept_bytes(self._items.versions[file], offset, size)
 
     def _read_stack(self, array: int, boxes: Boxes, to: Destination) -> None:
         stack = self._source.stacks[array]

@@ -20,6 +20,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.local import handle_allowance
+from h5feed_server.store.remote import PAGE
 from h5feed_server.store.remote_stream import PageStore
 from h5feed_server.store.versions import FileVersion
 
@@ -100,6 +101,14 @@ class Hdf5Handles:
         self._versions: dict[str | tuple[int, int], FileVersion] = {}
         """By name and by inode, the files that HDF5 may have open."""
         self._cached = self._linked = 0
+
+    def kept_bytes(self, version: FileVersion, offset: int, size: int) -> bytes | None:
+        """A range of a URL, if HDF5 would find it without a fetch."""
+        if not (version.url and (store := self._pages_of(version))):
+            return None
+        pages = [store.load(page) for page in range(offset // PAGE, -(-(offset + size) // PAGE))]
+        data = b"".join(filter(None, pages))[offset % PAGE :][:size]
+        return data if all(pages) and len(data) == size else None
 
     def array(
         self,
