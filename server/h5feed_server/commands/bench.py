@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -20,7 +19,7 @@ and it sends its batches to no trainer."""
 
 @exit_on_signals()
 def bench(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE.h5... | CONFIG.toml")],
+    paths: Annotated[list[str], typer.Argument(metavar="FILE.h5... | URL... | CONFIG.toml")],
     dataset: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Which dataset.", show_default="the first"),

@@ -1,16 +1,15 @@
-"""`h5feed pack`: its options and its progress bar."""
+"""`h5feed pack`: its options."""
 
-import contextlib
 import enum
+import functools
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from h5feed_server.commands.progress import progress_bar
 from h5feed_server.commands.signals import exit_on_signals
 
 
@@ -30,7 +29,7 @@ class ColorChoice(enum.StrEnum):
 
 
 def pack(
-    paths: Annotated[list[Path], typer.Argument(metavar="SOURCE... OUT.h5")],
+    paths: Annotated[list[str], typer.Argument(metavar="SOURCE... OUT.h5")],
     compression: Annotated[
         CompressionChoice,
         typer.Option(case_sensitive=False, help="gzip compresses each sample by itself."),
@@ -67,27 +66,32 @@ def pack(
 ) -> None:
     """Write HDF5 that is fast to shuffle.
 
-    SOURCE is an HDF5 file, a .toml config, .npy files, or a folder of images or .npy files.
+    SOURCE is an HDF5 file or its URL, a .toml config, .npy files, or a folder of images or .npy
+    files.
     """
     from h5feed_server.config.load import server_settings
     from h5feed_server.pack import job
     from h5feed_server.pack.images import ImageDecoder
     from h5feed_server.pack.target import PackOutput
+    from h5feed_server.store.versions import is_url
 
-    *sources, output = (Path(os.path.expanduser(path)) for path in paths)
+    *sources, output = map(os.path.expanduser, paths)
     if not sources:
         raise typer.BadParameter("OUT.h5 is missing; name the file to write after the source")
+    if is_url(output):
+        raise typer.BadParameter("OUT.h5 must be a path; pack to a disk, and upload the result")
     if level is not None and compression is CompressionChoice.NONE:
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
     decoder = ImageDecoder(None if resize is None else _image_size(resize), color.value)
-    with exit_on_signals(), _progress() as progress:
+    with exit_on_signals(), progress_bar() as progress:
         target = PackOutput(
-            output,
+            Path(output),
             compression="gzip" if compression is CompressionChoice.GZIP else None,
             level=level,
             force=force,
             memory=server_settings({"memory": memory}, serving=False).memory,
-            progress=progress,
+            progress=functools.partial(progress, "packed"),
+            fetching=functools.partial(progress, "fetched"),
         )
         lines = job.run(
             sources,
@@ -104,32 +108,3 @@ def _image_size(text: str) -> tuple[int, int]:
     if not found:
         raise typer.BadParameter("write 256, or 240x320 for height by width", param_hint="--resize")
     return int(found[1]), int(found[2] or found[1])
-
-
-@contextlib.contextmanager
-def _progress() -> Iterator[Callable[[int, int], object]]:
-    """A bar on a terminal. A log gets a line for each tenth, once the job has proved slow."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True)
-    with progress.Progress(
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
-        task, logged = bar.add_task("", total=None), 0
-
-        def update(done: int, total: int) -> None:
-            nonlocal logged
-            bar.update(task, completed=done, total=total)
-            tenths = 10 * done // max(total, 1)
-            if bar.disable and tenths > logged and (bar.tasks[0].elapsed or 0) > 5:
-                logged = tenths
-                print(f"{10 * tenths}% packed", file=sys.stderr, flush=True)
-
-        yield update

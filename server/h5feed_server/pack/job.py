@@ -16,10 +16,12 @@ from h5feed_server.pack.images import ImageDecoder
 from h5feed_server.pack.npy_files import is_npy, pack_npy
 from h5feed_server.pack.report import summary
 from h5feed_server.pack.target import PackOutput
+from h5feed_server.pack.url import pack_url
+from h5feed_server.store.versions import is_url
 
 
 def run(
-    sources: Sequence[Path],
+    locations: Sequence[str | Path],
     target: PackOutput,
     *,
     dataset: str | None,
@@ -27,20 +29,24 @@ def run(
     skip_unreadable: bool,
 ) -> list[str]:
     """Pack the sources, and return the lines of the summary."""
+    urls = [str(one) for one in locations if is_url(str(one))]
+    sources = [Path(one) for one in locations if not is_url(str(one))]
     _check_paths(sources, target)
-    source, began = sources[0], time.perf_counter()
-    if not source.is_dir() and (decoder != ImageDecoder() or skip_unreadable):
+    began = time.perf_counter()
+    if (urls or not sources[0].is_dir()) and (decoder != ImageDecoder() or skip_unreadable):
         raise ConfigError("--resize, --color and --skip-unreadable need a folder as the source")
-    if dataset is not None and not is_config(source):
+    if dataset is not None and not is_config(locations[0]):
         raise ConfigError("--dataset needs a .toml config as the source")
-    if all(is_npy(path) and not path.is_dir() for path in sources):
+    if not urls and all(is_npy(path) and not path.is_dir() for path in sources):
         report = pack_npy(sources, target)
-    elif len(sources) > 1:
+    elif len(locations) > 1:
         raise ConfigError(
-            "only .npy files can be given several at once; join HDF5 files through a config, and "
-            "give images as their folder"
+            "only local .npy files can be given several at once; join HDF5 files through a "
+            "config, and give images as their folder"
         )
-    elif source.is_dir():
+    elif urls:
+        report = pack_url(urls[0], target)
+    elif (source := sources[0]).is_dir():
         report = pack_folder(source, target, decoder, skip_unreadable)
     elif is_config(source):
         report = pack_dataset(source, dataset, target)

@@ -40,6 +40,8 @@ class PackOutput:
     """The most that decoded chunks may take."""
     progress: Callable[[int, int], object]
     """Called with the bytes written so far, and those in all."""
+    fetching: Callable[[int, int], object] = lambda *_: None
+    """Called with the bytes that have come from a URL so far, and those in all."""
     _done: int = 0
     _total: int = 0
     _versions: dict[str, FileVersion] = field(default_factory=dict)
