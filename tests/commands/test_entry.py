@@ -53,7 +53,9 @@ def test_other_commands_end_on_sigterm_as_pid_1_too(tmp_path):
     assert signalled(tmp_path, "inspect", "typer", signal.SIGTERM, as_pid_1()).returncode == 143
 
 
-@pytest.mark.parametrize("command", ["", "inspect", "serve", "status", "bench", "pack", "token"])
+@pytest.mark.parametrize(
+    "command", ["", "inspect", "serve", "status", "bench", "pack", "token", "cache", "cache fill"]
+)
 def test_the_help_shows_no_python_types(command):
     done = run(*command.split(), "--help")
     assert (done.returncode, done.stderr) == (0, "")

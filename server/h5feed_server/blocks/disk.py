@@ -1,6 +1,8 @@
 """The disk tier: one sparse file in `cache_dir` for each segment of blocks.
 
-A file holds the blocks row by row, then a checksum for each portion of each block, then a mark.
+A file holds the blocks row by row, then a checksum for each portion of each block, then the
+name of the data file, which only `h5feed cache list` reads, then a mark.
+
 A checksum is written after its bytes, and is verified before this server first relies on them. So
 an entry counts whole or not at all, even after a power cut, without any lock or sync. Servers that
 write the same entry at once write the same bytes. No write reaches the mark, so a file that was cut
@@ -10,6 +12,7 @@ short never passes for whole again.
 import contextlib
 import os
 from collections import OrderedDict
+from pathlib import Path
 from typing import Self
 
 import deflate
@@ -23,6 +26,7 @@ from h5feed_server.blocks.keys import Segments
 from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.identity import digest
 from h5feed_server.columns import Column, broadcast, pick
+from h5feed_server.names import decode, encode
 from h5feed_server.plan.blocks import BlockGrid
 from h5feed_server.read.copies import CopyPlan
 from h5feed_server.store import remote
@@ -32,6 +36,7 @@ from h5feed_server.store.versions import FileVersion
 _ENTRY = 8
 _PRESENT = 1 << 32
 _MARK = b"h5feed blocks 1\n"
+_NAME = 1024
 _PAGE = 4096
 
 
@@ -76,15 +81,16 @@ class DiskLayout(msgspec.Struct, frozen=True):
 class BlockFile(LocalFile):
     """One segment's file, open in one worker. Whatever fails here raises OSError."""
 
-    def __init__(self, folder: CacheFolder, key: str, size: int, entries: int) -> None:
+    def __init__(self, folder: CacheFolder, key: str, size: int, entries: int, name: str) -> None:
         self._folder, self._table = folder, size + -size % _PAGE
-        self._mark = self._table + entries * _ENTRY
+        self._mark = self._table + entries * _ENTRY + _NAME
         path = folder.entry(key, "blocks")
         folder.prepare()
         if not path.exists():
             folder.reserve(_PAGE)
             with folder.draft() as (draft, file), contextlib.suppress(FileExistsError):
-                os.pwrite(file.fileno(), _MARK, self._mark)
+                label = encode(name)[-_NAME:].ljust(_NAME, b"\0")
+                os.pwrite(file.fileno(), label + _MARK, self._mark - _NAME)
                 os.link(draft, path)
         super().__init__(os.open(path, os.O_RDWR | os.O_NOFOLLOW), self._mark + len(_MARK))
         if not self.intact:
@@ -143,14 +149,14 @@ class BlockFiles:
         self._folder = folder
         self._open: OrderedDict[str, BlockFile] = OrderedDict()
 
-    def get(self, key: str, size: int, entries: int) -> BlockFile:
+    def get(self, key: str, size: int, entries: int, name: str) -> BlockFile:
         """Makes the file where it is missing, and makes it anew where it is damaged."""
         file = self._open.pop(key, None)
         if not (file and file.intact):
             try:
-                file = BlockFile(self._folder, key, size, entries)
+                file = BlockFile(self._folder, key, size, entries, name)
             except OSError:  # A damaged file has now been removed.
-                file = BlockFile(self._folder, key, size, entries)
+                file = BlockFile(self._folder, key, size, entries, name)
         if len(self._open) >= self.allowance:
             self._open.popitem(last=False)
         self._open[key] = file
@@ -168,7 +174,9 @@ class SourceFiles:
 
     def __getitem__(self, segment: int) -> BlockFile:
         size, entries = int(self.layout.sizes[segment]), int(self.layout.entries[segment])
-        return self.files.get(self.segments.key(segment), size, entries)
+        return self.files.get(
+            self.segments.key(segment), size, entries, self.segments.names[segment]
+        )
 
     def locate(self, blocks: BlockGrid, numbers: Indices) -> tuple[Column, Indices, Indices]:
         """Each block's segment, its offset in that segment's file, and its first entry."""
@@ -181,6 +189,7 @@ class KeptPages:
 
     def __init__(self, files: BlockFiles, version: FileVersion) -> None:
         self._files, self._size, self._key = files, version.size, pages_key(version)
+        self._name = version.name
 
     def load(self, page: int) -> bytes | None:
         data = np.empty(min(remote.PAGE, self._size - page * remote.PAGE), np.uint8)
@@ -196,7 +205,16 @@ class KeptPages:
             file.save(page, _whole(page, len(data)), np.frombuffer(data, np.uint8))
 
     def _file(self) -> BlockFile:
-        return self._files.get(self._key, self._size, -(-self._size // remote.PAGE))
+        return self._files.get(self._key, self._size, -(-self._size // remote.PAGE), self._name)
+
+
+def name_in(path: Path) -> str:
+    """The data file that a file of blocks is of, or "" where that cannot be told."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(-_NAME - len(_MARK), os.SEEK_END)
+        if (end := file.read()).endswith(_MARK):
+            return decode(end[:_NAME].rstrip(b"\0"))
+    return ""
 
 
 def pages_key(version: FileVersion) -> str:

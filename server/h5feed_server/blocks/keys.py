@@ -15,6 +15,7 @@ from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, Source
 from h5feed_server.columns import Column, broadcast, collapse, pick
+from h5feed_server.names import Names
 from h5feed_server.plan.blocks import BlockGrid
 
 FORMAT = 1
@@ -31,6 +32,8 @@ class Segments(msgspec.Struct, frozen=True):
     """Each segment's first array, and then the number of arrays."""
     first_block: Indices
     """Each segment's first block, and then the number of blocks."""
+    names: Names
+    """Each segment's file, as it may be shown. It is no part of the key."""
 
     def __len__(self) -> int:
         return len(self.first_array) - 1
@@ -66,7 +69,8 @@ def segments_of(catalog: Catalog, source: Source, blocks: BlockGrid) -> Segments
         for column in geometry:
             key.update(np.asarray(collapse(pick(column, own)), np.int64).tobytes() + b";")
         keys.append(key.digest()[:_KEY_SIZE])
-    return Segments(np.frombuffer(b"".join(keys), np.uint8), edges, blocks.first[edges])
+    names = Names.of(items.versions[pick(source.opened, at)].name for at in edges[:-1].tolist())
+    return Segments(np.frombuffer(b"".join(keys), np.uint8), edges, blocks.first[edges], names)
 
 
 class BlockIds(msgspec.Struct, frozen=True):

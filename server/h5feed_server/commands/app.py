@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from h5feed_server.commands.bench import bench
+from h5feed_server.commands.cache import cache
 from h5feed_server.commands.demo import demo
 from h5feed_server.commands.help import PlainHelpCommand, PlainHelpGroup
 from h5feed_server.commands.inspect import inspect
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 for command in (demo, inspect, serve, status, bench, pack, token):
     app.command(cls=PlainHelpCommand)(command)
+app.add_typer(cache, name="cache")
 
 
 def _show_version(wanted: bool) -> None:

@@ -20,7 +20,6 @@ from h5feed_server.daemon.session import Session
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.schedule.actions import CloseSlot, Publish, Send
 from h5feed_server.schedule.admission import Budget
-from h5feed_server.schedule.production import ProduceWork
 from h5feed_server.schedule.scheduler import Scheduler
 from h5feed_server.schedule.streams import BatchPart, Stream
 from h5feed_server.schedule.work import CatalogWork, Work
@@ -128,7 +127,7 @@ class Engine:
                 self._act()
             task, seconds = scheduler.task_for(work)
             seconds = LONG_TASK if type(work) is CatalogWork else seconds
-            overlaps = type(work) is ProduceWork and work.stream.dataset in self._remote
+            overlaps = isinstance(task, tasks.ProduceTask) and task.dataset in self._remote
             assignment = Assignment(work, seconds, self._done, scheduler.lost, overlaps)
             try:
                 pool.send(worker, task, self._needs_of(work), assignment)

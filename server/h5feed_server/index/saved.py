@@ -7,6 +7,7 @@ damaged or of another format counts as absent, and one that cannot be written is
 import contextlib
 import hashlib
 import os
+from pathlib import Path
 
 import deflate
 import h5py
@@ -14,6 +15,7 @@ import msgspec
 
 from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.index.model import ArrayTable
+from h5feed_server.names import decode
 from h5feed_server.store.versions import FileVersion
 
 FORMAT = 1
@@ -53,6 +55,15 @@ def load(folder: CacheFolder, key: str) -> FileIndex | None:
             index = _decode(data[_CHECKSUM:])
             return index if index.key == key else None
     return None
+
+
+def name_in(path: Path) -> str:
+    """The data file that a saved index is of, or "" where that cannot be told."""
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        data = memoryview(path.read_bytes())
+        if data[:_CHECKSUM] == _checksum(data[_CHECKSUM:]):
+            return decode(_decode(data[_CHECKSUM:]).name)
+    return ""
 
 
 def save(folder: CacheFolder, index: FileIndex) -> bool:

@@ -12,9 +12,9 @@ from h5feed_server.workers import tasks
 
 @dataclass(eq=False, slots=True)
 class CatalogWork:
-    """A task for a dataset that is being loaded. The loading thread waits for its result."""
+    """A task for a dataset that is being loaded, or for `h5feed cache fill`. It has no client."""
 
-    task: tasks.CatalogTask | tasks.ProbeTask
+    task: tasks.CatalogTask | tasks.ProbeTask | tasks.FillTask
     queue: ClientQueue[Any]
     """Each dataset that is being loaded has its own, so that a large one holds up no other."""
     future: Future[Any]

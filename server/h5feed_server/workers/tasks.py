@@ -113,6 +113,10 @@ class ProduceTask(msgspec.Struct, frozen=True):
     """A range of the arena that has never held anything."""
 
 
+class FillTask(ProduceTask, frozen=True):
+    """Produces blocks in `cache_dir` alone, whichever tier batches would read them from."""
+
+
 class GatherTask(msgspec.Struct, frozen=True):
     """Writes some of a batch's samples, or one portion of each, to its slot.
 

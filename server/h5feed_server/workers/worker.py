@@ -14,12 +14,14 @@ from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.messages import Start
 from h5feed_protocol.permutation import Indices
+from h5feed_protocol.text import printable
 from h5feed_server import memory
 from h5feed_server.blocks.disk import BlockFiles, CacheLost, KeptPages, SourceFiles
 from h5feed_server.blocks.policy import Tier
 from h5feed_server.blocks.producers import BlockProducer
 from h5feed_server.blocks.reader import BlockReader, DiskBlocks, MemoryBlocks
 from h5feed_server.cache_folder import CacheFolder
+from h5feed_server.columns import pick
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.read.dataset import DatasetReader
 from h5feed_server.read.source import Handles
@@ -152,6 +154,8 @@ class Worker:
         match task:
             case tasks.GatherTask():
                 return self._gather(task)
+            case tasks.FillTask():
+                return self._fill(task)
             case tasks.ProduceTask():
                 return self._produce(task)
             case tasks.ProbeTask():
@@ -188,6 +192,21 @@ class Worker:
         return producer.produce(
             task.blocks, task.addresses, task.portion, self._arena if in_memory else None
         )
+
+    def _fill(self, task: tasks.FillTask) -> bool:
+        reader: DatasetReader = self._get(task.dataset)
+        if reader.remote:
+            self._announce_ahead(task)
+        producer = BlockProducer(reader, task.source, self._block_files)
+        try:
+            return producer.produce(task.blocks, task.addresses, task.portion, None)
+        except hdf5.FAULTS as error:
+            catalog = reader.plan.catalog
+            array = pick(reader.plan.blocks[task.source].array_of(task.blocks), 0)
+            raise DataError(
+                f"{catalog.name}: {catalog.items.place(catalog.sources[task.source], array)} or "
+                f"an array after it cannot be read: {printable(error)}; restore the file"
+            ) from None
 
     def _announce_ahead(self, task: tasks.ProduceTask) -> None:
         """Begins the reads of this task and of those behind it, so that the link stays busy."""
