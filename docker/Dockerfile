@@ -3,13 +3,13 @@
 FROM python:3.11-slim AS build
 COPY . /src
 RUN python -m venv --without-pip /opt/h5feed \
-    && pip --python /opt/h5feed/bin/python install --no-cache-dir /src
+    && pip --python /opt/h5feed/bin/python install --no-cache-dir '/src[remote]'
 
 FROM python:3.11-slim
-# A new named volume takes over the socket folder's owner and mode.
+# A new named volume takes over the owner and mode of the socket's or the cache's folder.
 RUN groupadd --gid 10001 h5feed \
     && useradd --uid 10001 --gid 10001 --no-create-home --shell /usr/sbin/nologin h5feed \
-    && install -d -o 10001 -g 10001 -m 750 /run/h5feed
+    && install -d -o 10001 -g 10001 -m 750 /run/h5feed /var/cache/h5feed
 COPY --from=build /opt/h5feed /opt/h5feed
 ENV PATH=/opt/h5feed/bin:$PATH \
     H5FEED_ADDRESS=ipc:///run/h5feed/feed.sock

@@ -16,6 +16,8 @@ on_each_node() {
     # Not TMPDIR: a socket needs a short path, on a file system of the node's own.
     folder=$(mktemp -d /tmp/h5feed-job-XXXXXX)
     export H5FEED_ADDRESS="ipc://$folder/feed.sock"
+    # Many clusters give a job a local disk there. A cache_dir in the config comes first.
+    export H5FEED_CACHE_DIR="${H5FEED_CACHE_DIR:-${SLURM_TMPDIR:-}}"
     h5feed serve "$1" --listen "$H5FEED_ADDRESS" &
     daemon=$!
     trap 'kill "$daemon" 2>/dev/null || true; wait "$daemon" || true; rm -rf "$folder"' EXIT

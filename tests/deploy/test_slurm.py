@@ -35,6 +35,7 @@ def sbatch(tmp_path):
     (tmp_path / "train.py").write_text(TRAINER)
     (tmp_path / "feed.toml").write_text('server.workers = 1\ndatasets.train.files = "train.h5"\n')
     job = {"JOB_ID": "12345", "JOB_NUM_NODES": "2", "JOB_NODELIST": "nodes", "CPUS_PER_TASK": "1"}
+    job["TMPDIR"] = str(tmp_path / "local")
     env = {"PATH": f"{tmp_path}:{os.defpath}", **{f"SLURM_{k}": v for k, v in job.items()}}
     command = ["bash", SCRIPT, "feed.toml", "train.py", "two words"]
     return lambda: subprocess.run(
@@ -51,6 +52,7 @@ def test_a_node_trains_from_its_daemon_and_ends_with_the_trainers_status(sbatch,
     launch, address, samples, argument = done.stdout.splitlines()
     assert "--nnodes 2 --node-rank 1" in launch and "--master-addr first " in launch
     assert (samples, argument) == ("10", "two words")
+    assert list(tmp_path.glob("local/*/*.index"))
     assert not Path(address.removeprefix("ipc://")).parent.exists()
     assert not any(map(psutil.pid_exists, map(int, (tmp_path / "pids").read_text().split())))
 
