@@ -106,12 +106,25 @@ class Shuffle:
             number = int(self.bounds.searchsorted(positions[0], "right")) - 1
             low, high = self.bounds[number : number + 2].tolist()
             count = min(int(positions.searchsorted(high)), _AT_ONCE)
-            parts.append(low + permute(positions[:count] - low, high - low, mix(self._key, number)))
+            places = low + permute(positions[:count] - low, high - low, mix(self._key, number))
+            if len(self._groups) > 1:
+                places += self._shifts[self._groups_at(places, low, high)]
+            parts.append(places)
             positions = positions[count:]
-        places = np.concatenate(parts) if parts[1:] else parts[0]
-        if len(self._groups) > 1:
-            places += self._shifts[self._edges.searchsorted(places, "right") - 1]
-        return places
+        return np.concatenate(parts) if parts[1:] else parts[0]
+
+    def _groups_at(self, places: Indices, low: int, high: int) -> Indices:
+        """The group that each place from `low` to before `high` lies in."""
+        if len(places) < _PAGE:
+            return self._edges.searchsorted(places, "right") - 1
+        # A search for each place would take most of the time. So a table gives the group at every
+        # so many places, and only the few places that lie past its end are searched for.
+        bits = ((high - low) // len(places)).bit_length() + 2
+        table = self._edges.searchsorted(np.arange(low, high, 1 << bits), "right") - 1
+        groups: Indices = table[(places - low) >> bits]
+        beyond = np.flatnonzero(places >= self._edges[1:][groups])
+        groups[beyond] = self._edges.searchsorted(places[beyond], "right") - 1
+        return groups
 
 
 def positions_in(spans: Spans) -> Indices:

@@ -68,7 +68,8 @@ def test_the_public_members(rows):
         (h5feed.connect, "(name, address=None, *, token=None, encrypt=None, timeout=60)"),
         (
             h5feed.open,
-            "(files, *, workers=None, memory=None, cache_dir=None, cache_size=None, **dataset_keys)",
+            "(files, *, workers=None, memory=None, cache_dir=None, cache_size=None, "
+            "**dataset_keys)",
         ),
         (
             h5feed.Loader,

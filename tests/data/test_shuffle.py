@@ -11,6 +11,7 @@ from h5feed_protocol.order import Order
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import planned
 from tests.data.oracle import assert_same
+from tests.protocol.tiny_client import Client, indices
 
 ROWS, BLOCK = 2560, 64
 VALUES = counting(ROWS, 256)
@@ -110,3 +111,13 @@ def test_a_sample_that_is_split_across_workers_arrives_whole(opened, tmp_path, c
         file.create_dataset("grid", data=values, chunks=chunks)
     batch = opened(tmp_path / "grids.h5", items="/grid", sample="item")[[0, 0]]["data"]
     assert np.array_equal(batch, [values, values])
+
+
+def test_samples_outside_the_lease_that_a_client_names_are_right_too(serve, hostile):
+    daemon = serve({"hostile": {"files": hostile, "shuffle_buffer": "1MiB"}}, workers=1)
+    with Client(daemon.tcp) as client:
+        client.begin("hostile")
+        client.send("lease", number=0, epoch=0, starts=indices([0]), stops=indices([BLOCK]))
+        for start in (0, 0, 9 * BLOCK, BLOCK // 2):
+            batch = client.read(BLOCK, start=start, leases=[[0, BLOCK]])
+            assert np.array_equal(batch["x"], VALUES[start : start + BLOCK])

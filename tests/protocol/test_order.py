@@ -140,3 +140,12 @@ def packed(*sizes):
 def test_groups_that_are_not_the_samples_are_refused(groups):
     with pytest.raises(ValueError):
         Plan(10, groups).sizes()
+
+
+@pytest.mark.parametrize("largest", [3, 50, 20_000])
+def test_many_positions_at_once_give_what_they_give_a_few_at_a_time(largest):
+    rng = np.random.default_rng(largest)
+    sizes = rng.integers(1, largest, 120_000 // largest * 2)
+    shuffle, length = Shuffle(sizes, -(-len(sizes) // 3), 7, 0), int(sizes.sum())
+    few = [shuffle.take([(at, min(at + 3000, length))]) for at in range(0, length, 3000)]
+    assert np.array_equal(shuffle.take([(0, length)]), np.concatenate(few))

@@ -185,6 +185,7 @@ class World:
         for source, blocks in work.stream.blocks.items():
             wanted = spec.blocks_of(samples, source)
             present = np.setdiff1d(wanted, task.absent.get(source, ()))
+            assert np.isin(wanted, task.leased.get(source, wanted)).all()
             absent += len(wanted) - len(present)
             for block, id in zip(present.tolist(), blocks.ids.of(present).tolist(), strict=True):
                 held = self.arena.get(self.addresses[id])

@@ -41,7 +41,7 @@ _PAGE = 4096
 
 
 class CacheLost(Exception):
-    """Blocks that were verified on disk are there no longer."""
+    """Blocks that a task was promised are not there, so the dispatcher must look again."""
 
 
 class DiskLayout(msgspec.Struct, frozen=True):

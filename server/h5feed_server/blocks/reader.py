@@ -30,6 +30,8 @@ class BlockReader(abc.ABC):
     def __init__(self, source: Source, blocks: BlockGrid) -> None:
         self.absent: Indices | None = None
         """The blocks that the present task must do without."""
+        self.leased: Indices | None = None
+        """The only blocks that the present task may read, where it was not checked against them."""
         self._source, self._blocks = source, blocks
 
     @property
@@ -54,6 +56,7 @@ class BlockReader(abc.ABC):
                     yield some
                     continue
                 blocks, within = grid.locate(pieces)
+                self._check_leased(blocks)
                 strides, encoding = picks(grid.strides, pieces.array), source.encodings[number]
                 plan = copies_for(pieces, self._addresses(blocks), within, strides, encoding, to)
                 self._copy(plan, blocks, to.buffer)
@@ -62,8 +65,16 @@ class BlockReader(abc.ABC):
         self, field: VerbatimField, array: Column, samples: Samples, targets: Offsets, buffer: Bytes
     ) -> None:
         blocks, row = field.cells(array, samples)
+        self._check_leased(blocks)
         origins = field.within(self._addresses(blocks), row)
         self._copy(CopyPlan(0, 1, origins, targets, [], [], [], field.size, None), blocks, buffer)
+
+    def _check_leased(self, blocks: Indices) -> None:
+        if self.leased is not None:
+            pinned = np.zeros(len(self._blocks), bool)
+            pinned[self.leased] = True
+            if not pinned[blocks].all():
+                raise CacheLost
 
     @abc.abstractmethod
     def _addresses(self, blocks: Indices) -> Indices:

@@ -34,7 +34,9 @@ class VerbatimField(msgspec.Struct, frozen=True):
         cell: Any = samples.row if self.stride else 0
         within = 0
         if not equals(unit, 1):
-            cell, within = divmod(cell, unit)
+            # NumPy vectorises `//` by a single number, and not `divmod`.
+            cell, within = cell // unit, cell
+            within = within - cell * unit
         return broadcast(cell if equals(first, 0) else cell + first, len(samples)), within
 
     def within(self, addresses: Indices, row: Column) -> Indices:

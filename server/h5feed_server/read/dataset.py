@@ -5,6 +5,7 @@ The files behind a read are checked after it and, where it goes to them, also be
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -59,13 +60,13 @@ class DatasetReader:
         self.remote = any(file.url for file in items.versions)
         fits = sum(file.size for file in items.versions) <= host.usable_memory() // 2
         keep_mappings = len(items.versions) <= handles.files.allowance
+        on_disk = all(os.major(file.device) for file in items.versions)
         self.sources = []
         for source, cost in zip(self._catalog.sources, plan.costs, strict=True):
             each = columns.product(source.shape) * source.itemsize
             mostly_read = 2 * cost.wanted >= columns.broadcast(each, source.size).sum()
-            habits = ReadHabits(
-                self.remote, keep_mappings, fits and mostly_read and not self.remote
-            )
+            widen = fits and mostly_read and not self.remote
+            habits = ReadHabits(self.remote, keep_mappings, widen, on_disk)
             self.sources.append(SourceReader.of(items, source, handles, habits))
 
     def gather(

@@ -30,6 +30,8 @@ class ReadHabits(NamedTuple):
     """False where there are too many files to keep them all mapped."""
     widen: bool = False
     """Whether the bytes around a small read will be wanted too, and will stay in the page cache."""
+    on_disk: bool = False
+    """Whether the files lie on block devices, where announcing ranges does the work of threads."""
 
 
 class _FileBoxes(NamedTuple):
@@ -87,7 +89,7 @@ class RangeReader:
 
         for some in self._announced(files, starts, sizes):
             jobs = np.stack([files[some], starts[some], sizes[some]], axis=1).tolist()
-            direct = self.warmth.warm or self.habits.remote
+            direct = self.warmth.warm or self.habits.remote or self.habits.on_disk
             yield from map(read, jobs) if direct else overlapped(read, jobs)
 
     def _announced(self, files: Indices, starts: Indices, sizes: Indices) -> Iterator[slice]:
@@ -132,6 +134,10 @@ class RangeReader:
             file, origin, target, size = job
             self._open(file).read_into(into[target : target + size], origin)
 
+        if self.habits.on_disk:
+            for job in jobs:
+                read(job)
+            return
         if not self.habits.remote:
             overlapped(read, jobs)
             return

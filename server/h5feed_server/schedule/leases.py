@@ -38,7 +38,8 @@ class ShuffleWindow:
     stops: Indices
     blocks: dict[int, Indices] | None = None
     """By source. They are worked out when first needed."""
-    pins: list[Pin] = field(default_factory=list)
+    pins: dict[int, Pin] = field(default_factory=dict)
+    """By source, while it is leased."""
     unproduced: list[tuple[int, Indices]] = field(default_factory=list)
     """Sources with the blocks that nobody has yet looked at to produce them ahead."""
 
@@ -101,6 +102,13 @@ class Leases:
         client.current = number
         self.look_ahead(stream)
         return True
+
+    def pinned(self, stream: Stream, number: int | None) -> dict[int, tuple[Indices, Pin]]:
+        """By source, the blocks of one of a client's shuffle windows, if that is leased."""
+        window = None if number is None else self.announced(stream).get(number)
+        if not (window and window.blocks):
+            return {}
+        return {source: (window.blocks[source], pin) for source, pin in window.pins.items()}
 
     def look_ahead(self, stream: Stream) -> None:
         """Leases the client's next shuffle window, where nobody waits for the room."""
@@ -190,14 +198,16 @@ class Leases:
         if self._unpinned_bytes(stream, window) > max(self._table.room, 0):
             return False
         window.unproduced = [one for one in self._blocks(stream, window).items() if len(one[1])]
-        window.pins = [stream.blocks[source].pin(some) for source, some in window.unproduced]
+        window.pins = {
+            source: stream.blocks[source].pin(some) for source, some in window.unproduced
+        }
         self.leased[window] = stream
         return True
 
     def _revoke(self, window: ShuffleWindow) -> None:
-        for pin in window.pins:
+        for pin in window.pins.values():
             pin.release()
-        window.pins, window.unproduced = [], []
+        window.pins, window.unproduced = {}, []
         self.leased.pop(window, None)
 
     def _unpinned_bytes(self, stream: Stream, window: ShuffleWindow) -> int:

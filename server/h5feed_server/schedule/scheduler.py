@@ -152,6 +152,7 @@ class Scheduler:
             stop=work.stop,
             portion=work.portion,
             absent=work.blocks.absent if work.blocks else {},
+            leased=work.blocks.leased if work.blocks else {},
             new_slot=slot.new,
             suspect=work.deaths > 0,
         )
@@ -271,7 +272,7 @@ class Scheduler:
             if not (part.lease is None or again or self.leases.acquire(stream, part.lease, now)):
                 return False
             part.blocks = part.blocks or PartBlocks()
-            works = self.pinner.pin(part, part.blocks, now)
+            works = self.pinner.pin(part, part.blocks, self.leases.pinned(stream, part.lease), now)
             if works is None:
                 return False
             for work in works:

@@ -61,7 +61,7 @@ class BatchPart:
     deaths: int = 0
     """The workers that have died of it."""
     losses: int = 0
-    """How often it has found its blocks gone from the disk."""
+    """How often it has found that blocks which it was promised were not there."""
 
     @property
     def samples(self) -> Samples:

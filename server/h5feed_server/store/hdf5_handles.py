@@ -59,7 +59,7 @@ class OpenArray:
         return values
 
     def boxes_into(self, boxes: Indices, step: Sequence[int], targets: Iterable[Bytes]) -> None:
-        """Each row of `boxes` is a start and a count. Each target has exactly the size of its box."""
+        """Each row of `boxes` is a start and a count. Each target has the size of its box."""
         axes, rank = len(step), self._rank
         space, memory_type, read = self._space, self._memory_type, self.handle.read
         starts, counts = boxes[:, axes - rank : axes].tolist(), boxes[:, 2 * axes - rank :].tolist()

@@ -45,7 +45,7 @@ class BatchMaker:
     def make(self, task: GatherTask, slot: Bytes) -> tuple[bytes, int]:
         """The batch's layout and size. Where that exceeds the slot, the batch is not there."""
         for source, blocks in self._blocks.items():
-            blocks.absent = task.absent.get(source)
+            blocks.absent, blocks.leased = task.absent.get(source), task.leased.get(source)
         samples = self.spec.samples(task.read)
         if self._transformer:
             return self._make_transformed(self._transformer, task, samples, slot)

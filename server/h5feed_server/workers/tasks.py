@@ -131,6 +131,8 @@ class GatherTask(msgspec.Struct, frozen=True):
     portion: Portion = WHOLE
     absent: dict[int, Indices] = {}
     """By source, the blocks that the task must do without. All others are pinned for it."""
+    leased: dict[int, Indices] = {}
+    """By source, the only blocks that are pinned, where the worker must check the samples."""
     new_slot: bool = False
     suspect: bool = False
     """Whether a worker has died of it."""
@@ -163,7 +165,7 @@ class Done(msgspec.Struct, frozen=True):
     error: Exception | None = None
     usage: Usage = msgspec.field(default_factory=Usage)
     lost_blocks: bool = False
-    """Whether the task stopped because its blocks had gone from `cache_dir`."""
+    """Whether the task stopped because blocks that it was promised were not there."""
 
 
 class Death(msgspec.Struct, frozen=True):
