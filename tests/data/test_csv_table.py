@@ -82,6 +82,7 @@ def test_other_columns_stay_text(read, cells):
         ("id;x\na;0.5\nb;1,5\n", "line 3: .* line 2 has a point"),
         ('id,x\na,"1,2"\n', "line 2: .* a list of two"),
         ("id;x\na;1\nb;1.234,5\n", "line 3: .* grouped digits"),
+        ("id,x\na,1\nb,#DIV/0!\n", "line 3: .* spreadsheet error"),
         ("id,x\na,12%\n", "line 2: .* a unit"),
     ],
     ids=lambda value: value[:20],

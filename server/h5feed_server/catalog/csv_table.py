@@ -29,6 +29,7 @@ _MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none"])
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _NUMBER = re.compile(r"[+-]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
 _PERHAPS_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_FAILED_FORMULA = re.compile(r"#[a-z/0]+[!?]")
 _FORMATTED = re.compile(
     r"[-+($€£¥\s]*([0-9]{1,3}([.,'\u2019\s][0-9]{3})+|[0-9]+)([.,][0-9]+)?[-%)$€£¥\s]*"
 )
@@ -61,6 +62,12 @@ class CsvColumns:
                 return cells
         present = {record: cell for record, cell in enumerate(spelled) if cell not in _MISSING}
         odd = [record for record, cell in present.items() if not _NUMBER.fullmatch(cell)]
+        failed = [record for record in odd if _FAILED_FORMULA.fullmatch(present[record])]
+        if failed and len(failed) == len(odd):
+            raise ConfigError(
+                f"{_place(self.path, self.lines[failed[0]])}: the column {quoted(name)} has the "
+                f"spreadsheet error {quoted(cells[failed[0]])}; mend the formula or empty the cell"
+            )
         if not present or not all(_FORMATTED.fullmatch(present[record]) for record in odd):
             return cells
         if odd:
