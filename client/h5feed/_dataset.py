@@ -16,19 +16,29 @@ from h5feed._names import as_text
 from h5feed._queue import PendingRequest, RequestQueue
 from h5feed._warnings import warn
 from h5feed_protocol import dtypes, limits, messages
+from h5feed_protocol.columns import csr_rows
 from h5feed_protocol.errors import ProtocolError
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing
 
 
-class Field(NamedTuple):
-    """What one sample holds of a field, as `Dataset.fields` gives it."""
+class _FieldPair(NamedTuple):
+    """The two entries that a `Field` unpacks to."""
 
     shape: tuple[int | None, ...]
     """None on the axes that vary."""
     dtype: np.dtype[Any]
     """`object` for variable-length strings."""
+
+
+class Field(_FieldPair):
+    """What one sample holds of a field, as `Dataset.fields` gives it: a shape and a type."""
+
+    categories: list[Any] | None = None
+    """What the codes of a categorical field stand for."""
+    width: int | None = None
+    """For the three arrays of a sparse field, the number of the matrix's columns."""
 
 
 class Item(NamedTuple):
@@ -82,7 +92,7 @@ class Dataset:
 
     @property
     def fields(self) -> dict[str, Field]:
-        return {info.name: Field(info.shape, _dtype(info)) for info in self._opened.fields}
+        return {info.name: _field(info) for info in self._opened.fields}
 
     @property
     def items(self) -> Sequence[Item]:
@@ -112,8 +122,16 @@ class Dataset:
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Lets PyTorch's DataLoader fetch a batch in one request."""
         chosen = checked_indices(indices, len(self))
-        columns = self._read(chosen).items()
-        return [{name: column[at] for name, column in columns} for at in range(len(chosen))]
+        batch = self._read(chosen)
+        samples: list[dict[str, Any]] = [{} for _ in chosen]
+        sparse = [info.name for info in self._opened.fields if info.width is not None]
+        for names in zip(sparse[::3], sparse[1::3], sparse[2::3], strict=False):
+            arrays = [batch.pop(name) for name in names]
+            for at, sample in enumerate(samples):
+                sample.update(zip(names, csr_rows(arrays, at, len(samples)), strict=True))
+        for at, sample in enumerate(samples):
+            sample.update({name: column[at] for name, column in batch.items()})
+        return samples
 
     def _read(self, indices: Indices) -> dict[str, Any]:
         count = len(indices)
@@ -199,9 +217,18 @@ def _check_count(count: int) -> None:
         )
 
 
+def _field(info: FieldInfo) -> Field:
+    field = Field(info.shape, _dtype(info))
+    field.categories = None if info.categories is None else list(info.categories)
+    field.width = info.width
+    return field
+
+
 def _dtype(info: FieldInfo) -> np.dtype[Any]:
     return np.dtype(object) if info.dtype is None else dtypes.rebuild(info.dtype)
 
 
 def _empty(info: FieldInfo) -> Any:
+    if info.width is not None:  # A matrix without rows still has one row pointer.
+        return np.zeros(int(info.name.endswith("_indptr")), _dtype(info))
     return [] if info.listed else np.empty((0, *(one or 0 for one in info.shape)), _dtype(info))

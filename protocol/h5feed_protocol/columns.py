@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -23,6 +23,7 @@ Extent = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Shape = Annotated[tuple[Extent, ...], msgspec.Meta(max_length=64)]
 
 ALIGNMENT = 64
+CSR_PARTS = ("data", "indices", "indptr")
 _MAX_EMPTY_LISTS = 1 << 24
 _CACHED_UP_TO = 1 << 16
 """The longest layout, in bytes, whose parsed form is cached."""
@@ -63,7 +64,41 @@ class Text(msgspec.Struct, frozen=True, tag="text"):
     nest: list[Shape] | None = None
 
 
-Column = Dense | Ragged | Text
+class Csr(msgspec.Struct, frozen=True, tag="csr"):
+    """A sparse matrix as its `CSR_PARTS`, each aligned. All samples have equally many rows."""
+
+    name: str
+    offset: Extent
+    dtype: Any
+    index_size: Literal[4, 8]
+    rows: Extent
+    values: Extent
+
+    def size(self, dtype: dtypes.DType) -> int:
+        indices = aligned(self.values * self.index_size) + (self.rows + 1) * self.index_size
+        return int(aligned(self.values * dtype.itemsize) + indices)
+
+
+def csr_arrays(
+    buffer: Bytes, offset: int, dtype: dtypes.DType, index: dtypes.DType, rows: int, values: int
+) -> list[NDArray[Any]]:
+    """Views of the `CSR_PARTS` of a matrix."""
+    arrays: list[NDArray[Any]] = []
+    for length, own in ((values, dtype), (values, index), (rows + 1, index)):
+        arrays.append(np.ndarray(length, own, buffer, offset))
+        offset += aligned(arrays[-1].nbytes)
+    return arrays
+
+
+def csr_rows(arrays: Sequence[NDArray[Any]], number: int, of: int) -> list[NDArray[Any]]:
+    """One of so many equal runs of a matrix's rows, as a matrix."""
+    data, indices, pointers = arrays
+    rows = (len(pointers) - 1) // of
+    own = pointers[number * rows : (number + 1) * rows + 1]
+    return [data[own[0] : own[-1]], indices[own[0] : own[-1]], own - own[0]]
+
+
+Column = Dense | Ragged | Text | Csr
 _SizedColumn = tuple[Column, dtypes.DType, int]
 """A column, the type of its values, and its size in bytes."""
 
@@ -86,6 +121,8 @@ def unpack_batch(layout: bytes, buffer: Bytes, samples: int, view_from: float) -
             if isinstance(column, Dense):
                 array = np.ndarray(column.shape, dtype, buffer, column.offset)
                 batch[column.name] = _view_or_copy(array, size >= view_from)
+            elif isinstance(column, Csr):
+                batch |= _csr_column(column, dtype, buffer, size >= view_from, 0, 1)
             else:
                 batch[column.name] = _list_column(column, dtype, size, buffer, size >= view_from)
     except (ValueError, TypeError, OverflowError) as error:
@@ -112,6 +149,9 @@ def unpack_bundle(
                 array = np.ndarray(column.shape, dtype, buffer, column.offset)
                 for batch, start in zip(bundle, starts, strict=True):
                     batch[name] = _view_or_copy(array[start : start + batch_size], view)
+            elif isinstance(column, Csr):
+                for number, batch in enumerate(bundle):
+                    batch |= _csr_column(column, dtype, buffer, view, number, batches)
             else:
                 values = _list_column(column, dtype, size, buffer, view)
                 for batch, start in zip(bundle, starts, strict=True):
@@ -136,6 +176,15 @@ def _view_or_copy(array: NDArray[Any], view: bool) -> NDArray[Any]:
         return array.copy()
     # NumPy copies a compound by its members, and would leave its padding to chance.
     return array.view(f"V{array.itemsize}").copy().view(array.dtype)
+
+
+def _csr_column(
+    column: Csr, dtype: dtypes.DType, buffer: Bytes, view: bool, batch: int, batches: int
+) -> dict[str, NDArray[Any]]:
+    index = np.dtype(f"<i{column.index_size}")
+    arrays = csr_arrays(buffer, column.offset, dtype, index, column.rows, column.values)
+    parts = zip(CSR_PARTS, csr_rows(arrays, batch, batches), strict=True)
+    return {f"{column.name}_{part}": _view_or_copy(array, view) for part, array in parts}
 
 
 def _list_column(
@@ -185,6 +234,8 @@ def _parse(layout: bytes, samples: int) -> tuple[list[_SizedColumn], int]:
         if isinstance(column, Dense):
             size = math.prod(column.shape) * dtype.itemsize
             complete = column.shape[:1] == (samples,)
+        elif isinstance(column, Csr):
+            size, complete = column.size(dtype), samples > 0 and not column.rows % samples
         elif isinstance(column, Ragged):
             itemsize, counts = dtype.itemsize, map(math.prod, column.shapes)
             size = sum([(count * itemsize + ALIGNMENT - 1) & -ALIGNMENT for count in counts])

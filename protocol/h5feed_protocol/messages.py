@@ -167,6 +167,10 @@ class FieldInfo(msgspec.Struct, frozen=True):
     """None for variable-length strings."""
     listed: bool = False
     """Whether a batch holds this field as a list."""
+    categories: tuple[bool | int | float | str, ...] | None = None
+    """What the codes of a categorical field stand for."""
+    width: Count | None = None
+    """For the three arrays of a `Csr` column, the number of the matrix's columns."""
 
 
 class Opened(Message, frozen=True):

@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     WEIGHTS = 3
     SAMPLE = 4
     ORIGIN = 5
+    FOCUS = 6
 
 
 def mix(*values: int) -> int:

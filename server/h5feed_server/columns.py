@@ -69,6 +69,14 @@ def strides(shape: Sequence[Column], itemsize: Column) -> list[Column]:
     return result[::-1]
 
 
+def sliced(term: slice, length: Column) -> tuple[Column, Column]:
+    """The first index and the number of indices that a slice takes of axes of these lengths."""
+    lengths, which = np.unique(length, return_inverse=True)
+    ranges = [range(*term.indices(one)) for one in lengths.tolist()]
+    start, count = np.array([(one.start, len(one)) for one in ranges]).T[:, which]
+    return collapse(start), collapse(count)
+
+
 def distinct(values: Indices) -> Indices:
     """The distinct values, sorted. `np.unique` takes several times as long over a batch's worth."""
     ordered = np.sort(values)

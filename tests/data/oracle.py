@@ -43,11 +43,12 @@ def _assert_same_bits(got, wanted, label):
 class Oracle:
     """A dataset's samples, one by one. `keys` has lists for files and items, tables for fields."""
 
-    def __init__(self, keys):
+    def __init__(self, keys, items=None):
+        """`items` has each item's arrays by field, where they are not to be read from the files."""
         self._keys, self._fields = keys, keys["fields"]
         self._window, self._crop = keys.get("window"), keys.get("crop")
         self._pad = keys.get("window_pad", (0, 0))
-        self._items = [
+        self._items = items or [
             {name: self._array(field, number, item) for name, field in self._fields.items()}
             for number in range(len(keys["files"]))
             for item in keys.get("items", ["/"])
@@ -56,6 +57,7 @@ class Oracle:
             (item, row, origin)
             for item in range(len(self._items))
             for row in self._first_rows(item)
+            if self._is_kept(item, row)
             for origin in self._origins(item, row)
         ]
         """Each one's item, first row and crop origin, which is None where it is random."""
@@ -73,7 +75,7 @@ class Oracle:
             pairs = zip(chosen, origins, strict=True)
             wanted |= self._column(name, [self._value(name, *one[:2], at) for one, at in pairs])
         if any(self._pad):
-            rows = [(row + np.arange(self._window), self._rows(item)) for item, row, _ in chosen]
+            rows = [self._window_in(item, row)[1:] for item, row, _ in chosen]
             wanted["window_mask"] = np.array([(at >= 0) & (at < count) for at, count in rows])
         assert {name for name in batch if not name.startswith("_")} == set(wanted)
         for name, values in wanted.items():
@@ -99,8 +101,28 @@ class Oracle:
     def _first_rows(self, item):
         if self._keys.get("sample") == "item":
             return [0]
-        stop = self._rows(item) + self._pad[1] - (self._window or 1) + 1
-        return range(-self._pad[0], stop, self._keys.get("stride", 1)) if self._rows(item) else []
+        _, (before, *_), rows = self._window_in(item, 0)
+        stop = rows + self._pad[1] - (self._window or 1) + 1
+        every = range(-self._pad[0], stop, self._keys.get("stride", 1)) if rows else []
+        own = range(before, before + self._rows(item))
+        return [row - before for row in every if min(max(row, 0), rows - 1) in own]
+
+    def _window_in(self, item, row):
+        """The items that a window may reach, its rows among all of theirs, and their number."""
+        items = range(len(self._items)) if self._keys.get("window_across") else [item]
+        before = sum(self._rows(one) for one in items if one < item)
+        return items, before + row + np.arange(self._window or 1), sum(map(self._rows, items))
+
+    def _is_kept(self, item, row):
+        for name, allowed in self._keys.get("where", {}).items():
+            values = self._selected(name, item, row)
+            if self._keys.get("window_across") and not self._has_rows(name):
+                items, rows, count = self._window_in(item, row)
+                each = [self._items[one][name] for one in items for _ in range(self._rows(one))]
+                values = np.array(each)[np.clip(rows, 0, count - 1)]
+            if not np.isin(values, allowed).all():
+                return False
+        return True
 
     def _origins(self, item, row):
         if "crop_stride" not in self._keys:
@@ -119,6 +141,9 @@ class Oracle:
 
     def _selected(self, name, item, row):
         values = self._items[item][name]
+        if self._has_rows(name) and self._keys.get("window_across"):
+            row = self._window_in(item, row)[1][0]
+            values = np.concatenate([one[name] for one in self._items])
         if self._has_rows(name) and not len(values):  # Only its shape is of interest.
             values = np.zeros((1, *values.shape[1:]), values.dtype)
         if self._has_rows(name) and self._window:

@@ -17,6 +17,7 @@ from h5feed_server.read import copies, in_place
 from h5feed_server.read import dataset as reading
 from h5feed_server.store.local import LocalFile
 from tests.daemons import TRANSPORTS
+from tests.data.arranged import Arrangement
 from tests.data.arrays import TYPES, one_of, write_random_array
 from tests.data.inprocess import InProcess
 from tests.data.layouts import write_random_layout
@@ -71,6 +72,23 @@ def test_served_layouts_equal_numpy_indexing(served):
                 loader = h5feed.Loader(dataset, 11, shuffle=shuffle, meta=True, prefetch=PREFETCH)
                 for batch in itertools.islice(loader, 4):
                     oracle.check(batch)
+
+
+@pytest.mark.filterwarnings("ignore:arranged.*(poor shuffle|no samples|shuffle_buffer)")
+def test_served_public_layouts_give_back_their_samples(serve, tmp_path):
+    arrangements = {f"arranged{seed}": Arrangement(seed, tmp_path) for seed in range(24)}
+    sizes = itertools.cycle(["1KiB", "1GiB"])
+    datasets = {
+        name: one.keys | {"shuffle_buffer": next(sizes)} for name, one in arrangements.items()
+    }
+    daemon = serve(datasets, memory="16MiB")
+    for (name, arrangement), transport in zip(arrangements.items(), itertools.cycle(TRANSPORTS)):
+        with daemon.connect(name, transport) as dataset:
+            seen = []
+            for batch in h5feed.Loader(dataset, 11, shuffle=True, meta=True, prefetch=PREFETCH):
+                arrangement.check(batch)
+                seen += batch["_index"].tolist()
+        assert sorted(seen) == list(range(len(arrangement.oracle.samples))), name
 
 
 def vary_thresholds(rng, patch):
@@ -130,8 +148,28 @@ def test_layouts_equal_numpy_indexing_however_the_work_is_cut(tmp_path, monkeypa
         assert len(dataset) == len(oracle.samples)
         for _, batch in batches(rng, dataset):
             oracle.check(batch)
-        first, last = np.sort(rng.integers(len(dataset), size=(2, 1)), axis=0)
-        spec = dataset.spec
-        samples = spec.samples(Read(id=1, count=int(last[0] - first[0]) + 1, start=int(first[0])))
-        for source, leased in spec.blocks_within(first, last + 1).items():
-            assert set(spec.blocks_of(samples, source)) <= set(leased)
+        check_leases(rng, dataset)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_public_layouts_give_back_their_samples_however_the_work_is_cut(
+    tmp_path, monkeypatch, seed
+):
+    rng = np.random.default_rng(seed)
+    vary_thresholds(rng, monkeypatch)
+    arrangement = Arrangement(seed, tmp_path)
+    sizes = vary_storage(rng, tmp_path) | {"shuffle_buffer": one_of(rng, ["1GiB", "1KiB"])}
+    with InProcess(meta=True, **arrangement.keys, **sizes) as dataset:
+        assert len(dataset) == len(arrangement.oracle.samples)
+        for _, batch in batches(rng, dataset):
+            arrangement.check(batch)
+        check_leases(rng, dataset)
+
+
+def check_leases(rng, dataset):
+    """The blocks that are leased for a range of samples are all that those need."""
+    first, last = np.sort(rng.integers(len(dataset), size=(2, 1)), axis=0)
+    spec = dataset.spec
+    samples = spec.samples(Read(id=1, count=int(last[0] - first[0]) + 1, start=int(first[0])))
+    for source, leased in spec.blocks_within(first, last + 1).items():
+        assert set(spec.blocks_of(samples, source)) <= set(leased)

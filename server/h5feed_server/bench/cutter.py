@@ -26,9 +26,9 @@ def is_uncut(config: DatasetConfig, field: ResolvedField) -> bool:
     return not (selected or field.crop_axes or field.column or field.variable or field.row_axis)
 
 
-def cutter(config: DatasetConfig, field: ResolvedField, array: int, stored: Any) -> Cutter:
+def cutter(config: DatasetConfig, field: ResolvedField, item: int, stored: Any) -> Cutter:
     if not is_uncut(config, field) or any(config.window_pad):
-        return _GeneralCutter(config, field, array, stored).sample
+        return _GeneralCutter(config, field, item, stored).sample
     dtype, window = field.dtype, config.window
     if field.row_axis is None:
         return lambda *_: np.asarray(stored[()], dtype)
@@ -40,17 +40,15 @@ def cutter(config: DatasetConfig, field: ResolvedField, array: int, stored: Any)
 class _GeneralCutter:
     """Cuts the samples that need more than one plain index: selected, cropped or padded ones."""
 
-    def __init__(
-        self, config: DatasetConfig, field: ResolvedField, array: int, stored: Any
-    ) -> None:
+    def __init__(self, config: DatasetConfig, field: ResolvedField, item: int, stored: Any) -> None:
         self._field, self._stored = field, stored
         self._crop = list(zip(field.crop_axes, config.crop or (), strict=False))
-        self._extents = extents = [pick(extent, array) for extent in field.extents]
+        self._extents = extents = [pick(extent, item) for extent in field.extents]
         lengths = extents.copy()
         if field.row_axis is not None:
             lengths[field.row_axis] = config.window or 1
         self._positions = [
-            _positions(cut, array, length) for cut, length in zip(field.cuts, lengths, strict=True)
+            _positions(cut, item, length) for cut, length in zip(field.cuts, lengths, strict=True)
         ]
         self._rank = stored.ndim
         self._reads = [self._split(axis, one) for axis, one in enumerate(self._positions)]
@@ -94,11 +92,11 @@ class _GeneralCutter:
         return slice(low, max(positions) + 1), [position - low for position in positions]
 
 
-def _positions(cut: Cut, array: int, length: int) -> Positions:
+def _positions(cut: Cut, item: int, length: int) -> Positions:
     if cut.entries:
         return [entry % length for entry in cut.entries]
-    start = pick(cut.start, array)
-    return range(start, start + pick(cut.count, array) * cut.step, cut.step)
+    start = pick(cut.start, item)
+    return range(start, start + pick(cut.count, item) * cut.step, cut.step)
 
 
 def _shifted(positions: Positions, row: int, rows: int) -> Positions:

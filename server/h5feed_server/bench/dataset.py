@@ -20,6 +20,7 @@ def bench_dataset(
     dataset: DatasetDefinition, server: Server, batch_size: int | None, seconds: float
 ) -> Generator[str, None, None]:
     catalog = describe_dataset(dataset)
+    plain.check_comparable(catalog)
     samples = catalog.samples
     with open_privately(dataset, server) as opened:
         width = sample_bytes(opened)

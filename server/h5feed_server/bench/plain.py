@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Order, Plan
 from h5feed_protocol.permutation import Indices
@@ -29,6 +30,25 @@ _CHUNK_CACHE, _CHUNK_SLOTS = 8 << 20, 8191
 """HDF5 2.0's defaults, which are well above the earlier ones."""
 _KEPT_WHOLE = 1 << 20
 """A static array up to this size is read only once."""
+_LAYOUT_KEYS = {"ragged", "per_item", "rows", "name", "csv", "categorical", "unpack"}
+
+
+def check_comparable(catalog: Catalog) -> None:
+    """Raises ConfigError for a layout that a few lines of h5py would not read."""
+    config, fields = catalog.config, catalog.config.fields or {}
+    keys = ["segments"] * bool(config.segments) + ["item_axis"] * (config.item_axis is not None)
+    keys += ["window_across"] * config.window_across
+    keys += sorted({key for field in fields.values() for key in field.given & _LAYOUT_KEYS})
+    for field in catalog.fields:
+        keys += ["a sparse matrix"] * bool(field.sparse) + ["a list in column"] * bool(
+            field.members
+        )
+        keys += ["a categorical"] * (field.categories is not None)
+    if keys:
+        raise ConfigError(
+            f"{catalog.name} has {keys[0]}, which plain h5py does not read, so there is nothing to "
+            "compare with; time an epoch of h5feed.Loader instead, or bench a config without it"
+        )
 
 
 class PlainReader:
@@ -81,13 +101,14 @@ class PlainReader:
         origins = np.transpose(samples.origin).tolist() if samples.origin else [[]] * count
         batch: dict[str, Any] = {}
         for number, field in enumerate(catalog.fields):
-            arrays = catalog.items.array_of(catalog.sources[field.source], samples.item)
             if number in self._contiguous:
                 batch[field.name] = np.asarray(self._contiguous[number][rows], field.dtype)
                 continue
-            places = zip(broadcast(arrays, count).tolist(), rows.tolist(), origins, strict=True)
+            places = zip(
+                broadcast(samples.item, count).tolist(), rows.tolist(), origins, strict=True
+            )
             batch[field.name] = [
-                self._cutter(number, array)(row, origin) for array, row, origin in places
+                self._cutter(number, item)(row, origin) for item, row, origin in places
             ]
         if any(catalog.config.window_pad):
             window = rows[:, None] + np.arange(catalog.config.window or 1)
@@ -95,14 +116,15 @@ class PlainReader:
             batch[WINDOW_MASK] = (window >= 0) & (window < lengths[:, None])
         return batch
 
-    def _new_cutter(self, number: int, array: int) -> Cutter:
+    def _new_cutter(self, number: int, item: int) -> Cutter:
         field = self._catalog.fields[number]
-        return cutter(self._catalog.config, field, array, self._open(field, array))
+        return cutter(self._catalog.config, field, item, self._open(field, item))
 
-    def _open(self, field: ResolvedField, array: int) -> Any:
+    def _open(self, field: ResolvedField, item: int) -> Any:
         """h5py's array, or the values themselves where they are few and never change."""
         items, fields = self._catalog.items, self._catalog.config.fields
         source = self._catalog.sources[field.source]
+        array = items.array_of(source, item)
         file = self._file(items.versions[pick(source.opened, array)])
         path = items.path_of(source, array)
         if source.attr:

@@ -50,8 +50,8 @@ def segments_of(catalog: Catalog, source: Source, blocks: BlockGrid) -> Segments
     if source.per_file:
         edges = np.arange(source.size + 1)
     else:
-        changes = np.flatnonzero(np.diff(broadcast(items.file, len(items)))) + 1
-        edges = np.concatenate([[0], changes, [len(items)]])
+        changes = np.flatnonzero(np.diff(broadcast(items.file, source.size))) + 1
+        edges = np.concatenate([[0], changes, [source.size]])
     geometry = (*blocks.grid.unit, blocks.cost.cached, blocks.portions)
     keys = []
     for start, stop in itertools.pairwise(edges.tolist()):

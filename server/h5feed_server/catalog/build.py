@@ -1,40 +1,31 @@
 """Builds a dataset's catalog from its files' indexes."""
 
-import itertools
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import abridged, printable, quoted
-from h5feed_server.catalog import sources
+from h5feed_server.catalog.contents import ContentFinder
 from h5feed_server.catalog.fields import FieldResolver
-from h5feed_server.catalog.model import Catalog, ItemTable, Source
+from h5feed_server.catalog.finder import FileLists, SourceFinder, files_of
+from h5feed_server.catalog.focus import with_foreground
+from h5feed_server.catalog.locators import locate_items
+from h5feed_server.catalog.model import Catalog, Source
 from h5feed_server.catalog.samples import count_samples
-from h5feed_server.columns import collapse, product
+from h5feed_server.catalog.where import narrowed
+from h5feed_server.columns import product
 from h5feed_server.config.model import MAX_FIELDS, DatasetDefinition, FieldConfig
-from h5feed_server.index.indexer import ArrayQuestion, Indexer
-from h5feed_server.index.model import ArrayPath, place
-from h5feed_server.names import Names, long_series
-from h5feed_server.store.finding import find_files, versions_of
+from h5feed_server.index.indexer import Indexer
+from h5feed_server.index.model import place
+from h5feed_server.names import long_series
 from h5feed_server.store.local import ChangeDetector
 from h5feed_server.store.overlap import overlapped
 from h5feed_server.store.versions import FileVersion
 
-FileLists = dict[tuple[str, ...], list[FileVersion]]
-"""The files that each `files` key of a dataset stands for."""
-
 _MOST_NAMED = 20
-
-
-def files_of(dataset: DatasetDefinition) -> FileLists:
-    paired = [field.files for field in (dataset.config.fields or {}).values() if field.files]
-    return {
-        patterns: versions_of(find_files(patterns, dataset.folder))
-        for patterns in dict.fromkeys((dataset.config.files, *paired))
-    }
 
 
 def describe_dataset(dataset: DatasetDefinition) -> Catalog:
@@ -45,50 +36,56 @@ def describe_dataset(dataset: DatasetDefinition) -> Catalog:
 def build_catalog(
     dataset: DatasetDefinition, indexer: Indexer | None = None, lists: FileLists | None = None
 ) -> Catalog:
-    config, indexer, lists = dataset.config, indexer or Indexer(), lists or files_of(dataset)
-    files = lists[config.files]
-    versions, numbers = list(files), {file: number for number, file in enumerate(files)}
-
-    def number_of(file: FileVersion) -> int:
-        if file not in numbers:
-            numbers[file] = len(versions)
-            versions.append(file)
-        return numbers[file]
-
-    names = indexer.items(files, config.items)
-    file_of_item = np.repeat(np.arange(len(files)), list(map(len, names)))
-    items = ItemTable(versions, collapse(file_of_item), Names.joined(names))
-    fields = config.fields or _infer_fields(dataset, files[0], names[0][0], indexer)
+    config, indexer = dataset.config, indexer or Indexer()
+    finder = SourceFinder(dataset, indexer, lists or files_of(dataset))
+    content_finder = ContentFinder(finder)
+    if config.fields:
+        contents = content_finder.named(config.fields)
+        fields = {name: content.config for name, content in contents.items()}
+        config = msgspec.structs.replace(config, fields=fields)
+    else:
+        fields = _infer_fields(dataset, finder.files[0], finder.matches.paths[0], indexer)
+        contents = content_finder.inferred(fields)
+    _save_if_unchanged(finder)
 
     # Fields that differ only in what they take of the same arrays have one source.
-    wanted = {name: (_array_path(one), one.files or config.files) for name, one in fields.items()}
-    distinct = list(dict.fromkeys(wanted.values()))
-    questions = [
-        ArrayQuestion(file, own_items, path)
-        for path, patterns in distinct
-        for file, own_items in zip(_paired(files, lists[patterns]), names, strict=True)
+    sources: list[Source] = []
+    numbers: dict[int, int] = {}
+
+    def number_of(source: Source) -> int:
+        if id(source) not in numbers:
+            numbers[id(source)] = len(sources)
+            sources.append(source)
+        return numbers[id(source)]
+
+    items, locators = locate_items(config, finder, contents)
+    resolved = [
+        FieldResolver(config, items, content, locators[name]).field(name, number_of)
+        for name, content in contents.items()
     ]
-    answers = iter(indexer.arrays(questions))
-    found: list[Source] = []
-    for path, patterns in distinct:
-        opened = np.array(list(map(number_of, lists[patterns])))
-        results = list(itertools.chain.from_iterable(itertools.islice(answers, len(files))))
-        opened = opened if path.per_file else opened[file_of_item]
-        found.append(sources.join(path, results, items, collapse(opened), number_of))
+    catalog = count_samples(
+        msgspec.structs.replace(dataset, config=config), items, sources, resolved
+    )
+    if config.where:
+        catalog = narrowed(catalog, finder, contents)
+    if config.crop_focus:
+        catalog = with_foreground(catalog, finder, contents, locators)
+    if config.segments or config.items_from or config.where or config.crop_focus:
+        _save_if_unchanged(finder)
+    doubts = (*_samples_taken_for_fields(catalog), *_empty_selections(catalog))
+    warnings = (*content_finder.warnings, *doubts, *catalog.warnings)
+    return msgspec.structs.replace(catalog, warnings=warnings)
+
+
+def _save_if_unchanged(finder: SourceFinder) -> None:
+    """Saves what has been scanned since the last call, unless a file changed meanwhile."""
+    versions = finder.matches.versions
     for file, changed in zip(versions, overlapped(ChangeDetector().change, versions), strict=True):
         if changed:
             raise DataError(
                 f"{printable(file.name)} {changed} while it was read; let its writer finish"
             )
-    indexer.save()
-
-    resolved = []
-    for name, field in fields.items():
-        number = distinct.index(wanted[name])
-        resolved.append(FieldResolver(config, field, items, found[number]).field(name, number))
-    catalog = count_samples(dataset, items, found, resolved)
-    doubts = (*_samples_taken_for_fields(catalog), *_empty_selections(catalog))
-    return msgspec.structs.replace(catalog, warnings=(*doubts, *catalog.warnings))
+    finder.indexer.save()
 
 
 def _samples_taken_for_fields(catalog: Catalog) -> Iterator[str]:
@@ -110,16 +107,12 @@ def _empty_selections(catalog: Catalog) -> Iterator[str]:
         select = catalog.config.fields[field.name].select if catalog.config.fields else None
         emptied = np.atleast_1d((product(field.shape) == 0) & (product(field.extents) > 0))
         if select is not None and emptied.any():
-            where = catalog.items.place(catalog.sources[field.source], int(emptied.argmax()))
+            where = catalog.items.place_in(catalog.sources[field.source], int(emptied.argmax()))
             yield (
                 f"select {quoted(select)} leaves nothing of {where}, so those samples of "
                 f"{quoted(field.name)} are empty; it indexes one sample, without the axis of the "
                 "samples, and a slice ends before its stop"
             )
-
-
-def _array_path(field: FieldConfig) -> ArrayPath:
-    return ArrayPath(field.path, field.attr, field.dtype if field.attr else None)
 
 
 def _infer_fields(
@@ -143,14 +136,3 @@ def _infer_fields(
             'items and sample = "item"'
         )
     return {name: FieldConfig(name) for name in shapes}
-
-
-def _paired(files: Sequence[FileVersion], own: Sequence[FileVersion]) -> Sequence[FileVersion]:
-    if len(own) != len(files):
-        unpaired = max(own, files, key=len)[min(len(own), len(files))]
-        raise ConfigError(
-            f"a field's files, {quoted(own[0].name)} and on, number {len(own)} but the dataset's "
-            f"number {len(files)}, so {quoted(unpaired.name)} has no partner; they are paired in "
-            "order"
-        )
-    return own

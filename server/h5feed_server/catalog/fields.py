@@ -1,132 +1,155 @@
-"""Works out a field's type and geometry for all its arrays at once, or says which does not fit."""
+"""Works out a field's geometry for all its items at once, or says which does not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import msgspec
 import numpy as np
 
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.text import quoted, suggestion
-from h5feed_server.catalog.model import Cut, ItemTable, ResolvedField, Source
-from h5feed_server.columns import Column, collapse, pick
-from h5feed_server.config.model import DatasetConfig, FieldConfig
+from h5feed_protocol.text import quoted
+from h5feed_server.catalog.content import Content
+from h5feed_server.catalog.locators import Locator
+from h5feed_server.catalog.model import Cut, ItemTable, ResolvedField, Runs, Source, SparseMatrix
+from h5feed_server.columns import Column, collapse, pick, sliced
+from h5feed_server.config.model import DatasetConfig
 from h5feed_server.config.selection import Term, parse_selection
-from h5feed_server.index.model import Encoding
+
+_RUN = -1
+"""Stands for the axis along which the rows of a ragged field differ in length."""
+_AS_SEGMENTS = 'to cut that axis, make each run an item with segments and sample = "item"'
 
 
 class FieldResolver:
-    """Checks one field of the config against its source, and makes the `ResolvedField`."""
+    """Checks one field of the config against its content, and makes the `ResolvedField`."""
 
     def __init__(
-        self, dataset: DatasetConfig, config: FieldConfig, items: ItemTable, source: Source
-    ):
-        self._dataset, self._config, self._items, self._source = dataset, config, items, source
+        self, dataset: DatasetConfig, items: ItemTable, content: Content, locator: Locator
+    ) -> None:
+        self._dataset, self._items, self._content, self._locator = dataset, items, content, locator
+        self._config, self._source = content.config, content.source
 
-    def field(self, name: str, source_number: int) -> ResolvedField:
-        config, dataset = self._config, self._dataset
-        dtype, inner = self._element()
-        extents = (*self._source.shape, *inner)
-        row_axis = self._row_axis(len(extents))
-        axes = [axis for axis in range(len(extents)) if axis != row_axis]
+    def field(self, name: str, number_of: Callable[[Source], int]) -> ResolvedField:
+        config, dataset, content = self._config, self._dataset, self._content
+        stored = content.location is not None
+        members = config.column if stored and isinstance(config.column, tuple) else ()
+        extents = (*self._locator.extents, *[len(members)] * bool(members))
+        row_axis = self._locator.axis if dataset.sample == "row" else None
         lengths = list(extents)
         if row_axis is not None:
             lengths[row_axis] = dataset.window or 1
-            axes = [row_axis, *axes] if dataset.window else axes
         cuts = [Cut(0, length) for length in lengths]
+        axes = self._axes(len(extents), row_axis)
+        by_axis: dict[int, Term] = {}
         if config.select is not None:
             terms = parse_selection(config.select)
             by_axis = dict(zip(axes, self._one_term_an_axis(terms, len(axes)), strict=True))
             for axis, term in by_axis.items():
-                cuts[axis] = self._cut(term, lengths[axis])
+                if axis != _RUN:
+                    cuts[axis] = self._cut(term, lengths[axis])
+                elif term != slice(None):
+                    raise ConfigError(
+                        f"select {quoted(config.select)} cuts the axis along which the rows of "
+                        f'{self._place()} vary; write ":" there, or, {_AS_SEGMENTS}'
+                    )
             axes = _kept_axes(terms, by_axis)
         crop_axes = self._crop_axes(axes)
         cropped = dict(zip(crop_axes, dataset.crop or (), strict=False))
-        encoding = self._source.encodings[0]
-        self._check_padding(dtype, encoding, axes)
-        return ResolvedField(
+        encoding, runs = self._source.encodings[0], self._runs(axes, crop_axes)
+        axes = [axis for axis in axes if axis != _RUN]
+        field = ResolvedField(
             name=name,
-            source=source_number,
-            column=config.column,
+            source=number_of(self._source),
+            column=config.column if stored and isinstance(config.column, str) else None,
             row_axis=row_axis,
             extents=extents,
             cuts=tuple(cuts),
             axes=tuple(axes),
             crop_axes=crop_axes,
             shape=tuple(cropped.get(axis, cuts[axis].count) for axis in axes),
-            dtype=dtype,
+            dtype=content.dtype,
             variable=encoding.variable,
             text=encoding.text,
             pad_value=config.pad_value,
+            terms=tuple(by_axis.get(axis, slice(None)) for axis in range(len(extents))),
+            corner=self._locator.corner,
+            runs=None if content.indices else runs,
+            members=members,
+            unpacking=content.unpacking,
+            categories=content.categories,
         )
+        self._check_padding(field)
+        if content.indices and runs:
+            return self._sparse(field, runs, content.indices, number_of(content.indices))
+        return field
 
-    def _place(self, array: int = 0) -> str:
-        return self._items.place(self._source, array)
+    def _place(self, item: int = 0) -> str:
+        table = self._content.table
+        return table.name if table else self._items.place_in(self._source, item)
 
-    def _place_of(self, encoding: int) -> str:
-        return self._place(int(np.argmax(self._source.encoding == encoding)))
+    def _run_axis(self) -> int:
+        return self._config.axis % len(self._source.shape)
 
-    def _element(self) -> tuple[DType, tuple[int, ...]]:
-        """The one type that all arrays are served in, and the axes inside an element."""
-        encodings, cast = self._source.encodings, self._config.dtype
-        cast = None if cast == "str" else cast
-        types = [self._stored_type(number) for number in range(len(encodings))]
-        forms = [(e.text, e.variable, t.shape) for e, t in zip(encodings, types, strict=True)]
-        bases = [dtype.base.newbyteorder("=") for dtype in types]
-        if all(base.kind == "S" for base in bases):
-            bases = [max(bases, key=lambda base: base.itemsize)] * len(bases)
-        for number, base in enumerate(bases):
-            if forms[number] != forms[0] or (base != bases[0] and not cast):
-                raise ConfigError(
-                    f"{self._place_of(number)} is {_name(encodings[number], types[number])} but "
-                    f"{self._place_of(0)} is {_name(encodings[0], types[0])}; "
-                    + self._how_to_unify(types)
-                )
-            castable = "biufc" if cast and np.dtype(cast).kind == "c" else "biuf"
-            if cast and (base.kind not in castable or encodings[number].text):
-                raise ConfigError(
-                    f"{self._place_of(number)} is {_name(encodings[number], base)}, which cannot "
-                    f"be cast to {cast}; "
-                    + (
-                        "remove dtype, and convert it in a transform if need be"
-                        if len(set(zip(forms, bases, strict=True))) == 1
-                        else self._how_to_unify(types)
-                    )
-                )
-        return np.dtype(cast).newbyteorder("=") if cast else bases[0], types[0].shape
+    def _axes(self, rank: int, row_axis: int | None) -> list[int]:
+        """Those of a sample before `select`. Rows come first, where a sample has several."""
+        axes, first = list(range(rank)), row_axis
+        if self._config.ragged:
+            first = self._run_axis()
+            axes.insert(first, _RUN)
+        if first is not None:
+            axes.remove(first)
+            axes = [first, *axes] if self._dataset.window or row_axis is None else axes
+        return [axis for axis in axes if axis != self._locator.indexed]
 
-    def _how_to_unify(self, types: list[DType]) -> str:
-        """The advice for arrays that differ in type. A `dtype` is advised only where it helps."""
-        encodings, attribute = self._source.encodings, bool(self._config.attr)
-        kinds = {"T" if e.text else t.base.kind for e, t in zip(encodings, types, strict=True)}
-        if attribute and kinds & {"S", "T"} and "V" not in kinds:
-            return 'give the field dtype = "str" for text, or a number type if all hold numbers'
-        forms = {(e.variable, t.shape) for e, t in zip(encodings, types, strict=True)}
-        if kinds <= set("biufc") and len(forms) == 1:
-            return f'give the field dtype = "{"complex128" if "c" in kinds else "float32"}"'
-        return "no dtype holds both, so serve them as separate datasets, or store them alike"
-
-    def _stored_type(self, number: int) -> DType:
-        encoding, column = self._source.encodings[number], self._config.column
-        members = encoding.dtype.names
-        if column is not None and column not in (members or ()):
-            advice = suggestion(column, members) if members else "it is not a compound"
-            raise ConfigError(f"{self._place_of(number)} has no column {quoted(column)}; {advice}")
-        if encoding.vlen is not None:
-            return np.dtype((encoding.vlen, encoding.dtype.shape))
-        return encoding.member(column)[0]
-
-    def _row_axis(self, rank: int) -> int | None:
-        if self._dataset.sample == "item" or not self._config.has_rows:
+    def _runs(self, axes: list[int], crop_axes: tuple[int, ...]) -> Runs | None:
+        if not (pieces := self._content.pieces):
             return None
-        if not rank:
+        axis, position = self._run_axis(), 0
+        if _RUN in crop_axes:
             raise ConfigError(
-                f"{self._place()} is a single value and has no rows; give the field static = true"
+                f"crop would cut the axis along which the rows of {self._place()} vary; give the "
+                f"field other crop_axes, or [] to keep it whole, or, {_AS_SEGMENTS}"
             )
-        if not -rank <= self._config.axis < rank:
-            raise ConfigError(
-                f"{self._place()} has {rank} axes, so axis cannot be {self._config.axis}"
-            )
-        return self._config.axis % rank
+        if _RUN in axes:
+            if axis in axes[1:]:
+                raise ConfigError(
+                    f"select {quoted(self._config.select)} moves its list before the rows of "
+                    f"{self._place()}, which are ragged; write its integers as slices"
+                )
+            position = axes.index(_RUN) - (axis in axes)
+        lengths, match = np.diff(pieces.bounds), self._items.match
+        first = collapse(pieces.first if match is None else pick(pieces.first, match))
+        mean = float(lengths.mean()) if len(lengths) else 0.0
+        return Runs(axis, pieces.bounds, first, mean, int(lengths.max(initial=0)), position)
+
+    def _sparse(
+        self, field: ResolvedField, runs: Runs, indices: Source, number: int
+    ) -> ResolvedField:
+        width, cut, positions = field.extents[1], field.cuts[1], None
+        if cut != Cut(0, width):
+            chosen = np.arange(cut.count) * cut.step + cut.start
+            chosen = chosen if cut.entries is None else np.array(cut.entries) % width
+            positions = np.full(width, -1)
+            positions[chosen] = np.arange(len(chosen))
+            if np.count_nonzero(positions >= 0) < len(chosen):
+                raise ConfigError(
+                    f"select names a column of the sparse matrix {self._place()} twice; name each "
+                    "once"
+                )
+        data = msgspec.structs.replace(
+            field,
+            extents=field.extents[:1],
+            cuts=field.cuts[:1],
+            axes=tuple(axis for axis in field.axes if not axis),
+            shape=tuple(n for axis, n in zip(field.axes, field.shape, strict=True) if not axis),
+            runs=runs,
+        )
+        # A narrower type than the stored one could turn a wrong index into a valid one.
+        narrow = all(np.can_cast(one.dtype, np.int32) for one in indices.encodings)
+        dtype = np.dtype(np.int32 if narrow and width < 2**31 else np.int64)
+        columns = msgspec.structs.replace(data, source=number, dtype=dtype)
+        matrix = SparseMatrix(data, columns, width, positions, self._config.sparse)
+        return msgspec.structs.replace(field, sparse=matrix)
 
     def _one_term_an_axis(self, terms: Sequence[Term], rank: int) -> list[Term]:
         named: list[Term] = [term for term in terms if term is not ...]
@@ -140,18 +163,15 @@ class FieldResolver:
 
     def _cut(self, term: Term, length: Column) -> Cut:
         if isinstance(term, slice):
-            lengths, which = np.unique(length, return_inverse=True)
-            ranges = [range(*term.indices(one)) for one in lengths.tolist()]
-            start, count = np.array([(one.start, len(one)) for one in ranges]).T[:, which]
-            return Cut(collapse(start), collapse(count), term.step or 1)
+            return Cut(*sliced(term, length), term.step or 1)
         assert term is not ...
         entries = term if isinstance(term, tuple) else (term,)
         short = np.asarray(length <= max(max(entries), -min(entries) - 1))
         if short.any():
-            array = int(short.argmax())
+            item = int(short.argmax())
             raise ConfigError(
                 f"select {quoted(self._config.select)} reaches past an axis of length "
-                f"{pick(length, array)} in {self._place(array)}; indices count from 0"
+                f"{pick(length, item)} in {self._place(item)}; indices count from 0"
             )
         if isinstance(term, tuple):
             return Cut(0, len(term), entries=term)
@@ -159,7 +179,10 @@ class FieldResolver:
 
     def _crop_axes(self, axes: list[int]) -> tuple[int, ...]:
         crop, chosen = self._dataset.crop, self._config.crop_axes
-        if not crop or self._config.attr or chosen == () or len(axes) < len(crop):
+        whole = self._config.attr or self._content.table or self._config.sparse
+        if whole and chosen:
+            raise ConfigError(f"{self._place()} is served whole here; remove crop_axes")
+        if not crop or whole or chosen == () or len(axes) < len(crop):
             return ()
         if chosen is None:
             return tuple(axes[-len(crop) :])
@@ -171,11 +194,11 @@ class FieldResolver:
             )
         return result
 
-    def _check_padding(self, dtype: DType, encoding: Encoding, axes: list[int]) -> None:
-        value = self._config.pad_value
+    def _check_padding(self, field: ResolvedField) -> None:
+        value, dtype = field.pad_value, field.dtype
         if value is None:
             return
-        if encoding.text or (encoding.variable and axes):
+        if field.text or field.nested:
             raise ConfigError(
                 f"{self._place()} holds strings or several variable-length arrays a sample, "
                 "which cannot be padded; remove pad_value"
@@ -201,9 +224,3 @@ def _kept_axes(terms: Sequence[Term], by_axis: dict[int, Term]) -> list[int]:
     if advanced and advanced[-1] - advanced[0] >= len(advanced):
         axes.sort(key=lambda axis: not isinstance(by_axis[axis], tuple))
     return axes
-
-
-def _name(encoding: Encoding, dtype: DType) -> str:
-    if encoding.text:
-        return "text"
-    return f"variable-length {dtype}" if encoding.variable else str(dtype)

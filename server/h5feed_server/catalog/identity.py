@@ -50,9 +50,10 @@ def identify(catalog: Catalog, code: str = "") -> Identity:
     items = catalog.items
     # Copies lie at other paths, and the files' contents are covered below.
     config = msgspec.structs.replace(
-        catalog.config, files=(), fields=None, shuffle_buffer=0, shuffle_plan="auto"
+        catalog.config, files=(), fields=None, shuffle_buffer=0, shuffle_plan="auto", segments=None
     )
     parts: list[object] = [config, code, items.file, items.paths.data, catalog.fields]
+    parts += [items.match, catalog.kept, catalog.foreground]
     for source in catalog.sources:
         parts += [source.path, source.chunk_sizes, source.values, source.texts.data]
     parts += [ascii([(file.size, file.content) for file in items.versions]), ascii(catalog.probes)]
@@ -67,6 +68,8 @@ def digest(parts: Iterable[object]) -> str:
     for part in parts:
         if isinstance(part, msgspec.Struct):
             part = msgspec.structs.astuple(part)
+        if isinstance(part, dict):
+            part = list(part.items())
         if isinstance(part, list | tuple):
             part = digest(part)
         data = (

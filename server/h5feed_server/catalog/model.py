@@ -1,30 +1,35 @@
 """The catalog: everything that a read needs to know, in a few flat arrays.
 
 An *array* is one HDF5 dataset or attribute. A *source* is the arrays at one path, one for each
-item. A *field* says which part of its source's arrays is a sample. Its axes are the stored ones
-followed by those inside an element, where that is of an array type.
+*match*, which is a path that `items` matches. An *item* is a match, or a segment or an index of
+one. A *field* says which part of its source's arrays is a sample. Its axes are the stored ones
+followed by those inside an element, where that is of an array type or a list of columns.
 """
+
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, pick
-from h5feed_server.config.model import DatasetConfig, Transform
-from h5feed_server.index.model import Encoding, hdf5_path, place
+from h5feed_server.columns import Column, collapse, pick
+from h5feed_server.config.model import DatasetConfig, Label, Transform
+from h5feed_server.config.selection import Term
+from h5feed_server.index.model import Encoding, hdf5_path, is_per_file, place
 from h5feed_server.names import Names
 from h5feed_server.store.versions import FileVersion
 
 
 class Source(msgspec.Struct, frozen=True):
-    """The arrays at one path in every item, and where their bytes lie."""
+    """The arrays at one path in every match, and where their bytes lie."""
 
     path: str
     attr: str | None
     size: int
-    """The number of arrays: one for each item or, under an absolute path, for each file."""
+    """The number of arrays: one for each match or, under an absolute path, for each file."""
     opened: Column
     """The file in which the path is looked up."""
     holder: Column
@@ -43,7 +48,7 @@ class Source(msgspec.Struct, frozen=True):
     chunk_offsets: Indices
     chunk_sizes: np.ndarray[tuple[int], np.dtype[np.uint32]]
     values: Bytes
-    """The attributes' bytes."""
+    """The bytes of attributes, and of the columns that the catalog holds."""
     texts: Names
     """What the handles among those bytes stand for."""
     paths: Names | None = None
@@ -51,7 +56,7 @@ class Source(msgspec.Struct, frozen=True):
 
     @property
     def per_file(self) -> bool:
-        return self.path.startswith("/")
+        return is_per_file(self.path)
 
     def files_of(self, array: int) -> tuple[int, ...]:
         """All that HDF5 opens for an array, beginning with the one that it is looked up in."""
@@ -82,7 +87,7 @@ class Stack(msgspec.Struct, frozen=True):
 
 
 class Cut(msgspec.Struct, frozen=True):
-    """What `select` leaves of one axis, for each array. On a window's axis, of the window."""
+    """What `select` leaves of one axis, for each item. On a window's axis, of the window."""
 
     start: Column
     count: Column
@@ -91,30 +96,97 @@ class Cut(msgspec.Struct, frozen=True):
     """A list's entries, as written. `start` and `count` then run over them."""
 
 
+class Runs(msgspec.Struct, frozen=True):
+    """Turns each row of a field into a run of stored rows, as `ragged` and a CSR matrix do."""
+
+    axis: int
+    bounds: Indices
+    """Where each run begins and the last one ends, with all arrays taken as one."""
+    first: Column
+    """For each item, its array's first entry in `bounds`."""
+    mean: float
+    longest: int
+    position: int = 0
+    """Where the run's axis stands among those of one row."""
+
+
+class SparseMatrix(msgspec.Struct, frozen=True):
+    """The two arrays from which the rows of a sparse field are made."""
+
+    data: "ResolvedField"
+    indices: "ResolvedField"
+    width: int
+    positions: Indices | None
+    """Under a `select`, each stored column's place in a sample, or -1."""
+    as_csr: bool
+
+
+class Unpacking(msgspec.Struct, frozen=True):
+    """netCDF's packing of each array of a source."""
+
+    unsigned: Column
+    single: Column
+    scale: NDArray[np.float64]
+    offset: NDArray[np.float64]
+    missing: NDArray[np.float64]
+    """A row of stored values for each array, filled up with NaN."""
+
+
 class ResolvedField(msgspec.Struct, frozen=True):
-    """A field of the config, with its type and its geometry worked out for every array."""
+    """A field of the config, with its type and its geometry worked out for every item."""
 
     name: str
     source: int
     column: str | None
     row_axis: int | None
-    """None where every sample of an item gets the whole array."""
+    """None where every sample of an item gets the item's whole part of the array."""
     extents: tuple[Column, ...]
+    """Those of the item's part. Along the axis of `runs` they count runs, as all else here does."""
     cuts: tuple[Cut, ...]
     axes: tuple[int, ...]
     """The axes that a sample keeps, in its order."""
     crop_axes: tuple[int, ...]
     shape: tuple[Column, ...]
-    """A sample's, for each array."""
+    """A sample's, for each item."""
     dtype: DType
     """What the trainer gets: for variable-length arrays, the type inside them."""
     variable: bool
     text: bool
     pad_value: bool | int | float | None
+    terms: tuple[Term, ...] = ()
+    """What `select` says of each axis."""
+    corner: dict[int, Column] = {}
+    """Where the item's part begins, on the axes along which it is not the whole array."""
+    runs: Runs | None = None
+    sparse: SparseMatrix | None = None
+    members: tuple[str, ...] = ()
+    """The members of a compound that are stacked on the last axis."""
+    unpacking: Unpacking | None = None
+    categories: tuple[Label, ...] | None = None
 
     @property
     def ragged(self) -> bool:
-        return any(type(extent) is not int for extent in self.shape)
+        """Whether samples differ in shape."""
+        return bool(self.runs) or any(type(extent) is not int for extent in self.shape)
+
+    @property
+    def nested(self) -> bool:
+        """Whether a sample is lists of values."""
+        return self.runs.axis in self.axes if self.runs else self.variable and bool(self.axes)
+
+    @property
+    def converted(self) -> bool:
+        """Whether its values are computed from whole stored elements."""
+        return bool(self.members or self.unpacking)
+
+    @property
+    def as_csr(self) -> bool:
+        return bool(self.sparse and self.sparse.as_csr)
+
+    @property
+    def stored(self) -> tuple["ResolvedField", ...]:
+        """What is read for it, as fields of one source each."""
+        return (self.sparse.data, self.sparse.indices) if self.sparse else (self,)
 
 
 class ItemTable(msgspec.Struct, frozen=True):
@@ -123,17 +195,27 @@ class ItemTable(msgspec.Struct, frozen=True):
     versions: list[FileVersion]
     """The dataset's own files, and then every other one that it reads."""
     file: Column
-    """For each item, its file's number in `versions`."""
+    """For each match, its file's number in `versions`."""
     paths: Names
+    """Those of the matches."""
+    match: Column | None = None
+    """For each item, its match. None where the items are the matches."""
+    count: int | None = None
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self.paths) if self.count is None else self.count
+
+    def match_of(self, item: Column) -> Column:
+        return item if self.match is None else pick(self.match, item)
 
     def array_of(self, source: Source, item: Column) -> Column:
-        return pick(self.file, item) if source.per_file else item
+        match = self.match_of(item)
+        return pick(self.file, match) if source.per_file else match
 
     def per_item(self, source: Source, column: Column) -> Column:
-        return pick(column, self.file) if source.per_file else column
+        """A column over the items, from one over a source's arrays."""
+        column = pick(column, self.file) if source.per_file else column
+        return column if self.match is None else collapse(pick(column, self.match))
 
     def path_of(self, source: Source, array: int) -> str:
         if source.paths is not None:
@@ -145,11 +227,44 @@ class ItemTable(msgspec.Struct, frozen=True):
         file = self.versions[pick(source.opened, array)].name
         return place(file, self.path_of(source, array), source.attr)
 
+    def place_in(self, source: Source, item: int) -> str:
+        """An item's array, as messages name it."""
+        return self.place(source, self.array_of(source, item))
+
     def item_place(self, item: int) -> str:
-        return place(self.file_name(item), self.paths[item])
+        return place(self.file_name(item), self.item_path(item))
+
+    def item_path(self, item: int) -> str:
+        return self.paths[self.match_of(item)]
 
     def file_name(self, item: int) -> str:
-        return self.versions[pick(self.file, item)].name
+        return self.versions[pick(self.file, self.match_of(item))].name
+
+
+class KeptSteps(msgspec.Struct, frozen=True):
+    """What `where` leaves. A *step* is a row, a window or a whole item, before it is cropped."""
+
+    rows: Indices
+    """Each step's first row."""
+    first: Indices
+    """Each item's first step."""
+    breaks: Indices
+    """The samples that begin an item or follow a gap in its rows, and then their number."""
+
+
+class Foreground(msgspec.Struct, frozen=True):
+    """Some non-zero elements of the field of `crop_focus`, for every row of every item."""
+
+    keys: Indices
+    """For each element, the number of its row among those of all arrays. They ascend."""
+    first: Column
+    """For each item, the key of its first row."""
+    rows: Column
+    """For each item, the rows that one sample has."""
+    by_row: bool
+    """Whether those begin at the sample's own row, and not at the item's first."""
+    centres: tuple[NDArray[Any] | None, ...]
+    """For each axis of the crop, the elements' places. None for the axis of the rows."""
 
 
 class Catalog(msgspec.Struct, frozen=True):
@@ -169,9 +284,24 @@ class Catalog(msgspec.Struct, frozen=True):
     bounds: Indices
     """Each item's first sample, and then the number of samples."""
     warnings: tuple[str, ...]
+    first_row: Column = 0
+    """For each item, where its first window begins, unless `kept` says otherwise."""
+    row_bounds: Indices | None = None
+    """Under `window_across`, each item's first row among all, and then the number of rows."""
+    kept: KeptSteps | None = None
+    foreground: Foreground | None = None
     probes: dict[int, dict[int, int]] = {}
     """By file and offset, checksums of some of the arrays' bytes."""
 
     @property
     def samples(self) -> int:
         return int(self.bounds[-1])
+
+    def readers_of(self, source: int) -> list[ResolvedField]:
+        return [one for field in self.fields for one in field.stored if one.source == source]
+
+    def is_rearranged(self, source: int) -> bool:
+        """Whether a source's samples are anything but all the rows, or all, of each array."""
+        if self.items.match is not None or self.kept or self.row_bounds is not None:
+            return True
+        return any(field.corner or field.runs for field in self.readers_of(source))

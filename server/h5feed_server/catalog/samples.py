@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from h5feed_protocol.columns import CSR_PARTS
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.limits import MAX_SAMPLES
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
 from h5feed_server.catalog.model import Catalog, ItemTable, ResolvedField, Source
 from h5feed_server.columns import Column, broadcast, collapse, pick, picks, product
@@ -24,9 +26,13 @@ def count_samples(
     config = dataset.config
     _check_names(config, fields)
     rows = _rows(config, items, sources, fields)
-    padded = rows + sum(config.window_pad)
-    steps = np.maximum((padded - (config.window or 1)) // config.stride + 1, 0) * (rows > 0)
-    steps = broadcast(collapse(steps), len(items))
+    steps = broadcast(collapse(_steps(config, rows)), len(items))
+    first_row, row_bounds, empty = -config.window_pad[0], None, steps == 0
+    if config.window_across:
+        _check_joinable(items, sources, fields)
+        row_bounds = np.concatenate([[0], np.cumsum(broadcast(rows, len(items)))])
+        steps, first_row = _steps_across(config, row_bounds)
+        empty = (np.diff(row_bounds) == 0) | (not steps.any())
     extents = _crop_extents(config, items, sources, fields, steps > 0)
     crops = product(tile_counts(config, extents)) if config.crop_stride else config.crops_per_sample
     if (steps * np.asarray(crops, float)).sum() > MAX_SAMPLES:
@@ -42,8 +48,40 @@ def count_samples(
         crop_extents=extents,
         crops=collapse(np.maximum(crops, 1)),
         bounds=np.concatenate([[0], np.cumsum(steps * crops)]),
-        warnings=_empty_items(config, items, broadcast(rows, len(items)), steps == 0),
+        warnings=_empty_items(config, items, broadcast(rows, len(items)), empty),
+        first_row=first_row,
+        row_bounds=row_bounds,
     )
+
+
+def _steps(config: DatasetConfig, rows: Column) -> Column:
+    """The rows or windows that so many rows give."""
+    padded = rows + sum(config.window_pad)
+    return np.maximum((padded - (config.window or 1)) // config.stride + 1, 0) * (rows > 0)
+
+
+def _steps_across(config: DatasetConfig, row_bounds: Indices) -> tuple[Indices, Column]:
+    """For each item, the windows that begin in it, and the first row of the first of them."""
+    rows, before = row_bounds[-1], config.window_pad[0]
+    total = _steps(config, rows)
+    first = np.minimum(-(-(row_bounds + before) // config.stride), total)
+    first = np.where(row_bounds == rows, total, first) * (row_bounds > 0)
+    return np.diff(first), collapse((first * config.stride - before - row_bounds)[:-1])
+
+
+def _check_joinable(
+    items: ItemTable, sources: Sequence[Source], fields: Sequence[ResolvedField]
+) -> None:
+    for field in fields:
+        others = [extent for axis, extent in enumerate(field.extents) if axis != field.row_axis]
+        for extent in others if field.row_axis is not None else ():
+            if item := int(np.argmax(extent != pick(extent, 0))):
+                source = sources[field.source]
+                raise ConfigError(
+                    f"a row of {items.place_in(source, item)} has the shape "
+                    f"{tuple(picks(others, item))} but one of {items.place_in(source, 0)} has "
+                    f"{tuple(picks(others, 0))}, so no window can hold both; remove window_across"
+                )
 
 
 def tile_counts(config: DatasetConfig, extents: Sequence[Column]) -> list[Column]:
@@ -54,6 +92,7 @@ def tile_counts(config: DatasetConfig, extents: Sequence[Column]) -> list[Column
 
 def _check_names(config: DatasetConfig, fields: Sequence[ResolvedField]) -> None:
     taken = {f"{field.name}_shape" for field in fields if field.pad_value is not None}
+    taken |= {f"{field.name}_{part}" for field in fields if field.as_csr for part in CSR_PARTS}
     taken |= {WINDOW_MASK} if any(config.window_pad) else set()
     taken |= set(SAMPLE_KEYS) if config.transform else set()
     for field in fields:
@@ -73,10 +112,7 @@ def _rows(
     if config.sample == "item":
         return 1
     counted = [
-        (
-            sources[field.source],
-            items.per_item(sources[field.source], field.extents[field.row_axis]),
-        )
+        (sources[field.source], field.extents[field.row_axis])
         for field in fields
         if field.row_axis is not None
     ]
@@ -87,8 +123,8 @@ def _rows(
         if np.any(unequal := others != rows):
             item = int(np.argmax(unequal))
             raise ConfigError(
-                f"{_place(items, source, item)} has {pick(others, item)} rows but "
-                f"{_place(items, first, item)} has {pick(rows, item)}; the fields of a dataset "
+                f"{items.place_in(source, item)} has {pick(others, item)} rows but "
+                f"{items.place_in(first, item)} has {pick(rows, item)}; the fields of a dataset "
                 "must be equally long"
             )
     return rows
@@ -106,7 +142,7 @@ def _crop_extents(
     cropped = []
     for field in filter(lambda field: field.crop_axes, fields):
         source = sources[field.source]
-        extents = [items.per_item(source, field.cuts[axis].count) for axis in field.crop_axes]
+        extents = [field.cuts[axis].count for axis in field.crop_axes]
         cropped.append((field, source, extents))
     if not cropped:
         raise ConfigError(
@@ -119,21 +155,21 @@ def _crop_extents(
             if not np.any(wrong := ((extent != other) | (extent < crop)) & used):
                 continue
             item = int(np.argmax(wrong))
-            found = f"{_place(items, source, item)} measures {picks(extents, item)}"
+            found = f"{items.place_in(source, item)} measures {picks(extents, item)}"
             if pick(extent, item) == pick(other, item):
-                advice = _how_to_fit(config, field, items.array_of(source, item))
+                advice = _how_to_fit(config, field, item)
                 raise ConfigError(f"{found}, less than the crop {list(config.crop)}; {advice}")
             raise ConfigError(
-                f"{found} on the cropped axes but {_place(items, first, item)} measures "
+                f"{found} on the cropped axes but {items.place_in(first, item)} measures "
                 f"{picks(common, item)}; set crop_axes, to [] for a field that stays whole"
             )
     return tuple(common)
 
 
-def _how_to_fit(config: DatasetConfig, field: ResolvedField, array: int) -> str:
+def _how_to_fit(config: DatasetConfig, field: ResolvedField, item: int) -> str:
     """The advice for a sample that is too small. It names `crop_axes` only where those fit."""
     crop, advice = config.crop or (), "take a smaller crop, or leave that item out"
-    lengths = [pick(field.cuts[axis].count, array) for axis in field.axes]
+    lengths = [pick(field.cuts[axis].count, item) for axis in field.axes]
     for first in reversed(range(len(lengths) - len(crop) + 1)):
         if all(length >= extent for length, extent in zip(lengths[first:], crop, strict=False)):
             return (
@@ -164,7 +200,3 @@ def _empty_items(
         f"{empty.sum()} of {len(items)} items {reason} and give no samples, the first being "
         f"{items.item_place(int(empty.argmax()))}",
     )
-
-
-def _place(items: ItemTable, source: Source, item: int) -> str:
-    return items.place(source, items.array_of(source, item))

@@ -23,10 +23,13 @@ from h5feed_server.config import host, limits
 from h5feed_server.config.lines import line_of, syntax_advice
 from h5feed_server.config.model import (
     MAX_WORKERS,
+    BoundsConfig,
     Config,
     DatasetConfig,
     DatasetDefinition,
     FieldConfig,
+    FocusConfig,
+    Interval,
     Server,
     ServerConfig,
     Transform,
@@ -47,8 +50,13 @@ _LEAST_DEFAULT_MEMORY = 1 << 20
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
 _LISTS = ("listen", "files", "items", "crop_stride", "crop_axes")
 _SIZES = ("memory", "cache_size", "shuffle_buffer")
-_CHOICES = {"sample": '"row" or "item"', "shuffle_plan": '"auto", "full" or "blocks"'}
-_NUMBERS_AS_TEXT = ("socket_mode", "select")
+_CHOICES = {
+    "sample": '"row" or "item"',
+    "shuffle_plan": '"auto", "full" or "blocks"',
+    "name": '"item", "parent" or "file"',
+    "on": '"item" or "file"',
+}
+_NUMBERS_AS_TEXT = ("socket_mode", "select", "rows")
 _LOADER_KEYS = (
     *("batch_size", "shuffle", "seed", "drop_last", "meta", "indices", "weights", "batch_sampler"),
     *("fixed_epoch", "rank", "world_size", "prefetch"),
@@ -284,6 +292,13 @@ def _dataset_config(table: object, keys: Keys) -> DatasetConfig:
     table = dict(_table(table, keys))
     if table.get("fields") is not None:
         table["fields"] = _fields(table["fields"], (*keys, "fields"))
+    if table.get("segments") is not None:
+        table["segments"] = _bounds(table["segments"], (*keys, "segments"))
+    if table.get("where") is not None:
+        table["where"] = _conditions(table["where"], (*keys, "where"))
+    if table.get("crop_focus") is not None:
+        own = (*keys, "crop_focus")
+        table["crop_focus"] = _convert(_table(table["crop_focus"], own), FocusConfig, own)
     return _convert(table, DatasetConfig, keys)
 
 
@@ -293,7 +308,11 @@ def _fields(fields: object, keys: Keys) -> dict[str, FieldConfig]:
     if isinstance(fields, list | tuple):
         if not all(isinstance(path, str) for path in fields):
             raise _InvalidKey(keys, "a list of fields holds HDF5 paths only; use a table of names")
-        named = {posixpath.basename(path.rstrip("/")): path for path in fields}
+        # A glob stays its own name until the catalog has found what it matches.
+        named = {
+            path if glob.has_magic(path) else posixpath.basename(path.rstrip("/")): path
+            for path in fields
+        }
         if len(named) < len(fields):
             raise _InvalidKey(
                 keys, 'two paths end alike; name them, as in { x = "a/v", y = "b/v" }'
@@ -303,11 +322,38 @@ def _fields(fields: object, keys: Keys) -> dict[str, FieldConfig]:
     for name, field in _table(fields, keys).items():
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME):
             raise _InvalidKey(keys, f"a field's name must be text of 1 to {MAX_NAME} characters")
-        table = {"path": field} if isinstance(field, str) else _table(field, (*keys, name))
-        if isinstance(table.get("static"), str) and "path" not in table:
-            table = {**table, "path": table["static"], "static": True}
-        tables[name] = _convert(table, FieldConfig, (*keys, name))
+        tables[name] = _field(field, (*keys, name))
     return tables
+
+
+def _field(field: object, keys: Keys) -> FieldConfig:
+    table: dict[str, Any] = {"path": field} if isinstance(field, str) else dict(_table(field, keys))
+    if isinstance(table.get("static"), str) and "path" not in table:
+        table |= {"path": table["static"], "static": True}
+    if table.get("ragged") is not None:
+        table["ragged"] = _bounds(table["ragged"], (*keys, "ragged"))
+    return _convert(table, FieldConfig, keys)
+
+
+def _bounds(table: object, keys: Keys) -> BoundsConfig:
+    if not isinstance(table, dict):
+        raise _InvalidKey(keys, 'expected a table, as in { lengths = "PATH" } or { ends = "PATH" }')
+    _refuse_unknown(table, BoundsConfig.__struct_fields__, keys)
+    arrays: dict[str, object] = {}
+    for key, value in table.items():
+        if key == "last":
+            listed = value if isinstance(value, list | tuple) else [value]
+            arrays[key] = [_field(one, (*keys, key)) for one in listed]
+        elif value is not None:
+            arrays[key] = _field(value, (*keys, key))
+    return _convert(arrays, BoundsConfig, keys)
+
+
+def _conditions(table: object, keys: Keys) -> dict[str, object]:
+    return {
+        name: _convert(one, Interval, (*keys, name)) if isinstance(one, dict) else one
+        for name, one in _table(table, keys).items()
+    }
 
 
 def _table(value: object, keys: Keys) -> dict[str, Any]:

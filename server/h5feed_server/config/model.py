@@ -1,5 +1,6 @@
 """The config's tables. A value of these types is consistent in itself."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from h5feed_protocol.addresses import Address
 from h5feed_protocol.text import quoted
-from h5feed_server.config.selection import parse_selection
+from h5feed_server.config.selection import parse_rows, parse_selection
 
 MAX_WORKERS = 512
 MAX_FIELDS = 4096
@@ -21,34 +22,146 @@ _Patterns = Annotated[tuple[_Text, ...], msgspec.Meta(min_length=1)]
 _Box = Annotated[tuple[_Positive, ...], msgspec.Meta(min_length=1, max_length=32)]
 
 
+Label = bool | int | float | str
+"""A value that a config compares with a field's."""
+_Labels = Annotated[tuple[Label, ...], msgspec.Meta(min_length=1)]
+
+
 class FieldConfig(msgspec.Struct, frozen=True):
     """A field's table, as the user wrote it."""
 
     path: _Text = "."
     attr: _Text | None = None
     static: bool = False
-    column: _Text | None = None
+    column: _Text | _Patterns | None = None
     files: _Patterns | None = None
     axis: _Axis = 0
     select: str | None = None
     crop_axes: tuple[_Axis, ...] | None = None
     dtype: _Text | None = None
     pad_value: bool | int | float | None = None
+    sparse: bool = False
+    ragged: "BoundsConfig | None" = None
+    per_item: bool = False
+    rows: _Text | None = None
+    name: Literal["item", "parent", "file"] | None = None
+    csv: _Text | None = None
+    key: _Text | None = None
+    on: Literal["item", "file"] = "item"
+    categorical: bool | _Labels = False
+    unpack: bool = False
 
     def __post_init__(self) -> None:
         if self.select is not None:
             parse_selection(self.select)
-        if self.attr and self.crop_axes:
-            raise ValueError("an attribute is never cropped; remove crop_axes")
-        if self.dtype and not (self.attr and self.dtype == "str") and not _is_number(self.dtype):
+        if self.rows is not None:
+            parse_rows(self.rows)
+        as_text = self.dtype == "str" and (self.attr or self.csv or self.name)
+        if self.dtype and not as_text and not _is_number(self.dtype):
             raise ValueError(
                 f"dtype {quoted(self.dtype)} is not one of NumPy's number types; write for "
                 'example "float32", "int64" or "bool"'
             )
+        for key, (others, reason) in _EXCLUSIONS.items():
+            if key in self.given and (clash := [one for one in others if one in self.given]):
+                raise ValueError(f"{reason}; remove {clash[0]}")
+        listed = self.categorical if isinstance(self.categorical, tuple) else ()
+        _check(
+            {
+                "key and on belong to a csv; name one, or remove them": (
+                    not self.csv and {"key", "on"} & self.given
+                ),
+                "a csv needs a column; name it as the header does": self.csv and not self.column,
+                "on says what the key column is compared with; add key": (
+                    "on" in self.given and not self.key
+                ),
+                "a csv must be a local file; download it": self.csv and "://" in self.csv,
+                "categorical lists a category twice": len(set(listed)) < len(listed),
+                "a list of columns is stacked as numbers; give each column a field of its own": (
+                    isinstance(self.column, tuple) and (self.categorical or self.unpack or as_text)
+                ),
+            }
+        )
+
+    @property
+    def given(self) -> set[str]:
+        """The keys that do not have their default."""
+        defaults = zip(self.__struct_fields__, self.__struct_defaults__, strict=True)
+        return {key for key, default in defaults if getattr(self, key) != default}
 
     @property
     def has_rows(self) -> bool:
-        return not (self.static or self.attr)
+        return not (self.static or self.attr or self.per_item or self.name or self.key)
+
+
+_OF_ARRAYS = ("path", "attr", "static", "files", "axis", "rows", "ragged", "sparse", "unpack")
+_EXCLUSIONS = {
+    "name": ((*_OF_ARRAYS, "csv", "column", "per_item"), "name gives a name, and reads no array"),
+    "csv": (_OF_ARRAYS, "this field comes from a CSV file, and not from an array"),
+    "key": (("per_item",), "key already finds each item's line"),
+    "attr": (
+        ("crop_axes", "rows", "ragged", "sparse", "unpack"),
+        "an attribute is never cropped, cut or unpacked",
+    ),
+    "per_item": (("static", "rows"), "per_item gives each item one row of the array"),
+    "static": (("rows",), "a static field is given whole, or as select cuts it"),
+    "categorical": (("unpack", "sparse"), "a categorical field holds codes"),
+    "sparse": (
+        ("select", "pad_value", "static"),
+        "sparse = true delivers whole rows as they are stored, and dense rows come without it",
+    ),
+}
+_KEYS_OF_BOUNDS = {"path", "attr", "column", "files", "axis", "select", "dtype"}
+
+
+class BoundsConfig(msgspec.Struct, frozen=True):
+    """The table of `segments` or of `ragged`: which array says where rows are cut."""
+
+    lengths: FieldConfig | None = None
+    ends: FieldConfig | None = None
+    starts: FieldConfig | None = None
+    last: tuple[FieldConfig, ...] = ()
+
+    def __post_init__(self) -> None:
+        if sum(bool(getattr(self, key)) for key in self.__struct_fields__) != 1:
+            raise ValueError('give one of lengths, ends, starts and last, as in { ends = "PATH" }')
+        for array in self.arrays:
+            if others := sorted(array.given - _KEYS_OF_BOUNDS):
+                raise ValueError(f"bounds are read from one array as it is; remove {others[0]}")
+            if isinstance(array.column, tuple):
+                raise ValueError("bounds are read from one column; name it without a list")
+
+    @property
+    def arrays(self) -> tuple[FieldConfig, ...]:
+        return tuple(filter(None, (self.lengths, self.ends, self.starts, *self.last)))
+
+
+class Interval(msgspec.Struct, frozen=True):
+    """A condition of `where` that keeps the numbers between two bounds, both included."""
+
+    min: int | float | None = None
+    max: int | float | None = None
+
+    def __post_init__(self) -> None:
+        if self.min is None and self.max is None:
+            raise ValueError("give min, max or both")
+
+
+Condition = Label | _Labels | Interval
+
+
+class FocusConfig(msgspec.Struct, frozen=True):
+    """The table of `crop_focus`."""
+
+    field: _Text
+    share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+
+
+def _check(rules: Mapping[str, object]) -> None:
+    """Raises the first message whose rule is broken."""
+    for message, broken in rules.items():
+        if broken:
+            raise ValueError(message)
 
 
 def _is_number(name: str) -> bool:
@@ -75,6 +188,12 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     transform_args: dict[str, Any] = msgspec.field(default_factory=dict)
     shuffle_buffer: int = 4 << 30
     shuffle_plan: Literal["auto", "full", "blocks"] = "auto"
+    segments: BoundsConfig | None = None
+    item_axis: _Axis | None = None
+    window_across: bool = False
+    items_from: _Text | None = None
+    where: dict[str, Condition] | None = None
+    crop_focus: FocusConfig | None = None
 
     def __post_init__(self) -> None:
         fields = (self.fields or {}).values()
@@ -103,12 +222,33 @@ class DatasetConfig(msgspec.Struct, frozen=True):
             ),
             "transform_args needs a transform": self.transform_args and not self.transform,
             "axis says where the rows are, but this field is given whole; remove it": any(
-                field.axis and (by_item or not field.has_rows) for field in fields
+                field.axis and not self._counts_rows(field) for field in fields
+            ),
+            "segments and item_axis each say what an item is; remove one": (
+                self.segments and self.item_axis is not None
+            ),
+            "window_across needs a window": self.window_across and not self.window,
+            "crop_focus moves random crops; set crop, and no crop_stride": (
+                self.crop_focus and (not self.crop or self.crop_stride)
+            ),
+            "crop_focus looks within one item, so it cannot go with window_across; remove one": (
+                self.crop_focus and self.window_across
+            ),
+            "a transform gets one sample at a time, so it cannot go with the batch's CSR arrays; "
+            "remove sparse, and it gets dense rows": (
+                self.transform and any(field.sparse for field in fields)
+            ),
+            'sparse = true gives equally many rows for each sample, and sample = "item" does not; '
+            "remove sparse to get dense rows": (
+                by_item and any(field.sparse and not field.per_item for field in fields)
             ),
         }
-        for message, broken in rules.items():
-            if broken:
-                raise ValueError(message)
+        _check(rules)
+
+    def _counts_rows(self, field: FieldConfig) -> bool:
+        if field.per_item or field.ragged or field.rows:
+            return True
+        return field.has_rows and (self.sample == "row" or self.segments is not None)
 
 
 class Transform(msgspec.Struct, frozen=True):

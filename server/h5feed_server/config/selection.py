@@ -1,5 +1,6 @@
-"""Parses `select`: NumPy indexing as text. Nothing is evaluated."""
+"""Parses `select` and `rows`: NumPy indexing as text. Nothing is evaluated."""
 
+import contextlib
 import re
 from types import EllipsisType
 
@@ -28,6 +29,18 @@ def parse_selection(text: str) -> tuple[Term, ...]:
             f"select {quoted(text[:80])} {error}; write integers, slices, ... and at most one "
             'list, as in "[0, 4, 7], ::2"'
         ) from None
+
+
+def parse_rows(text: str) -> slice:
+    """Raises ValueError for anything but one slice without a step."""
+    with contextlib.suppress(ValueError):
+        match _terms(text.strip()):
+            case [slice(step=None | 1) as rows]:
+                return rows
+    raise ValueError(
+        f'rows {quoted(text[:80])} is not a slice of consecutive rows; write for example ":-1" or '
+        '"1:", and skip rows with stride or select'
+    )
 
 
 def _terms(text: str) -> tuple[Term, ...]:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.text import printable
 from h5feed_server.cache_folder import CacheFolder
-from h5feed_server.catalog.build import FileLists, files_of
+from h5feed_server.catalog.finder import FileLists, files_of
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loop import Loop

@@ -17,7 +17,8 @@ from h5feed_server import memory
 from h5feed_server.blocks.disk import pages_key
 from h5feed_server.blocks.policy import DiskTier
 from h5feed_server.cache_folder import CacheFolder
-from h5feed_server.catalog.build import FileLists, build_catalog
+from h5feed_server.catalog.build import build_catalog
+from h5feed_server.catalog.finder import FileLists
 from h5feed_server.catalog.identity import identify, with_probes
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.columns import broadcast, product
@@ -80,7 +81,7 @@ class DatasetVersion:
         chosen = range(len(catalog.items))[start : start + limits.MAX_ITEMS_LISTED]
         return Items(
             list(map(catalog.items.file_name, chosen)),
-            [catalog.items.paths[item] for item in chosen],
+            list(map(catalog.items.item_path, chosen)),
             catalog.bounds[chosen.start : chosen.stop + 1].tolist(),
         )
 

@@ -8,19 +8,22 @@ import hashlib
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.index import saved
 from h5feed_server.index.items import arrays_in, find_items
-from h5feed_server.index.model import ArrayPath, ScanResult
+from h5feed_server.index.model import ArrayPath, ScanResult, is_per_file
+from h5feed_server.index.queries import Query, answer_queries
 from h5feed_server.index.saved import FileIndex
 from h5feed_server.index.scan import ScanRequest, scan
 from h5feed_server.names import Names, decode, encode
 from h5feed_server.store.versions import FileVersion
 
+Answer = TypeVar("Answer")
 Runner = Callable[[str, Callable[..., Any], Sequence[tuple[Any, ...]]], list[Any]]
 """Given a label for its progress, calls a function with each tuple of arguments."""
 
@@ -29,6 +32,7 @@ _CALLS = 256
 _FILE_WEIGHT = 8
 """Opening a file takes as long as describing so many items."""
 _LEAST_WEIGHT = 512
+_LEAST_QUERIED = 256
 
 
 def run_here(_: str, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
@@ -102,9 +106,7 @@ class Indexer:
         for file, items, path in questions:
             items = _ROOT if path.per_file else items
             if id(items) not in digests:
-                digests[id(items)] = hashlib.sha256(
-                    items.edges.tobytes() + items.data.tobytes()
-                ).hexdigest()
+                digests[id(items)] = _digest(items)
             text = f"{tuple(path)!a} {digests[id(items)]}"
             keys.append(key := (file, text))
             if key in answers:
@@ -128,6 +130,43 @@ class Indexer:
                 if not any(result.links for result in answers[file, text]):
                     self._changing(file).arrays[text] = [one.table for one in answers[file, text]]
         return [answers[key] for key in keys]
+
+    def answers(
+        self, questions: Sequence[tuple[FileVersion, Names, Query[Answer]]]
+    ) -> list[list[Answer]]:
+        """For each query about some items of a file, the answers for runs of those items."""
+        keys, new = [], {}
+        for file, items, query in questions:
+            items = _ROOT if is_per_file(query.path) else items
+            keys.append(key := (file, f"{query!a} {_digest(items)}"))
+            if key[1] not in self._index(file).facts:
+                new[key] = items, query
+        # Values may take long to read, so the work is spread even where the items are few.
+        step = -(-sum(len(items) for items, _ in new.values()) // _CALLS)
+        size = max(step, _LEAST_QUERIED)
+        runs = [
+            (key, (key[0], items.cut(start, start + size), query))
+            for key, (items, query) in new.items()
+            for start in range(0, len(items), size)
+        ]
+        each = len(runs) if len({key[0] for key in new}) == 1 == step else -(-len(runs) // _CALLS)
+        asked = [run for _, run in runs]
+        calls = [(asked[at : at + each],) for at in range(0, len(asked), each or 1)]
+        results = itertools.chain(*self._scan("reading values", answer_queries, calls))
+        packed: dict[tuple[FileVersion, str], list[bytes]] = {key: [] for key in new}
+        linked = set()
+        for (key, _), result in zip(runs, results, strict=True):
+            packed[key].append(result.data)
+            linked |= {key} if result.linked else set()
+        for file, text in packed.keys() - linked:
+            self._changing(file).facts[text] = packed[file, text]
+        return [
+            [
+                msgspec.msgpack.decode(data, type=query.answer_type)
+                for data in packed.get((file, text)) or self._index(file).facts[text]
+            ]
+            for (file, text), (_, _, query) in zip(keys, questions, strict=True)
+        ]
 
     def save(self) -> None:
         """Call it once the files are known not to have changed during the scan."""
@@ -157,6 +196,10 @@ class Indexer:
         results = self._run(label, function, calls) if calls else []
         self._seconds += time.monotonic() - began
         return results
+
+
+def _digest(items: Names) -> str:
+    return hashlib.sha256(items.edges.tobytes() + items.data.tobytes()).hexdigest()
 
 
 def _dealt(requests: list[ScanRequest]) -> Iterator[list[tuple[int, ScanRequest]]]:

@@ -37,6 +37,18 @@ def arrays_in(version: FileVersion, item: str) -> dict[str, tuple[int, ...] | No
         return {name: one.shape for name, one in members if isinstance(one, h5py.h5d.DatasetID)}
 
 
+def paths_matching(file: h5py.File, item: str, pattern: str) -> list[str]:
+    """What a glob matches from an item, as paths that are absolute if the glob is."""
+    absolute = pattern.startswith("/")
+    parts = posixpath.normpath(pattern).lstrip("/").split("/")
+    start = "" if absolute else item.rstrip("/")
+    group = open_object(file, start or "/")
+    if not isinstance(group, h5py.h5g.GroupID):
+        return []
+    found = sorted(set(_matches(file, group, start, parts, frozenset())), key=natural)
+    return found if absolute else [path[len(start) + 1 :] for path in found]
+
+
 def children(group: Handle) -> list[str]:
     """The names in a group. Iterating over an h5py.Group restarts for each, and is quadratic."""
     names: list[bytes] = []

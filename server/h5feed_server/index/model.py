@@ -18,6 +18,8 @@ IRREGULAR = -1
 """In place of a chunk's offset: only HDF5 can say what this chunk holds."""
 HANDLE = np.dtype(np.int64)
 """The type of the numbers that stand for variable-length values while a batch is gathered."""
+ITEM_NAME = "\0"
+"""Stands for `{item}` in a path. No HDF5 name holds it, whereas one may hold braces."""
 
 
 class Route(enum.Enum):
@@ -82,7 +84,7 @@ class ArrayPath(NamedTuple):
 
     @property
     def per_file(self) -> bool:
-        return self.path.startswith("/")
+        return is_per_file(self.path)
 
 
 class ArrayTable(msgspec.Struct, array_like=True):
@@ -134,7 +136,14 @@ class ScanResult(NamedTuple):
     links: Links | None = None
 
 
+def is_per_file(path: str) -> bool:
+    """Whether a path leads to the same object from every item of a file."""
+    return path.startswith("/") and ITEM_NAME not in path
+
+
 def hdf5_path(item: str, path: str) -> str:
+    if ITEM_NAME in path:
+        path = path.replace(ITEM_NAME, posixpath.basename(item))
     return item if path == "." else posixpath.normpath(posixpath.join(item, path))
 
 

@@ -35,6 +35,8 @@ class FileIndex(msgspec.Struct, array_like=True):
     members: dict[str, list[tuple[bytes, tuple[int, ...] | None]]] = {}
     """The arrays directly in an item, with their shapes."""
     arrays: dict[str, list[ArrayTable]] = {}
+    facts: dict[str, list[bytes]] = {}
+    """The packed answers to queries, each for a run of items."""
 
 
 _decode = msgspec.msgpack.Decoder(FileIndex).decode
@@ -75,6 +77,7 @@ def save(folder: CacheFolder, index: FileIndex) -> bool:
             other.items | index.items,
             other.members | index.members,
             other.arrays | index.arrays,
+            other.facts | index.facts,
         )
     data = msgspec.msgpack.encode(index)
     try:

@@ -39,12 +39,19 @@ def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSu
         target.writer(len(dataset)) as writer,
     ):
         for field, info in dataset.fields.items():
+            if info.width is not None:
+                raise ConfigError(
+                    f"{chosen.name}: {quoted(field)} is part of a batch's CSR arrays, which cannot "
+                    "be stacked; remove sparse to pack dense rows"
+                )
             if None in info.shape:
                 raise ConfigError(
                     f"{chosen.name}: the samples of {quoted(field)} differ in shape, so they "
                     "cannot be stacked; give them one shape with crop or select, or leave it out"
                 )
         width = sample_bytes(dataset)
+        coded = [field for field, info in dataset.fields.items() if info.categories is not None]
+        notes = [*_frozen(chosen), *(_codes_note(one, dataset.fields[one]) for one in coded)]
         target.expect(len(dataset) * width)
         size = min(batch_rows(max(read, width)), most)
         for batch in h5feed.Loader(dataset, size, rank=0, world_size=1):
@@ -57,9 +64,7 @@ def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSu
     before = IN_PLACE
     if wanted and any(cost.total for cost in planned.costs):
         before = decoding(sum(cost.alone for cost in planned.costs), wanted)
-    return SourceSummary(
-        f"{before}, from {counted(len(planned.catalog.items), 'item')}", list(_frozen(chosen))
-    )
+    return SourceSummary(f"{before}, from {counted(len(planned.catalog.items), 'item')}", notes)
 
 
 def _frozen(dataset: DatasetDefinition) -> Iterator[str]:
@@ -74,6 +79,13 @@ def _frozen(dataset: DatasetDefinition) -> Iterator[str]:
             "The transform is frozen: it ran once a sample, with the rng of seed 0, epoch 0.\n"
             "If it draws from rng, pack without it, and set it in the config that you train from."
         )
+
+
+def _codes_note(name: str, field: h5feed.Field) -> str:
+    return (
+        f"{quoted(name)} is written as codes, without their meanings. From 0 on, they stand for\n"
+        f"{listing(field.categories or ())}."
+    )
 
 
 def _choose(

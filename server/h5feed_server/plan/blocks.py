@@ -17,9 +17,9 @@ from h5feed_server.catalog.model import Catalog, ResolvedField, Source
 from h5feed_server.columns import Column, broadcast, collapse, equals, largest, pick, picks, product
 from h5feed_server.index.model import Route
 from h5feed_server.plan.boxes import Boxes
-from h5feed_server.plan.cost import Cost, cost_of
+from h5feed_server.plan.cost import Cost, bytes_touched, cost_of, lead_axis
 from h5feed_server.plan.grid import Grid
-from h5feed_server.plan.samples import RowRuns
+from h5feed_server.plan.samples import RowRuns, all_runs
 
 _ROWS_UP_TO, _WHOLE_UP_TO = 32 << 10, 4 << 20
 """Runs of rows are joined up to these sizes: the first keeps the block table small, and the second
@@ -141,12 +141,17 @@ def large_blocks_of(
     )
     tiled = msgspec.structs.replace(source, chunk=chunk)
     return blocks_of(
-        tiled, fields, cost_of(catalog, tiled, fields, keep_all=True), parts, LARGE_READ
+        catalog, tiled, fields, cost_of(catalog, tiled, fields, keep_all=True), parts, LARGE_READ
     )
 
 
 def blocks_of(
-    source: Source, fields: Sequence[ResolvedField], cost: Cost, parts: int = 1, least: int = 0
+    catalog: Catalog,
+    source: Source,
+    fields: Sequence[ResolvedField],
+    cost: Cost,
+    parts: int = 1,
+    least: int = 0,
 ) -> BlockGrid | None:
     """`parts` divides the rows of blocks that would not fit the budget.
 
@@ -156,8 +161,12 @@ def blocks_of(
         return None
     row_axis = fields[0].row_axis
     by_rows = row_axis is not None and row_axis < len(source.shape)
-    lead = row_axis if by_rows and row_axis else 0
+    lead, rearranged = (
+        lead_axis(fields[0], len(source.shape)),
+        catalog.is_rearranged(fields[0].source),
+    )
     by_rows &= all(field.row_axis == lead for field in fields)
+    shared = any(field.corner or field.runs for field in fields)
     whole = [np.maximum(extent, 1) for extent in source.shape]
     unit = [
         collapse(np.minimum(chunk, extent) if partial or axis == lead else extent)
@@ -168,11 +177,14 @@ def blocks_of(
     if parts > 1:
         unit[lead] = -(-unit[lead] // parts)
     elif not cost.partial[lead]:
-        joined = max(_ROWS_UP_TO if by_rows else _WHOLE_UP_TO, least) // (
+        joined = max(_ROWS_UP_TO if by_rows or shared else _WHOLE_UP_TO, least) // (
             product(unit) * source.itemsize
         )
         unit[lead] = collapse(np.minimum(unit[lead] * np.maximum(joined, 1), whole[lead]))
     grid = Grid.over(source.shape, unit)
+    if rearranged:  # Blocks may be larger than chunks, and samples may leave many of them out.
+        touched = bytes_touched(catalog, source, fields, grid, cost.cached, all_runs(catalog))
+        cost = msgspec.structs.replace(cost, total=float(touched.sum()))
     strides = columns.strides([unit[lead], *unit[:lead], *unit[lead + 1 :]], source.itemsize)
     strides.insert(lead, strides.pop(0))
     first = np.concatenate(

@@ -4,7 +4,7 @@ A box is a regular selection from one array, and a place in a destination buffer
 read are held as columns, so that no step here runs per sample in Python.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -12,8 +12,19 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, Cut, ResolvedField
-from h5feed_server.columns import Column, broadcast, equals, groups, pick, picks, product, smallest
-from h5feed_server.plan.samples import RowRuns, Samples
+from h5feed_server.columns import (
+    Column,
+    broadcast,
+    equals,
+    groups,
+    pick,
+    picks,
+    product,
+    smallest,
+    strides,
+)
+from h5feed_server.plan.runs import StoredRuns, stored_row, stored_runs
+from h5feed_server.plan.samples import RowRuns, Samples, within_items
 
 Offsets = range | Indices
 """A `range` says that the offsets are evenly spaced, which spares the copy a scatter."""
@@ -30,11 +41,32 @@ class Place(msgspec.Struct, frozen=True):
 
     targets: Offsets
     strides: list[Column]
+    edges: Indices | None = None
+    """Where a sample has several runs: its first among the targets, and then their number."""
 
     def cut(self, start: int, stop: int) -> "Place":
+        edges = self.edges
+        if edges is not None:
+            edges, start, stop = edges[start : stop + 1], int(edges[start]), int(edges[stop])
+            part = slice(start, stop)
+            return Place(self.targets[part], picks(self.strides, part), edges - start)
         if stop - start == len(self.targets):
             return self
         return Place(self.targets[start:stop], picks(self.strides, slice(start, stop)))
+
+
+class CsrPlace(Place, frozen=True, kw_only=True):
+    """Where samples go in a batch's CSR arrays, which begin at the one target."""
+
+    pointers: Indices
+    """Those of the whole batch."""
+    first: int
+    """The first of the samples, among the batch's."""
+    rows: int
+    """Of each sample."""
+
+    def cut(self, start: int, stop: int) -> "CsrPlace":
+        return msgspec.structs.replace(self, first=self.first + start)
 
 
 class Boxes(msgspec.Struct):
@@ -80,6 +112,12 @@ class Boxes(msgspec.Struct):
         target = as_array(self.target) + low * self.strides[axis]
         return msgspec.structs.replace(self, start=start, count=count, target=target).filled()
 
+    def packed(self, itemsize: Column) -> tuple["Boxes", Indices]:
+        """The same boxes, in C order and one after another without gaps, and their sizes."""
+        sizes = broadcast(product(self.count) * itemsize, len(self))
+        target, steps = np.cumsum(sizes) - sizes, strides(self.count, itemsize)
+        return msgspec.structs.replace(self, target=target, strides=steps), sizes
+
     def filled(self) -> "Boxes":
         """Without the boxes that are empty."""
         if all(smallest(count) > 0 for count in self.count if len(self)):
@@ -92,8 +130,10 @@ def boxes_of(
     catalog: Catalog, field: ResolvedField, samples: Samples, place: Place | None
 ) -> Boxes:
     """What a field of these samples reads. Without a place, only the sources matter."""
+    if field.runs:
+        return boxes_of_runs(catalog, field, stored_runs(catalog, field, samples), samples, place)
     config, row_axis = catalog.config, field.row_axis
-    boxes = _selected(catalog, field, samples.item, len(samples), field.cuts)
+    boxes = _selected(samples.item, len(samples), field.cuts)
     if place:
         boxes.target = place.targets
         for axis, stride in zip(field.axes, place.strides, strict=True):
@@ -109,34 +149,68 @@ def boxes_of(
         if len(boxes) > len(samples):
             row = np.repeat(broadcast(row, len(samples)), len(boxes) // len(samples))
         boxes.start[row_axis] = row if equals(first, 0) else first + row
-        if any(config.window_pad):
-            boxes = _padded(boxes, field, row_axis)
-    return _forwards(boxes.filled())
+        if any(config.window_pad) or config.window_across:
+            boxes = _overhanging(catalog, boxes, row_axis)
+    return _stored(catalog, field, boxes)
+
+
+def boxes_of_runs(
+    catalog: Catalog, field: ResolvedField, runs: StoredRuns, samples: Samples, place: Place | None
+) -> Boxes:
+    """As `boxes_of`, for a field with runs. The place has a target for each run."""
+    assert field.runs
+    axis, cuts = field.runs.axis, list(field.cuts)
+    cuts[axis] = Cut(0, 1)
+    boxes = _selected(runs.item, len(runs.start), cuts)
+    boxes.start[axis], boxes.count[axis] = runs.start, runs.length
+    if place:
+        boxes.target = place.targets
+        axes = [one for one in field.axes if one != axis]
+        axes.insert(field.runs.position, axis)
+        for one, stride in zip(axes, place.strides, strict=True):
+            boxes.strides[one] = stride
+    crop = catalog.config.crop or ()
+    for one, origin, extent in zip(field.crop_axes, samples.origin, crop, strict=False):
+        if one != axis and one < len(cuts):  # The columns of a sparse matrix are no stored axis.
+            boxes.start[one] = boxes.start[one] + origin[runs.sample] * boxes.step[one]
+            boxes.count[one] = extent
+    return _stored(catalog, field, _listed(boxes, field, cuts, None))
 
 
 def boxes_covering(catalog: Catalog, field: ResolvedField, runs: RowRuns) -> Boxes:
-    """What a field of these runs of rows may read, at any crop."""
-    cuts = list(field.cuts)
-    if field.row_axis is not None:
-        cuts[field.row_axis] = Cut(0, 1)
-    boxes = _selected(catalog, field, runs.item, len(runs.item), tuple(cuts))
-    if field.row_axis is not None:
-        boxes.start[field.row_axis] = runs.start
-        boxes.count[field.row_axis] = runs.stop - runs.start
-    return _forwards(_listed(boxes, field, tuple(cuts), None).filled())
+    """What a field of these runs of rows may read, at any crop. A target is a run's number."""
+    cuts, axis = list(field.cuts), field.runs.axis if field.runs else field.row_axis
+    if axis is not None:
+        cuts[axis] = Cut(0, 1)
+    boxes = _selected(runs.item, len(runs.item), cuts)
+    if axis is not None:
+        start, stop = runs.start, runs.stop
+        if field.row_axis is None:
+            start, stop = 0 * start, pick(field.extents[axis], runs.item)
+        if field.runs:
+            start, stop = (stored_row(field, runs.item, row) for row in (start, stop))
+        boxes.start[axis], boxes.count[axis] = start, stop - start
+    return _stored(catalog, field, _listed(boxes, field, cuts, None))
 
 
-def _selected(
-    catalog: Catalog, field: ResolvedField, item: Column, size: int, cuts: tuple[Cut, ...]
-) -> Boxes:
-    array = catalog.items.array_of(catalog.sources[field.source], item)
-    start = picks([cut.start for cut in cuts], array)
-    count = picks([cut.count for cut in cuts], array)
+def _selected(item: Column, size: int, cuts: Sequence[Cut]) -> Boxes:
+    """Until `_stored` has seen them, boxes name items and count within the items' parts."""
+    start = picks([cut.start for cut in cuts], item)
+    count = picks([cut.count for cut in cuts], item)
     steps = [cut.step for cut in cuts]
-    return Boxes(array, start, count, steps, range(size), [0] * len(cuts))
+    return Boxes(item, start, count, steps, range(size), [0] * len(cuts))
 
 
-def _listed(boxes: Boxes, field: ResolvedField, cuts: tuple[Cut, ...], window: int | None) -> Boxes:
+def _stored(catalog: Catalog, field: ResolvedField, boxes: Boxes) -> Boxes:
+    """Turns boxes of the items' parts into boxes of their arrays."""
+    for axis, corner in field.corner.items():
+        if not (field.runs and field.runs.axis == axis):
+            boxes.start[axis] = boxes.start[axis] + pick(corner, boxes.array)
+    boxes.array = catalog.items.array_of(catalog.sources[field.source], boxes.array)
+    return _forwards(boxes.filled())
+
+
+def _listed(boxes: Boxes, field: ResolvedField, cuts: Sequence[Cut], window: int | None) -> Boxes:
     """Gives each entry of a list a box of its own."""
     for axis, cut in enumerate(cuts):
         if cut.entries is not None:
@@ -146,15 +220,15 @@ def _listed(boxes: Boxes, field: ResolvedField, cuts: tuple[Cut, ...], window: i
     return boxes
 
 
-def _padded(boxes: Boxes, field: ResolvedField, axis: int) -> Boxes:
-    """Where a window reaches past its item, each row gets a box, and the edge rows repeat."""
+def _overhanging(catalog: Catalog, boxes: Boxes, axis: int) -> Boxes:
+    """Where a window reaches past its item, each row gets a box of the row that stands for it."""
     first = boxes.start[axis]
     last = first + (boxes.count[axis] - 1) * boxes.step[axis]
-    rows = pick(field.extents[axis], boxes.array)
+    rows = pick(catalog.rows, boxes.array)
     if np.all((np.minimum(first, last) >= 0) & (np.maximum(first, last) < rows)):
         return boxes
     boxes = _unrolled(boxes, axis)
-    boxes.start[axis] = np.clip(boxes.start[axis], 0, pick(field.extents[axis], boxes.array) - 1)
+    boxes.array, boxes.start[axis] = within_items(catalog, boxes.array, boxes.start[axis])
     return boxes
 
 

@@ -6,8 +6,21 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, Cut, ResolvedField, Source
-from h5feed_server.columns import Column, broadcast, collapse, product
+from h5feed_server.columns import (
+    Column,
+    broadcast,
+    collapse,
+    distinct,
+    equals,
+    pick,
+    picks,
+    product,
+)
+from h5feed_server.plan.boxes import as_array, boxes_covering
+from h5feed_server.plan.grid import Grid
+from h5feed_server.plan.samples import RowRuns, all_runs
 
 CHEAP = 2.5
 """Reading samples one by one is cheap while it decodes at most this many times what it must."""
@@ -46,57 +59,120 @@ def cost_of(
     catalog: Catalog, source: Source, fields: Sequence[ResolvedField], keep_all: bool = False
 ) -> Cost:
     """`fields` are all that read this source. `keep_all` counts uncompressed chunks as decoded."""
-    samples = np.diff(catalog.bounds).astype(float)
-    if source.per_file:
-        samples = np.bincount(broadcast(catalog.items.file, len(samples)), samples)
+    items, samples = catalog.items, np.diff(catalog.bounds).astype(float)
     axes = range(len(source.shape))
-    cells = [-(-source.shape[axis] // source.chunk[axis]) for axis in axes]
+    # Until they are summed or taken by array, all columns here have an entry for each item.
+    shape, chunk = (
+        [items.per_item(source, n) for n in one] for one in (source.shape, source.chunk)
+    )
+    itemsize = items.per_item(source, source.itemsize)
+    cells = [-(-shape[axis] // chunk[axis]) for axis in axes]
     by_any = [
-        [_by_any_sample(field, source, axis, cells[axis]) for field in fields] for axis in axes
+        [_by_any_sample(field, axis, chunk[axis], shape[axis], cells[axis]) for field in fields]
+        for axis in axes
     ]
     touched = [functools.reduce(np.maximum, by_any[axis]) for axis in axes]
     by_one: list[Column] = [0] * len(axes)
     for axis in axes:
         for field, most in zip(fields, by_any[axis], strict=True):
-            chunks = _by_one_sample(catalog, field, source, axis, most)
+            chunks = _by_one_sample(catalog, field, axis, chunk[axis], most)
             by_one[axis] = np.maximum(by_one[axis], chunks)
 
-    def bytes_in(chunks: Sequence[Column]) -> Column:
-        extents = zip(chunks, source.chunk, source.shape, strict=True)
-        return (
-            product([np.minimum(1.0 * n * unit, most) for n, unit, most in extents])
-            * source.itemsize
-        )
+    def by_array(column: Column) -> Column:
+        """The largest value among each array's items."""
+        if not np.ndim(column) or (items.match is None and not source.per_file):
+            return collapse(column)
+        result = np.zeros(source.size, np.int64)
+        array = broadcast(items.array_of(source, np.arange(len(items))), len(items))
+        np.maximum.at(result, array, column.astype(np.int64))
+        return collapse(result)
+
+    def bytes_in(chunks: Sequence[Column], of: Source | None = None) -> Column:
+        """For each item, or else for each array of a source."""
+        extents = zip(chunks, *((of.chunk, of.shape) if of else (chunk, shape)), strict=True)
+        counts = [np.minimum(1.0 * n * unit, most) for n, unit, most in extents]
+        return product(counts) * (of.itemsize if of else itemsize)
 
     pieces = product([1.0 * chunks for chunks in by_one])
-    wanted = sum(product([1.0 * one for one in f.shape]) * _element_size(source, f) for f in fields)
+    wanted = sum(_wanted(source, field) for field in fields)
     scattered = (pieces >= _SCATTERED_PIECES) & (wanted < pieces * _SCATTERED_BYTES)
     decoded = source.by_encoding([keep_all or encoding.compressed for encoding in source.encodings])
     fixed = source.by_encoding([not encoding.variable for encoding in source.encodings])
-    cached = (decoded | scattered) & fixed
+    cached = collapse((decoded | by_array(scattered)) & fixed)
+    alone = np.where(items.per_item(source, cached), bytes_in(by_one), wanted)
+    of_arrays = tuple(map(by_array, touched))
+    total = by_array(samples > 0) * np.where(cached, bytes_in(of_arrays, source), 0)
+    if catalog.is_rearranged(fields[0].source) and not equals(cached, 0):
+        grid = Grid.over(source.shape, source.chunk)
+        total = bytes_touched(catalog, source, fields, grid, cached, all_runs(catalog))
+    else:
+        total = np.broadcast_to(total, source.size)
+    lead = lead_axis(fields[0], len(axes))
     return Cost(
         wanted=float((samples * wanted).sum()),
-        alone=float((samples * np.where(cached, bytes_in(by_one), wanted)).sum()),
-        total=float(((samples > 0) * np.where(cached, bytes_in(touched), 0)).sum()),
+        alone=float((samples * alone).sum()),
+        total=float(total.sum()),
         pieces=float(np.max(pieces)),
-        cached=collapse(cached),
-        touched=tuple(map(collapse, touched)),
+        cached=cached,
+        touched=of_arrays,
         partial=tuple(
-            all(axis in field.crop_axes for field in fields)
+            all(axis in field.crop_axes and not _is_run(field, axis) for field in fields)
+            or (axis != lead and all(axis in field.corner for field in fields))
             or bool(np.any(touched[axis] < cells[axis]))
             for axis in axes
         ),
     )
 
 
-def _element_size(source: Source, field: ResolvedField) -> int:
-    return source.encodings[0].member(field.column)[0].base.itemsize
+def lead_axis(field: ResolvedField, rank: int) -> int:
+    """The stored axis along which one sample follows another."""
+    axis = field.runs.axis if field.runs else field.row_axis
+    axis = max(field.corner, default=0) if axis is None and len(field.corner) == 1 else axis
+    return axis if axis is not None and axis < rank else 0
 
 
-def _by_any_sample(field: ResolvedField, source: Source, axis: int, cells: Column) -> Column:
-    if axis == field.row_axis:
+def bytes_touched(
+    catalog: Catalog,
+    source: Source,
+    fields: Sequence[ResolvedField],
+    grid: Grid,
+    cached: Column,
+    runs: RowRuns,
+) -> Indices:
+    """For each range of samples, the bytes of the cells that it touches, each counted once."""
+    counts = broadcast(product(grid.cells), source.size)
+    first, found = np.cumsum(counts) - counts, []
+    for field in fields:
+        boxes = boxes_covering(catalog, field, runs)
+        pieces = grid.split(boxes.take(broadcast(pick(cached, boxes.array), len(boxes)) > 0))
+        cell = first[pieces.array] + grid.locate(pieces)[0]
+        found.append(runs.range[as_array(pieces.target)] * counts.sum() + cell)
+    owner, cell = np.divmod(distinct(np.concatenate(found)), max(counts.sum(), 1))
+    array = first.searchsorted(cell, "right") - 1
+    corners = grid.corners(array, cell - first[array])
+    extents = zip(corners, picks(grid.unit, array), picks(source.shape, array), strict=True)
+    elements = product([np.minimum(unit, extent - corner) for corner, unit, extent in extents])
+    sizes = broadcast(collapse(elements * pick(source.itemsize, array)), len(owner))
+    return np.bincount(owner, sizes, runs.range[-1] + 1).astype(np.int64)
+
+
+def _wanted(source: Source, field: ResolvedField) -> Column:
+    """For each item, the stored bytes of one sample."""
+    stored = source.encodings[0].member(field.members[0] if field.members else field.column)[0]
+    size = product([1.0 * extent for extent in field.shape]) * stored.base.itemsize
+    return size * field.runs.mean if field.runs else size
+
+
+def _is_run(field: ResolvedField, axis: int) -> bool:
+    return field.runs is not None and field.runs.axis == axis
+
+
+def _by_any_sample(
+    field: ResolvedField, axis: int, unit: Column, extent: Column, cells: Column
+) -> Column:
+    if axis == field.row_axis or axis in field.corner or _is_run(field, axis):
         return cells
-    return np.minimum(_chunks_in(field.cuts[axis], source.chunk[axis], source.shape[axis]), cells)
+    return np.minimum(_chunks_in(field.cuts[axis], unit, extent), cells)
 
 
 def _chunks_in(cut: Cut, unit: Column, extent: Column) -> Column:
@@ -109,19 +185,23 @@ def _chunks_in(cut: Cut, unit: Column, extent: Column) -> Column:
 
 
 def _by_one_sample(
-    catalog: Catalog, field: ResolvedField, source: Source, axis: int, most: Column
+    catalog: Catalog, field: ResolvedField, axis: int, unit: Column, most: Column
 ) -> Column:
     """The chunks that one sample touches, on average.
 
     A run at a random place touches more chunks than one that is aligned.
     """
-    config, cut, unit = catalog.config, field.cuts[axis], source.chunk[axis]
+    config, cut = catalog.config, field.cuts[axis]
     count, stride = cut.count, config.stride
     if axis in field.crop_axes and config.crop:
         which = field.crop_axes.index(axis)
         count, stride = config.crop[which], config.crop_stride[which] if config.crop_stride else 1
-    elif axis != field.row_axis:
+    elif axis != field.row_axis and axis not in field.corner and not _is_run(field, axis):
         return most
+    if field.runs and _is_run(field, axis):
+        count, stride = np.maximum(count * field.runs.mean, 1), 1
+    elif axis in field.corner and np.any(field.corner[axis] % unit):
+        stride = 1
     reach = (count - 1) * abs(cut.step)
     chunks = 1 + np.where(stride % unit == 0, reach // unit, reach / unit)
     return np.minimum(np.minimum(chunks, count), most)

@@ -57,14 +57,14 @@ class DatasetPlan(msgspec.Struct, frozen=True):
 def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) -> DatasetPlan:
     """`memory` and `disk` decide what is kept where, and never the order."""
     sources, mode = catalog.sources, shuffle_plan_of(catalog)
-    fields = [[one for one in catalog.fields if one.source == n] for n in range(len(sources))]
+    fields = list(map(catalog.readers_of, range(len(sources))))
     costs = tuple(cost_of(catalog, *pair) for pair in zip(sources, fields, strict=True))
 
     def grids(large: Iterable[int], parts: Mapping[int, int]) -> dict[int, BlockGrid]:
         found = {
             number: large_blocks_of(catalog, source, fields[number], parts.get(number, 1))
             if number in large
-            else blocks_of(source, fields[number], costs[number], parts.get(number, 1))
+            else blocks_of(catalog, source, fields[number], costs[number], parts.get(number, 1))
             for number, source in enumerate(sources)
         }
         return {number: blocks for number, blocks in found.items() if blocks}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol import dtypes
-from h5feed_protocol.columns import Bytes, Column, Dense, Ragged, Text, aligned, pack_layout
+from h5feed_protocol.columns import Bytes, Column, Csr, Dense, Ragged, Text, aligned, pack_layout
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
 
@@ -41,6 +41,13 @@ class BatchLayout:
         column = Ragged(name, self.size, dtypes.describe(dtype), shapes, nest)
         offsets: Indices = self._place(column, dtype, int(sizes.sum())) + np.cumsum(sizes) - sizes
         return offsets
+
+    def csr(self, name: str, dtype: DType, index: DType, rows: int, values: int) -> int:
+        """Places the three arrays of a sparse matrix, and returns the offset of the first."""
+        column = Csr(
+            name, self.size, dtypes.describe(dtype), 8 if index.itemsize > 4 else 4, rows, values
+        )
+        return self._place(column, dtype, column.size(dtype))
 
     def text(self, name: str, lengths: list[int], nest: list[Shape] | None = None) -> int:
         """Places strings of these lengths in bytes, and returns the offset of the first."""

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol import dtypes
+from h5feed_protocol.columns import CSR_PARTS
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo, Start
@@ -13,6 +14,7 @@ from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
 from h5feed_server.columns import broadcast, pick, picks
+from h5feed_server.plan.runs import stored_runs
 from h5feed_server.plan.samples import Samples
 
 INT64, BOOL = np.dtype(np.int64), np.dtype(bool)
@@ -30,11 +32,19 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
     infos = []
     for field in catalog.fields:
         shape: list[int | None] = [one if type(one) is int else None for one in field.shape]
+        if field.sparse and field.as_csr:
+            index = field.sparse.indices.dtype.str
+            for part, dtype in zip(CSR_PARTS, (field.dtype.str, index, index), strict=True):
+                name, width = f"{field.name}_{part}", field.sparse.width
+                infos.append(FieldInfo(name, (None,), dtype, width=width))
+            continue
+        if field.runs:
+            shape.insert(field.runs.position + field.nested, None)
         shape += [None] if field.variable and not field.text else []
-        dtype = None if field.text else dtypes.describe(field.dtype)
+        described = None if field.text else dtypes.describe(field.dtype)
         padded = field.pad_value is not None
         listed = (field.ragged or field.variable) and not padded
-        infos.append(FieldInfo(field.name, tuple(shape), dtype, listed))
+        infos.append(FieldInfo(field.name, tuple(shape), described, listed, field.categories))
         if padded:
             infos.append(FieldInfo(f"{field.name}_shape", (len(shape),), INT64.str))
     if any(catalog.config.window_pad):
@@ -43,11 +53,11 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
 
 
 def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list[FieldInfo]:
-    """The fields that a client has asked for. A padded field and its shapes come together."""
+    """The fields that a client has asked for. Those that one field gives come together."""
     known = [info.name for info in infos]
     names = set(known if start.fields is None else start.fields)
     for name in start.fields or ():
-        if name not in known:
+        if name not in known and not any(one.as_csr and one.name == name for one in catalog.fields):
             raise ConfigError(
                 f"{catalog.name} has no field {quoted(name)}; {suggestion(name, known)}"
             )
@@ -55,6 +65,9 @@ def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list
         pair = {field.name, f"{field.name}_shape"}
         if field.pad_value is not None and names & pair:
             names |= pair
+        parts = {field.name, *(f"{field.name}_{part}" for part in CSR_PARTS)}
+        if field.as_csr and names & parts:
+            names |= parts
     if start.meta and (taken := names.intersection(SAMPLE_KEYS)):
         raise ConfigError(
             f"{catalog.name} has a field {quoted(taken.pop())}, which meta=True would overwrite; "
@@ -92,6 +105,9 @@ def computed_column(catalog: Catalog, name: str, samples: Samples, repeats: int)
         return np.arange(count) < count - repeats
     if name == WINDOW_MASK:
         rows = broadcast(samples.row, count)[:, None] + np.arange(catalog.config.window or 1)
+        if (bounds := catalog.row_bounds) is not None:
+            rows += bounds[broadcast(samples.item, count), None]
+            return (rows >= 0) & (rows < int(bounds[-1]))
         return (rows >= 0) & (rows < broadcast(pick(catalog.rows, samples.item), count)[:, None])
     plain = {"_index": samples.index, "_item": samples.item, "_row": samples.row}
     if name in plain:
@@ -99,6 +115,7 @@ def computed_column(catalog: Catalog, name: str, samples: Samples, repeats: int)
     table = samples.origin
     for field in catalog.fields:
         if name == f"{field.name}_shape":
-            array = catalog.items.array_of(catalog.sources[field.source], samples.item)
-            table = picks(field.shape, array)
+            table = picks(field.shape, samples.item)
+            if field.runs:
+                table.insert(field.runs.position, stored_runs(catalog, field, samples).length)
     return np.array([broadcast(column, count) for column in table], np.int64).reshape(-1, count).T

@@ -4,9 +4,9 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.permutation import Hashes, Indices, Purpose, hashed, mix
-from h5feed_server.catalog.model import Catalog
+from h5feed_server.catalog.model import Catalog, Foreground
 from h5feed_server.catalog.samples import tile_counts
-from h5feed_server.columns import Column, equals, expand, pick, picks
+from h5feed_server.columns import Column, broadcast, equals, expand, pick, picks
 
 
 class Samples(msgspec.Struct, frozen=True):
@@ -59,11 +59,51 @@ def locate(
             for axis, room in enumerate(slack):
                 noise = hashed(keys, mix(Purpose.ORIGIN, axis)) >> np.uint64(1)
                 origin.append(noise.astype(np.int64) % (room + 1))
-    return Samples(index, item, _first_row(catalog, within), origin, keys)
+    samples = Samples(index, item, first_row(catalog, item, within), origin, keys)
+    return _focused(catalog, catalog.foreground, samples) if catalog.foreground else samples
+
+
+def _focused(catalog: Catalog, foreground: Foreground, samples: Samples) -> Samples:
+    """Centres some crops on a non-zero element. A sample without any keeps its random crop."""
+    config, item, count = catalog.config, samples.item, len(samples)
+    assert config.crop_focus and config.crop and samples.keys is not None
+    first, row = pick(foreground.first, item), samples.row if foreground.by_row else 0
+    edges = [row, row + pick(foreground.rows, item) - 1]
+    if foreground.by_row:
+        edges = [np.clip(edge, 0, pick(catalog.rows, item) - 1) for edge in edges]
+    low = foreground.keys.searchsorted(broadcast(first + edges[0], count))
+    high = foreground.keys.searchsorted(broadcast(first + edges[1], count), "right")
+    chance, choice = (
+        (hashed(samples.keys, mix(Purpose.FOCUS, use)) >> np.uint64(11)).astype(np.int64)
+        for use in range(2)
+    )
+    moved = np.flatnonzero((chance < config.crop_focus.share * 2**53) & (high > low))
+    element = low[moved] + choice[moved] % (high - low)[moved]
+    origin = [axis.copy() for axis in samples.origin]
+    for axis, (places, crop) in enumerate(zip(foreground.centres, config.crop, strict=True)):
+        if places is None:
+            centre = foreground.keys[element] - pick(first + row, moved)
+        else:
+            centre = places[element].astype(np.int64)
+        room = pick(catalog.crop_extents[axis], pick(item, moved)) - crop
+        origin[axis][moved] = np.clip(centre - crop // 2, 0, room)
+    return msgspec.structs.replace(samples, origin=origin)
+
+
+def within_items(catalog: Catalog, item: Column, row: Indices) -> tuple[Column, Indices]:
+    """The items and rows that stand for rows beyond these items' ends.
+
+    They are the rows of the next items under `window_across`, and else the edge rows.
+    """
+    if (bounds := catalog.row_bounds) is None:
+        return item, np.clip(row, 0, pick(catalog.rows, item) - 1)
+    row = np.clip(bounds[item] + row, 0, bounds[-1] - 1)
+    item = bounds.searchsorted(row, "right") - 1
+    return item, row - bounds[item]
 
 
 class RowRuns(msgspec.Struct, frozen=True):
-    """Ranges of samples as runs of rows. A range has one run in each item that it reaches."""
+    """Ranges of samples as runs of rows. A range has one for each item and each gap in it."""
 
     range: Indices
     """For each run, the number of its range."""
@@ -74,17 +114,39 @@ class RowRuns(msgspec.Struct, frozen=True):
 
 def row_runs(catalog: Catalog, starts: Indices, stops: Indices) -> RowRuns:
     bounds = catalog.bounds
-    first, last = (bounds.searchsorted(edge, "right") - 1 for edge in (starts, stops - 1))
+    breaks = catalog.kept.breaks if catalog.kept else bounds
+    owner, item, low, high = _divided(breaks, starts, stops)
+    if catalog.kept:
+        item = bounds.searchsorted(low, "right") - 1
+    crops = pick(catalog.crops, item)
+    start, end = (
+        broadcast(first_row(catalog, item, (sample - bounds[item]) // crops), len(item))
+        for sample in (low, high - 1)
+    )
+    end = end + (catalog.config.window or 1) - 1
+    if (rows := catalog.row_bounds) is None:
+        start, end = (within_items(catalog, item, row)[1] for row in (start, end))
+        return RowRuns(owner, item, start, end + 1)
+    start, end = (np.clip(rows[item] + row, 0, rows[-1] - 1) for row in (start, end))
+    run, item, start, stop = _divided(rows, start, end + 1)
+    return RowRuns(owner[run], item, start - rows[item], stop - rows[item])
+
+
+def all_runs(catalog: Catalog) -> RowRuns:
+    return row_runs(catalog, np.array([0]), np.array([catalog.samples]))
+
+
+def _divided(
+    edges: Indices, starts: Indices, stops: Indices
+) -> tuple[Indices, Indices, Indices, Indices]:
+    """Ranges cut at the edges. For each piece: its range, its interval, its start and its stop."""
+    first, last = (edges.searchsorted(edge, "right") - 1 for edge in (starts, stops - 1))
     owner, number = expand(last - first + 1)
-    item = first[owner] + number
-    low = np.maximum(starts[owner], bounds[item]) - bounds[item]
-    high = np.minimum(stops[owner], bounds[item + 1]) - bounds[item]
-    owner, item, low, high = (values[high > low] for values in (owner, item, low, high))
-    crops, last_row = pick(catalog.crops, item), pick(catalog.rows, item) - 1
-    start = _first_row(catalog, low // crops)
-    end = _first_row(catalog, (high - 1) // crops) + (catalog.config.window or 1) - 1
-    start, end = (np.clip(np.broadcast_to(row, item.shape), 0, last_row) for row in (start, end))
-    return RowRuns(owner, item, start, end + 1)
+    interval = first[owner] + number
+    low = np.maximum(starts[owner], edges[interval])
+    high = np.minimum(stops[owner], edges[interval + 1])
+    filled = high > low
+    return owner[filled], interval[filled], low[filled], high[filled]
 
 
 def _item_of(catalog: Catalog, index: Indices) -> tuple[Column, Indices]:
@@ -94,10 +156,13 @@ def _item_of(catalog: Catalog, index: Indices) -> tuple[Column, Indices]:
     return item, index - catalog.bounds[item]
 
 
-def _first_row(catalog: Catalog, step: Indices) -> Column:
+def first_row(catalog: Catalog, item: Column, step: Indices) -> Column:
+    """Where an item's row or window of this number begins."""
     config = catalog.config
     if equals(catalog.rows, 1) and not config.window:
         return 0
+    if catalog.kept:
+        return catalog.kept.rows[catalog.kept.first[item] + step]
     if config.stride > 1:
         step = step * config.stride
-    return step - config.window_pad[0] if config.window_pad[0] else step
+    return step if equals(catalog.first_row, 0) else step + pick(catalog.first_row, item)

@@ -15,7 +15,8 @@ from h5feed_server.catalog.model import Catalog
 from h5feed_server.columns import Column, expand, pick
 from h5feed_server.config.sizes import parse_size, setting
 from h5feed_server.plan.blocks import LARGE_READ, BlockGrid
-from h5feed_server.plan.cost import CHEAP, Cost
+from h5feed_server.plan.cost import CHEAP, Cost, bytes_touched
+from h5feed_server.plan.groups import group_starts
 from h5feed_server.plan.samples import row_runs
 
 GOOD_MIX = 16
@@ -134,7 +135,9 @@ def group_sizes(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     """The samples whose first row lies in each run of blocks, in the order of the samples."""
     bounds, config = catalog.bounds, catalog.config
     starts = bounds[:-1]
-    if blocks.by_rows:
+    if catalog.is_rearranged(number):
+        starts = group_starts(catalog, number, blocks)
+    elif blocks.by_rows:
         rows: Column = catalog.items.per_item(
             catalog.sources[number], blocks.grid.unit[blocks.lead]
         )
@@ -163,5 +166,9 @@ def group_bytes(catalog: Catalog, number: int, blocks: BlockGrid, sizes: Indices
     """The size of one source's blocks that each group touches."""
     stops = np.cumsum(sizes)
     runs = row_runs(catalog, stops - sizes, stops)
-    touched = blocks.bytes_under(catalog, catalog.sources[number], runs)
+    source = catalog.sources[number]
+    if catalog.is_rearranged(number):
+        fields = catalog.readers_of(number)
+        return bytes_touched(catalog, source, fields, blocks.grid, blocks.cost.cached, runs)
+    touched = blocks.bytes_under(catalog, source, runs)
     return np.bincount(runs.range, touched, len(sizes)).astype(np.int64)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5feed_protocol import dtypes
-from h5feed_protocol.columns import aligned
+from h5feed_protocol.columns import CSR_PARTS, aligned
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.order import Order
@@ -21,10 +21,11 @@ from h5feed_server.catalog.samples import WINDOW_MASK
 from h5feed_server.columns import broadcast, largest, picks, product
 from h5feed_server.index.model import HANDLE
 from h5feed_server.plan import outputs
-from h5feed_server.plan.boxes import Place, boxes_covering, boxes_of
+from h5feed_server.plan.boxes import CsrPlace, Place, boxes_covering, boxes_of
 from h5feed_server.plan.dataset import DatasetPlan
-from h5feed_server.plan.layout import BatchLayout
+from h5feed_server.plan.layout import BatchLayout, Shape
 from h5feed_server.plan.outputs import SampleForm
+from h5feed_server.plan.runs import stored_runs
 from h5feed_server.plan.samples import Samples, locate, row_runs
 
 _PIECE_WEIGHT = 512
@@ -56,17 +57,26 @@ class BatchSpec:
         self.infos = outputs.chosen_infos(catalog, infos, start)
         self.meta = outputs.meta_forms(catalog) if start.meta else {}
         self.keys = [*(info.name for info in self.infos), *self.meta]
+        sparse = {f"{f.name}_{p}": f.name for f in catalog.fields if f.as_csr for p in CSR_PARTS}
+        self.column_names = list(dict.fromkeys(sparse.get(key, key) for key in self.keys))
+        """As `keys`, but that the three arrays of a sparse matrix are one column."""
         self.transformed = bool(catalog.transform)
-        self.fields = [one for one in catalog.fields if self.transformed or one.name in self.keys]
+        self.fields = [
+            field
+            for field in catalog.fields
+            if self.transformed
+            or (f"{field.name}_data" if field.as_csr else field.name) in self.keys
+        ]
         """Those that are read."""
         self.fixed = [field for field in self.fields if not field.variable]
         self.variable = [field for field in self.fields if field.variable]
-        self.sources = list(dict.fromkeys(field.source for field in self.fields))
+        self._stored = [one for field in self.fields for one in field.stored]
+        self.sources = list(dict.fromkeys(field.source for field in self._stored))
         self.kept = [number for number in self.sources if number in plan.kept]
         self.decodes_every_batch = any(
             plan.costs[n].total for n in self.sources if n not in self.kept
         )
-        self.ragged = any(field.ragged for field in self.fixed)
+        self.ragged = any(field.ragged or field.as_csr for field in self.fixed)
         """Whether a batch's layout depends on which samples it has."""
         self.padded = any(
             field.pad_value is not None and (field.ragged or field.variable)
@@ -81,8 +91,11 @@ class BatchSpec:
         if any(catalog.config.window_pad) and (self.transformed or WINDOW_MASK in self.keys):
             self._computed[WINDOW_MASK] = SampleForm((catalog.config.window or 1,), outputs.BOOL)
         self._layouts: dict[int, GatherLayout] = {}
-        each = (product(field.shape) * gathered_as(field).itemsize for field in self.fields)
-        self._field_sizes = [(float(np.mean(size)), largest(size)) for size in each]
+        self._field_sizes = [
+            _sample_sizes(one)
+            for field in self.fields
+            for one in (field.stored if field.as_csr else [field])
+        ]
 
     def samples(self, read: Read) -> Samples:
         index = read.indices
@@ -93,7 +106,7 @@ class BatchSpec:
     # The blocks that batches need.
 
     def blocks_of(self, samples: Samples, source: int) -> Indices:
-        fields = [field for field in self.fields if field.source == source]
+        fields = [field for field in self._stored if field.source == source]
         if len(fields) == 1 and (verbatim := self.plan.verbatim.get(fields[0].name)):
             array = self.catalog.items.array_of(self.catalog.sources[source], samples.item)
             return columns.distinct(verbatim.cells(array, samples)[0])
@@ -105,7 +118,7 @@ class BatchSpec:
         runs = row_runs(self.catalog, starts, stops)
         return {
             source: self.plan.blocks[source].touched_by(
-                [boxes_covering(self.catalog, f, runs) for f in self.fields if f.source == source]
+                [boxes_covering(self.catalog, f, runs) for f in self._stored if f.source == source]
             )
             for source in self.kept
             if self.plan.kept[source].essential
@@ -163,7 +176,9 @@ class BatchSpec:
             padded = field.pad_value is not None and not self.transformed
             places[field.name] = place_field(layout, self.catalog, field, count, samples, padded)
             if padded:
-                computed[f"{field.name}_shape"] = SampleForm((len(field.shape),), outputs.INT64)
+                computed[f"{field.name}_shape"] = SampleForm(
+                    (len(field.shape) + bool(field.runs),), outputs.INT64
+                )
         for name, form in computed.items():
             layout.dense(name, form.dtype, (count, *form.shape))
         complete = self.sized and not self.transformed
@@ -180,19 +195,46 @@ def place_field(
 ) -> Place:
     """Adds a field's column to a layout, and says where each sample goes."""
     dtype, shape = gathered_as(field), list(field.shape)
-    if samples is not None:
-        shape = picks(shape, catalog.items.array_of(catalog.sources[field.source], samples.item))
+    nest: list[Shape] | None = None
+    edges = None
+    if samples is not None and field.sparse and field.as_csr:
+        lengths = stored_runs(catalog, field.sparse.data, samples).length
+        index, values = field.sparse.indices.dtype, int(lengths.sum())
+        pointers = np.append(0, np.cumsum(lengths))
+        offset = layout.csr(field.name, dtype, index, len(lengths), values)
+        return CsrPlace(
+            range(offset, offset + 1), [], pointers=pointers, first=0, rows=len(lengths) // count
+        )
+    if samples is not None and field.runs:
+        runs = stored_runs(catalog, field, samples)
+        shape = picks(shape[field.nested :], runs.item)
+        shape.insert(field.runs.position, runs.length)
+        if field.nested:
+            counts = np.bincount(runs.sample, minlength=count)
+            nest, edges = [(n,) for n in counts.tolist()], np.append(0, np.cumsum(counts))
+        count = len(runs.length)
+    elif samples is not None:
+        shape = picks(shape, samples.item)
     if padded:
         shape = list(map(largest, shape))
     strides = columns.strides(shape, dtype.itemsize)
     if field.ragged and not padded:
         shapes = list(zip(*(broadcast(extent, count).tolist() for extent in shape), strict=True))
-        return Place(layout.ragged(field.name, dtype, shapes), strides)
+        return Place(layout.ragged(field.name, dtype, shapes, nest), strides, edges)
     offset, step = (
         layout.dense(field.name, dtype, (count, *shape)),
         max(product(shape) * dtype.itemsize, 1),
     )
     return Place(range(offset, offset + count * step, step), strides)
+
+
+def _sample_sizes(field: ResolvedField) -> tuple[float, int]:
+    """The mean bytes of a sample, and the most that one row of it has."""
+    size = product(field.shape) * gathered_as(field).itemsize
+    if not field.runs:
+        return float(np.mean(size)), largest(size)
+    row = product(field.shape[field.nested :]) * field.dtype.itemsize
+    return float(np.mean(size)) * field.runs.mean, largest(row) * field.runs.longest
 
 
 def gathered_as(field: ResolvedField) -> DType:
@@ -201,14 +243,14 @@ def gathered_as(field: ResolvedField) -> DType:
 
 
 def _prefills(catalog: Catalog, fields: list[ResolvedField]) -> dict[str, float | None]:
-    """A pad value, or None for a compound that is converted: the conversion skips its gaps."""
+    """A pad value, or None for zeros: under sparse rows, and in a converted compound's gaps."""
     prefills: dict[str, float | None] = {}
     for field in fields:
         encodings = catalog.sources[field.source].encodings
         converted = any(one.member(field.column)[0].base != field.dtype for one in encodings)
         if field.ragged and field.pad_value is not None:
             prefills[field.name] = field.pad_value
-        elif field.dtype.names is not None and converted:
+        elif (field.sparse and not field.as_csr) or (field.dtype.names is not None and converted):
             prefills[field.name] = None
     return prefills
 

@@ -9,7 +9,7 @@ import msgspec
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
-from h5feed_server.columns import Column, broadcast, equals, pick, product
+from h5feed_server.columns import Column, broadcast, collapse, equals, pick, product
 from h5feed_server.index.model import Route
 from h5feed_server.plan.blocks import BlockGrid
 from h5feed_server.plan.grid import Grid
@@ -22,7 +22,10 @@ class VerbatimField(msgspec.Struct, frozen=True):
     size: int
     """The bytes of a sample."""
     stride: int
-    """The bytes from one row to the next, or 0 for a field without rows."""
+    """The bytes from one stored row to the next."""
+    by_row: bool
+    corner: Column
+    """For each item, the stored row at which its part begins."""
     first: Column
     """For each array, its first chunk or block. Without `unit`, its address in the file."""
     unit: Column | None
@@ -31,7 +34,7 @@ class VerbatimField(msgspec.Struct, frozen=True):
     def cells(self, array: Column, samples: Samples) -> tuple[Indices, Column]:
         """Each sample's chunk or block, and its row in that."""
         first, unit = pick(self.first, array), pick(self.unit, array)
-        cell: Any = samples.row if self.stride else 0
+        cell: Any = self._rows(samples)
         within = 0
         if not equals(unit, 1):
             # NumPy vectorises `//` by a single number, and not `divmod`.
@@ -45,41 +48,56 @@ class VerbatimField(msgspec.Struct, frozen=True):
 
     def origins(self, array: Column, samples: Samples) -> tuple[int, int, Indices]:
         """For contiguous arrays: a base, a scale and each sample's multiple of that."""
-        address, row = pick(self.first, array), samples.row if self.stride else 0
+        address, row = pick(self.first, array), self._rows(samples)
         if type(address) is int:
             return address, self.stride, broadcast(row, len(samples))
         return 0, 1, address if equals(row, 0) else address + row * self.stride
+
+    def _rows(self, samples: Samples) -> Column:
+        row = samples.row if self.by_row else 0
+        return row if equals(self.corner, 0) else row + pick(self.corner, samples.item)
 
 
 def verbatim_of(
     catalog: Catalog, field: ResolvedField, blocks: BlockGrid | None
 ) -> VerbatimField | None:
     """Where a source has blocks, the result says where samples lie in those."""
-    source, window = catalog.sources[field.source], catalog.config.window or 1
-    if not _is_verbatim(catalog, field):
+    source, items = catalog.sources[field.source], catalog.items
+    # Samples differ in where they lie along this axis, and along those before it.
+    last = max([*field.corner, field.row_axis or 0])
+    if not _is_verbatim(catalog, field, last):
         return None
-    size = product(field.shape) * field.dtype.itemsize
-    stride = 0 if field.row_axis is None else size // window
+    counts = [cut.count for cut in field.cuts[: len(source.shape)]]
+    stride = product(counts[last + 1 :]) * source.encodings[0].dtype.itemsize
+    corner = 0
+    for axis in range(last + 1) if field.corner else ():
+        corner = corner * items.per_item(source, source.shape[axis]) + field.corner.get(axis, 0)
+    rows = stride * counts[last], stride, field.row_axis is not None, collapse(corner)
     route = source.encodings[0].route
     if route is Route.CONTIGUOUS and not blocks:
-        return VerbatimField(size, stride, source.address, None)
+        return VerbatimField(*rows, source.address, None)
     if blocks and not blocks.lead and equals(blocks.cost.cached, 1):
         grid, first = blocks.grid, blocks.first if source.size > 1 else 0
     elif route is Route.CHUNKS and not blocks:
         grid, first = Grid.over(source.shape, source.chunk), source.address
     else:
         return None
-    whole_rows = all(map(_equal_ints, grid.unit[1:], source.shape[1:]))
-    within_one = equals(grid.cells[0], 1) or (stride and window == 1)
-    return VerbatimField(size, stride, first, grid.unit[0]) if whole_rows and within_one else None
+    whole_rows = not last and all(map(_equal_ints, grid.unit[1:], source.shape[1:]))
+    within_one = equals(grid.cells[0], 1) or counts[0] == 1
+    return VerbatimField(*rows, first, grid.unit[0]) if whole_rows and within_one else None
 
 
-def _is_verbatim(catalog: Catalog, field: ResolvedField) -> bool:
-    """Whether a sample is whole rows of its array, or the whole array, in the stored type."""
+def _is_verbatim(catalog: Catalog, field: ResolvedField, last: int) -> bool:
+    """Whether a sample is whole elements that follow each other, in the stored type.
+
+    A converted field counts, since its elements are read as they are stored.
+    """
     source, config = catalog.sources[field.source], catalog.config
-    if field.ragged or field.variable or field.column or field.crop_axes or any(config.window_pad):
+    if field.ragged or field.variable or field.sparse or field.column or field.crop_axes:
         return False
-    if len(source.encodings) > 1 or source.encodings[0].dtype.base != field.dtype:
+    if any(config.window_pad) or config.window_across or len(source.encodings) > 1:
+        return False
+    if not field.converted and source.encodings[0].dtype.base != field.dtype:
         return False
     lengths = list(field.extents)
     if field.row_axis is not None:
@@ -91,7 +109,9 @@ def _is_verbatim(catalog: Catalog, field: ResolvedField) -> bool:
         and _equal_ints(cut.count, length)
         for cut, length in zip(field.cuts, lengths, strict=True)
     )
-    return uncut and bool(source.shape) and not field.row_axis and all(field.shape)
+    indexed = all(axis not in field.axes and axis in field.corner for axis in range(last))
+    in_order = indexed and field.row_axis in (None, last)
+    return uncut and in_order and last < len(source.shape) and all(field.shape)
 
 
 def _equal_ints(one: Column, other: Column) -> bool:

@@ -11,7 +11,7 @@ from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
 from h5feed_server.catalog.model import Catalog, ResolvedField, Source, Stack
 from h5feed_server.columns import Column, broadcast, expand, pick
-from h5feed_server.plan.samples import Samples
+from h5feed_server.plan.samples import Samples, within_items
 from h5feed_server.read.source import Handles
 from h5feed_server.store.local import ChangeDetector
 from h5feed_server.store.overlap import overlapped
@@ -26,11 +26,16 @@ class FileGuard:
 
     def files_of_field(self, field: ResolvedField, samples: Samples) -> set[int]:
         source = self._catalog.sources[field.source]
-        array = self._catalog.items.array_of(source, samples.item)
-        if field.row_axis != 0 or not source.stacks:
+        item, row, window = samples.item, samples.row, self._catalog.config.window or 1
+        if self._catalog.config.window_across and field.row_axis is not None:
+            sample, number = expand(np.full(len(samples), window))
+            item, row = within_items(self._catalog, pick(item, sample), pick(row, sample) + number)
+            window = 1
+        array = self._catalog.items.array_of(source, item)
+        if field.row_axis != 0 or field.runs or not source.stacks:
             return self.files_of_arrays(source, array)
-        rows = broadcast(samples.row, len(samples))
-        return self.files_of_arrays(source, array, rows, self._catalog.config.window or 1)
+        rows = broadcast(row + pick(field.corner.get(0, 0), item), len(samples))
+        return self.files_of_arrays(source, array, rows, window)
 
     def files_of_arrays(
         self, source: Source, array: Column, rows: Column = None, count: Column = 1
@@ -70,7 +75,7 @@ class FileGuard:
             source = self._catalog.sources[field.source]
             for at in range(len(samples)):
                 if file in self.files_of_field(field, samples.cut(at, at + 1)):
-                    where = items.place(source, items.array_of(source, pick(samples.item, at)))
+                    where = items.place_in(source, pick(samples.item, at))
                     return f", so sample {samples.index[at]} of {where} cannot be read"
         return ""
 

@@ -205,7 +205,11 @@ class CopyPlan(msgspec.Struct):
     def _together(self, source: Buffer, destination: Bytes) -> None:
         geometry = [self.run, *self.count, *self.source_strides, *self.target_strides]
         if varying := [column for column in geometry if type(column) is not int]:
-            for which in groups(varying):
+            alikes = list(groups(varying))
+            if len(self) <= _ONE_BY_ONE_UP_TO * len(alikes):
+                self._one_by_one(destination)(source, 0, len(self))
+                return
+            for which in alikes:
                 alike, first = self.take(which), int(which[0])
                 alike.run, alike.count = pick(self.run, first), picks(self.count, first)
                 alike.source_strides = picks(self.source_strides, first)

@@ -10,20 +10,25 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
 from h5feed_server import columns
 from h5feed_server.blocks.reader import BlockReader
 from h5feed_server.catalog.model import ResolvedField
-from h5feed_server.columns import pick
+from h5feed_server.columns import Column, pick
 from h5feed_server.config import host
-from h5feed_server.plan.boxes import Place, boxes_of
+from h5feed_server.plan.boxes import Boxes, Offsets, Place, boxes_of
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.samples import Samples
 from h5feed_server.read.changes import FileGuard
+from h5feed_server.read.converted import convert, read_converted
 from h5feed_server.read.in_place import ReadHabits
 from h5feed_server.read.source import Handles, SourceReader
-from h5feed_server.read.targets import Destination
+from h5feed_server.read.sparse import read_sparse
+from h5feed_server.read.targets import Destination, bytes_of
 from h5feed_server.store import hdf5
 from h5feed_server.store.warmth import Warmth, storage_waits
 from h5feed_server.usage import meter
@@ -77,7 +82,7 @@ class DatasetReader:
         portion: Portion = WHOLE,
     ) -> None:
         """`blocks` has a reader for each source whose blocks the task may use."""
-        fields = [target.field for target in targets]
+        fields = [one for target in targets for one in target.field.stored]
         files = set[int]().union(*(self.guard.files_of_field(field, samples) for field in fields))
         if not all(field.source in blocks and blocks[field.source].complete for field in fields):
             self.guard.check(files, samples, fields)
@@ -91,10 +96,10 @@ class DatasetReader:
             try:
                 with watching(warmth, small):
                     if portion.of > 1 or not self._read_verbatim(samples, target, kept):
-                        self._read_boxes(samples, target, kept, portion, 0, len(samples))
+                        self._read_boxes(samples, target, blocks, portion, 0, len(samples))
             except hdf5.FAULTS as error:
                 self.guard.check(files, samples, fields)
-                read = functools.partial(self._read_boxes, samples, target, kept, portion)
+                read = functools.partial(self._read_boxes, samples, target, blocks, portion)
                 at, source = _first_failure(read, len(samples)), self._catalog.sources[number]
                 array = self._catalog.items.array_of(source, pick(samples.item, at))
                 raise DataError(
@@ -111,12 +116,35 @@ class DatasetReader:
         field, place, to = target
         if not (verbatim := self.plan.verbatim.get(field.name)):
             return False
-        array = self._catalog.items.array_of(self._catalog.sources[field.source], samples.item)
+        source = self._catalog.sources[field.source]
+        array = self._catalog.items.array_of(source, samples.item)
+        if not field.converted:
+            return self._copy_verbatim(field, array, samples, place.targets, to.buffer, kept)
+        dtype, size = source.encodings[0].dtype, verbatim.size
+        stored = np.empty(len(samples) * size // dtype.itemsize, dtype)
+        targets = range(0, stored.nbytes, size)
+        if not self._copy_verbatim(field, array, samples, targets, bytes_of(stored), kept):
+            return False
+        shape = len(stored), *field.extents[len(source.shape) :]
+        values = np.ndarray(shape, field.dtype, to.buffer, place.targets[0])
+        convert(field, stored, values, array, np.full(len(samples), size))
+        return True
+
+    def _copy_verbatim(
+        self,
+        field: ResolvedField,
+        array: Column,
+        samples: Samples,
+        targets: Offsets,
+        buffer: Bytes,
+        kept: BlockReader | None,
+    ) -> bool:
+        verbatim = self.plan.verbatim[field.name]
         if field.source not in self.plan.blocks:
             source = self.sources[field.source]
-            return source.read_verbatim(verbatim, array, samples, place.targets, to.buffer)
+            return source.read_verbatim(verbatim, array, samples, targets, buffer)
         if kept and kept.complete:
-            kept.read_verbatim(verbatim, array, samples, place.targets, to.buffer)
+            kept.read_verbatim(verbatim, array, samples, targets, buffer)
             return True
         return False
 
@@ -124,17 +152,29 @@ class DatasetReader:
         self,
         samples: Samples,
         target: FieldTarget,
-        kept: BlockReader | None,
+        blocks: Mapping[int, BlockReader],
         portion: Portion,
         start: int,
         stop: int,
     ) -> None:
         field, place, to = target
-        source = self.sources[field.source]
-        boxes = boxes_of(self._catalog, field, samples.cut(start, stop), place.cut(start, stop))
-        boxes = source.portion(boxes, *portion)
-        for rest in kept.read(boxes, to) if kept else [boxes]:
-            source.read(rest, to)
+        samples, place = samples.cut(start, stop), place.cut(start, stop)
+
+        def read(number: int, boxes: Boxes, to: Destination) -> None:
+            for rest in blocks[number].read(boxes, to) if number in blocks else [boxes]:
+                self.sources[number].read(rest, to)
+
+        if field.sparse:
+            if not portion.number:  # Sparse rows are not divided, so the first portion has all.
+                read_sparse(self._catalog, field, samples, place, to.buffer, read)
+            return
+        boxes = boxes_of(self._catalog, field, samples, place)
+        boxes = self.sources[field.source].portion(boxes, *portion)
+        if field.converted:
+            source = self._catalog.sources[field.source]
+            read_converted(field, source, boxes, to, functools.partial(read, field.source))
+        else:
+            read(field.source, boxes, to)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from h5feed_protocol.columns import Bytes
 from h5feed_server import columns
 from h5feed_server.catalog.model import ItemTable, Source, Stack
 from h5feed_server.columns import Column, broadcast, expand, pick, picks
-from h5feed_server.index.model import HANDLE, IRREGULAR, Encoding, Route
+from h5feed_server.index.model import IRREGULAR, Encoding, Route
 from h5feed_server.plan.boxes import Boxes, Offsets
 from h5feed_server.plan.grid import Grid
 from h5feed_server.plan.samples import Samples
@@ -16,7 +16,7 @@ from h5feed_server.read.chunked import ChunkReader
 from h5feed_server.read.copies import CopyPlan
 from h5feed_server.read.heap import announce_values
 from h5feed_server.read.in_place import RangeReader, ReadHabits
-from h5feed_server.read.targets import Destination, bytes_of, copies_for
+from h5feed_server.read.targets import Destination, copies_for
 from h5feed_server.read.through_h5py import H5pyReader
 from h5feed_server.store.files import OpenFiles
 from h5feed_server.store.hdf5_handles import Hdf5Handles
@@ -103,7 +103,8 @@ class SourceReader:
         elif route is Route.CHUNKS:
             self._chunks.read_plain(boxes, encoding, to)
         elif route is Route.ATTRIBUTE:
-            self._read_attributes(boxes, encoding, to)
+            # For text this copies handles, which count within the source's `texts`.
+            self._contiguous(boxes, encoding, to).copy(self._source.values, to.buffer)
         elif not self._source.stacks:
             self._read_by_library(boxes, encoding, to)
         else:
@@ -136,27 +137,6 @@ class SourceReader:
         strides = columns.strides(picks(self._source.shape, boxes.array), encoding.dtype.itemsize)
         address = pick(self._source.address, boxes.array)
         return copies_for(boxes, address, boxes.start, strides, encoding, to)
-
-    def _read_attributes(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
-        source = self._source
-        if not encoding.text:
-            self._contiguous(boxes, encoding, to).copy(source.values, to.buffer)
-            return
-        # The stored handles count within the catalog, and the batch's within `to.values`.
-        assert to.values is not None
-        shape = picks(source.shape, boxes.array)
-        sizes = broadcast(columns.product(shape), len(boxes))
-        owner, number = expand(sizes)
-        first = pick(pick(source.address, boxes.array), owner) // HANDLE.itemsize
-        stored = source.values.view(HANDLE)[first + number]
-        handles = np.arange(len(to.values), len(to.values) + len(stored))
-        to.values.extend(source.texts.encoded(stored))
-        address, strides = (
-            (np.cumsum(sizes) - sizes) * HANDLE.itemsize,
-            columns.strides(shape, HANDLE.itemsize),
-        )
-        plan = copies_for(boxes, address, boxes.start, strides, encoding, to)
-        plan.copy(bytes_of(handles), to.buffer)
 
 
 def _in_sources(stack: Stack, boxes: Boxes) -> Boxes:

@@ -11,6 +11,7 @@ from h5feed_protocol.messages import FieldInfo, Read
 from h5feed_server.blocks.reader import BlockReader
 from h5feed_server.catalog.model import ResolvedField
 from h5feed_server.columns import broadcast, picks
+from h5feed_server.index.model import Route
 from h5feed_server.names import decode
 from h5feed_server.plan.layout import BatchLayout, Shape
 from h5feed_server.plan.outputs import computed_column
@@ -64,7 +65,7 @@ class BatchMaker:
             else:
                 arrays = itertools.chain.from_iterable(self._few_values(field, samples))
                 writer.ragged(field.name, arrays, field.dtype, self._nest(field, samples))
-        return writer.layout.packed(self.spec.keys), writer.layout.size
+        return writer.layout.packed(self.spec.column_names), writer.layout.size
 
     def probe(self) -> list[FieldInfo]:
         """The fields that the transform makes of the first sample."""
@@ -106,7 +107,9 @@ class BatchMaker:
         batch: dict[str, Any] = {}
         for field in self.spec.fields:
             if not field.variable:
-                batch[field.name] = gathered.layout.samples(field.name, buffer)
+                arrays = batch[field.name] = gathered.layout.samples(field.name, buffer)
+                if (edges := gathered.places[field.name].edges) is not None:
+                    batch[field.name] = [arrays[a:b] for a, b in itertools.pairwise(edges)]
                 continue
             found = self._values(field, samples)
             values = (
@@ -155,6 +158,9 @@ class BatchMaker:
             if isinstance(handles, np.ndarray)
             else np.concatenate([one.ravel() for one in handles])
         )
+        source = self._catalog.sources[field.source]
+        if source.encodings[0].route is Route.ATTRIBUTE:
+            return source.texts.encoded(flat)
         return list(map(values.__getitem__, flat.tolist()))
 
     def _few_values(self, field: ResolvedField, samples: Samples) -> Iterator[list[Any]]:
@@ -172,8 +178,9 @@ class BatchMaker:
         """Where a sample has several variable-length values: the shape of each sample's lists."""
         if not field.shape:
             return None
-        array = self._catalog.items.array_of(self._catalog.sources[field.source], samples.item)
-        extents = (broadcast(extent, len(samples)).tolist() for extent in picks(field.shape, array))
+        extents = (
+            broadcast(extent, len(samples)).tolist() for extent in picks(field.shape, samples.item)
+        )
         return list(zip(*extents, strict=True))
 
 

@@ -89,7 +89,7 @@ class Transformer:
             item = pick(samples.item, at)
             sample = {name: values[at] for name, values in batch.items()}
             sample |= {"_index": index, "_item": item, "_row": pick(samples.row, at)}
-            sample |= {"_file": items.file_name(item), "_path": items.paths[item]}
+            sample |= {"_file": items.file_name(item), "_path": items.item_path(item)}
             if samples.origin:
                 sample["_origin"] = np.array([axis[at] for axis in samples.origin])
             self._progress[0] = index + 1
@@ -134,8 +134,11 @@ class Transformer:
             varies = bool(
                 field and (field.ragged or field.variable) and not field.text and leaf.ndim
             )
+            listed = varies and padding is None
+            # Codes that come back under their field's name, and as integers, are still its codes.
+            categories = field.categories if field and leaf.dtype.kind in "iu" else None
             yield FieldInfo(
-                name, shape + leaf.shape, dtypes.describe(leaf.dtype), varies and padding is None
+                name, shape + leaf.shape, dtypes.describe(leaf.dtype), listed, categories
             )
             if padding is not None:
                 if not can_pad(padding, leaf.dtype) or f"{name}_shape" in result:
@@ -177,7 +180,7 @@ class Transformer:
         if isinstance(value, str):
             return value
         field = self._fields.get(name)
-        if field and field.variable and field.axes and _is_nested(value):
+        if field and field.nested and _is_nested(value):
             return [self._value(name, entry) for entry in value]
         array = np.asarray(value)
         if array.dtype.kind == "U":

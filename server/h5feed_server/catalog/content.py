@@ -1,0 +1,42 @@
+"""What a field's table refers to, before it is divided among the items."""
+
+from typing import NamedTuple
+
+from h5feed_protocol.dtypes import DType
+from h5feed_server.catalog.bounds import Pieces
+from h5feed_server.catalog.finder import Location
+from h5feed_server.catalog.model import Source, Unpacking
+from h5feed_server.catalog.values import Values
+from h5feed_server.columns import Column
+from h5feed_server.config.model import FieldConfig, Label
+
+
+class TableEntries(NamedTuple):
+    """How the items find their entries in a column that all of them share."""
+
+    name: str
+    """The column, as messages name it."""
+    of_match: Column | None = None
+    """For each match, its entry, or -1. None where entries go to rows or items in order."""
+    keys: list[str] | None = None
+    """For each match, the key by which its entry was looked for."""
+
+
+class Content(NamedTuple):
+    """The arrays of one field, and how their elements become values."""
+
+    config: FieldConfig
+    source: Source
+    dtype: DType
+    shape: tuple[Column, ...]
+    """For each match, with the axes inside an element. A run of stored rows counts as one row."""
+    location: Location | None = None
+    """Where the source lies in the files, unless the catalog holds its `values`."""
+    values: Values | None = None
+    categories: tuple[Label, ...] | None = None
+    unpacking: Unpacking | None = None
+    pieces: Pieces | None = None
+    """The runs of a ragged field or of a sparse matrix."""
+    indices: Source | None = None
+    """The column numbers of a sparse matrix, whose values are in `source`."""
+    table: TableEntries | None = None

@@ -1,0 +1,97 @@
+"""Finds the places on which `crop_focus` may centre a crop."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import quoted, suggestion
+from h5feed_server import columns
+from h5feed_server.catalog.content import Content
+from h5feed_server.catalog.finder import SourceFinder
+from h5feed_server.catalog.locators import Locator
+from h5feed_server.catalog.model import Catalog, Foreground, ResolvedField
+from h5feed_server.columns import broadcast, collapse, pick, picks, product
+from h5feed_server.index.nonzero import NonzeroQuery
+
+
+def with_foreground(
+    catalog: Catalog,
+    finder: SourceFinder,
+    contents: Mapping[str, Content],
+    locators: Mapping[str, Locator],
+) -> Catalog:
+    field = _field(catalog, contents)
+    content, locator, items = contents[field.name], locators[field.name], catalog.items
+    source, location = content.source, content.location
+    assert location
+    row_axes = tuple(axis for axis in (locator.indexed, locator.axis) if axis is not None)
+    if any(field.terms[axis] != slice(None) for axis in row_axes):
+        raise ConfigError(
+            f"crop_focus looks at all rows of a sample, and the select of {quoted(field.name)} "
+            "cuts them; add a field of the same path without that, and name it"
+        )
+    others = [axis for axis in range(len(source.shape)) if axis not in row_axes]
+    query = NonzeroQuery(source.path, row_axes, tuple(field.terms[axis] for axis in others))
+    tables = finder.ask(location, query)
+    counts, rows, places = (
+        np.frombuffer(b"".join(getattr(table, part) for table in tables), np.int64)
+        for part in ("counts", "rows", "places")
+    )
+    array = np.repeat(np.arange(source.size), counts)
+
+    # The elements get their places on the cropped axes, and keys that count all arrays' rows.
+    centres: dict[int, NDArray[Any]] = {}
+    for axis in reversed(others):
+        term = field.terms[axis]
+        if isinstance(term, slice):
+            count = pick(columns.sliced(term, source.shape[axis])[1], array)
+        else:
+            count = len(term) if isinstance(term, tuple) else 1
+        places, centre = np.divmod(places, count)
+        centres[axis] = centre.astype(np.min_scalar_type(centre.max(initial=0)))
+    extents = [source.shape[axis] for axis in row_axes]
+    each = broadcast(product(extents), source.size)
+    bases, own = np.cumsum(each) - each, items.array_of(source, np.arange(len(items)))
+    strides = zip(row_axes, columns.strides(picks(extents, own), 1), strict=True)
+    first = pick(bases, own) + sum(field.corner.get(axis, 0) * stride for axis, stride in strides)
+    foreground = Foreground(
+        keys=bases[array] + rows,
+        first=collapse(first),
+        rows=1 if locator.axis is None else field.cuts[locator.axis].count,
+        by_row=field.row_axis is not None,
+        centres=tuple(map(centres.get, field.crop_axes)),
+    )
+    warnings = catalog.warnings
+    if not len(rows):
+        warnings += (
+            f"{quoted(field.name)} is zero everywhere, so crop_focus moves no crop; name the "
+            "field that holds the labels",
+        )
+    return msgspec.structs.replace(catalog, foreground=foreground, warnings=warnings)
+
+
+def _field(catalog: Catalog, contents: Mapping[str, Content]) -> ResolvedField:
+    assert catalog.config.crop_focus
+    name = catalog.config.crop_focus.field
+    field = next((one for one in catalog.fields if one.name == name), None)
+    if field is None:
+        raise ConfigError(
+            f"crop_focus names {quoted(name)}, which is not among the fields; "
+            + suggestion(name, contents)
+        )
+    if not field.crop_axes:
+        raise ConfigError(f"crop_focus names {quoted(name)}, which crop does not cut; name another")
+    content = contents[name]
+    numbers = all(
+        one.dtype.kind in "biufc" and not one.variable for one in content.source.encodings
+    )
+    if not (numbers and content.location) or content.pieces or field.converted:
+        raise ConfigError(
+            f"crop_focus needs a dense array of plain numbers, and {quoted(name)} is stored "
+            "otherwise; name another field"
+        )
+    return field

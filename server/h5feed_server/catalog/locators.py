@@ -1,0 +1,247 @@
+"""Cuts the matches into items, and says which part of each field's arrays belongs to each item."""
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.permutation import Indices
+from h5feed_protocol.text import listing, quoted
+from h5feed_server.catalog.bounds import BoundsReader
+from h5feed_server.catalog.content import Content, TableEntries
+from h5feed_server.catalog.finder import Location, SourceFinder
+from h5feed_server.catalog.model import ItemTable
+from h5feed_server.columns import Column, broadcast, collapse, expand, pick, picks, sliced
+from h5feed_server.config.model import DatasetConfig
+from h5feed_server.config.selection import parse_rows
+from h5feed_server.index.model import ArrayPath
+
+
+class Locator(NamedTuple):
+    """Each item's part of its array."""
+
+    corner: dict[int, Column]
+    """Where it begins, on the axes along which it is not the whole array."""
+    extents: list[Column]
+    axis: int | None = None
+    """The axis that counts its rows, where anything does."""
+    indexed: int | None = None
+    """The axis of which it is one index, and which samples therefore lack."""
+
+    def take(self, which: Any) -> "Locator":
+        corner = {axis: collapse(pick(start, which)) for axis, start in self.corner.items()}
+        return self._replace(corner=corner, extents=list(map(collapse, picks(self.extents, which))))
+
+
+def locate_items(
+    config: DatasetConfig, finder: SourceFinder, contents: Mapping[str, Content]
+) -> tuple[ItemTable, dict[str, Locator]]:
+    """The items that the dataset keeps, and the locator of each field."""
+    cutter = _ItemCutter(config, finder, list(contents.values()))
+    locators = {name: cutter.locator(one) for name, one in contents.items() if not one.table}
+    rows = next((one.extents[one.axis] for one in locators.values() if one.axis is not None), None)
+    for name, content in contents.items():
+        if content.table:
+            locators[name] = cutter.table_locator(content, content.table, rows)
+    items = cutter.items
+    if config.items_from:
+        match = broadcast(items.match_of(np.arange(len(items))), len(items))
+        kept = np.flatnonzero(_named(finder, config.items_from)[match])
+        items = _with_matches(items, match[kept])
+        locators = {name: locator.take(kept) for name, locator in locators.items()}
+    for name, content in contents.items():
+        if content.table and content.table.keys:
+            _check_keys(items, content.table, locators[name])
+    return items, locators
+
+
+class _ItemCutter:
+    """Knows all the items, including those that `items_from` will drop."""
+
+    def __init__(
+        self, config: DatasetConfig, finder: SourceFinder, contents: list[Content]
+    ) -> None:
+        self._config, self._matches = config, finder.matches
+        self.items = finder.matches
+        self._counts = np.ones(len(self.items), np.int64)
+        """For each match, its items."""
+        self._match, self._number = expand(self._counts)
+        if not config.segments and config.item_axis is None:
+            return
+        leaders = [one for one in contents if one.config.has_rows and not one.table]
+        if not leaders:
+            key = "segments" if config.segments else "item_axis"
+            raise ConfigError(f"no field has an array with rows for {key} to cut; add one")
+        self._leader = leader = leaders[0]
+        if config.segments:
+            self._total = leader.shape[self._row_axis(leader, None)]
+            reader = BoundsReader(finder, leader.source, self._total, by_match=True)
+            bounds, first, count = reader.pieces(config.segments)
+        else:
+            count = self._total = leader.shape[self._item_axis(leader)]
+        self._counts = broadcast(count, len(self.items))
+        self._match, self._number = expand(self._counts)
+        if config.segments:
+            self._starts = bounds[:-1] - bounds[pick(first, self._match)]
+            self._lengths = collapse(np.diff(bounds))
+        self.items = _with_matches(self.items, self._match)
+
+    def locator(self, content: Content) -> Locator:
+        dataset, config = self._config, content.config
+        extents = [self._per_item(extent) for extent in content.shape]
+        if config.per_item:
+            axis = self._row_axis(content, None)
+            extents[axis] = 1
+            return Locator({axis: self._own_row(content, axis)}, extents, indexed=axis)
+        if not config.has_rows:
+            return Locator({}, extents)
+        corner, indexed = {}, None
+        if dataset.item_axis is not None:
+            indexed = self._item_axis(content)
+            self._check_total(content, indexed, f"entries along item_axis {dataset.item_axis}")
+            corner[indexed], extents[indexed] = collapse(self._number), 1
+        if dataset.sample == "item" and not (dataset.segments or config.rows):
+            return Locator(corner, extents, None, indexed)
+        axis = self._row_axis(content, indexed)
+        if dataset.segments:
+            self._check_total(content, axis, "rows")
+            corner[axis], extents[axis] = collapse(self._starts), self._lengths
+        if config.rows:
+            start, extents[axis] = sliced(parse_rows(config.rows), extents[axis])
+            corner[axis] = corner.get(axis, 0) + start
+        return Locator(corner, extents, axis, indexed)
+
+    def table_locator(self, content: Content, table: TableEntries, rows: Column | None) -> Locator:
+        """`rows` has each item's rows, where any other field has some."""
+        lines, *others = content.shape
+        if table.of_match is not None:
+            return Locator({0: self._per_item(table.of_match)}, [1, *others], indexed=0)
+        if self._config.sample == "item" or content.config.per_item:
+            if lines not in (len(self.items), len(self._matches)):
+                raise _miscounted(table, lines, f"{len(self.items)} items")
+            entry = np.arange(lines) if lines == len(self.items) else self._match
+            return Locator({0: collapse(entry)}, [1, *others], indexed=0)
+        if rows is None:
+            raise ConfigError(
+                f"{table.name} has a line for each row, but no array has rows; add a field that has"
+            )
+        counts = broadcast(rows, len(self.items))
+        if lines != counts.sum():
+            raise _miscounted(table, lines, f"{counts.sum()} rows")
+        return Locator({0: collapse(np.cumsum(counts) - counts)}, [rows, *others], 0)
+
+    def _per_item(self, column: Column) -> Column:
+        return collapse(column if self.items.match is None else pick(column, self._match))
+
+    def _place(self, content: Content, match: int = 0) -> str:
+        return self._matches.place_in(content.source, match)
+
+    def _item_axis(self, content: Content) -> int:
+        axis, rank = self._config.item_axis or 0, len(content.shape)
+        if content.pieces:
+            raise ConfigError(
+                f"{self._place(content)} is ragged or sparse, so item_axis cannot index it; give "
+                "the field per_item = true, or use segments"
+            )
+        if not -rank <= axis < rank:
+            raise ConfigError(
+                f"{self._place(content)} has {rank} axes, so item_axis cannot be {axis}; if it "
+                "belongs to all items, give the field static = true"
+            )
+        return axis % rank
+
+    def _row_axis(self, content: Content, indexed: int | None) -> int:
+        axes = [axis for axis in range(len(content.shape)) if axis != indexed]
+        if not axes:
+            key = "static" if indexed is None else "per_item"
+            raise ConfigError(
+                f"{self._place(content)} is a single value{'' if indexed is None else ' an item'} "
+                "and has no rows; "
+                + ("remove per_item" if content.config.per_item else f"give the field {key} = true")
+            )
+        if not -len(axes) <= content.config.axis < len(axes):
+            raise ConfigError(
+                f"{self._place(content)} has {len(axes)} axes"
+                f"{'' if indexed is None else ' beside item_axis'}, so axis cannot be "
+                f"{content.config.axis}"
+            )
+        return axes[content.config.axis]
+
+    def _check_total(self, content: Content, axis: int, what: str) -> None:
+        if np.any(unequal := content.shape[axis] != self._total):
+            match = int(np.argmax(unequal))
+            raise ConfigError(
+                f"{self._place(content, match)} has {pick(content.shape[axis], match)} {what} but "
+                f"{self._place(self._leader, match)} has {pick(self._total, match)}; a field with "
+                "a row for each item needs per_item = true, and one for all static = true"
+            )
+
+    def _own_row(self, content: Content, axis: int) -> Column:
+        """Each item's row in an array that has one for each item of its match or of its file."""
+        rows, counts = broadcast(content.shape[axis], len(self._matches)), self._counts
+        row, wanted, owner = self._number, counts, "its item has"
+        if content.source.per_file:
+            file = broadcast(self._matches.file, len(counts))
+            matches, items = np.bincount(file), np.bincount(file, counts).astype(np.int64)
+            if (rows == matches[file]).all() and not (rows == items[file]).all():
+                return self._per_item(expand(matches)[1])
+            row, wanted, owner = expand(items)[1], items[file], "its file has"
+        if (unequal := rows != wanted).any():
+            match = int(unequal.argmax())
+            raise ConfigError(
+                f"{self._place(content, match)} has {rows[match]} rows, and per_item needs one "
+                f"for each of the {wanted[match]} items or segments that {owner}; items must "
+                'match all that it has rows for, and a path from "/" counts the whole file\'s'
+            )
+        return collapse(row)
+
+
+def _with_matches(items: ItemTable, match: Indices) -> ItemTable:
+    if not len(match):
+        raise ConfigError(f"there are no samples: {items.item_place(0)} has no rows")
+    return msgspec.structs.replace(items, match=collapse(match), count=len(match))
+
+
+def _miscounted(table: TableEntries, lines: int, wanted: str) -> ConfigError:
+    return ConfigError(
+        f"{table.name} has {lines} lines of values but the dataset has {wanted}, and without a "
+        "key they are paired in order; correct the file, or give the field a key"
+    )
+
+
+def _check_keys(items: ItemTable, table: TableEntries, locator: Locator) -> None:
+    lacking = np.flatnonzero(broadcast(locator.corner[0], len(items)) < 0)
+    if len(lacking) and table.keys:
+        item = int(lacking[0])
+        raise ConfigError(
+            f"the key {quoted(table.keys[items.match_of(item)])} of {items.item_place(item)} is "
+            f"not in {table.name}; {len(lacking)} of {len(items)} items lack a line, so add "
+            "those, or leave the items out; keys are compared as text"
+        )
+
+
+def _named(finder: SourceFinder, path: str) -> np.ndarray[Any, np.dtype[np.bool_]]:
+    """For each match, whether its file's array at this path names it."""
+    location, matches = Location(ArrayPath("/" + path.lstrip("/"))), finder.matches
+    source, values = finder.source(location), finder.values(location)
+    labels = values.labels
+    entries = [str(one) if labels is None else labels[one] for one in values.data.tolist()]
+    listed = list(
+        zip(np.repeat(np.arange(source.size), values.sizes).tolist(), entries, strict=True)
+    )
+    files = broadcast(matches.file, len(matches)).tolist()
+    names = list(zip(files, map(posixpath.basename, matches.paths), strict=True))
+    paths = list(zip(files, matches.paths, strict=True))
+    wanted = set(listed)
+    kept = np.array(
+        [one in wanted or path in wanted for one, path in zip(names, paths, strict=True)]
+    )
+    if not kept.any():
+        raise ConfigError(
+            f"items_from keeps no item: {matches.place(source, 0)} names {listing(entries, 3)}, "
+            f"and the items are named like {quoted(names[0][1])}; check items and items_from"
+        )
+    return kept

@@ -1,0 +1,127 @@
+"""The fields that come from no array: names, and the columns of CSV files.
+
+Each is one column that the catalog holds, and in which every item has its own entries.
+"""
+
+import posixpath
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import printable, quoted
+from h5feed_server.catalog.content import Content, TableEntries
+from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
+from h5feed_server.catalog.finder import SourceFinder
+from h5feed_server.catalog.values import Values, held_source
+from h5feed_server.columns import broadcast, collapse
+from h5feed_server.config.model import FieldConfig
+from h5feed_server.index.values import numbered
+
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class TableColumns:
+    """Serves the building of one catalog. It reads each CSV file once."""
+
+    def __init__(self, finder: SourceFinder, fields: Iterable[FieldConfig]) -> None:
+        self._finder, self._matches = finder, finder.matches
+        wanted: dict[str, list[str]] = {}
+        for field in fields:
+            if field.csv:
+                wanted.setdefault(field.csv, []).extend(filter(None, [field.key, *_columns(field)]))
+        self._files = {
+            csv: read_csv_columns(Path(finder.lists[csv,][0].name), list(dict.fromkeys(names)))
+            for csv, names in wanted.items()
+        }
+
+    def content(self, config: FieldConfig) -> Content:
+        if config.name:
+            labels, entries = numbered(self._names(config.name))
+            table = TableEntries(f"the {config.name} name", entries.astype(np.int64))
+            column: Sequence[str] | NDArray[Any] = labels
+            if config.dtype not in (None, "str") and not config.categorical:
+                column = _parsed(labels, config.dtype, lambda _: f"a {config.name} name")
+        else:
+            column, table = self._from_csv(config)
+        labelled = not isinstance(column, np.ndarray)
+        labels, data = numbered(column) if not isinstance(column, np.ndarray) else ([], column)
+        files = len(self._finder.files)
+        first = np.zeros(files, np.int64)
+        values = Values(data.ravel(), data.shape, first, labels if labelled else None)
+        source = held_source(values, "/", None, collapse(np.arange(files)), labelled)
+        dtype = source.encodings[0].dtype
+        return Content(config, source, dtype, data.shape, values=values, table=table)
+
+    def _names(self, kind: str) -> list[str]:
+        """One for each match."""
+        matches = self._matches
+        if kind == "file":
+            stems = [PurePosixPath(file.name).stem for file in self._finder.files]
+            return [stems[file] for file in broadcast(matches.file, len(matches)).tolist()]
+        paths = map(posixpath.dirname, matches.paths) if kind == "parent" else matches.paths
+        return list(map(posixpath.basename, paths))
+
+    def _from_csv(self, config: FieldConfig) -> tuple[Sequence[str] | NDArray[Any], TableEntries]:
+        assert config.csv
+        file, name = self._files[config.csv], printable(self._finder.lists[config.csv,][0].name)
+        columns = [_column(file, name, column, config) for column in _columns(config)]
+        column = np.stack(columns, axis=-1) if isinstance(config.column, tuple) else columns[0]
+        if not config.key:
+            return column, TableEntries(name)
+        lines: dict[str, int] = {}
+        for entry, key in enumerate(file.text(config.key)):
+            if key and lines.setdefault(key, entry) != entry:
+                raise ConfigError(
+                    f"{name} has the key {quoted(key)} on line {file.lines[lines[key]]} and again "
+                    f"on line {file.lines[entry]}; remove one, or name a key column that is unique"
+                )
+        keys = self._names(config.on)
+        entries = np.array([lines.get(key, -1) for key in keys], np.int64)
+        first = f", which begins with {quoted(next(iter(lines)))}" if lines else ""
+        where = f"the column {quoted(config.key)} of {name}{first}"
+        return column, TableEntries(where, entries, keys)
+
+
+def _columns(config: FieldConfig) -> tuple[str, ...]:
+    return (config.column,) if isinstance(config.column, str) else config.column or ()
+
+
+def _column(
+    file: CsvColumns, name: str, column: str, config: FieldConfig
+) -> Sequence[str] | NDArray[Any]:
+    texts = file.text(column)
+    values = texts if config.dtype == "str" else file.values(column)
+    stacked = isinstance(config.column, tuple)
+    if config.categorical or config.dtype == "str" or not (config.dtype or stacked):
+        return values
+
+    def where(entry: int) -> str:
+        return f"the column {quoted(column)} on line {file.lines[entry]} of {name}"
+
+    if not isinstance(values, np.ndarray):
+        return _parsed(texts, config.dtype or "float64", where)
+    dtype = np.dtype(config.dtype or values.dtype).newbyteorder("=")
+    if dtype.kind not in "fc" and (wrong := ~np.isfinite(values)).any():
+        raise ConfigError(
+            f"{where(int(wrong.argmax()))} has no number, and {dtype} has no NaN; fill it in, or "
+            "remove dtype"
+        )
+    return values.astype(dtype)
+
+
+def _parsed(texts: Sequence[str], dtype: Any, where: Callable[[int], str]) -> NDArray[Any]:
+    """Text that a field wants as numbers."""
+    values = np.empty(len(texts), np.dtype(dtype).newbyteorder("="))
+    for entry, text in enumerate(texts):
+        try:
+            values[entry] = _TRUTHS[text.lower()] if values.dtype.kind == "b" else text
+        except (KeyError, ValueError, OverflowError):
+            raise ConfigError(
+                f"{where(entry)} is {quoted(text)}, which is no {values.dtype}; correct it, or "
+                "serve it as text or with categorical = true"
+            ) from None
+    return values

@@ -1,0 +1,77 @@
+"""Values that the catalog holds itself, and the sources that serve them without a file."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.permutation import Indices
+from h5feed_server.catalog.model import ItemTable, Source
+from h5feed_server.columns import Column, broadcast, collapse, product
+from h5feed_server.index.model import HANDLE, Encoding, Route
+from h5feed_server.index.values import ValueTable, numbered
+from h5feed_server.names import Names, decode
+
+
+class Values(NamedTuple):
+    """The values of all arrays of a source."""
+
+    data: NDArray[Any]
+    shape: tuple[Column, ...]
+    first: Indices
+    """For each array, where it begins in `data`."""
+    labels: Sequence[Any] | None = None
+    """What the numbers in `data` stand for, where they are not the values. -1 is for none."""
+
+    @property
+    def sizes(self) -> Indices:
+        return broadcast(product(self.shape), len(self.first))
+
+    def array_at(self, position: int) -> tuple[int, int]:
+        """The array that an entry of `data` belongs to, and its number there."""
+        array = int(self.first.searchsorted(position, "right")) - 1
+        return array, position - int(self.first[array])
+
+
+def join_values(tables: Sequence[ValueTable], source: Source, matches: ItemTable) -> Values:
+    shapes = np.frombuffer(b"".join(table.shapes for table in tables), np.int64)
+    shapes = shapes.reshape(source.size, len(shapes) // source.size)
+    sizes = shapes.prod(axis=1)
+    parts, labels = [np.frombuffer(table.data, table.dtype) for table in tables], None
+    if len({table.labels is None for table in tables}) > 1:
+        raise ConfigError(
+            f"{matches.place(source, 0)} is text in some files and numbers in others; store them "
+            "alike"
+        )
+    if tables[0].labels is not None:
+        labels, numbers = numbered([one for table in tables for one in table.labels or ()])
+        edges = np.cumsum([0, *(len(table.labels or ()) for table in tables)])
+        parts = [numbers[part + first] for part, first in zip(parts, edges, strict=False)]
+        labels = list(map(decode, labels))
+    shape = tuple(collapse(axis.copy()) for axis in shapes.T)
+    return Values(np.concatenate(parts), shape, np.cumsum(sizes) - sizes, labels)
+
+
+def held_source(values: Values, path: str, attr: str | None, opened: Column, text: bool) -> Source:
+    """`path`, `attr` and `opened` say how its arrays are numbered, and name them in messages."""
+    data = values.data.astype(HANDLE) if text else np.ascontiguousarray(values.data)
+    return Source(
+        path=path,
+        attr=attr,
+        size=len(values.first),
+        opened=opened,
+        holder=opened,
+        others={},
+        stacks={},
+        shape=values.shape,
+        chunk=tuple(collapse(np.maximum(extent, 1)) for extent in values.shape),
+        encoding=0,
+        encodings=(Encoding(Route.ATTRIBUTE, data.dtype, text=text),),
+        address=collapse(values.first * data.itemsize),
+        chunk_offsets=np.empty(0, np.int64),
+        chunk_sizes=np.empty(0, np.uint32),
+        values=data.view(np.uint8),
+        texts=Names.of(values.labels or () if text else ()),
+    )

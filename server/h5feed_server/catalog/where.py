@@ -1,0 +1,177 @@
+"""Applies `where`: finds the rows that meet its conditions, and numbers their samples anew."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import listing, quoted, suggestion
+from h5feed_server import columns
+from h5feed_server.catalog.content import Content
+from h5feed_server.catalog.finder import SourceFinder
+from h5feed_server.catalog.model import Catalog, KeptSteps, ResolvedField
+from h5feed_server.catalog.unpacking import unpacked
+from h5feed_server.catalog.values import Values
+from h5feed_server.columns import Column, broadcast, collapse, equals, expand, pick, picks
+from h5feed_server.config.model import Condition, Interval, Label
+
+Mask = NDArray[np.bool_]
+
+
+def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Content]) -> Catalog:
+    fields = {field.name: field for field in catalog.fields}
+    rows = broadcast(catalog.rows, len(catalog.items))
+    item, row = expand(rows)
+    good, warnings = np.ones(len(row), bool), list(catalog.warnings)
+    for name, condition in (catalog.config.where or {}).items():
+        if name not in fields:
+            raise ConfigError(
+                f"where names {quoted(name)}, which is not among the fields; add it to them, or "
+                + suggestion(name, fields)
+            )
+        values, first, step = _values_of(catalog, finder, fields[name], contents[name])
+        meets = _meets(name, values, condition)[pick(first, item) + row * pick(step, item)]
+        if not meets.any():
+            raise ConfigError(
+                f"where keeps no sample: no {quoted(name)} is {_shown(condition)} in "
+                f"{catalog.items.file_name(0)} or any other file; {_advice(values, condition)}"
+            )
+        warnings += _unknown_labels(name, values, condition)
+        good &= meets
+    return msgspec.structs.replace(_with_rows(catalog, good), warnings=tuple(warnings))
+
+
+def _values_of(
+    catalog: Catalog, finder: SourceFinder, field: ResolvedField, content: Content
+) -> tuple[Values, Column, Column]:
+    """A field's values, with each item's first entry there and the step from row to row."""
+    others = [axis for axis in range(len(field.cuts)) if axis != field.row_axis]
+    single = all(equals(field.cuts[axis].count, 1) for axis in others)
+    if not single or content.pieces or field.members or (field.variable and not field.text):
+        raise ConfigError(
+            f"where needs one value for each sample or row, and {quoted(field.name)} has more; "
+            "add a field that selects one, and name that"
+        )
+    start: list[Column] = [field.corner.get(axis, 0) for axis in range(len(field.cuts))]
+    for axis in others:
+        cut = field.cuts[axis]
+        own = cut.entries[0] % field.extents[axis] if cut.entries else cut.start
+        start[axis] = collapse(start[axis] + own)
+    values = content.values
+    if values is None:
+        assert content.location
+        # Only what every item takes alike can be left out of the reading.
+        index = [
+            at if axis in others and type(at) is int else None for axis, at in enumerate(start)
+        ]
+        values = _as_served(finder.values(content.location, field.column, tuple(index)), field)
+        start = [at if chosen is None else 0 for at, chosen in zip(start, index, strict=True)]
+    array = catalog.items.array_of(content.source, np.arange(len(catalog.items)))
+    strides = columns.strides(picks(values.shape, array), 1)
+    first = pick(values.first, array) + sum(
+        at * one for at, one in zip(start, strides, strict=True)
+    )
+    return values, first, 0 if field.row_axis is None else strides[field.row_axis]
+
+
+def _as_served(values: Values, field: ResolvedField) -> Values:
+    if values.labels is not None:
+        return values
+    data = values.data
+    if field.unpacking:
+        data = unpacked(data, field.unpacking, np.arange(len(values.first)), values.sizes)
+    return values._replace(data=data.astype(field.dtype, copy=False))
+
+
+def _meets(name: str, values: Values, condition: Condition) -> Mask:
+    """For each of the values."""
+    labels = values.labels
+    text = labels is not None and any(isinstance(label, str) for label in labels)
+    wanted = _listed(condition)
+    if any(isinstance(one, str) != text for one in wanted) and (labels is None or len(labels)):
+        holds = f"labels such as {listing(labels or (), 3)}, never codes" if text else "numbers"
+        raise ConfigError(
+            f"where compares {quoted(name)} with {_shown(condition)}, but it takes {holds}; "
+            f"write the values {'in' if text else 'without'} quotes"
+        )
+    if labels is None:
+        return _numbers_meet(values.data, condition)
+    if isinstance(condition, Interval):
+        meets = _numbers_meet(np.array(labels), condition).tolist()
+    else:
+        meets = list(map(set(wanted).__contains__, labels))
+    result: Mask = np.array([*meets, False])[values.data]  # The last entry is for a code of -1.
+    return result
+
+
+def _numbers_meet(data: NDArray[Any], condition: Condition) -> Mask:
+    """A Python number is compared in the array's type, so that 0.1 finds a float32's 0.1."""
+    if not isinstance(condition, Interval):
+        wanted = np.array(_listed(condition), data.dtype if data.dtype.kind == "f" else None)
+        return np.isin(data, wanted)
+    meets = np.ones(len(data), bool)
+    if condition.min is not None:
+        meets &= data >= condition.min
+    if condition.max is not None:
+        meets &= data <= condition.max
+    return meets
+
+
+def _listed(condition: Condition) -> tuple[Label, ...]:
+    if isinstance(condition, Interval):
+        return tuple(bound for bound in (condition.min, condition.max) if bound is not None)
+    return condition if isinstance(condition, tuple) else (condition,)
+
+
+def _shown(condition: Condition) -> str:
+    if isinstance(condition, Interval):
+        bounds = {"at least": condition.min, "at most": condition.max}
+        return " and ".join(f"{word} {one}" for word, one in bounds.items() if one is not None)
+    return " or ".join(
+        quoted(one) if isinstance(one, str) else str(one) for one in _listed(condition)
+    )
+
+
+def _advice(values: Values, condition: Condition) -> str:
+    if values.labels is not None:
+        return suggestion(str(_listed(condition)[0]), map(str, values.labels))
+    return f"its values run from {np.fmin.reduce(values.data)} to {np.fmax.reduce(values.data)}"
+
+
+def _unknown_labels(name: str, values: Values, condition: Condition) -> Iterator[str]:
+    if values.labels is not None and isinstance(condition, tuple):
+        for label in sorted(map(str, set(condition).difference(values.labels))):
+            yield (
+                f"where asks for {quoted(label)}, which no {quoted(name)} is; "
+                + suggestion(label, map(str, values.labels))
+            )
+
+
+def _with_rows(catalog: Catalog, good: Mask) -> Catalog:
+    """Keeps the steps all of whose rows are good. `good` has the rows of all items in turn."""
+    config, count = catalog.config, len(catalog.items)
+    window, rows = config.window or 1, broadcast(catalog.rows, count)
+    item, step = expand(np.diff(catalog.bounds) // catalog.crops)
+    row = pick(catalog.first_row, item) + step * config.stride
+    base = (np.cumsum(rows) - rows)[item]
+    low, high = (0, len(good) - 1) if config.window_across else (base, base + rows[item] - 1)
+    first, last = (np.clip(base + edge, low, high) for edge in (row, row + window - 1))
+    bad = np.concatenate([[0], np.cumsum(~good)])
+    kept = bad[last + 1] == bad[first]
+    if not kept.any():
+        raise ConfigError(
+            f"where keeps no sample of {catalog.items.file_name(0)} or any other file: each "
+            f"condition is met somewhere, but never all{' in every row of a window' * (window > 1)}"
+            "; loosen or remove one"
+        )
+    item, row, step = item[kept], row[kept], step[kept]
+    steps = np.bincount(item, minlength=count)
+    bounds, first_step = np.append(0, np.cumsum(steps * catalog.crops)), np.cumsum(steps) - steps
+    gaps = np.flatnonzero((np.diff(item, prepend=-1) > 0) | (np.diff(step, prepend=0) > 1))
+    starts = bounds[item[gaps]] + (gaps - first_step[item[gaps]]) * pick(catalog.crops, item[gaps])
+    return msgspec.structs.replace(
+        catalog, bounds=bounds, kept=KeptSteps(row, first_step, np.append(starts, bounds[-1]))
+    )

@@ -1,0 +1,93 @@
+"""Queries: questions about what small arrays hold, as opposed to where they lie.
+
+A query is a frozen value. It is answered in the workers, and its text is the key under which its
+answer is saved with the file's index.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+import h5py
+import msgspec
+
+from h5feed_protocol.errors import ConfigError, DataError
+from h5feed_protocol.text import printable
+from h5feed_server.index.encodings import Unservable
+from h5feed_server.index.items import open_object
+from h5feed_server.index.model import hdf5_path, place
+from h5feed_server.names import Names
+from h5feed_server.store import hdf5
+from h5feed_server.store.hdf5 import Handle
+from h5feed_server.store.versions import FileVersion
+
+Answer_co = TypeVar("Answer_co", covariant=True)
+
+
+class QueriedFile:
+    """An open file, which notes the object that is being read and whether any lay elsewhere."""
+
+    def __init__(self, file: h5py.File) -> None:
+        self.file, self.path, self.linked = file, "/", False
+
+    def open(self, path: str) -> Handle:
+        self.path = path
+        found = open_object(self.file, path)
+        self.linked |= found.fileno != self.file.id.fileno
+        return found
+
+    def array(self, path: str) -> h5py.Dataset:
+        found = self.open(path)
+        if not isinstance(found, h5py.h5d.DatasetID):
+            raise Unservable("is not an array; name one")
+        creation = found.get_create_plist()
+        for number in hdf5.filters_of(creation):
+            hdf5.has_filter(number)  # Asking for a filter loads its plugin.
+        if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
+            self.linked = True
+            found.close()  # HDF5 takes the folder of external storage from the first opening.
+            found = hdf5.open_array(self.file, path, 0)
+        return h5py.Dataset(found, readonly=True)
+
+    def paths(self, items: Names, path: str) -> Iterator[str]:
+        return (hdf5_path(item, path) for item in items)
+
+
+class Query(Protocol[Answer_co]):
+    """A question about the object at one path in each of some items."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def answer_type(self) -> type[Answer_co]: ...
+
+    def answer(self, file: QueriedFile, items: Names) -> Answer_co: ...
+
+
+class PackedAnswer(NamedTuple):
+    """An answer as it travels and is saved."""
+
+    data: bytes
+    linked: bool
+    """Whether it depends on other files, so that it must not be saved."""
+
+
+def answer_queries(asked: Sequence[tuple[FileVersion, Names, Query[object]]]) -> list[PackedAnswer]:
+    answers = []
+    for version, group in itertools.groupby(asked, lambda one: one[0]):
+        own = list(group)
+        with hdf5.open_file(version, many_objects=len(own[0][1]) > 1) as opened:
+            for _, items, query in own:
+                file = QueriedFile(opened)
+                try:
+                    data = msgspec.msgpack.encode(query.answer(file, items))
+                except Unservable as error:
+                    raise ConfigError(f"{place(version.name, file.path)} {error}") from None
+                except hdf5.FAULTS as error:
+                    raise DataError(
+                        f"{place(version.name, file.path)} cannot be read: {printable(error)}; "
+                        "the file is damaged, so copy or write it again"
+                    ) from None
+                answers.append(PackedAnswer(data, file.linked))
+    return answers
