@@ -15,7 +15,11 @@ from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import Source, Unpacking
 from h5feed_server.catalog.samples import SAMPLE_KEYS
-from h5feed_server.catalog.types import element_of
+from h5feed_server.catalog.types import (
+    element_of,
+    has_opaque_values_of_several_sizes,
+    opaque_as_bytes,
+)
 from h5feed_server.catalog.values import Values, held_source
 from h5feed_server.columns import collapse
 from h5feed_server.config.model import MAX_FIELDS, FieldConfig
@@ -131,6 +135,10 @@ class ContentFinder:
 
     def _of_arrays(self, config: FieldConfig, location: Location) -> Content:
         source, served = self._finder.source(location), config
+        if has_opaque_values_of_several_sizes(source):
+            source, extents = opaque_as_bytes(source)
+            shape = [self._matches.per_item(source, extent) for extent in extents]
+            return Content(config, source, np.dtype(config.dtype or np.uint8), (*shape,), location)
         if config.categorical:
             served = msgspec.structs.replace(config, dtype=None)
         elif config.unpack:

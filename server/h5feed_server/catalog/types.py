@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.catalog.model import ItemTable, Source
+from h5feed_server.columns import Column
 from h5feed_server.config.model import FieldConfig
-from h5feed_server.index.model import Encoding
+from h5feed_server.index.model import Encoding, Route
 
 
 class Element(NamedTuple):
@@ -35,6 +37,26 @@ def element_of(config: FieldConfig, items: ItemTable, source: Source) -> Element
                 f"{elements[0].shape}, so they cannot be stacked; give it a field of its own"
             )
     return Element(np.result_type(*{element.dtype for element in elements}), elements[0].shape)
+
+
+def has_opaque_values_of_several_sizes(source: Source) -> bool:
+    """No one type holds such values, as encoded images are."""
+    types = {encoding.dtype for encoding in source.encodings}
+    return len(types) > 1 and all(one.kind == "V" and not (one.names or one.shape) for one in types)
+
+
+def opaque_as_bytes(source: Source) -> tuple[Source, tuple[Column, ...]]:
+    """The same arrays with each element as an axis of bytes, and their shapes with that axis."""
+    shape, byte = (*source.shape, source.itemsize), np.dtype(np.uint8)
+    if all(encoding.route is Route.CONTIGUOUS for encoding in source.encodings):
+        # With one encoding for all sizes, a batch is read in one step.
+        one = (Encoding(Route.CONTIGUOUS, byte),)
+        chunk = (*source.chunk, source.itemsize)
+        return replace(source, shape=shape, chunk=chunk, encoding=0, encodings=one), shape
+    encodings = (
+        replace(one, dtype=np.dtype((byte, (one.dtype.itemsize,)))) for one in source.encodings
+    )
+    return replace(source, encodings=tuple(encodings)), shape
 
 
 class _TypeResolver:
