@@ -3,14 +3,16 @@
 The elements are read as they are stored, into a scratch buffer, and converted all at once.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import ResolvedField, Source
 from h5feed_server.catalog.unpacking import unpacked
@@ -21,7 +23,7 @@ from h5feed_server.read.targets import Destination, bytes_of, copies_for
 
 BoxReader = Callable[[Boxes, Destination], None]
 
-_CACHED = 128 << 10
+_CACHED = 256 << 10
 """Columns are stacked so many bytes at a time, so that each pass finds them in the CPU's cache."""
 
 
@@ -55,8 +57,36 @@ def convert(
         values[...] = found.reshape(values.shape)
         return
     step = max(_CACHED // stored.itemsize, 1)
-    pairs = [(stored[name], values[..., at]) for at, name in enumerate(field.members)]
-    if stored.dtype == np.dtype([(name, field.dtype) for name in field.members]):
-        pairs = [(stored.view(field.dtype).reshape(values.shape), values)]
+    pairs = [
+        (stored.getfield(old, offset), values[..., column : column + count].view(new)[..., 0])
+        for column, count, offset, old, new in _copies(stored.dtype, field.members, field.dtype)
+    ]
     for start, (member, column) in itertools.product(range(0, len(stored), step), pairs):
         column[start : start + step] = member[start : start + step]
+
+
+class _MemberCopy(NamedTuple):
+    """Members of a compound that go to neighbouring columns in one pass."""
+
+    column: int
+    columns: int
+    offset: int
+    old: DType
+    new: DType
+
+
+@functools.lru_cache(maxsize=256)
+def _copies(compound: DType, members: tuple[str, ...], dtype: DType) -> list[_MemberCopy]:
+    """Members that need no cast and lie side by side are copied as one element."""
+    assert compound.fields
+    copies: list[_MemberCopy] = []
+    for column, name in enumerate(members):
+        own, offset = compound.fields[name][:2]
+        last = copies[-1] if copies else None
+        uncast = last and own == dtype and last.old == last.new
+        if last and uncast and offset == last.offset + last.old.itemsize:
+            joined = np.dtype((np.void, last.old.itemsize + dtype.itemsize))
+            copies[-1] = _MemberCopy(last.column, last.columns + 1, last.offset, joined, joined)
+        else:
+            copies.append(_MemberCopy(column, 1, offset, own, dtype))
+    return copies
