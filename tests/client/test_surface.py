@@ -96,9 +96,14 @@ def test_the_public_signatures(function, expected):
         (
             DatasetConfig,
             "files items sample fields window stride window_pad crop crops_per_sample crop_stride "
-            "transform transform_args shuffle_buffer shuffle_plan",
+            "transform transform_args shuffle_buffer shuffle_plan segments item_axis window_across "
+            "items_from where crop_focus",
         ),
-        (FieldConfig, "path attr static column files axis select crop_axes dtype pad_value"),
+        (
+            FieldConfig,
+            "path attr static column files axis select crop_axes dtype pad_value sparse ragged "
+            "per_item rows name csv key on categorical unpack",
+        ),
     ],
 )
 def test_the_configs_keys(table, keys):

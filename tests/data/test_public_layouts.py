@@ -100,11 +100,11 @@ def test_each_index_of_an_axis_is_an_item(tmp_path):
     assert np.array_equal(got["density"][7], density[1:4, 1])
 
 
-def test_windows_run_across_files_beside_one_map(tmp_path):
+def test_windows_run_across_files_beside_one_map(opened, tmp_path):
     years = [write(tmp_path / f"year-{n}.h5", t=counting(6) + 6 * n) for n in range(2)]
-    heights = str(write(tmp_path / "map.h5", height=[5, 6]))
+    heights = str(write(tmp_path / "map.h5", height=gzip([5, 6], 1)))
     fields = {"t": "t", "map": {"files": heights, "static": "height"}}
-    got = served(years, window=3, window_across=True, fields=fields)
+    got = epoch(opened(years, window=3, window_across=True, fields=fields), 4)
     assert got["t"].tolist() == windows(range(12), 3)
     assert got["map"].tolist() == [[5, 6]] * 10
 

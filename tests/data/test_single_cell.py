@@ -11,6 +11,7 @@ import h5feed
 from h5feed import ConfigError, DataError
 from tests.data.files import epoch
 from tests.data.inprocess import InProcess, planned
+from tests.storage.servers import HttpServer
 
 GENES = [f"gene{number}" for number in range(50)]
 CSR = ("x_data", "x_indices", "x_indptr")
@@ -77,6 +78,16 @@ def test_csr_batches_equal_scipy_alone_and_in_bundles(opened, atlas):
         rows = scipy.sparse.csr_array(tuple(map(sample.get, CSR)), (1, 50))
         assert np.array_equal(rows.toarray()[0], row)
     assert dataset[[]]["x_indptr"].tolist() == [0]
+
+
+def test_cells_come_from_urls_in_shuffle_windows(opened, atlas):
+    files, joined = atlas
+    with HttpServer(files[0].parent) as server:
+        urls = [server.url(file.name) for file in files]
+        dataset = opened(urls, fields=["X", "obs/cell_type"], where={"cell_type": "T"})
+        got = epoch(dataset, 8, shuffle=True)
+    wanted = joined[joined.obs["cell_type"] == "T"].X.toarray()
+    assert len(got["X"]) == len(wanted) and np.array_equal(got["X"], wanted[got["_index"]])
 
 
 def test_a_transform_gets_dense_rows(opened, atlas):

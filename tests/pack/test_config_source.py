@@ -106,3 +106,22 @@ def test_the_summary_names_a_last_array_and_does_not_count_it(pack, count, end):
     with h5py.File("in.h5", "w") as file:
         file.update({f"x{number:02}": np.ones(3) for number in range(count)})
     assert pack("in.h5", "out.h5").splitlines()[13].startswith(end)
+
+
+def test_segments_and_categories_are_packed_as_they_are_served(pack, tmp_path):
+    with h5py.File(tmp_path / "runs.h5", "w") as file:
+        file["x"], file["ends"], file["task"] = np.arange(7), [3, 5, 7], ["push", "lift", "push"]
+    (tmp_path / "runs.toml").write_text(
+        """
+        [datasets.runs]
+        files = "runs.h5"
+        segments = { ends = "ends" }
+        window = 2
+        where = { task = "push", x = { max = 6 } }
+        fields = { x = "x", task = { path = "task", per_item = true, categorical = true } }
+        """
+    )
+    assert '"lift", "push"' in pack("runs.toml", "out.h5")
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert file["x"][...].tolist() == [[0, 1], [1, 2], [5, 6]]
+        assert file["task"][...].tolist() == [1, 1, 1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import abridged, printable, quoted
-from h5feed_server.catalog.contents import ContentFinder
+from h5feed_server.catalog.content_finder import ContentFinder
 from h5feed_server.catalog.fields import FieldResolver
 from h5feed_server.catalog.finder import FileLists, SourceFinder, files_of
 from h5feed_server.catalog.focus import with_foreground

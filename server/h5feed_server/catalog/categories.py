@@ -74,7 +74,9 @@ def differing_codes(finder: SourceFinder, name: str, location: Location) -> list
     source = finder.source(location)
     if last != "codes" or source.size == 1:
         return []
-    outlines = finder.outlines(location.at(parent or ("/" if source.per_file else ".")))
+    group = location.at(parent or ("/" if source.per_file else "."))
+    [(_, first)] = finder.identify([group])
+    outlines = finder.outlines(group) if first.kind is ObjectKind.CATEGORICAL else []
     for array, outline in enumerate(outlines):
         if outline.kind is ObjectKind.CATEGORICAL and outline.categories != outlines[0].categories:
             return [

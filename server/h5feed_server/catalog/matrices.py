@@ -1,5 +1,7 @@
 """Checks that the sparse matrices of a field agree in themselves and with each other."""
 
+import posixpath
+
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
@@ -46,8 +48,13 @@ def sparse_content(finder: SourceFinder, config: FieldConfig, location: Location
 
 def differing_genes(finder: SourceFinder, location: Location) -> list[str]:
     """The warning for dense AnnData matrices whose columns have different names."""
-    *_, parent, name = ["", *location.array.path.rstrip("/").split("/")]
-    if (name != "X" and parent != "layers") or finder.source(location).size == 1:
+    parent, name = posixpath.split(location.array.path.rstrip("/"))
+    if posixpath.basename(parent) == "layers":
+        parent, name = posixpath.dirname(parent), "X"
+    if name != "X" or finder.source(location).size == 1:
+        return []
+    [(_, var)] = finder.identify([location.at(posixpath.join(parent, "var"))])
+    if var.kind is not ObjectKind.GROUP:
         return []
     fault = _other_genes(finder, location, finder.outlines(location))
     return [fault] if fault else []

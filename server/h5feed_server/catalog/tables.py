@@ -94,7 +94,9 @@ def _column(
     file: CsvColumns, name: str, column: str, config: FieldConfig
 ) -> Sequence[str] | NDArray[Any]:
     texts = file.text(column)
-    values = texts if config.dtype == "str" else file.values(column)
+    listed = config.categorical if isinstance(config.categorical, tuple) else ()
+    as_text = config.dtype == "str" or any(isinstance(label, str) for label in listed)
+    values = texts if as_text else file.values(column)
     stacked = isinstance(config.column, tuple)
     if config.categorical or config.dtype == "str" or not (config.dtype or stacked):
         return values

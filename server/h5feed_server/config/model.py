@@ -68,6 +68,7 @@ class FieldConfig(msgspec.Struct, frozen=True):
         listed = self.categorical if isinstance(self.categorical, tuple) else ()
         _check(
             {
+                "an attribute is never cropped; remove crop_axes": self.attr and self.crop_axes,
                 "key and on belong to a csv; name one, or remove them": (
                     not self.csv and {"key", "on"} & self.given
                 ),
@@ -100,8 +101,8 @@ _EXCLUSIONS = {
     "csv": (_OF_ARRAYS, "this field comes from a CSV file, and not from an array"),
     "key": (("per_item",), "key already finds each item's line"),
     "attr": (
-        ("crop_axes", "rows", "ragged", "sparse", "unpack"),
-        "an attribute is never cropped, cut or unpacked",
+        ("rows", "ragged", "sparse", "unpack"),
+        "an attribute is never cut or unpacked",
     ),
     "per_item": (("static", "rows"), "per_item gives each item one row of the array"),
     "static": (("rows",), "a static field is given whole, or as select cuts it"),

@@ -141,17 +141,18 @@ class Indexer:
             keys.append(key := (file, f"{query!a} {_digest(items)}"))
             if key[1] not in self._index(file).facts:
                 new[key] = items, query
-        # Values may take long to read, so the work is spread even where the items are few.
-        step = -(-sum(len(items) for items, _ in new.values()) // _CALLS)
-        size = max(step, _LEAST_QUERIED)
+        total = sum(len(items) for items, _ in new.values())
+        size = max(-(-total // _CALLS), _LEAST_QUERIED)
         runs = [
             (key, (key[0], items.cut(start, start + size), query))
             for key, (items, query) in new.items()
             for start in range(0, len(items), size)
         ]
-        each = len(runs) if len({key[0] for key in new}) == 1 == step else -(-len(runs) // _CALLS)
+        # A few queries about one file open it once. Others are spread over the workers.
+        together = total <= size and len({file for file, _ in new}) == 1
+        each = max(len(runs) if together else -(-len(runs) // _CALLS), 1)
         asked = [run for _, run in runs]
-        calls = [(asked[at : at + each],) for at in range(0, len(asked), each or 1)]
+        calls = [(asked[at : at + each],) for at in range(0, len(asked), each)]
         results = itertools.chain(*self._scan("reading values", answer_queries, calls))
         packed: dict[tuple[FileVersion, str], list[bytes]] = {key: [] for key in new}
         linked = set()

@@ -15,6 +15,7 @@ from h5feed_server.index.items import lookup, paths_matching
 from h5feed_server.index.model import hdf5_path
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import Names, decode, encode
+from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
 
 NON_COORDINATE = "_nc4_non_coord_"
@@ -36,17 +37,6 @@ class ObjectKind(enum.Enum):
     DISPLACED = "a netCDF dimension whose variable has another name"
 
 
-class Packing(msgspec.Struct, frozen=True, array_like=True):
-    """The attributes by which netCDF turns stored numbers into values."""
-
-    unsigned: bool = False
-    single: bool = True
-    """Whether the scale and the offset are float32, in which netCDF then computes."""
-    scale: float = 1.0
-    offset: float = 0.0
-    missing: tuple[float, ...] = ()
-
-
 class Outline(msgspec.Struct, frozen=True, array_like=True):
     """What one object is. All but the kind and the matches come only where details are asked."""
 
@@ -59,7 +49,6 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
     """A digest of the names of a matrix's columns, where the file has them."""
     categories: list[Any] = []
     """Numbers, or text as bytes."""
-    packing: Packing = Packing()
 
 
 class OutlineQuery(msgspec.Struct, frozen=True):
@@ -91,7 +80,7 @@ def _kind(file: QueriedFile, path: str) -> ObjectKind:
         return ObjectKind.ABSENT
     found = file.open(path)
     if isinstance(found, h5py.h5d.DatasetID):
-        if not _text(found, "NAME").startswith(_PLACEHOLDER):
+        if not text_attribute(found, "NAME").startswith(_PLACEHOLDER):
             return ObjectKind.ARRAY
         displaced = lookup(file.file.id, displaced_path(path)) is not None
         return ObjectKind.DISPLACED if displaced else ObjectKind.DIMENSION
@@ -102,7 +91,7 @@ def _kind(file: QueriedFile, path: str) -> ObjectKind:
     if has("codes", "categories"):
         return ObjectKind.CATEGORICAL
     if has("data", "indices", "indptr"):
-        form = _text(found, "encoding-type") or _text(found, "h5sparse_format")
+        form = text_attribute(found, "encoding-type") or text_attribute(found, "h5sparse_format")
         if form[:3] in ("csr", "csc"):
             return ObjectKind[form[:3].upper()]
         # Other writers store a shape in this way too, so only the barcodes tell what a column is.
@@ -121,7 +110,7 @@ def _detailed(file: QueriedFile, path: str) -> Outline:
     if kind is ObjectKind.CATEGORICAL:
         return Outline(kind, categories=_listed(file, f"{path}/categories"))
     if kind is ObjectKind.ARRAY:
-        return Outline(kind, genes=_genes(file, _var_index(file, path)), packing=_packing(found))
+        return Outline(kind, genes=_genes(file, _var_index(file, path)))
     if kind is ObjectKind.TENX:
         shape, names = file.array(f"{path}/shape")[...][::-1], ["features/id", "genes"]
         genes = _genes(file, [f"{path}/{name}" for name in names])
@@ -145,7 +134,7 @@ def _var_index(file: QueriedFile, path: str) -> list[str]:
     elif name != "X":
         return []
     var = lookup(file.file.id, posixpath.join(parent, "var"))
-    index = "" if var is None else _text(var, "_index")
+    index = "" if var is None else text_attribute(var, "_index")
     return [posixpath.join(parent, "var", index)] if index else []
 
 
@@ -169,29 +158,13 @@ def _listed(file: QueriedFile, path: str) -> list[Any]:
     return values
 
 
-def _packing(array: Handle) -> Packing:
-    attributes = h5py.HLObject(array).attrs
-
-    def numbers(name: str) -> np.ndarray[Any, Any]:
-        values = np.ravel(attributes.get(name, ()))
-        if values.dtype.kind not in "biuf":
-            raise Unservable(f"has a {name} that is no number; correct it, or remove unpack")
-        return values
-
-    scale, offset = numbers("scale_factor")[:1], numbers("add_offset")[:1]
-    return Packing(
-        unsigned=_text(array, "_Unsigned").lower() == "true",
-        single=all(one.dtype.str[1:] == "f4" for one in (scale, offset) if len(one)),
-        scale=float(scale[0]) if len(scale) else 1.0,
-        offset=float(offset[0]) if len(offset) else 0.0,
-        missing=tuple(map(float, (*numbers("_FillValue"), *numbers("missing_value")))),
-    )
-
-
-def _text(owner: Handle, name: str) -> str:
+def text_attribute(owner: Handle, name: str) -> str:
     """An attribute that holds text, or else nothing."""
     if not h5py.h5a.exists(owner, encode(name)):
         return ""
-    value = h5py.HLObject(owner).attrs[name]
+    try:
+        value = h5py.HLObject(owner).attrs[name]
+    except hdf5.FAULTS:  # An attribute of a type that h5py cannot read marks nothing.
+        return ""
     value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     return decode(value) if isinstance(value, bytes) else value if isinstance(value, str) else ""

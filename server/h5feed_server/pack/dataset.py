@@ -5,7 +5,7 @@ Crops and transforms are those of epoch 0 under seed 0.
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import h5feed
@@ -50,8 +50,9 @@ def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSu
                     "cannot be stacked; give them one shape with crop or select, or leave it out"
                 )
         width = sample_bytes(dataset)
-        coded = [field for field, info in dataset.fields.items() if info.categories is not None]
-        notes = [*_frozen(chosen), *(_codes_note(one, dataset.fields[one]) for one in coded)]
+        notes = list(_frozen(chosen))
+        for field, info in dataset.fields.items():
+            notes += [_codes_note(field, info.categories)] if info.categories else []
         target.expect(len(dataset) * width)
         size = min(batch_rows(max(read, width)), most)
         for batch in h5feed.Loader(dataset, size, rank=0, world_size=1):
@@ -81,10 +82,10 @@ def _frozen(dataset: DatasetDefinition) -> Iterator[str]:
         )
 
 
-def _codes_note(name: str, field: h5feed.Field) -> str:
+def _codes_note(name: str, categories: Iterable[object]) -> str:
     return (
         f"{quoted(name)} is written as codes, without their meanings. From 0 on, they stand for\n"
-        f"{listing(field.categories or ())}."
+        f"{listing(categories)}."
     )
 
 

@@ -8,6 +8,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -88,13 +89,12 @@ class DatasetReader:
             self.guard.check(files, samples, fields)
         for target in targets:
             number = target.field.source
-            kept = blocks.get(number)
-            warmth = kept.warmth if kept and kept.complete else self.sources[number].ranges.warmth
-            small = (
-                not kept and self.plan.costs[number].wanted < SMALL_SAMPLE * self._catalog.samples
-            )
             try:
-                with watching(warmth, small):
+                if target.field.sparse:  # Each of its two sources is watched by itself.
+                    self._read_boxes(samples, target, blocks, portion, 0, len(samples))
+                    continue
+                kept = blocks.get(number)
+                with self._watching(number, kept):
                     if portion.of > 1 or not self._read_verbatim(samples, target, kept):
                         self._read_boxes(samples, target, blocks, portion, 0, len(samples))
             except hdf5.FAULTS as error:
@@ -108,6 +108,11 @@ class DatasetReader:
                     "file, or leave the sample out with the loader's indices"
                 ) from None
         self.guard.check(files, samples, fields)
+
+    def _watching(self, number: int, kept: BlockReader | None) -> AbstractContextManager[None]:
+        warmth = kept.warmth if kept and kept.complete else self.sources[number].ranges.warmth
+        small = not kept and self.plan.costs[number].wanted < SMALL_SAMPLE * self._catalog.samples
+        return watching(warmth, small)
 
     def _read_verbatim(
         self, samples: Samples, target: FieldTarget, kept: BlockReader | None
@@ -164,9 +169,13 @@ class DatasetReader:
             for rest in blocks[number].read(boxes, to) if number in blocks else [boxes]:
                 self.sources[number].read(rest, to)
 
+        def read_watched(number: int, boxes: Boxes, to: Destination) -> None:
+            with self._watching(number, blocks.get(number)):
+                read(number, boxes, to)
+
         if field.sparse:
             if not portion.number:  # Sparse rows are not divided, so the first portion has all.
-                read_sparse(self._catalog, field, samples, place, to.buffer, read)
+                read_sparse(self._catalog, field, samples, place, to.buffer, read_watched)
             return
         boxes = boxes_of(self._catalog, field, samples, place)
         boxes = self.sources[field.source].portion(boxes, *portion)

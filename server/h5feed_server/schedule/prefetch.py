@@ -48,7 +48,7 @@ def prefetch_for(spec: BatchSpec, batch_bytes: int, workers: int, remote: bool) 
     enough = min(max(busy, min(trip.bytes // size, trip.batches), 3), _REMOTE.batches)
     batches = min(start.prefetch or enough, limits.MAX_PENDING_SAMPLES // count)
     # Padding follows from a batch's own samples, and a transform costs far more than a request.
-    listed = any(info.listed for info in spec.infos)
+    listed = any(info.listed or info.width is not None for info in spec.infos)
     if (
         spec.padded
         or spec.transformed

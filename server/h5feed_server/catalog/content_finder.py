@@ -25,6 +25,7 @@ from h5feed_server.columns import collapse
 from h5feed_server.config.model import MAX_FIELDS, FieldConfig
 from h5feed_server.index.model import hdf5_path, place
 from h5feed_server.index.outlines import ObjectKind, displaced_path
+from h5feed_server.index.packing import PackingQuery
 from h5feed_server.names import decode
 
 _MATRICES = (ObjectKind.CSR, ObjectKind.CSC, ObjectKind.TENX)
@@ -131,7 +132,9 @@ class ContentFinder:
 
     def _refuse(self, config: FieldConfig, source: Source, kind: ObjectKind, *keys: str) -> None:
         for key in config.given.intersection(keys):
-            raise ConfigError(f"{self._matches.place(source, 0)} is of {kind.value}; remove {key}")
+            raise ConfigError(
+                f"{self._matches.place(source, 0)} is read as {kind.value}; remove {key}"
+            )
 
     def _of_arrays(self, config: FieldConfig, location: Location) -> Content:
         source, served = self._finder.source(location), config
@@ -178,7 +181,11 @@ class ContentFinder:
         return codes._replace(table=content.table)
 
     def _unpacking(self, content: Content, location: Location) -> Unpacking:
-        packings = [outline.packing for outline in self._finder.outlines(location)]
+        packings = [
+            one
+            for run in self._finder.ask(location, PackingQuery(location.array.path))
+            for one in run
+        ]
         most = max(len(packing.missing) for packing in packings)
         where = self._matches.place(content.source, 0)
         if content.config.column or any(one.variable for one in content.source.encodings):
