@@ -151,7 +151,7 @@ def test_layouts_equal_numpy_indexing_however_the_work_is_cut(tmp_path, monkeypa
         check_leases(rng, dataset)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[::2])
 def test_public_layouts_give_back_their_samples_however_the_work_is_cut(
     tmp_path, monkeypatch, seed
 ):

@@ -96,6 +96,13 @@ def test_a_transform_gets_dense_rows(opened, atlas):
     assert np.array_equal(epoch(dataset, 32)["sum"], joined.obs["depth"])
 
 
+def test_a_repeated_index_is_summed_as_scipy_does(tmp_path):
+    with h5py.File(path := cells(tmp_path / "a.h5ad", 9, ["T"]), "a") as file:
+        file["X/indices"][1] = file["X/indices"][0]
+    with InProcess(path, fields=["X"]) as dataset:
+        assert np.array_equal(dataset.batch(range(9))["X"], anndata.read_h5ad(path).X.toarray())
+
+
 def test_a_glob_names_the_columns_of_obs(atlas):
     with InProcess(atlas[0], fields=["X", "obs/*"], meta=True) as dataset:
         assert [key for key in dataset.batch([0]) if key[0] != "_"] == ["X", "cell_type", "depth"]

@@ -138,6 +138,11 @@ class ContentFinder:
 
     def _of_arrays(self, config: FieldConfig, location: Location) -> Content:
         source, served = self._finder.source(location), config
+        if config.unpack and any(
+            one.variable or one.dtype.kind not in "iuf" for one in source.encodings
+        ):
+            where = self._matches.place(source, 0)
+            raise ConfigError(f"{where} is not an array of plain numbers; remove unpack")
         if has_opaque_values_of_several_sizes(source):
             source, extents = opaque_as_bytes(source)
             shape = [self._matches.per_item(source, extent) for extent in extents]
@@ -188,16 +193,16 @@ class ContentFinder:
         ]
         most = max(len(packing.missing) for packing in packings)
         where = self._matches.place(content.source, 0)
-        if content.config.column or any(one.variable for one in content.source.encodings):
-            raise ConfigError(f"{where} is not an array of plain numbers; remove unpack")
         if most and content.dtype.kind not in "fc":
             raise ConfigError(
                 f"{where} has a fill value, which unpack gives as NaN, and {content.dtype} has "
                 "none; remove dtype"
             )
+        source = content.source
+        spans = [256.0**one.dtype.itemsize * (one.dtype.kind == "i") for one in source.encodings]
         return Unpacking(
-            unsigned=collapse(np.array([one.unsigned for one in packings], np.int64)),
-            single=collapse(np.array([one.single for one in packings], np.int64)),
+            single=all(one.single for one in packings),
+            wrap=np.array([one.unsigned for one in packings]) * np.array(spans)[source.encoding],
             scale=np.array([one.scale for one in packings]),
             offset=np.array([one.offset for one in packings]),
             missing=np.array([(*one.missing, *[np.nan] * most)[:most] for one in packings]),

@@ -155,13 +155,16 @@ class _ItemCutter:
 
     def _row_axis(self, content: Content, indexed: int | None) -> int:
         axes = [axis for axis in range(len(content.shape)) if axis != indexed]
-        if not axes:
-            key = "static" if indexed is None else "per_item"
+        if not axes and indexed is not None:
             raise ConfigError(
-                f"{self._place(content)} is a single value{'' if indexed is None else ' an item'} "
-                "and has no rows; "
-                + ("remove per_item" if content.config.per_item else f"give the field {key} = true")
+                f"{self._place(content)} has one value for each item, and no rows; give the field "
+                "per_item = true"
             )
+        if not axes:
+            advice = (
+                "give the field static = true" if content.config.has_rows else "remove per_item"
+            )
+            raise ConfigError(f"{self._place(content)} is a single value and has no rows; {advice}")
         if not -len(axes) <= content.config.axis < len(axes):
             raise ConfigError(
                 f"{self._place(content)} has {len(axes)} axes"
@@ -242,6 +245,6 @@ def _named(finder: SourceFinder, path: str) -> np.ndarray[Any, np.dtype[np.bool_
     if not kept.any():
         raise ConfigError(
             f"items_from keeps no item: {matches.place(source, 0)} names {listing(entries, 3)}, "
-            f"and the items are named like {quoted(names[0][1])}; check items and items_from"
+            f"and the first item is {quoted(matches.paths[0])}; check items and items_from"
         )
     return kept

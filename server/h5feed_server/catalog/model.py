@@ -124,8 +124,10 @@ class SparseMatrix(msgspec.Struct, frozen=True):
 class Unpacking(msgspec.Struct, frozen=True):
     """netCDF's packing of each array of a source."""
 
-    unsigned: Column
-    single: Column
+    single: bool
+    """Whether every scale and offset is float32, in which the values are then computed."""
+    wrap: NDArray[np.float64]
+    """What to add to a negative number that stands for an unsigned one, or else 0."""
     scale: NDArray[np.float64]
     offset: NDArray[np.float64]
     missing: NDArray[np.float64]

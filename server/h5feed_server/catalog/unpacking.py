@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Unpacking
-from h5feed_server.columns import Column, collapse, equals, pick
+from h5feed_server.columns import Column
 
 
 def unpacked(
@@ -15,17 +15,15 @@ def unpacked(
 ) -> NDArray[Any]:
     """`stored` is flat, and consists of runs of these sizes, each from its `array`."""
 
-    def each(column: Column) -> Any:
-        own = pick(column, array) if type(column) is int else column[array]
-        if not np.ndim(own) or (own == own[0]).all():
-            return np.ravel(own)[0]
-        return np.repeat(own, sizes)
+    def each(column: NDArray[np.float64]) -> Any:
+        own = np.ravel(column[array])
+        return own[0] if (own == own[0]).all() else np.repeat(own, sizes)
 
-    single = equals(collapse(pick(unpacking.single, array)), 1)
-    values = stored.astype(np.result_type(stored.dtype, np.float32 if single else np.float64))
-    if stored.dtype.kind == "i" and not equals(unpacking.unsigned, 0):
-        wrapped = (stored < 0) & (each(unpacking.unsigned) > 0)
-        np.add(values, 2.0 ** (8 * stored.itemsize), out=values, where=wrapped)
+    least = np.float32 if unpacking.single else np.float64
+    values = stored.astype(np.result_type(stored.dtype, least))
+    if np.any(wrap := each(unpacking.wrap)):
+        np.add(values, wrap, out=values, where=stored < 0)
+    # The fill value of an unsigned variable may be written with either sign.
     missing = [(stored == fill) | (values == fill) for fill in map(each, unpacking.missing.T)]
     values *= each(unpacking.scale).astype(values.dtype)
     values += each(unpacking.offset).astype(values.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server import columns
 from h5feed_server.catalog.content import Content
@@ -24,8 +25,7 @@ Mask = NDArray[np.bool_]
 def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Content]) -> Catalog:
     fields = {field.name: field for field in catalog.fields}
     rows = broadcast(catalog.rows, len(catalog.items))
-    item, row = expand(rows)
-    good, warnings = np.ones(len(row), bool), list(catalog.warnings)
+    good, warnings = np.ones(rows.sum(), bool), list(catalog.warnings)
     for name, condition in (catalog.config.where or {}).items():
         if name not in fields:
             raise ConfigError(
@@ -33,7 +33,7 @@ def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Cont
                 + suggestion(name, fields)
             )
         values, first, step = _values_of(catalog, finder, fields[name], contents[name])
-        meets = _meets(name, values, condition)[pick(first, item) + row * pick(step, item)]
+        meets = _meets(name, values, condition)[_positions(rows, first, step)]
         if not meets.any():
             raise ConfigError(
                 f"where keeps no sample: no {quoted(name)} is {_shown(condition)} in "
@@ -42,6 +42,14 @@ def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Cont
         warnings += _unknown_labels(name, values, condition)
         good &= meets
     return msgspec.structs.replace(_with_rows(catalog, good), warnings=tuple(warnings))
+
+
+def _positions(rows: Indices, first: Column, step: Column) -> Indices:
+    """For the rows of all items in turn, their entries among a field's values."""
+    positions = np.arange(rows.sum())
+    positions *= step if type(step) is int else np.repeat(step, rows)
+    positions += np.repeat(first - (np.cumsum(rows) - rows) * step, rows)
+    return positions
 
 
 def _values_of(
@@ -150,24 +158,37 @@ def _unknown_labels(name: str, values: Values, condition: Condition) -> Iterator
             )
 
 
-def _with_rows(catalog: Catalog, good: Mask) -> Catalog:
-    """Keeps the steps all of whose rows are good. `good` has the rows of all items in turn."""
-    config, count = catalog.config, len(catalog.items)
-    window, rows = config.window or 1, broadcast(catalog.rows, count)
+def _good_steps(catalog: Catalog, good: Mask) -> tuple[Indices, Indices]:
+    """The item and the number of each step all of whose rows are good."""
+    config, rows = catalog.config, broadcast(catalog.rows, len(catalog.items))
+    bases = np.cumsum(rows) - rows
+    if not config.window and config.stride == 1:  # Each row is a step, so no others need memory.
+        found = np.flatnonzero(good)
+        item = bases.searchsorted(found, "right") - 1
+        return item, found - bases[item]
     item, step = expand(np.diff(catalog.bounds) // catalog.crops)
-    row = pick(catalog.first_row, item) + step * config.stride
-    base = (np.cumsum(rows) - rows)[item]
-    low, high = (0, len(good) - 1) if config.window_across else (base, base + rows[item] - 1)
-    first, last = (np.clip(base + edge, low, high) for edge in (row, row + window - 1))
-    bad = np.concatenate([[0], np.cumsum(~good)])
+    start = (bases + catalog.first_row)[item] + step * config.stride
+    low: Column = 0
+    high: Column = len(good) - 1
+    if not config.window_across:
+        low, high = bases[item], (bases + rows - 1)[item]
+    first, last = (np.clip(start + edge, low, high) for edge in (0, (config.window or 1) - 1))
+    bad = np.append(0, np.cumsum(~good))
     kept = bad[last + 1] == bad[first]
-    if not kept.any():
+    return item[kept], step[kept]
+
+
+def _with_rows(catalog: Catalog, good: Mask) -> Catalog:
+    """`good` has the rows of all items in turn."""
+    config, count = catalog.config, len(catalog.items)
+    item, step = _good_steps(catalog, good)
+    if not len(item):
+        within = " in every row of a window" if config.window else ""
         raise ConfigError(
             f"where keeps no sample of {catalog.items.file_name(0)} or any other file: each "
-            f"condition is met somewhere, but never all{' in every row of a window' * (window > 1)}"
-            "; loosen or remove one"
+            f"condition is met somewhere, but never all{within}; loosen or remove one"
         )
-    item, row, step = item[kept], row[kept], step[kept]
+    row = pick(catalog.first_row, item) + step * config.stride
     steps = np.bincount(item, minlength=count)
     bounds, first_step = np.append(0, np.cumsum(steps * catalog.crops)), np.cumsum(steps) - steps
     gaps = np.flatnonzero((np.diff(item, prepend=-1) > 0) | (np.diff(step, prepend=0) > 1))

@@ -5,12 +5,13 @@ import numpy as np
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.columns import Column, broadcast, expand, pick, picks
-from h5feed_server.plan.blocks import LARGE_READ, BlockGrid
+from h5feed_server.plan.blocks import BlockGrid
 from h5feed_server.plan.runs import stored_row
 from h5feed_server.plan.samples import first_row, within_items
 
-_MOST_JOINED = 8
-"""A run that crosses the edge of a group has a block decoded twice, so its groups span several."""
+_MOST_JOINED, _JOINED_BYTES, _JOINED_SHARE = 8, 4 << 20, 64
+"""A run that crosses the edge of a group has a block decoded twice. So groups of runs span several
+blocks, up to so many bytes and to one part in so many of `shuffle_buffer`."""
 
 
 def group_starts(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
@@ -18,7 +19,8 @@ def group_starts(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     field, source = catalog.readers_of(number)[0], catalog.sources[number]
     bounds, lead, units = catalog.bounds, blocks.lead, list(blocks.grid.unit)
     if field.runs:
-        joined = np.clip(LARGE_READ // np.maximum(blocks.full_size, 1), 1, _MOST_JOINED)
+        most = min(_JOINED_BYTES, catalog.config.shuffle_buffer // _JOINED_SHARE)
+        joined = np.clip(most // np.maximum(blocks.full_size, 1), 1, _MOST_JOINED)
         units[lead] = units[lead] * (joined if np.ndim(joined) else int(joined))
     units = [catalog.items.per_item(source, unit) for unit in units]
     # Where a block holds the rows of several items side by side, those items stay together.
