@@ -319,7 +319,7 @@ def test_what_has_no_meaning_is_refused_with_the_reason(episodes, keys, message)
 
 
 def test_bench_refuses_a_layout_that_h5py_would_not_read(episodes):
-    with pytest.raises(ConfigError, match="has ragged, which plain h5py does not read"):
+    with pytest.raises(ConfigError, match="uses the key ragged, which plain h5py does not read"):
         check_comparable(planned(episodes, fields={"x": RAGGED}).catalog)
 
 

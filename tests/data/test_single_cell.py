@@ -9,6 +9,7 @@ import scipy.sparse
 
 import h5feed
 from h5feed import ConfigError, DataError
+from h5feed_server.commands.app import app
 from tests.data.files import epoch
 from tests.data.inprocess import InProcess, planned
 from tests.storage.servers import HttpServer
@@ -101,6 +102,13 @@ def test_a_repeated_index_is_summed_as_scipy_does(tmp_path):
         file["X/indices"][1] = file["X/indices"][0]
     with InProcess(path, fields=["X"]) as dataset:
         assert np.array_equal(dataset.batch(range(9))["X"], anndata.read_h5ad(path).X.toarray())
+
+
+def test_inspect_describes_a_config_with_csr_arrays_and_names(tmp_path, atlas, capsys):
+    fields = '{ x = { path = "X", sparse = true }, origin = { name = "file" } }'
+    (tmp_path / "a.toml").write_text(f'[datasets.a]\nfiles = "{atlas[0][0]}"\nfields = {fields}')
+    app(["inspect", str(tmp_path / "a.toml")], standalone_mode=False)
+    assert {"x_data", "origin"} <= set(capsys.readouterr().out.split())
 
 
 def test_a_glob_names_the_columns_of_obs(atlas):

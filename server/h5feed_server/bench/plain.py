@@ -39,15 +39,17 @@ def check_comparable(catalog: Catalog) -> None:
     keys = ["segments"] * bool(config.segments) + ["item_axis"] * (config.item_axis is not None)
     keys += ["window_across"] * config.window_across
     keys += sorted({key for field in fields.values() for key in field.given & _LAYOUT_KEYS})
+    keys = [f"the key {key}" for key in keys]
     for field in catalog.fields:
         keys += ["a sparse matrix"] * bool(field.sparse) + ["a list in column"] * bool(
             field.members
         )
+        keys += ["opaque values of several sizes"] * catalog.sources[field.source].opaque
         keys += ["a categorical"] * (field.categories is not None)
     if keys:
         raise ConfigError(
-            f"{catalog.name} has {keys[0]}, which plain h5py does not read, so there is nothing to "
-            "compare with; time an epoch of h5feed.Loader instead, or bench a config without it"
+            f"{catalog.name} uses {keys[0]}, which plain h5py does not read, so there is nothing "
+            "to compare with; time an epoch of h5feed.Loader instead, or bench a config without it"
         )
 
 

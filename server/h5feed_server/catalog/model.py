@@ -53,6 +53,8 @@ class Source(msgspec.Struct, frozen=True):
     """What the handles among those bytes stand for."""
     paths: Names | None = None
     """Each array's path, where the arrays are those of a stack and not those of the items."""
+    opaque: bool = False
+    """Whether its last axis is the bytes of opaque values, and so is no axis to HDF5."""
 
     @property
     def per_file(self) -> bool:

@@ -52,11 +52,13 @@ def opaque_as_bytes(source: Source) -> tuple[Source, tuple[Column, ...]]:
         # With one encoding for all sizes, a batch is read in one step.
         one = (Encoding(Route.CONTIGUOUS, byte),)
         chunk = (*source.chunk, source.itemsize)
-        return replace(source, shape=shape, chunk=chunk, encoding=0, encodings=one), shape
+        return replace(
+            source, shape=shape, chunk=chunk, encoding=0, encodings=one, opaque=True
+        ), shape
     encodings = (
         replace(one, dtype=np.dtype((byte, (one.dtype.itemsize,)))) for one in source.encodings
     )
-    return replace(source, encodings=tuple(encodings)), shape
+    return replace(source, encodings=tuple(encodings), opaque=True), shape
 
 
 class _TypeResolver:

@@ -13,7 +13,6 @@ from h5feed_protocol import dtypes
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Plan
 from h5feed_server.blocks.policy import Tier, choose_tiers
-from h5feed_server.columns import largest, product
 from h5feed_server.index.model import Route
 from h5feed_server.inspection.lengths import variable_bytes
 from h5feed_server.inspection.resources import PlanningLimits
@@ -22,6 +21,7 @@ from h5feed_server.plan.blocks import LARGE_READ
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.shuffle import group_sizes, joined_group_sizes, shuffle_plan_of
+from h5feed_server.plan.spec import sample_sizes
 
 
 class FieldDescription(msgspec.Struct, frozen=True):
@@ -99,7 +99,7 @@ def figures_of(
     scale = items / len(catalog.items)
     wanted = sum(cost.wanted for cost in costs)
     plan, window = _plan(planned, scale, limits)
-    sample = sum(largest(product(field.shape)) * field.dtype.itemsize for field in catalog.fields)
+    sample = sum(math.ceil(max(sample_sizes(field))) for field in catalog.fields)
     variable = variable_bytes(catalog)
     # The costs count a fixed-size handle in the place of each variable-length value.
     variable_sources = {field.source for field in catalog.fields if field.variable}
@@ -127,7 +127,8 @@ def _fields(planned: DatasetPlan) -> list[FieldFigures]:
     outputs = {info.name: output_of(info) for info in field_infos(planned.catalog)}
     fields = []
     for field in planned.catalog.fields:
-        output, cost = outputs[field.name], planned.costs[field.source]
+        name = f"{field.name}_data" if field.as_csr else field.name
+        output, cost = outputs[name], planned.costs[field.source]
         routes = {encoding.route for encoding in planned.catalog.sources[field.source].encodings}
         paths = [route.value for route in Route if route in routes]
         ratio = _ratio(cost.alone, cost.wanted)

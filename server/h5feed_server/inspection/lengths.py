@@ -28,11 +28,14 @@ def variable_bytes(catalog: Catalog) -> float:
 def _sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
     """For random samples, the size of one random element times the sample's number of elements."""
     rng, source = np.random.default_rng(0), catalog.sources[field.source]
+    if len(source.texts) and not source.attr:  # These are names, or a column of a CSV file.
+        yield len(source.texts.data) // len(source.texts)
+        return
     # The draws are random, since evenly spread ones could fall in step with a pattern in the data.
     items = catalog.bounds.searchsorted(rng.integers(catalog.samples, size=_DRAWS), "right") - 1
-    arrays = [int(catalog.items.array_of(source, item)) for item in items.tolist()]
     elements, read = product(field.shape), 0
-    for array, draws in itertools.groupby(arrays):
+    for item, draws in itertools.groupby(items.tolist()):
+        array = catalog.items.array_of(source, item)
         # `inspect` does not look for damaged values, so one that it meets is passed over.
         with (
             contextlib.suppress(*hdf5.FAULTS),
@@ -42,7 +45,7 @@ def _sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
             stored = np.asarray(found.attrs[source.attr], object) if source.attr else found
             for _ in draws:
                 size = _size_of_an_element(stored, rng)
-                yield size * pick(elements, array)
+                yield size * pick(elements, item)
                 if (read := read + size) > _ENOUGH_BYTES:
                     return
 

@@ -91,11 +91,7 @@ class BatchSpec:
         if any(catalog.config.window_pad) and (self.transformed or WINDOW_MASK in self.keys):
             self._computed[WINDOW_MASK] = SampleForm((catalog.config.window or 1,), outputs.BOOL)
         self._layouts: dict[int, GatherLayout] = {}
-        self._field_sizes = [
-            _sample_sizes(one)
-            for field in self.fields
-            for one in (field.stored if field.as_csr else [field])
-        ]
+        self._field_sizes = list(map(sample_sizes, self.fields))
 
     def samples(self, read: Read) -> Samples:
         index = read.indices
@@ -228,8 +224,11 @@ def place_field(
     return Place(range(offset, offset + count * step, step), strides)
 
 
-def _sample_sizes(field: ResolvedField) -> tuple[float, int]:
+def sample_sizes(field: ResolvedField) -> tuple[float, int]:
     """The mean bytes of a sample, and the most that one row of it has."""
+    if field.as_csr:
+        data, indices = map(sample_sizes, field.stored)
+        return data[0] + indices[0], data[1] + indices[1]
     size = product(field.shape) * gathered_as(field).itemsize
     if not field.runs:
         return float(np.mean(size)), largest(size)
