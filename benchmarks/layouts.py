@@ -13,6 +13,8 @@ from benchmarks.harness import Bench
 GROUP = "items"
 GRID = (2, 32, 32, 32, 32, 32)
 ROWS_PER_SHARD = 4
+EPISODE_FIELDS = {"x": (32,), "action": (7,), "reward": (), "done": ()}
+TRACK = np.dtype([(f"c{n}", ("f4", "f2", "u1", "i4")[n % 4]) for n in range(24)])
 
 
 def _file(bench: Bench, name: str, count: int, fill: Callable[[h5py.Group, int], None]) -> Path:
@@ -59,10 +61,66 @@ def traces(bench: Bench, count: int) -> Path:
 def episodes(bench: Bench, count: int) -> Path:
     def fill(group: h5py.Group, number: int) -> None:
         steps = 100 + number * 37 % 200
-        for field, shape in {"x": (32,), "action": (7,), "reward": (), "done": ()}.items():
+        for field, shape in EPISODE_FIELDS.items():
             group[f"{number}/{field}"] = values(number, (steps, *shape), "f4")
 
     return _file(bench, "episodes", count, fill)
+
+
+def joined_episodes(bench: Bench, count: int) -> Path:
+    """The steps of `episodes`, with one array for each field and the episodes' `ends`."""
+
+    def make(path: Path) -> None:
+        with h5py.File(episodes(bench, count)) as source, h5py.File(path, "w") as file:
+            groups = [source[f"{GROUP}/{number}"] for number in range(count)]
+            for field in EPISODE_FIELDS:
+                file[field] = np.concatenate([group[field][()] for group in groups])
+            file["ends"] = np.cumsum([len(group["x"]) for group in groups])
+
+    return bench.made(f"joined-episodes-{count}.h5", make)
+
+
+def short_segments(bench: Bench, count: int) -> Path:
+    def make(path: Path) -> None:
+        with h5py.File(path, "w") as file:
+            file["ends"] = ends = np.cumsum(5 + np.arange(count) % 7)
+            file["x"] = values(0, (ends[-1], 4), "u1")
+
+    return bench.made(f"short-segments-{count}.h5", make)
+
+
+def masked_images(bench: Bench, count: int) -> Path:
+    """Each image and its mask, by two paths: in a group together, and in `images` and `masks`."""
+
+    def fill(group: h5py.Group, number: int) -> None:
+        for name, folder, shape in (("x", "images", (128, 128, 3)), ("mask", "masks", (128, 128))):
+            group[f"{number}/{name}"] = values(number, shape, "u1")
+            group.file[f"{folder}/{number}"] = group[f"{number}/{name}"]
+
+    return _file(bench, "masked-images", count, fill)
+
+
+def tracks(bench: Bench, count: int) -> Path:
+    """Jets of 40 tracks each, as compounds of 24 columns in mixed types."""
+
+    def make(path: Path) -> None:
+        table = np.empty((count, 40), TRACK)
+        for number, name in enumerate(TRACK.names):
+            table[name] = values(number, table.shape, "u1")
+        with h5py.File(path, "w") as file:
+            file["tracks"] = table
+
+    return bench.made(f"tracks-{count}.h5", make)
+
+
+def labels_csv(bench: Bench, count: int) -> Path:
+    """A line for each of the `traces`, in another order."""
+
+    def make(path: Path) -> None:
+        order = np.random.default_rng(0).permutation(count)
+        path.write_text("id,label\n" + "".join(f"{one},{one % 10}\n" for one in order))
+
+    return bench.made(f"labels-{count}.csv", make)
 
 
 def grids(bench: Bench, count: int) -> Path:

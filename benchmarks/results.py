@@ -26,6 +26,8 @@ PACKAGES = (
     "tensorsocket",
     "fsspec",
     "litdata",
+    "anndata",
+    "scdataset",
 )
 
 

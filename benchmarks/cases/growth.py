@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import h5feed
-from benchmarks import data, layouts
+from benchmarks import cells, data, layouts
 from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case, ratio, timed
 from benchmarks.processes import Start, together
@@ -66,6 +66,43 @@ def growth(bench: Bench) -> Iterator[Figure]:
     yield from _compare("20,000 to 200,000 chunks", stacked(tiny.with_rows(20_000)), stacked(tiny))
     yield from _compare("1,000 to 10,000 files", sharded(1000), sharded(10_000))
     yield from _compare("4 to 40 trainers", stacked(data.TABLE, 4), stacked(data.TABLE, 40))
+
+
+@case
+def layout_growth(bench: Bench) -> Iterator[Figure]:
+    """Time and memory at ten times the segments, CSV lines and cells"""
+
+    def segments(count: int) -> _Cost:
+        path = bench.warm(layouts.short_segments(bench, count))
+        config = {"files": path, "segments": {"ends": "ends"}, "window": 4, "fields": ["x"]}
+        return _cost(config, 4096)
+
+    def lines(count: int) -> _Cost:
+        table = data.LONG.with_rows(count)
+        label = {"csv": layouts.labels_csv(bench, count), "column": "label"}
+        return _cost(
+            {"files": bench.warm(table.path(bench)), "fields": {"x": "x", "y": label}}, 4096
+        )
+
+    def keys(count: int) -> _Cost:
+        label = {"csv": layouts.labels_csv(bench, count), "key": "id", "column": "label"}
+        config = layouts.item_config(bench.warm(layouts.traces(bench, count)))
+        return _cost(config | {"fields": {"x": ".", "y": label}}, 256)
+
+    def matrix(count: int) -> _Cost:
+        config = {"files": cells.h5ad(bench, count, gzip=False), "fields": {"x": "X"}}
+        return _cost(config, cells.BATCH_SIZE)
+
+    rows = {
+        "segments": (segments, 100_000, "segments"),
+        "lines": (lines, 100_000, "CSV lines"),
+        "keys": (keys, 10_000, "CSV keys"),
+        "cells": (matrix, 6000, "cells"),
+    }
+    for row in bench.chosen(rows):
+        cost, few, what = rows[row]
+        few = bench.scaled(few)
+        yield from _compare(f"{few:,} to {10 * few:,} {what}", cost(few), cost(10 * few))
 
 
 @case
