@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 
 MAKERS = {}
+CODE = "i8"
 
 
 def recipe(heading):
@@ -49,10 +50,7 @@ def cells(folder):
     for number in range(12):
         arrays |= {f"images/{number}": pictures[number], f"masks/{number}": masks[number]}
     write(folder / "cells.h5", arrays)
-    return {
-        "masked": rows(image=pictures, mask=masks),
-        "labelled": rows(image=pictures, label=arrays["labels"]),
-    }
+    return {"masked": rows(image=pictures, mask=masks, label=arrays["labels"])}
 
 
 @recipe("A group for each class")
@@ -60,7 +58,17 @@ def pets(folder):
     pictures, labels = noise(21, (24, 24, 24, 3), "u1"), np.arange(2).repeat(12)
     names = [f"{('cat', 'dog')[label]}/img{number}" for number, label in enumerate(labels)]
     write(folder / "pets.h5", dict(zip(names, pictures, strict=True)))
-    return {"pets": rows(image=pictures, label=labels)}
+    return {"pets": rows(image=pictures, label=labels.astype(CODE))}
+
+
+@recipe("Labels in a CSV file")
+def lesions(folder):
+    files = {f"L{n:04}": b"\xff\xd8\xff\xe0" + noise(n, 30 + n, "u1").tobytes() for n in range(8)}
+    write(folder / "lesions.h5", {name: np.void(data) for name, data in files.items()})
+    lines = [f"{name};{n % 3};{'train' if n % 4 else 'val'}" for n, name in enumerate(files)]
+    (folder / "lesions.csv").write_text("\n".join(["id;target;split", *reversed(lines)]))
+    every = rows(jpeg=[np.frombuffer(one, "u1") for one in files.values()], target=np.arange(8) % 3)
+    return {"lesions": [row | {"split": "train"} for n, row in enumerate(every) if n % 4]}
 
 
 @recipe("Huge samples")
@@ -135,12 +143,17 @@ def shapes(folder):
 
 @recipe("robomimic")
 def demos(folder):
-    arrays, expected = {"mask/train": np.array([b"demo_0", b"demo_1"])}, []
+    masks = {"train": [10, 0, 1, 2, 4, 5, 6, 8, 9], "valid": [3, 7]}
+    arrays = {f"mask/{name}": np.array([b"demo_%d" % n for n in masks[name]]) for name in masks}
+    attributes, expected = {}, []
     for number in range(11):
         length = 4 + 2 * number
         position, action = noise(number, (length, 3), "f8"), noise(number, (length, 7), "f8")
         arrays[f"data/demo_{number}/obs/robot0_eef_pos"] = position
         arrays[f"data/demo_{number}/actions"] = action
+        attributes[f"data/demo_{number}"] = {"num_samples": length}
+        if number in masks["valid"]:
+            continue
         steps = np.arange(length)[:, None] + np.arange(-1, 9)
         held = steps.clip(0, length - 1)
         expected += rows(
@@ -148,8 +161,145 @@ def demos(folder):
             action=action[held].astype("f4"),
             window_mask=steps == held,
         )
-    write(folder / "demos.hdf5", arrays)
+    write(folder / "demos.hdf5", arrays, attributes)
     return {"demos": expected}
+
+
+@recipe("Episodes end to end")
+def pushes(folder):
+    state, action, ends = noise(22, (39, 5)), noise(23, (39, 2)), [9, 21, 26, 39]
+    success = np.array([True, False, True, True])
+    arrays = {"data/state": state, "data/action": action}
+    write(folder / "replay.h5", arrays | {"meta/episode_ends": ends, "meta/success": success})
+    expected = [
+        {"state": state[row : row + 4], "action": action[row : row + 4], "success": won}
+        for start, end, won in zip([0, *ends], ends, success, strict=False)
+        for row in range(start, end - 3)
+    ]
+    return {"pushes": expected}
+
+
+@recipe("Offline RL")
+def transitions(folder):
+    def steps(seen, action, reward):
+        return rows(observation=seen[:-1], next=seen[1:], action=action, reward=reward)
+
+    seen, action, reward = noise(24, (40, 3)), noise(25, (40, 2)), noise(26, 40)
+    flags = {"terminals": np.isin(range(40), [9, 29]), "timeouts": np.isin(range(40), [19])}
+    arrays = {"observations": seen, "actions": action, "rewards": reward}
+    write(folder / "hopper.hdf5", arrays | flags)
+    d4rl = [row for n, row in enumerate(steps(seen, action[:-1], reward[:-1])) if n % 10 != 9]
+    arrays, minari = {}, []
+    for n in range(3):
+        own = noise(n, (6 + n, 3)), noise(n, (5 + n, 2)), noise(n, 5 + n)
+        for name, values in zip(["observations", "actions", "rewards"], own, strict=True):
+            arrays[f"episode_{n}/{name}"] = values
+        minari += steps(*own)
+    write(folder / "main_data.hdf5", arrays)
+    return {"d4rl": d4rl, "minari": minari}
+
+
+@recipe("Sequences end to end")
+def speech(folder):
+    frames, lengths, speaker = noise(27, (30, 8)), [4, 9, 1, 7, 3, 6], noise(28, 6, "i8")
+    write(folder / "utterances.h5", {"frames": frames, "lengths": lengths, "speaker": speaker})
+    return {"speech": rows(frames=np.split(frames, np.cumsum(lengths)[:-1]), speaker=speaker)}
+
+
+@recipe("The Well")
+def well(folder):
+    expected, varying = [], {"sample_varying": True, "time_varying": True}
+    for seed, count in enumerate([3, 2]):
+        density, velocity = noise(seed, (count, 8, 4, 6)), noise(seed, (count, 8, 4, 6, 2))
+        fields = {"t0_fields/density": density, "t1_fields/velocity": velocity}
+        axes = {f"dimensions/{name}": np.arange(n) for name, n in (("time", 8), ("x", 4), ("y", 6))}
+        facts = {"dataset_name": "flow", "grid_type": "cartesian", "n_spatial_dims": 2}
+        attributes = {
+            "/": facts | {"n_trajectories": count},
+            "dimensions": {"spatial_dims": ["x", "y"]},
+            **{path: {"sample_varying": False} for path in axes},
+            **{path: varying | {"dim_varying": [True, True]} for path in fields},
+        }
+        path = write(folder / f"well/train/flow_{seed}.hdf5", fields | axes, attributes)
+        with h5py.File(path, "r+") as file:
+            for name in ("t0_fields", "t1_fields", "t2_fields", "scalars", "boundary_conditions"):
+                group = file.require_group(name)
+                group.attrs["field_names"] = list(group)
+        expected += [
+            {"density": density[n, t : t + 5], "velocity": velocity[n, t : t + 5]}
+            for n in range(count)
+            for t in range(4)
+        ]
+    return {"well": expected}
+
+
+def compressed_rows(path, dense):
+    """The arrays of a CSR matrix at this path."""
+    at, indices = dense.nonzero()
+    indptr = np.searchsorted(at, np.arange(len(dense) + 1))
+    arrays = {"data": dense[at, indices], "indices": indices, "indptr": indptr}
+    return {f"{path}/{name}": values for name, values in arrays.items()}
+
+
+def write_h5ad(path, counts, types, matrix="csr_matrix"):
+    def text(values):
+        return np.array(values, h5py.string_dtype())
+
+    categories, codes = np.unique(types, return_inverse=True)
+    arrays = compressed_rows("X", counts if matrix == "csr_matrix" else counts.T) | {
+        "obs/_index": text([f"cell{n}" for n in range(len(counts))]),
+        "obs/cell_type/categories": text(categories.tolist()),
+        "obs/cell_type/codes": codes.astype("i1"),
+        "var/_index": text([f"gene{n}" for n in range(counts.shape[1])]),
+    }
+    frame = {"encoding-type": "dataframe", "_index": "_index"}
+    attributes = {
+        "/": {"encoding-type": "anndata"},
+        "X": {"encoding-type": matrix, "shape": counts.shape},
+        "obs": frame,
+        "var": frame,
+        "obs/cell_type": {"encoding-type": "categorical", "ordered": False},
+    }
+    return write(path, arrays, attributes)
+
+
+@recipe("Single-cell data")
+def atlas(folder):
+    counts = (noise(29, (24, 50)) - 170).clip(0)
+    types = np.array(["B", "T"] * 6 + ["NK", "T", "T"] * 4)
+    for number, part in enumerate([slice(12), slice(12, 24)]):
+        write_h5ad(folder / f"atlas/donor{number}.h5ad", counts[part], types[part])
+    arrays = compressed_rows("matrix", counts.astype("i4")) | {
+        "matrix/shape": [50, 24],
+        "matrix/barcodes": np.arange(24).astype("S"),
+        "matrix/features/id": np.arange(50).astype("S"),
+    }
+    write(folder / "filtered_feature_bc_matrix.h5", arrays)
+    codes = np.unique(types, return_inverse=True)[1].astype(CODE)
+    return {"atlas": rows(x=counts, cell_type=codes), "tenx": rows(x=counts.astype("i4"))}
+
+
+@recipe("Columns of a table")
+def jets(folder):
+    values = noise(30, (20, 4, 3))
+    tracks = np.ones((20, 4), [("d0", "f2"), ("valid", "?"), ("z0", "f4"), ("hits", "u1")])
+    tracks["d0"], tracks["z0"], tracks["hits"] = np.moveaxis(values, -1, 0)
+    write(folder / "jets.h5", {"tracks": tracks})
+    return {"jets": rows(tracks=values)}
+
+
+@recipe("pandas")
+def frame(folder):
+    table = np.zeros(40, [("index", "i8"), ("values_block_0", "f4", 3), ("label", "i8")])
+    table["values_block_0"], table["label"] = noise(31, (40, 3)), noise(32, 40)
+    arrays = {"df/table": table, "df/_i_table/label/sortedLR": noise(33, 4000, "i8")}
+    attributes = {
+        "df": {"CLASS": np.bytes_("GROUP"), "pandas_type": np.bytes_("frame_table")},
+        "df/table": {"CLASS": np.bytes_("TABLE"), "label_kind": np.bytes_("(lp0\nVlabel\np1\na.")},
+        "df/_i_table": {"CLASS": np.bytes_("TINDEX")},
+    }
+    write(folder / "frame.h5", arrays, attributes)
+    return {"frame": rows(x=table["values_block_0"], label=table["label"])}
 
 
 @recipe("fastMRI")
@@ -167,15 +317,13 @@ def knees(folder):
 
 @recipe("FourCastNet and ERA5")
 def weather(folder):
-    orography, expected = noise(10, (9, 12)), []
-    for year in (1979, 1980):
-        fields = noise(year, (7, 8, 9, 12))
-        write(folder / f"era5/{year}.h5", {"fields": fields, "orography": orography})
-        state = (fields[:, [0, 1, 2, 7]] - 280) / 20
-        expected += rows(
-            input=[np.stack([*now, orography]) for now in state[:-1]], target=state[1:]
-        )
-    return {"weather": expected}
+    orography, fields = noise(10, (9, 12)), noise(1979, (14, 8, 9, 12))
+    write(folder / "orography.h5", {"orography": orography})
+    for year, steps in zip((1979, 1980), np.split(fields, 2), strict=True):
+        write(folder / f"era5/{year}.h5", {"fields": steps})
+    state = (fields[:, [0, 1, 2, 7]] - 280) / 20
+    inputs = [np.stack([*now, orography]) for now in state[:-1]]
+    return {"weather": rows(input=inputs, target=state[1:])}
 
 
 @recipe("3D U-Net")
@@ -221,7 +369,7 @@ def climate(folder):
     scales = {"time": np.arange(9), "lat": noise(14, 6), "lon": noise(15, 9), "level": np.arange(3)}
     t2m, wind = noise(16, (9, 6, 9), "i2"), noise(17, (3, 9, 6, 9))
     arrays = {"t2m": t2m, "wind": wind, **scales}
-    path = write(folder / "climate.nc", arrays, {"t2m": {"scale_factor": 0.1}}, compression=1)
+    path = write(folder / "climate.nc", arrays, {"t2m": {"scale_factor": 0.5}}, compression=1)
     with h5py.File(path, "r+") as file:
         for name in scales:
             file[name].make_scale(name)
@@ -229,5 +377,5 @@ def climate(folder):
             dimensions = ["level", "time", "lat", "lon"][-file[name].ndim :]
             for axis, scale in zip(file[name].dims, dimensions, strict=True):
                 axis.attach_scale(file[scale])
-    steps = rows(temperature=t2m, wind=wind.swapaxes(0, 1), time=scales["time"])
+    steps = rows(temperature=t2m.astype("f4") / 2, wind=wind.swapaxes(0, 1), time=scales["time"])
     return {"climate": [step | {"lat": scales["lat"]} for step in steps]}
