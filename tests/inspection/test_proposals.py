@@ -20,8 +20,9 @@ SHARDS, VOLUMES = "rows in several files", "volumes to crop"
 
 RECIPES = {
     "Images": [("rows", 12, "images labels"), (ITEM + ATTRIBUTES, 12, "data label")],
-    "Masks or labels beside the images": [(ITEM, 12, "data")] * 2,
-    "A group for each class": [(ITEM, 24, "data")],
+    "Masks or labels beside the images": [(ITEM, 12, "data masks labels")],
+    "A group for each class": [(ITEM, 24, "data label")],
+    "Labels in a CSV file": [(ITEM, 8, "data")],
     "Huge samples": [(ITEM, 33, "data")],
     "Large gzip arrays": [("rows", 200, "x y"), ("rows", 40, "x y"), ("rows", 30, "x y")],
     "Crops from many volumes": [(VOLUMES, 33, "volume")],
@@ -30,9 +31,19 @@ RECIPES = {
     "Galaxy10": [("rows", 90, "ans images")],
     "RadioML": [("rows", 240, "X Y Z")],
     "ModelNet40": [(SHARDS, 12, "data label"), (SHARDS, 13, "data label")],
-    "robomimic": [("episodes", 154, "actions robot0_eef_pos")],
+    "robomimic": [("episodes", steps, "actions robot0_eef_pos") for steps in (126, 28)],
+    "Episodes end to end": [("episodes end to end", 39, "action state success")],
+    "Offline RL": [
+        ("episodes end to end", 40, "actions observations rewards terminals timeouts"),
+        ("episodes", 18, "actions observations rewards next_observations"),
+    ],
+    "Sequences end to end": [("sequences end to end", 6, "frames speaker")],
+    "The Well": [("trajectories", 40, "density velocity")],
+    "Single-cell data": [(SHARDS, 24, "X cell_type"), ("rows", 24, "matrix")],
+    "Columns of a table": [("rows", 20, "tracks")],
+    "pandas": [("rows", 40, "values_block_0 label")],
     "fastMRI": [(SHARDS + ATTRIBUTES, 12, "kspace reconstruction_rss max")],
-    "FourCastNet and ERA5": [(SHARDS, 14, "fields")],
+    "FourCastNet and ERA5": [(SHARDS, 14, "fields orography")],
     "3D U-Net": [(VOLUMES, 18, "label raw")] * 2,
     "STEAD": [(ITEM + ATTRIBUTES, 60, "data trace_category")],
     "MATLAB 7.3": [("MATLAB arrays", 15, "X y images")],
@@ -52,6 +63,7 @@ REAL = {
     ],
     "hartikainen*/*": [("episodes", 1895, "states joint_velocities")],
     "scverse*/*.h5ad": [("rows", 700, "X bulk_labels X_pca"), ("rows", 700, "X obs obsm")],
+    "scverse*/*.h5": [("rows", 1107, "matrix")],
     "smousavi*/*": [(ITEM + ATTRIBUTES, 50, "data p_arrival_sample source_magnitude")],
     "wolny*/*": [(VOLUMES, 106, "label"), (VOLUMES, 19, "raw label")],
 }
@@ -90,11 +102,6 @@ def reports(tmp_path_factory):
 @pytest.mark.parametrize("heading", MAKERS)
 def test_the_layout_of_each_recipe_is_recognised(reports, heading):
     assert summary(reports[heading]) == RECIPES[heading]
-
-
-@pytest.mark.parametrize("heading", ["Masks or labels beside the images", "A group for each class"])
-def test_a_layout_that_needs_a_transform_names_its_recipe(reports, heading):
-    assert f'"{heading}"' in reports[heading].config.replace("\n# ", " ")
 
 
 @needs_corpus
@@ -161,7 +168,7 @@ OTHERS = {
     ),
     "a group per class": (
         {"a.h5": {f"{c}/{c}{n}.png": picture(4) for c in ("cat", "dog") for n in range(9)}},
-        [(ITEM, 18, "data")],
+        [(ITEM, 18, "data label")],
     ),
     "samples beside other arrays": (
         {
@@ -171,7 +178,7 @@ OTHERS = {
                 **dict.fromkeys(map(str, range(70)), picture(4)),
             }
         },
-        [(ITEM, 70, "data")],
+        [(ITEM, 70, "data labels")],
     ),
     "cameras of one episode": (
         {

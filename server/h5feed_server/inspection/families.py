@@ -11,7 +11,7 @@ from pathlib import Path
 from h5feed_protocol.errors import ConfigError
 from h5feed_server.inspection.series import alike, outline
 from h5feed_server.inspection.survey import survey
-from h5feed_server.inspection.tree import GroupNode, some_of
+from h5feed_server.inspection.tree import GroupNode, servable, some_of
 from h5feed_server.inspection.words import (
     INPUTS,
     LABELS,
@@ -28,7 +28,7 @@ from h5feed_server.store.versions import is_url, shown
 _SURVEYED = 16
 
 
-@dataclass
+@dataclass(eq=False)
 class FileFamily:
     """Files that have one layout and belong to one split, and so can make one dataset."""
 
@@ -39,6 +39,8 @@ class FileFamily:
     """The tree of each file that was surveyed. The first file always has one."""
     partners: dict[str, "FileFamily"] = field(default_factory=dict)
     """The label files that pair with `files`, keyed by the word that marks them as labels."""
+    constants: list["FileFamily"] = field(default_factory=list)
+    """Single files whose arrays go with every sample, as a map goes with years of weather."""
 
     @property
     def tree(self) -> GroupNode:
@@ -67,7 +69,20 @@ def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
                 trees = {file: survey(file) for file in some_of(own, 2)}
                 family.partners[role] = FileFamily(_name(own), own, trees)
             families.append(family)
-    return families
+    constants = []
+    for family in families:
+        family.constants = [other for other in families if _is_map_for(other, family)]
+        constants += family.constants
+    return [family for family in families if family not in constants]
+
+
+def _is_map_for(single: FileFamily, family: FileFamily) -> bool:
+    """Whether all that one file holds are planes like the last axes of a series of files."""
+    if len(single.files) > 1 or len(family.files) == 1 or not (large := servable(family.tree)):
+        return False
+    main = max((own[0] for own in large.values()), key=lambda array: array.size)
+    planes = {own[0].shape for own in servable(single.tree).values()}
+    return len(main.shape) > 2 and planes == {main.shape[-2:]}
 
 
 def _as_path(file: str) -> str:

@@ -1,4 +1,4 @@
-"""Recognises what the items and samples of a file are. This is guesswork, and reads nothing.
+"""Recognises what the items and samples of a file are. This is guesswork, from few values.
 
 Where shapes and names allow a second reading, a note says how to get that one.
 """
@@ -8,22 +8,24 @@ import glob
 import math
 import posixpath
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
-from h5feed_protocol.text import listing
+from h5feed_protocol.text import quoted
 from h5feed_server.inspection import words
-from h5feed_server.inspection.rows import RowArrays, rows_of, sparse_matrices
+from h5feed_server.inspection.bounds import end_flags
+from h5feed_server.inspection.conventions import is_anndata
+from h5feed_server.inspection.guess import AddedFields, Fields, LayoutGuess
+from h5feed_server.inspection.neighbours import add_neighbours, join_namesakes
+from h5feed_server.inspection.rows import RowArrays, rows_of
 from h5feed_server.inspection.series import series_in
 from h5feed_server.inspection.tree import (
     ArrayNode,
     GroupNode,
     TreeNode,
     arrays_below,
-    matching,
     servable,
     weight,
 )
+from h5feed_server.inspection.values import ValueReader
 from h5feed_server.inspection.words import says, split_of
 
 _NEGLIGIBLE = 0.1
@@ -32,58 +34,36 @@ _MOST_LAYOUTS = 8
 _WINDOW_NOTE = "For runs of consecutive steps, add window = 10."
 
 
-@dataclass
-class LayoutGuess:
-    """One guess at what a file's items, samples and fields are."""
-
-    kind: str
-    name: str
-    """Tells this layout apart from the others in the same file."""
-    items: list[str]
-    fields: dict[str, dict[str, Any]]
-    """Each field's config keys, keyed by its path from the item."""
-    weight: float
-    keys: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    def examples(self, root: GroupNode) -> tuple[list[TreeNode], float]:
-        """The items that were surveyed, and about how many the file has."""
-        found = [matching(root, pattern) for pattern in self.items]
-        return [one for nodes, _ in found for one in nodes], sum(count for _, count in found)
-
-
-def layouts_in(root: GroupNode, many_files: bool) -> list[LayoutGuess]:
+def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[LayoutGuess]:
     """Guesses a file's layouts. A training split comes first, and then the largest."""
-    sparse = tuple(f"{group.path.rstrip('/')}/" for group in sparse_matrices(root))
-    loose = [one for [one] in servable(root).values() if not one.path.startswith(sparse)]
+    loose = [one for [one] in servable(root).values()]
     if not loose:
         return []
-    layouts, candidates = [], [_of_series(root, patterns) for patterns in _series_below(root)]
-    for layout in candidates:
+    if trajectories := _of_trajectories(loose):
+        return [trajectories]
+    series = []
+    candidates = [] if is_anndata(root) else [_of_series(root, one) for one in _series_below(root)]
+    for layout in join_namesakes(root, [one for one in candidates if one.fields]):
         items, count = layout.examples(root)
         inside = {array for item in items for array in arrays_below(item)}
-        outside = [array for array in loose if array not in inside]
+        outside = [one for one in loose if one not in inside and one.path not in layout.used]
         # cam_1 and cam_2 beside an action of the same length are fields, not items.
         lengths = {array.shape[:1] for array in inside}
         fields = count <= 8 and len(lengths) == 1 and any(a.shape[:1] in lengths for a in outside)
-        if layout.fields and layout.weight >= _NEGLIGIBLE**2 * weight(root) and not fields:
-            layouts.append(layout)
+        if layout.weight >= _NEGLIGIBLE**2 * weight(root) and not fields:
+            series.append(layout)
             loose = outside
-            beside = [one.path for one in outside if one.shape[:1] == (round(count),)]
-            others = (one for one in candidates[:_MOST_LAYOUTS] if one is not layout)
-            beside += [one.items[0] for one in others if one.examples(root)[1] == count]
-            if beside and not split_of(layout.name):
-                layout.notes.append(
-                    f"{listing(beside, 3)} may hold an entry for each item, but cannot be a field: "
-                    'a transform can read it, as in the recipe "Masks or labels beside the images" '
-                    "of docs/recipes.md."
-                )
+    series.sort(key=lambda layout: -layout.weight)
+    layouts = []
+    for layout in series[:_MOST_LAYOUTS]:
+        layouts += add_neighbours(root, layout, loose, reader)
+        loose = [array for array in loose if array.path not in layout.used]
     if not layouts and many_files and _is_one_sample(root, loose):
-        whole: dict[str, dict[str, Any]] = {array.path[1:]: {} for array in loose}
+        whole: Fields = {array.path[1:]: {} for array in loose}
         return [
             LayoutGuess("a file per sample", "", ["/"], whole, weight(root), {"sample": "item"})
         ]
-    layouts += [_of_rows(rows, many_files) for rows in rows_of(root, loose)]
+    layouts += [_of_rows(rows, many_files) for rows in rows_of(root, loose, reader)]
     least = _NEGLIGIBLE * max((layout.weight for layout in layouts), default=0)
     # A small validation set is kept if its training set is large enough to be kept.
     splits = any(split_of(layout.name) and layout.weight >= least for layout in layouts)
@@ -110,7 +90,8 @@ def _series_below(group: GroupNode) -> Iterator[list[str]]:
 def _are_folders(groups: Sequence[GroupNode]) -> bool:
     """Whether each holds just a series, as the folder of a class does."""
     only_series = [series.patterns for series in series_in(groups[0])] == [["*"]]
-    return only_series and (groups[0].count >= 8 or len({one.names for one in groups}) > 1)
+    named = not any(words.is_numbered(one.name) for one in groups)
+    return only_series and (named or groups[0].count >= 8 or len({g.names for g in groups}) > 1)
 
 
 def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
@@ -134,6 +115,7 @@ def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
             for path, array in arrays.items()
             if array.shape[:1] in ((), steps)
         }
+        _add_next_steps(layout, servable(*items))
         layout.notes.append(f'{_WINDOW_NOTE} For whole episodes, add sample = "item".')
     else:
         layout.kind = "a group per sample"
@@ -142,11 +124,28 @@ def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
     ):
         layout.notes.append("For random boxes from these volumes, add crop = [64, 64, 64].")
     if patterns[0].count("*") > 1:
-        layout.notes.append(
-            'A transform finds the name of a sample\'s group in sample["_path"], as in the recipe '
-            '"A group for each class" of docs/recipes.md.'
+        note = (
+            "The name of an item's group is taken for its class. If it is none, remove that field. "
+            'If the groups hold parts of the same samples, pair them with a path "/GROUP/{item}".'
         )
+        layout.added.append(AddedFields({"label": {"name": "parent", "categorical": True}}, note))
     return layout
+
+
+def _add_next_steps(layout: LayoutGuess, arrays: dict[str, list[ArrayNode]]) -> None:
+    """Serves each array with one row more than the episode has steps as two fields."""
+    steps = next(arrays[path] for path, keys in layout.fields.items() if not keys)
+    wanted = [tuple(rows + 1 for rows in array.shape[:1]) for array in steps]
+    longer = [path for path, own in arrays.items() if [one.shape[:1] for one in own] == wanted]
+    for path in longer:
+        layout.fields[path] = {"rows": ":-1"}
+    if longer:
+        note = (
+            f"{quoted(longer[0])} has one row more than there are steps, so its rows are taken for "
+            "the states before and after each step. If they are not, change rows."
+        )
+        after = {f"next_{path.replace('/', '_')}": {"path": path, "rows": "1:"} for path in longer}
+        layout.added.append(AddedFields(after, note))
 
 
 def _steps(item: TreeNode, arrays: dict[str, ArrayNode]) -> tuple[int, ...]:
@@ -155,6 +154,10 @@ def _steps(item: TreeNode, arrays: dict[str, ArrayNode]) -> tuple[int, ...]:
     if not shapes:
         return ()
     [(steps, agreeing)] = collections.Counter(shape[:1] for shape in shapes).most_common(1)
+    # Observations may outnumber the actions by one, and then the actions count the steps.
+    for path, array in arrays.items():
+        if says(path, words.ACTIONS) and array.shape[:1] == (steps[0] - 1,):
+            return array.shape[:1]
     if any(says(name, words.EPISODES) for name in (item.name, *arrays)):
         return steps
     # An image and its mask agree in their first length too, but then also in their second.
@@ -195,9 +198,20 @@ def _is_volume(arrays: Sequence[ArrayNode]) -> bool:
     )
 
 
+def _of_trajectories(arrays: Sequence[ArrayNode]) -> LayoutGuess | None:
+    """The Well marks the arrays whose first axes count trajectories and their steps."""
+    both = [a for a in arrays if a.marks.get("sample_varying") and a.marks.get("time_varying")]
+    if not both:
+        return None
+    fields: Fields = {array.path[1:]: {} for array in both}
+    size = sum(array.size for array in both)
+    return LayoutGuess("trajectories", "", ["/"], fields, size, {"item_axis": 0}, [_WINDOW_NOTE])
+
+
 def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
-    item = posixpath.commonpath([posixpath.dirname(array.path) for array in rows.axes])
-    fields: dict[str, dict[str, Any]] = {
+    every = [*rows.axes, *(cut.array for cut in rows.cuts)]
+    item = posixpath.commonpath([posixpath.dirname(array.path) for array in every])
+    fields: Fields = {
         posixpath.relpath(array.path, item): {"axis": axis} if axis else {}
         for array, axis in rows.axes.items()
     }
@@ -206,7 +220,16 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
         rows.kind, name, [glob.escape(item)], fields, rows.weight, notes=rows.notes
     )
     arrays = list(rows.axes)
-    if rows.kind == "rows" and _is_volume(arrays):
+    if rows.cuts:
+        _apply_cuts(layout, rows, item)
+    elif flags := end_flags(arrays):
+        layout.kind = "episodes end to end"
+        layout.keys = {"segments": {"last": [posixpath.relpath(one.path, item) for one in flags]}}
+        layout.notes.append(
+            "These flags are taken to mark the last step of each episode; if they do not, remove "
+            "segments. For each step with the next one, add window = 2."
+        )
+    elif rows.kind == "rows" and _is_volume(arrays):
         box = arrays[0].shape[-3:]
         crop = [min(64, 1 << (extent // 2).bit_length() - 1) for extent in box]
         crops = math.prod(box) // math.prod(crop)
@@ -216,8 +239,37 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
             f"For tiles that cover a volume, replace crops_per_sample by crop_stride = {crop}.",
             "If this is a stack of pictures, remove sample, crop and crops_per_sample.",
         ]
-    elif any(says(path, words.EPISODES) for path in fields) or (
-        many_files and len(arrays) == 1 and len(arrays[0].shape) >= 4
+    elif any(says(path, words.EPISODES) for path in fields):
+        layout.notes.append(f"{_WINDOW_NOTE} If the rows hold several episodes, add segments too.")
+    elif rows.kind == "rows" and all(
+        len(one.shape) >= 4 and one.dtype.kind == "f" for one in arrays
     ):
-        layout.notes.append(_WINDOW_NOTE)
+        across = " If each file continues the last, add window_across = true." if many_files else ""
+        layout.notes += [
+            f"The first axis is taken to count samples. {_WINDOW_NOTE}{across}",
+            "If it counts trajectories, and the second axis their steps, add item_axis = 0.",
+        ]
     return layout
+
+
+def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
+    """Makes each segment an episode where the names suggest steps, and else one sample."""
+    tables = {cut.rows: {cut.form: posixpath.relpath(cut.array.path, item)} for cut in rows.cuts}
+    first = rows.cuts[0]
+    layout.used |= {cut.array.path for cut in rows.cuts}
+    stepwise = any(says(array.path, words.EPISODES) for array in (first.array, *rows.axes))
+    if stepwise and len(tables) == 1:
+        layout.kind, layout.keys = "episodes end to end", {"segments": tables[first.rows]}
+        other = f'{_WINDOW_NOTE} For whole episodes, add sample = "item".'
+    else:
+        layout.kind = "sequences end to end"
+        other = "For windows within each, use that table as segments, and per_item for the labels."
+    for array in rows.axes:
+        keys, table = layout.fields[posixpath.relpath(array.path, item)], tables.get(array.shape[0])
+        if layout.keys and not table:
+            keys["per_item"] = True
+        elif table and not layout.keys:
+            keys["ragged"] = table
+    layout.notes.append(
+        f"{quoted(first.array.path)} is taken for the {first.form} of {layout.kind}. {other}"
+    )

@@ -3,6 +3,8 @@
 Where there are too many items to catalog quickly, the figures are estimated from some of them.
 """
 
+import contextlib
+import dataclasses
 import glob
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,17 +18,23 @@ from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.load import defined
 from h5feed_server.config.model import DatasetDefinition
+from h5feed_server.inspection.conventions import as_served
 from h5feed_server.inspection.families import FileFamily, families_of, files_key
-from h5feed_server.inspection.fields import FieldChooser, Fields, spelled
-from h5feed_server.inspection.layouts import LayoutGuess, layouts_in
-from h5feed_server.inspection.rows import sparse_matrices
+from h5feed_server.inspection.fields import FieldChooser, spelled
+from h5feed_server.inspection.guess import AddedFields, Fields, LayoutGuess
+from h5feed_server.inspection.layouts import layouts_in
+from h5feed_server.inspection.omissions import omission_notes
 from h5feed_server.inspection.tables import table_text
-from h5feed_server.inspection.tree import some_of
+from h5feed_server.inspection.tree import GroupNode, arrays_below, some_of
+from h5feed_server.inspection.values import ValueReader
 from h5feed_server.inspection.words import split_of
+from h5feed_server.store import hdf5
 from h5feed_server.store.versions import shown
 
 _MOST_ARRAYS, _MOST_FILES = 2000, 64
 """A proposal is checked against this many, which takes a few tenths of a second."""
+_MOST_COUNTED = 20_000
+"""The same where a key needs all the items, which takes a few seconds."""
 _SECRETS_LEFT_OUT = (
     "A URL's query, user and password are never shown: add them back to files, or it may not open."
 )
@@ -61,22 +69,44 @@ def propose(families: Sequence[FileFamily]) -> tuple[list[Proposal], list[str]]:
     for family in sorted(
         families, key=lambda family: not split_of(family.name).startswith("train")
     ):
-        layouts = layouts_in(family.tree, len(family.files) > 1)
-        first = quoted(shown(family.files[0]))
-        if sparse := [group.path for group in sparse_matrices(family.tree)]:
-            remarks.append(
-                f"sparse matrices cannot be served, and {first} has "
-                f"{listing(sparse, 3)}; store what you need of them as dense arrays"
-            )
-        elif not layouts:
-            remarks.append(f"{first} holds no arrays that look like samples")
-        for layout in layouts:
-            name = next(one for one in _names(family, layout, len(layouts)) if one not in proposals)
-            try:
-                proposals[name] = _proposal(name, family, layout)
-            except Error as error:
-                remarks.append(f"{quoted(name)} looks like {layout.kind}, but {error}")
+        with hdf5.open_file(family.files[0], many_objects=True) as file:
+            remarks += _propose_for(family, ValueReader(file), proposals)
     return list(proposals.values()), remarks
+
+
+def _propose_for(stored: FileFamily, reader: ValueReader, taken: dict[str, Proposal]) -> list[str]:
+    """Adds one family's proposals to those that are taken, and gives the remarks."""
+    served = {file: as_served(tree) for file, tree in stored.trees.items()}
+    family = dataclasses.replace(stored, trees={file: tree for file, (tree, _) in served.items()})
+    layouts = layouts_in(family.tree, len(family.files) > 1, reader)
+    omitted = omission_notes(served[family.files[0]][1] | _outside(family.tree, layouts))
+    if not layouts:
+        nothing = f"{quoted(shown(family.files[0]))} holds no arrays that look like samples"
+        return [". ".join([nothing, *(note.removesuffix(".") for note in omitted)])]
+    remarks = []
+    for layout in layouts:
+        name = next(one for one in _names(family, layout, len(layouts)) if one not in taken)
+        try:
+            taken[name] = _proposal(name, family, layout, reader)
+        except Error as error:
+            remarks.append(f"{quoted(name)} looks like {layout.kind}, but {error}")
+        else:
+            taken[name].notes.extend(omitted)
+            omitted = []
+    return remarks
+
+
+def _outside(root: GroupNode, layouts: Sequence[LayoutGuess]) -> dict[str, str]:
+    """Why no layout has the arrays that lie outside all items."""
+    items = [item for layout in layouts for item in layout.examples(root)[0]]
+    inside = {array.path for item in items for array in arrays_below(item)}
+    inside.update(*(layout.used for layout in layouts))
+    apart = "lies outside the items, and was not found to belong to them"
+    return {
+        array.path: array.problem or (apart if array.size else "is empty")
+        for array in arrays_below(root)
+        if array.path not in inside
+    }
 
 
 def _names(family: FileFamily, layout: LayoutGuess, layouts: int) -> Iterator[str]:
@@ -88,31 +118,36 @@ def _names(family: FileFamily, layout: LayoutGuess, layouts: int) -> Iterator[st
         name += "_"
 
 
-def _proposal(name: str, family: FileFamily, layout: LayoutGuess) -> Proposal:
-    chooser = FieldChooser(family, layout)
+def _proposal(name: str, family: FileFamily, layout: LayoutGuess, reader: ValueReader) -> Proposal:
+    chooser = FieldChooser(family, layout, reader)
     stored = chooser.stored()
     if not stored:
         raise ConfigError("its items have no array in common; name the fields in a config")
-    paired = stored | chooser.paired(stored)
-    *richer, plainest = {
-        len(f): f for f in (paired | chooser.attributes(paired), paired, stored)
-    }.values()
+    optional = chooser.optional(stored)
 
-    def tried(fields: Fields) -> Proposal:
+    def tried(added: Sequence[AddedFields]) -> Proposal:
+        fields = stored | {name: table for one in added for name, table in one.fields.items()}
         keys = _keys(family.files, layout, fields, chooser.are_default(fields))
         public = _without_secrets(keys)
         table = table_text(name, public)
         catalog, items = _catalog(name, family, layout, fields)
-        notes = ([] if public == keys else [_SECRETS_LEFT_OUT]) + layout.notes + chooser.notes
+        notes = ([] if public == keys else [_SECRETS_LEFT_OUT]) + layout.notes
+        notes += [one.note for one in added if one.note] + chooser.notes
         kind = _kind(family, layout, fields)
         return Proposal(_dataset(name, keys), table, kind, notes, catalog, len(family.files), items)
 
-    for fields in richer:
+    with contextlib.suppress(Error):
+        return tried(optional)
+    proposal, refusals = tried([]), []
+    kept: list[AddedFields] = []
+    for one in optional:
         try:
-            return tried(fields)
+            proposal = tried([*kept, one])
+            kept.append(one)
         except Error as error:
-            chooser.notes.append(f"Labels were left out, since {error}.")
-    return tried(plainest)
+            refusals.append(f"Left out: {listing(one.fields, 4)}, since {error}.")
+    proposal.notes.extend(refusals)
+    return proposal
 
 
 def _without_secrets(table: dict[str, Any]) -> dict[str, Any]:
@@ -129,7 +164,7 @@ def _without_secrets(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _kind(family: FileFamily, layout: LayoutGuess, fields: Fields) -> str:
-    keys = {key for table in fields.values() for key in table}
+    keys = {key for table in fields.values() if "static" not in table for key in table}
     shards = layout.kind == "rows" and len(family.files) > 1
     labels = [
         text for key, text in (("files", "other files"), ("attr", "attributes")) if key in keys
@@ -162,16 +197,25 @@ def _catalog(
     affordable = int(_MOST_ARRAYS / (each * len(fields)))
     chosen = some_of(range(len(family.files)), min(max(affordable, 1), _MOST_FILES))
     items, examples = layout.items, layout.examples(family.tree)[0]
-    if not affordable and len(examples) < each:
-        items = [glob.escape(item.path) for item in examples]
+    keys, share = dict(layout.keys), 1.0
+    # Keys that count or name the items cannot be checked against some of them.
+    counting = "items_from" in keys or any("per_item" in table for table in fields.values())
+    thorough = counting and each * len(fields) <= _MOST_COUNTED
+    if not affordable and len(examples) < each and not thorough:
+        items, share = [glob.escape(item.path) for item in examples], layout.share
+        keys.pop("items_from", None)
+        fields = {name: table for name, table in fields.items() if "per_item" not in table}
+
+    def some(files: list[str]) -> list[str]:
+        return files if len(files) == 1 else [files[at] for at in chosen]
+
     tables = {
-        name: table | ({"files": [table["files"][at] for at in chosen]} if "files" in table else {})
+        name: table | ({"files": some(table["files"])} if "files" in table else {})
         for name, table in fields.items()
     }
-    files = [family.files[at] for at in chosen]
-    keys = {"files": files, "items": items, **layout.keys, "fields": tables}
+    keys |= {"files": some(family.files), "items": items, "fields": tables}
     catalog = describe_dataset(_dataset(name, keys))
-    each = len(catalog.items) / len(files) if items is layout.items else each
+    each = len(catalog.items) / len(chosen) if items is layout.items else each * share
     return catalog, round(each * len(family.files))
 
 

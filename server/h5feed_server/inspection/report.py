@@ -81,7 +81,7 @@ def _on_files(paths: Sequence[str | Path]) -> InspectionReport:
     proposals, remarks = propose(families)
     report = InspectionReport(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
     for family in families:
-        for one in (family, *family.partners.values()):
+        for one in (family, *family.partners.values(), *family.constants):
             report.files.append(FileReport.of(one.files, one.tree))
     for proposal in proposals:
         planned = limits.plan(proposal.catalog)

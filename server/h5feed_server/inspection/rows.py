@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from h5feed_protocol.text import listing, quoted
+from h5feed_server.inspection.bounds import FoundBounds, bounds_among
 from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, arrays_below
+from h5feed_server.inspection.values import ValueReader
 from h5feed_server.inspection.words import split_of, words
 
 
@@ -18,6 +20,8 @@ class RowArrays:
     axes: dict[ArrayNode, int]
     split: str = ""
     notes: list[str] = field(default_factory=list)
+    cuts: list[FoundBounds] = field(default_factory=list)
+    """What divides the rows into segments. `axes` then also has arrays with a row for each."""
 
     @property
     def weight(self) -> int:
@@ -28,16 +32,9 @@ class RowArrays:
         return {posixpath.dirname(array.path) for array in self.axes}
 
 
-def sparse_matrices(node: TreeNode) -> Iterator[GroupNode]:
-    if isinstance(node, GroupNode):
-        if {"data", "indices", "indptr"} <= set(node.names):
-            yield node
-        else:
-            for member in node.members:
-                yield from sparse_matrices(member)
-
-
-def rows_of(root: GroupNode, arrays: Sequence[ArrayNode]) -> Iterator[RowArrays]:
+def rows_of(
+    root: GroupNode, arrays: Sequence[ArrayNode], reader: ValueReader
+) -> Iterator[RowArrays]:
     aliased = set(_behind_soft_links(root))
     arrays = [array for array in arrays if array.shape and array not in aliased]
     if any("MATLAB_class" in array.attributes for array in arrays):
@@ -54,6 +51,7 @@ def rows_of(root: GroupNode, arrays: Sequence[ArrayNode]) -> Iterator[RowArrays]
             found = [_matlab(own)]
         else:
             found = _equally_long(own)
+            _cut(found, own, bounds_among(own, reader))
         for rows in found[:1] if split else found:
             rows.split = split
             yield rows
@@ -81,6 +79,31 @@ def _equally_long(arrays: Sequence[ArrayNode]) -> list[RowArrays]:
     return found
 
 
+def _cut(found: list[RowArrays], arrays: Sequence[ArrayNode], bounds: list[FoundBounds]) -> None:
+    """Gives the largest set its bounds, with the arrays that these tie to it."""
+    largest = found[0]
+    rows = next(iter(largest.axes)).shape[0]
+    own = [one for one in bounds if one.rows == rows]
+    if not own:
+        return
+    first = own[0]
+    if not first.named:
+        largest.notes.append(
+            f"{quoted(first.array.path)} would divide the rows. If it marks episodes, add "
+            f"segments = {{ {first.form} = {quoted(first.array.path)} }}; if each part is one "
+            "sample, give the fields that table as ragged."
+        )
+        return
+    # A graph's edges have bounds of their own, beside those of its nodes.
+    cuts = {
+        one.rows: one for one in reversed(bounds) if one.named and one.segments == first.segments
+    }
+    largest.cuts = [first, *(one for one in cuts.values() if one.rows != rows)]
+    tied, used = {first.segments, *cuts}, {one.array for one in largest.cuts}
+    largest.axes = {array: 0 for array in arrays if array.shape[0] in tied and array not in used}
+    found[1:] = [other for other in found[1:] if largest.axes.keys().isdisjoint(other.axes)]
+
+
 def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     main = max(arrays, key=lambda array: (bool(array.scales), array.size))
     scales = list(filter(None, main.scales))
@@ -95,10 +118,6 @@ def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     notes = [f"A sample is one step along {quoted(posixpath.basename(scale))}."]
     if fixed := [one.name for one in arrays if one not in axes and not one.unwritten]:
         notes.append(f"To give each sample {listing(fixed, 4)}, add fields with static = true.")
-    if any({"scale_factor", "add_offset", "_FillValue"} & set(one.attributes) for one in axes):
-        notes.append(
-            "Values come as stored: apply scale_factor, add_offset and _FillValue in a transform."
-        )
     return RowArrays("rows along a dimension scale", axes or {main: 0}, notes=notes)
 
 

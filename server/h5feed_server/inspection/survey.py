@@ -3,12 +3,14 @@
 Whatever is wrong with one object becomes its `problem`, and the survey goes on.
 """
 
+import contextlib
 import dataclasses
 import posixpath
 from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
@@ -29,6 +31,9 @@ _MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
 _WHOLE_UP_TO, _SAMPLE = 512, 24
 _ENOUGH_ALIKE = 400
 """After this many objects below one group, the survey skips members that look the same."""
+
+_MARKS = {"encoding-type", "h5sparse_format", "_index", "PSEUDOATOM", "_FillValue"}
+_MARKS |= {"sample_varying", "time_varying"}
 
 _STORAGE = {
     h5py.h5d.COMPACT: "compact",
@@ -68,6 +73,7 @@ class _Survey:
                 return TreeNode(**facts, problem="is a user-defined link, which cannot be followed")
             found = h5py.h5o.open(parent, name)
             facts["attributes"] = _attribute_names(found)
+            facts["marks"] = _marks(found, facts["attributes"])
             if isinstance(found, h5py.h5d.DatasetID):
                 return self._array(found, facts)
             if not isinstance(found, h5py.h5g.GroupID):
@@ -159,6 +165,18 @@ def _attribute_names(found: Handle) -> tuple[str, ...]:
 
     h5py.h5a.iterate(found, note, order=h5py.h5.ITER_NATIVE)
     return tuple(sorted(names, key=natural))
+
+
+def _marks(found: Handle, attributes: tuple[str, ...]) -> dict[str, str | float]:
+    """Only single texts and numbers are read, and h5py gives them as stored, never unpickled."""
+    marks: dict[str, str | float] = {}
+    for name in _MARKS.intersection(attributes):
+        with contextlib.suppress(*hdf5.FAULTS):
+            if h5py.h5a.open(found, encode(name)).shape in ((), (1,)):
+                value = np.asarray(h5py.HLObject(found).attrs[name]).item()
+                if isinstance(value, bytes | str | int | float):
+                    marks[name] = decode(value) if isinstance(value, bytes) else value
+    return marks
 
 
 def _filter_name(number: int, values: tuple[int, ...], stored: bytes) -> str:

@@ -5,8 +5,8 @@ import math
 import posixpath
 import re
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import h5py
@@ -28,6 +28,8 @@ class TreeNode:
 
     path: str
     attributes: tuple[str, ...] = ()
+    marks: Mapping[str, str | float] = field(default_factory=dict)
+    """The values of the few attributes by which libraries say what an object is."""
     link: str | None = None
     """Where a soft link points, or as `file:path` an external one."""
     alias: bool = False
@@ -58,6 +60,8 @@ class ArrayNode(TreeNode):
     """For each axis, the path of its dimension scale. A scale lists its own path."""
     unwritten: bool = False
     """Whether it is a scale without values, as netCDF makes for a bare dimension."""
+    stands_for: str = ""
+    """What the group is that `conventions` has replaced by this array, if it has."""
 
     @property
     def size(self) -> int:

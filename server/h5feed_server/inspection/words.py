@@ -11,6 +11,14 @@ EPISODES = {"demo", "episode", "ep", "traj", "trajectory", "action", "actions", 
 PICTURES = {"image", "img", "picture", "photo"}
 VOLUMES = {"raw", "volume", "vol", "ct", "mri", "scan", "voxels", "density"}
 STACKS = {"x", "images", "imgs", "masks", "frames", "slices", "samples", "inputs", "features"}
+ACTIONS = {"action", "actions"}
+BOUNDS = {
+    "ends": {"end", "ends", "stops", "index", "offsets", "bounds", "boundaries"},
+    "starts": {"start", "starts", "offset", "offsets", "ptr", "indptr", "bounds", "boundaries"},
+    "lengths": {"length", "lengths", "len", "lens", "sizes", "n", "num"},
+}
+LAST_STEPS = {"done", "dones", "terminal", "terminals", "terminated", "terminations", "is_last"}
+LAST_STEPS |= {"timeout", "timeouts", "truncated", "truncations", "is_terminal"}
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+|[^\W\x00-\x7f]+")
 _DIGITS = re.compile(r"[0-9]+")
