@@ -59,8 +59,12 @@ def _why_no_data(node: TreeNode, parent: GroupNode) -> str | None:
         return "holds pandas' labels of rows, columns or categories"
     if node.marks.get("PSEUDOATOM") == "object":
         return "holds pickled objects, which h5feed never unpickles"
-    if node.name == "__categories":
-        return "lists the categories of an old AnnData file, whose codes may differ between files"
+    in_uns = isinstance(node, GroupNode) and any(one.endswith("_categories") for one in node.names)
+    if node.name == "__categories" or (node.name == "uns" and in_uns):
+        return (
+            "has the categories of an old AnnData file. Its codes come as stored, and may mean "
+            "other things in another file, so write it again with today's anndata"
+        )
     if node.name == parent.marks.get("_index"):
         return _ROW_NAMES
     if is_anndata(parent) and (reason := _ANNDATA_OTHERS.get(node.name.partition(".")[0])):

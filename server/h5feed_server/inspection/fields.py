@@ -53,25 +53,14 @@ class FieldChooser:
         ragged = False
         for path, name in zip(paths, self._names(paths), strict=True):
             keys, own = self._layout.fields[path], arrays[path]
-            framed = (
-                "values_block_0" in (own[0].dtype.names or ()) or "index_kind" in own[0].attributes
-            )
+            framed = _is_frame(own[0])
             if framed or (own[0].dtype.names and len({array.dtype for array in own}) > 1):
                 for column, table in _columns(own):
                     if not (framed and column == "index"):
                         fields[_unused(column, fields)] = {"path": path, **keys, **table}
-                if framed:
-                    self.notes.append(_PANDAS_NOTE)
-            elif own[0].stands_for == "categorical":
-                fields[_unused(name, fields)] = {"path": path, **keys}
-            elif any(map(_is_packed, own)):
-                fields[_unused(name, fields)] = {"path": path, **keys, "unpack": True}
+                self.notes += [_PANDAS_NOTE] if framed else []
             else:
-                fields[_unused(name, fields)] = {
-                    "path": path,
-                    **keys,
-                    **_cast(one.dtype for one in own),
-                }
+                fields[_unused(name, fields)] = {"path": path, **keys, **_conversion(own)}
             shapes = {self._sample_shape(one, keys.get("axis", 0)) for one in own}
             ragged |= "ragged" in keys or (len(shapes) > 1 and not own[0].stands_for)
         if ragged and "crop" not in self._layout.keys:
@@ -254,6 +243,19 @@ def _columns(tables: Sequence[ArrayNode]) -> Iterator[tuple[str, dict[str, str]]
     for name in tables[0].dtype.names or ():
         if all(name in (table.dtype.names or ()) for table in tables):
             yield name, {"column": name, **_cast(table.dtype[name] for table in tables)}
+
+
+def _is_frame(array: ArrayNode) -> bool:
+    """Whether it is a table that pandas wrote."""
+    names = array.dtype.names or ()
+    return "index" in names and ("values_block_0" in names or "index_kind" in array.attributes)
+
+
+def _conversion(arrays: Sequence[ArrayNode]) -> dict[str, Any]:
+    """The keys that make one field of these arrays, with the values that they stand for."""
+    if any(map(_is_packed, arrays)):
+        return {"unpack": True}
+    return {} if arrays[0].stands_for == "categorical" else _cast(one.dtype for one in arrays)
 
 
 def _has_fill(array: ArrayNode) -> bool:

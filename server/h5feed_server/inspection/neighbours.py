@@ -72,7 +72,7 @@ def add_neighbours(
         array
         for array in outside
         if array.shape[:1] == (count,) and count > 1 and array not in lists
-        if split_of(array.path) == split_of(layout.items[0])
+        if split_of(array.path) == split_of(layout.items[0]) and array.size <= layout.weight
         # A mean image may be as high as there are images.
         if len(array.shape) <= 2 or says(array.path, words.LABELS)
     ]

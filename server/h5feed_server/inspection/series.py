@@ -10,6 +10,7 @@ from typing import NamedTuple
 from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode
 from h5feed_server.inspection.words import (
     EPISODES,
+    INPUTS,
     LABELS,
     is_numbered,
     says,
@@ -85,13 +86,13 @@ def _instances(group: GroupNode, members: list[TreeNode]) -> list[TreeNode]:
             return []
         if mostly or (counted and len(numbered) > 1):
             return numbered
-        if any(says(member.name, LABELS) for member in members):
+        if len(members) <= 4 and any(says(member.name, LABELS | INPUTS) for member in members):
             return []  # "images" and "masks" are no two classes.
         folders = all(path.startswith("/*") for path, _ in outline(members[0]))
         return members if len(members) >= (2 if folders else 4) else []
     rank, lengths = len(arrays[0].shape), {array.shape[:1] for array in arrays}
     # An opaque value is a whole file, such as a JPEG, and a compound is a table.
-    columns = rank <= 1 and len(lengths) == 1 and arrays[0].dtype.kind != "V"
+    columns = rank <= 1 and len(lengths) == 1 and arrays[0].dtype.base.kind != "V"
     if columns and group.count <= 512:
         return members if len(numbered) == len(members) >= (8 if counted else 64) else []
     if len(numbered) >= 3 and (counted or mostly):
