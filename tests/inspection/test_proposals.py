@@ -35,7 +35,7 @@ RECIPES = {
     "Episodes end to end": [("episodes end to end", 39, "action state success")],
     "Offline RL": [
         ("episodes end to end", 40, "actions observations rewards terminals timeouts"),
-        ("episodes", 18, "actions observations rewards next_observations"),
+        ("episodes", 18, "actions rewards observations next_observations"),
     ],
     "Sequences end to end": [("sequences end to end", 6, "frames speaker")],
     "The Well": [("trajectories", 40, "density velocity")],

@@ -37,7 +37,7 @@ SAME_AS_RECIPE = {
 
 def proposal(folder):
     """The proposed tables by name, and all comments and remarks as one line."""
-    report = report_on([one for one in folder.rglob("*.*") if one.suffix != ".csv"])
+    report = report_on(list(folder.rglob("*.*")))
     assert not report.errors
     config = report.config or ""
     comments = [line[2:] for line in config.splitlines() if line.startswith("# ")]
@@ -158,6 +158,7 @@ def test_a_proposal_gives_the_right_samples(served, name):
         (MAKERS["Masks or labels beside the images"], "taken to follow the items in natural order"),
         (MAKERS["Labels in a CSV file"], "holds JPEG files"),
         (MAKERS["Labels in a CSV file"], 'lesions.csv", key = '),
+        (MAKERS["Labels in a CSV file"], 'lesions.csv" was not read'),
         (MAKERS["Single-cell data"], '"/var", which describes genes'),
         (MAKERS["The Well"], "does not vary by both trajectory and step"),
         (MAKERS["pandas"], '"/df/_i_table", which is an index of PyTables'),
@@ -185,7 +186,7 @@ def test_a_matrix_by_column_is_left_out_with_the_remedy(tmp_path):
     assert '"/X", which is a sparse matrix stored by column; write it again with .tocsr()' in said
 
 
-class Trap:
+class PickleTrap:
     """Makes a file if it is ever unpickled."""
 
     def __init__(self, path):
@@ -196,7 +197,7 @@ class Trap:
 
 
 def test_of_a_fixed_pandas_frame_only_numbers_are_proposed_and_nothing_unpickled(tmp_path):
-    pickled = pickle.dumps(Trap(tmp_path / "unpickled"), protocol=0)
+    pickled = pickle.dumps(PickleTrap(tmp_path / "unpickled"), protocol=0)
     labels = {"axis0": [b"a", b"b"], "axis1": np.arange(9), "block0_items": [b"a"]}
     blocks = {"block0_values": noise(0, (9, 1)), "block1_values": np.frombuffer(pickled, "u1")}
     attributes = {

@@ -8,7 +8,7 @@ import numpy as np
 
 from h5feed_server.index.items import open_object
 from h5feed_server.inspection.tree import ArrayNode, TreeNode, some_of
-from h5feed_server.inspection.words import FACTS, says
+from h5feed_server.inspection.words import BOUNDS, FACTS, says
 from h5feed_server.store import hdf5
 
 _ITEMS, _CANDIDATES, _CHOSEN, _LARGEST = 24, 64, 8, 1024
@@ -34,6 +34,8 @@ def label_attributes(
     # In a group the labels are mostly arrays, and text beside them says where it came from.
     if not isinstance(examples[0][1], ArrayNode):
         varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
+    # Writers note sizes, such as robomimic's num_samples, for their own readers.
+    varying = [name for name in varying if not says(name, BOUNDS["lengths"])]
     chosen = ([name for name in steady if name == "y" or says(name, FACTS)] or varying)[:_CHOSEN]
     casts = {name: common_type([one.dtype for one in values[name]]) for name in chosen}
     every = dict.fromkeys(name for _, item in examples for name in item.labels)

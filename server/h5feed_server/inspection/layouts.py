@@ -259,11 +259,12 @@ def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
     layout.used |= {cut.array.path for cut in rows.cuts}
     stepwise = any(says(array.path, words.EPISODES) for array in (first.array, *rows.axes))
     if stepwise and len(tables) == 1:
-        layout.kind, layout.keys = "episodes end to end", {"segments": tables[first.rows]}
+        parts, layout.keys = "episodes", {"segments": tables[first.rows]}
         other = f'{_WINDOW_NOTE} For whole episodes, add sample = "item".'
     else:
-        layout.kind = "sequences end to end"
+        parts = "sequences"
         other = "For windows within each, use that table as segments, and per_item for the labels."
+    layout.kind = f"{parts} end to end"
     for array in rows.axes:
         keys, table = layout.fields[posixpath.relpath(array.path, item)], tables.get(array.shape[0])
         if layout.keys and not table:
@@ -271,5 +272,5 @@ def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
         elif table and not layout.keys:
             keys["ragged"] = table
     layout.notes.append(
-        f"{quoted(first.array.path)} is taken for the {first.form} of {layout.kind}. {other}"
+        f"{quoted(first.array.path)} is taken for the {first.form} of {parts}. {other}"
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from h5feed_protocol.errors import Error
-from h5feed_protocol.text import printable
+from h5feed_protocol.text import listing, printable
 from h5feed_server.config.load import is_config, load, server_settings
 from h5feed_server.config.model import Config
 from h5feed_server.inspection.advice import advice_on
@@ -76,9 +76,15 @@ def report_on(paths: Sequence[str | Path]) -> InspectionReport:
 
 
 def _on_files(paths: Sequence[str | Path]) -> InspectionReport:
-    families = families_of(paths)
+    tables = [path for path in paths if str(path).lower().endswith(".csv")]
+    families = families_of([path for path in paths if path not in tables] or paths)
     limits = PlanningLimits.of(server_settings({}, serving=False))
     proposals, remarks = propose(families)
+    if tables:
+        remarks.append(
+            f"{listing(tables, 3)} was not read; a field takes a column of a CSV file with "
+            '{ csv = "FILE", key = "NAME", column = "NAME" }'
+        )
     report = InspectionReport(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
     for family in families:
         for one in (family, *family.partners.values(), *family.constants):
