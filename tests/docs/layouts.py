@@ -7,7 +7,6 @@ import h5py
 import numpy as np
 
 MAKERS = {}
-CODE = "i8"
 
 
 def recipe(heading):
@@ -58,7 +57,7 @@ def pets(folder):
     pictures, labels = noise(21, (24, 24, 24, 3), "u1"), np.arange(2).repeat(12)
     names = [f"{('cat', 'dog')[label]}/img{number}" for number, label in enumerate(labels)]
     write(folder / "pets.h5", dict(zip(names, pictures, strict=True)))
-    return {"pets": rows(image=pictures, label=labels.astype(CODE))}
+    return {"pets": rows(image=pictures, label=labels)}
 
 
 @recipe("Labels in a CSV file")
@@ -275,7 +274,7 @@ def atlas(folder):
         "matrix/features/id": np.arange(50).astype("S"),
     }
     write(folder / "filtered_feature_bc_matrix.h5", arrays)
-    codes = np.unique(types, return_inverse=True)[1].astype(CODE)
+    codes = np.unique(types, return_inverse=True)[1]
     return {"atlas": rows(x=counts, cell_type=codes), "tenx": rows(x=counts.astype("i4"))}
 
 

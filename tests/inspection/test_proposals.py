@@ -180,6 +180,15 @@ OTHERS = {
         },
         [(ITEM, 70, "data labels")],
     ),
+    "a distant array that happens to be as long": (
+        {
+            "a.h5": {
+                "setup/optics/lens/radii": noise(0, 5),
+                **{f"s/{n}": picture(9) for n in range(5)},
+            }
+        },
+        [(ITEM, 5, "data")],
+    ),
     "cameras of one episode": (
         {
             "a.h5": {

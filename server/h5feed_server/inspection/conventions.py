@@ -53,6 +53,8 @@ def _rewritten(group: GroupNode, omitted: dict[str, str]) -> GroupNode:
 def _why_no_data(node: TreeNode, parent: GroupNode) -> str | None:
     if node.name.startswith("_i_") and "CLASS" in node.attributes:
         return "is an index of PyTables"
+    if node.name.endswith(".__table_column_meta__"):
+        return "is Astropy's description of a table"
     if node.name in ("#refs#", "#subsystem#"):
         return "is MATLAB's own"
     if "pandas_type" in parent.attributes and _PANDAS_LABELS.fullmatch(node.name):

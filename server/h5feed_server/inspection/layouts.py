@@ -106,7 +106,7 @@ def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
     if isinstance(typical, ArrayNode):
         if typical.dtype.names and len(typical.shape) == 1:
             layout.kind, layout.keys = "rows of several tables", {}
-        else:
+        elif typical.shape:
             layout.notes.append('If each row of these is a sample, remove sample = "item".')
     elif steps := _steps(typical, arrays):
         layout.kind, layout.keys = "episodes", {}

@@ -73,6 +73,8 @@ def add_neighbours(
         for array in outside
         if array.shape[:1] == (count,) and count > 1 and array not in lists
         if split_of(array.path) == split_of(layout.items[0]) and array.size <= layout.weight
+        # Far from the items, the count is more likely a coincidence.
+        if layout.items[0].startswith(posixpath.dirname(posixpath.dirname(array.path)))
         # A mean image may be as high as there are images.
         if len(array.shape) <= 2 or says(array.path, words.LABELS)
     ]
