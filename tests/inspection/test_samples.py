@@ -179,6 +179,22 @@ def test_a_missing_mask_is_named_and_the_labels_are_kept(tmp_path):
     assert "is paired" not in said
 
 
+def test_keys_that_count_the_items_are_proposed_also_for_too_many_to_check(tmp_path):
+    names = [b"%d" % number for number in range(12_000)]
+    arrays = {"images/0": noise(0, (6, 6)), "labels": np.arange(12_000), "mask/train": names[::2]}
+    with h5py.File(write(tmp_path / "a.h5", arrays), "r+") as file:
+        group = file["images"].id
+        for name in names[1:]:
+            group.links.create_hard(name, group, b"0")
+    report = report_on([tmp_path / "a.h5"])
+    table = tomllib.loads(report.config)["datasets"]["train"]
+    assert (table["items_from"], table["fields"]["labels"]["per_item"]) == ("/mask/train", True)
+    assert (report.datasets[0].figures.samples, report.datasets[0].figures.estimated) == (
+        6000,
+        True,
+    )
+
+
 def test_a_matrix_by_column_is_left_out_with_the_remedy(tmp_path):
     write_h5ad(tmp_path / "a.h5ad", noise(0, (4, 6)), ["a", "b"] * 2, "csc_matrix")
     tables, said = proposal(tmp_path)
