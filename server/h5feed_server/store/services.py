@@ -149,7 +149,9 @@ class _HttpService:
                     raise _LastingFault("the server answers with another range than was asked for")
                 data = answer.raw.read(last + 1 - first)
                 tag = answer.headers.get("ETag") or answer.headers.get("Last-Modified", "")
-        except self._requests.exceptions.SSLError:
+        except self._requests.exceptions.SSLError as error:
+            if "certificate" not in str(error).lower():  # A handshake can be cut like any answer.
+                raise _PassingFault("the TLS handshake fails") from None
             raise _LastingFault(
                 "its certificate cannot be verified; name the authority's in REQUESTS_CA_BUNDLE"
             ) from None
@@ -189,6 +191,8 @@ class _BucketService:
         if scheme == "s3":
             timeouts = {"read_timeout": TIMEOUT, "connect_timeout": TIMEOUT}
             options["config_kwargs"] = {"max_pool_connections": 2 * IN_FLIGHT, **timeouts}
+        # The Hub's library reads a range through an open file, which would fetch 5 MiB beyond it.
+        self._read_options = {"cache_type": "none"} if scheme == "hf" else {}
         make = _library("fsspec").filesystem
         self._system = self._call(make, scheme, use_listings_cache=False, **options)
         self._confirmed: dict[FileVersion, float] = {}
@@ -207,7 +211,9 @@ class _BucketService:
 
     def fetch(self, version: FileVersion, start: int, stop: int) -> bytes:
         try:
-            data: bytes = self._call(self._system.cat_file, version.url, start=start, end=stop)
+            data: bytes = self._call(
+                self._system.cat_file, version.url, start=start, end=stop, **self._read_options
+            )
         except _PassingFault:
             self._confirm(version)  # A range past the end of a replacement fails too.
             raise
@@ -234,9 +240,9 @@ class _BucketService:
             return function(*arguments, **options)
         except FileNotFoundError:
             raise _LastingFault(_MISSING) from None
-        except PermissionError:
-            raise _LastingFault(_REFUSED) from None
         except Exception as error:
+            if _is_refusal(error):
+                raise _LastingFault(_REFUSED) from None
             # The libraries have no common errors, but name theirs alike.
             kind = type(error).__name__
             if re.search("Credential|Auth|Profile|Gated", kind):
@@ -248,6 +254,20 @@ class _BucketService:
                     f"the URL or a setting is not valid ({kind}); check them"
                 ) from None
             raise _PassingFault(f"the request fails ({kind})") from None
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Only s3fs raises PermissionError. The others give the status, each in its own way."""
+    statuses = (
+        getattr(error, "code", None),
+        getattr(error, "status_code", None),
+        getattr(getattr(error, "response", None), "status_code", None),
+    )
+    return (
+        isinstance(error, PermissionError)
+        or (isinstance(error, OSError) and str(error).startswith("Forbidden"))
+        or any(status in (401, 403) for status in statuses)
+    )
 
 
 def _scheme(url: str) -> str:
