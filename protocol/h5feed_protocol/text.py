@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _USER_IN_URL = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY_IN_URL = re.compile(r"(https?://[^\s?]*)\?[^\s\"'`]+", re.IGNORECASE)
+_QUERY_IN_URL = re.compile(r"(https?:/[^\s?]*|://[^\s?]*(?=\?[\w-]+=))\?[^\s\"'`]+", re.IGNORECASE)
 
 
 def size(count: float) -> str:

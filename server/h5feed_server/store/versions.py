@@ -46,5 +46,9 @@ def shown(location: str) -> str:
     scheme, _, rest = location.partition("://")
     if scheme.lower() in ("http", "https"):
         rest = re.split(r"[?#]", rest)[0]
+    else:  # Here "?" is a glob's wildcard, unless a parameter follows, as in a pasted signature.
+        rest = re.split(r"\?[\w-]+=", rest)[0]
+    # A secret key often holds a slash, which would otherwise seem to end the host.
+    rest = re.sub(r"^[^/:@\[]*:(?![0-9]*/)[^@]*@", "", rest)
     host, slash, path = rest.partition("/")
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
