@@ -76,7 +76,7 @@ class DatasetLoader:
         )
         resources = Resources(engine.budget, len(engine.pool), engine.cache)
         try:
-            files = files_of(definition)
+            files = self._files_of(key, definition)
             for version in known:
                 if version.is_current(definition, files):
                     return version
@@ -86,6 +86,14 @@ class DatasetLoader:
                 return build_version(key, definition, files, resources, indexer, probe)
         except Error as error:
             raise type(error)(f"{name}: {str(error).removeprefix(f'{name}: ')}") from None
+
+    def _files_of(self, key: Key, definition: DatasetDefinition) -> FileLists:
+        """On a slow mount or behind URLs, this alone can take minutes."""
+        self.progress[key] = f"{definition.name}: looking at the files"
+        try:
+            return files_of(definition)
+        finally:
+            del self.progress[key]
 
     def _start_waiting(self) -> None:
         while self._waiting and self._threads < _MOST_THREADS:
