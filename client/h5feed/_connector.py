@@ -60,8 +60,8 @@ class Connector:
         if rewritten or (opened.fingerprint, opened.fields) != (known.fingerprint, known.fields):
             raise DataError(
                 f"{printable(known.name)} at {connection} is not the data that this dataset was "
-                f"opened on: its files ({printable(opened.file)}) or its config have changed; "
-                "serve the same again, or open the dataset anew"
+                f"opened on: its files ({printable(opened.file)}), its transform's code or its "
+                "config have changed; serve the same again, or open the dataset anew"
             )
         if self.start:
             connection.started = ask(connection, with_client_keys(self.start), Started)

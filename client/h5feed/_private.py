@@ -23,7 +23,7 @@ from h5feed_protocol.messages import VERSION
 
 _LAUNCH = "H5FEED_LAUNCH"
 _LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID")
-_SERVICE_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "HF_ENDPOINT", "FSSPEC_")
+_SERVICE_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "HF_TOKEN", "HF_ENDPOINT", "FSSPEC_", "REQUESTS_")
 _MAX_STARTS = 5
 """A server also ends without a reason where another rank's was quicker, so it is tried again."""
 
