@@ -20,13 +20,14 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 
 @pytest.fixture(scope="session", autouse=True)
 def runtime_folder():
-    """Keeps the tests away from the user's own daemon. Socket paths must be short."""
+    """Keeps the tests away from the user's own daemon and cache. Socket paths must be short."""
     folder = tempfile.mkdtemp(prefix="h5t-", dir="/tmp")
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("H5FEED_", "SLURM_MEM_")) or name in ("RANK", "WORLD_SIZE"):
                 patch.delenv(name)
         patch.setenv("H5FEED_RUNTIME_DIR", folder)
+        patch.setenv("XDG_CACHE_HOME", os.path.join(folder, "user-cache"))
         yield folder
     shutil.rmtree(folder, ignore_errors=True)
 
