@@ -8,6 +8,7 @@ import os
 import random
 import re
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -121,6 +122,15 @@ def test_a_full_shuffle_without_room_advises_a_cache_that_survives_damage(serve,
         daemon.kill()
     finally:
         disk.close()
+
+
+@pytest.mark.slow
+def test_two_servers_fill_one_folder_at_once(serve, folder, tmp_path):
+    datasets = {"a": {"files": folder / "hostile.h5", "shuffle_plan": "full"}}
+    daemons = [serve(datasets, memory="16MiB", cache_dir=tmp_path) for _ in range(2)]
+    with ThreadPoolExecutor() as threads:
+        assert np.array_equal(*threads.map(checked_order, daemons, "aa"))
+    assert X.nbytes <= sum(one.size for one in CacheFolder(tmp_path).entries()) < 1.1 * X.nbytes
 
 
 def test_the_order_of_blocks_never_changes_and_resumes_on_any_host(serve, folder, tmp_path):

@@ -21,7 +21,7 @@ from h5feed_server.store.versions import shown
 from tests.daemons import run
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess, planned
-from tests.storage.servers import KEY, SECRET, HttpServer, S3Server
+from tests.storage.servers import KEY, SECRET, HttpServer, S3Server, s3_environment
 
 TOKEN = "signature-7c1e55"
 X = counting(120, 40)
@@ -135,6 +135,42 @@ def test_refused_s3_credentials_are_named_and_not_shown(folder):
     said = " ".join((done.stdout + done.stderr).split())
     assert done.returncode and "s3://bucket/items.h5: access is refused" in said
     assert "wrong-secret" not in said and KEY not in said
+
+
+@pytest.mark.slow
+def test_the_s3_client_outlasts_passing_faults_and_names_ignored_ranges(serve, folder):
+    """To a client that only reads, the HTTP server passes for a bucket, and it can be spoiled."""
+    faults = ["reset", "short", "stall", "stall-body", 429, 500, 503]
+    with HttpServer(folder.parent, process=True) as server:
+        for fault in faults:
+            server.inject(fault, path="rows-1", method="GET", seconds=0.1)
+        server.inject("ignore-range", path="items", times=None)
+        datasets = {
+            "rows": {"files": f"s3://{folder.name}/rows-1.h5"},
+            "items": {"files": f"s3://{folder.name}/items.h5", **ITEMS},
+        }
+        daemon = serve(datasets, env=s3_environment(server.address), workers=1)
+        with daemon.connect("rows") as dataset:
+            check_rows(epoch(dataset, 50, shuffle=True), 1)
+        assert {one.fault for one in server.requests()} >= set(faults)
+        with pytest.raises(DataError, match=r"items\.h5: the server ignores ranges"):
+            daemon.connect("items")
+
+
+@pytest.mark.slow
+def test_no_route_fetches_anything_after_a_restart(serve, http, tmp_path):
+    datasets = {
+        "rows": {"files": http.url("rows-1.h5")},
+        "items": {"files": http.url("items.h5"), **ITEMS},
+    }
+    daemon = serve(datasets, start=False, cache_dir=tmp_path)
+    for _ in range(2):
+        http.reset()
+        with daemon.start().connect("rows") as rows, daemon.connect("items") as items:
+            check_rows(epoch(rows, 50, shuffle=True), 1)
+            assert np.array_equal(epoch(items, 50)["x"], X)
+        daemon.kill()
+    assert {one.range for one in http.requests()} == {"bytes=0-4095"}
 
 
 def test_a_field_is_fetched_without_its_neighbours(tmp_path):

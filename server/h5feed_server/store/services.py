@@ -45,6 +45,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 8.0
 
 _MISSING = "there is no such object; check the URL"
 _REFUSED = "access is refused; check the credentials, and whether a signature has expired"
+_NO_RANGES = (
+    "the server ignores ranges and would send the whole file for each read; download the file, or "
+    "use a server that supports Range"
+)
 _REPLACED = (
     "it was replaced while it was served; restore it, or load it anew by sending the daemon SIGHUP "
     "or by calling h5feed.open again"
@@ -170,8 +174,7 @@ def _check_status(status: int, start: int) -> None:
     if status in _PASSING_STATUSES or status >= 500:
         raise _PassingFault(f"the server answers {status}")
     reasons = {
-        200: "the server ignores ranges and would send the whole file for each read; download "
-        "the file, or use a server that supports Range",
+        200: _NO_RANGES,
         401: _REFUSED,
         403: _REFUSED,
         404: _MISSING,
@@ -218,6 +221,8 @@ class _BucketService:
             self._confirm(version)  # A range past the end of a replacement fails too.
             raise
         self._confirm(version)
+        if len(data) == version.size > stop - start:
+            raise _LastingFault(_NO_RANGES)
         if len(data) != stop - start:
             raise _PassingFault("the server's answers are not of the length that was asked for")
         return data
