@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import types
+import weakref
 
 import h5py
 import numpy as np
@@ -18,7 +19,7 @@ from h5feed_protocol.text import printable
 from h5feed_server.store import services
 from h5feed_server.store.remote import PAGE, RemoteFile
 from h5feed_server.store.versions import shown
-from tests.daemons import run
+from tests.daemons import run, wait_for
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess, planned
 from tests.storage.servers import KEY, SECRET, HttpServer, S3Server, s3_environment
@@ -245,6 +246,29 @@ def test_an_object_that_is_replaced_is_never_read(tmp_path, layout):
         os.replace(write(tmp_path / "new.h5", x={"data": x[::-1], **layout}), tmp_path / "f.h5")
         with pytest.raises(DataError, match=r"f\.h5: it was replaced"):
             dataset.batch([200], cached=slice(0))
+
+
+def test_garbage_of_h5pys_does_not_stop_a_fetch_that_h5py_waits_for(http, monkeypatch):
+    fetch, spaces = services.fetch, [h5py.h5s.create_simple((1,)) for _ in range(100)]
+
+    def littering(*arguments):
+        cycle = [spaces.pop()]
+        cycle.append(cycle)
+        del cycle
+        assert [[] for _ in range(20000)]  # So many new objects make a collection due.
+        return fetch(*arguments)
+
+    monkeypatch.setattr(services, "fetch", littering)
+    check_rows(whole(http.url("rows-1.h5")), 1)
+
+    class Cycle:
+        pass
+
+    cycle = Cycle()
+    cycle.itself, alive = cycle, weakref.ref(cycle)
+    del cycle
+    kept = []
+    wait_for(lambda: kept.extend([] for _ in range(1000)) or not alive())
 
 
 def test_a_cut_tls_handshake_is_tried_again_and_not_blamed_on_the_certificate(monkeypatch):

@@ -1,6 +1,9 @@
 """A file behind a URL, read in pages that are fetched ahead by many requests at once."""
 
 import functools
+import gc
+import itertools
+import os
 import threading
 import time
 from collections import OrderedDict
@@ -20,6 +23,8 @@ AHEAD = 16 << 20
 
 _PAGES_PER_REQUEST = (4 << 20) // PAGE
 _KEPT = 4 * AHEAD
+_COLLECT_EVERY = 0.1
+"""Seconds between two looks at whether garbage needs collecting."""
 
 
 class _Request(NamedTuple):
@@ -40,6 +45,7 @@ class RemoteFile:
     """One version of a URL. Its bytes are those of that version, or reading raises DataError."""
 
     def __init__(self, version: FileVersion) -> None:
+        _collect_garbage_apart()
         self.version = version
         self._by_page: dict[int, _Request] = {}
 
@@ -127,3 +133,24 @@ def open_version(version: FileVersion) -> RemoteFile:
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(IN_FLIGHT, "h5feed-fetch")
+
+
+@functools.cache
+def _collect_garbage_apart() -> None:
+    """Moves this process's garbage collection to a thread that nobody waits for.
+
+    h5py holds its lock while it waits for a fetch, and freeing one of its objects takes that lock.
+    Python collects in whichever thread happens to allocate, so a fetch could wait for h5py forever.
+    """
+
+    def collect() -> None:
+        for number in itertools.count(1):
+            time.sleep(_COLLECT_EVERY)
+            while gc.get_count()[0] < gc.get_threshold()[0]:
+                time.sleep(_COLLECT_EVERY)
+            gc.collect((number % 10 == 0) + (number % 100 == 0))
+
+    if gc.isenabled():
+        threading.Thread(target=collect, name="h5feed-collect", daemon=True).start()
+        gc.disable()
+        os.register_at_fork(after_in_child=gc.enable)
