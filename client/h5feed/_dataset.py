@@ -13,6 +13,7 @@ import numpy as np
 from h5feed._connector import Connector, with_client_keys
 from h5feed._indices import checked_indices
 from h5feed._names import as_text
+from h5feed._nesting import nested, paths_of
 from h5feed._queue import PendingRequest, RequestQueue
 from h5feed._warnings import warn
 from h5feed_protocol import dtypes, limits, messages
@@ -64,6 +65,7 @@ class Dataset:
             for warning in connector.opened.warnings:
                 warn(warning)
         self._opened = connector.opened
+        self._paths = paths_of(self._opened.fields)
         self._loader_queues: weakref.WeakSet[RequestQueue] = weakref.WeakSet()
         self._locks: dict[int, threading.RLock] = {}
         """One for each process id, since a fork may copy a lock that is held."""
@@ -110,14 +112,14 @@ class Dataset:
             except (TypeError, ValueError) as error:
                 raise IndexError(f"{index!r:.80} chooses no samples: {error}") from None
             _check_count(len(chosen))
-            return self._read(checked_indices(chosen, len(self)))
+            return nested(self._read(checked_indices(chosen, len(self))), self._paths)
         if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
             return self.__getitems__([index])[0]
         if isinstance(index := as_text(index), str):
             raise IndexError(f"choose samples first and then a field, as in ds[0][{index!r:.80}]")
         if isinstance(index, tuple):
             raise IndexError("a dataset has one axis; give several samples as a list")
-        return self._read(checked_indices(index, len(self)))
+        return nested(self._read(checked_indices(index, len(self))), self._paths)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Lets PyTorch's DataLoader fetch a batch in one request."""
@@ -131,7 +133,7 @@ class Dataset:
                 sample.update(zip(names, csr_rows(arrays, at, len(samples)), strict=True))
         for at, sample in enumerate(samples):
             sample.update({name: column[at] for name, column in batch.items()})
-        return samples
+        return [nested(sample, self._paths) for sample in samples]
 
     def _read(self, indices: Indices) -> dict[str, Any]:
         count = len(indices)

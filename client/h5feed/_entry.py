@@ -50,14 +50,15 @@ def open(
 ) -> Dataset:
     """A dataset of these files, read by a private server that ends with its last client.
 
-    `dataset_keys` are those of a dataset's table in a config. `transform` may be the function.
+    `dataset_keys` are those of a dataset's table in a config. `transform` and `prepare` may be
+    the functions themselves.
     """
     if isinstance(files, set | frozenset):
         raise ValueError("the order of files numbers the samples, and a set has none; sort it")
     if isinstance(files, Mapping) or hasattr(files, "read"):
         raise ValueError("files takes paths, and not an open file; for h5py's, pass its .filename")
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
-    pickled = _pickle_transform(keys) if "transform" in keys else b""
+    pickled = [_pickle(keys, key) if key in keys else b"" for key in ("transform", "prepare")]
     try:
         keys = _plain({"files": files, **keys})
         settings = _plain({"workers": workers, "memory": memory, "cache_size": cache_size})
@@ -66,27 +67,27 @@ def open(
             # The server may have been started from another folder.
             absolute = os.path.abspath(os.path.expanduser(folder))
             settings["cache_dir"] = folder if "://" in folder else absolute
-        search_path = tuple(os.path.abspath(folder) for folder in sys.path) if pickled else ()
-        definition = codec.pack(Definition(keys, os.getcwd(), search_path, pickled))
+        search_path = tuple(os.path.abspath(folder) for folder in sys.path) if any(pickled) else ()
+        definition = codec.pack(Definition(keys, os.getcwd(), search_path, *pickled))
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
     return Dataset(Connector(private_target(**settings), Open(definition=definition)))
 
 
-def _pickle_transform(keys: dict[str, Any]) -> bytes:
-    """Takes the function and its arguments out of the keys, and leaves its name."""
+def _pickle(keys: dict[str, Any], key: str) -> bytes:
+    """Takes a function and its arguments out of the keys, and leaves its name."""
     import cloudpickle
 
-    transform, arguments = as_text(keys["transform"]), keys.pop("transform_args", {})
-    if callable(transform):
-        keys["transform"] = getattr(transform, "__qualname__", type(transform).__name__)
-    elif not (isinstance(transform, str) and ":" in transform):
-        raise ConfigError('transform must be a function, or its name as "module:function"')
+    function, arguments = as_text(keys[key]), keys.pop(f"{key}_args", {})
+    if callable(function):
+        keys[key] = getattr(function, "__qualname__", type(function).__name__)
+    elif not (isinstance(function, str) and ":" in function):
+        raise ConfigError(f'{key} must be a function, or its name as "module:function"')
     try:
-        pickled: bytes = cloudpickle.dumps((transform, dict(arguments)))
+        pickled: bytes = cloudpickle.dumps((function, dict(arguments)))
     except Exception as error:
         raise ConfigError(
-            f"the transform or its transform_args cannot be sent to the workers: {error}; let it "
+            f"the {key} or its {key}_args cannot be sent to the workers: {error}; let it "
             "open files and locks itself, and give its arguments as a dict"
         ) from None
     return pickled

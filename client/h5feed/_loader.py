@@ -17,6 +17,7 @@ import msgspec
 from h5feed._dataset import Dataset
 from h5feed._epochs import Epoch, choice_of, is_ascending
 from h5feed._names import as_text
+from h5feed._nesting import nested
 from h5feed._prefetch import Prefetcher
 from h5feed._queue import Cursor, RequestQueue
 from h5feed._ranks import ranks_of, world_size_of
@@ -293,7 +294,7 @@ class _LoaderIterator(Iterator[dict[str, Any]]):
             raise batch
         loader._batches += 1
         loader._samples += step.samples
-        return loader._convert(batch)
+        return loader._convert(nested(batch, loader._dataset._paths))
 
 
 def _check_sampler(sampler: object, has_order_options: bool) -> None:

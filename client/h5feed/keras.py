@@ -16,6 +16,7 @@ import keras
 
 import h5feed
 from h5feed._names import as_text
+from h5feed._nesting import flattened
 
 __all__ = ["Loader"]
 
@@ -129,6 +130,7 @@ class Loader(keras.utils.PyDataset):  # type: ignore[misc]
         return iter(self._loader)
 
     def _arrange(self, batch: dict[str, Any]) -> tuple[Any, ...]:
+        batch = batch | flattened(batch)
         for name in self._names:
             if isinstance(batch[name], list):  # Keras would take each sample for an input.
                 raise ValueError(

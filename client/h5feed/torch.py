@@ -62,6 +62,8 @@ class Loader(h5feed.Loader):
 
 def _tensors(batch: dict[str, Any], to_tensor: _cuda.ToTensor) -> dict[str, Any]:
     def convert(value: Any) -> Any:
+        if isinstance(value, dict):
+            return _tensors(value, to_tensor)
         if isinstance(value, list):
             return [convert(one) for one in value]
         if isinstance(value, np.ndarray) and value.dtype in _TENSOR_TYPES:

@@ -45,6 +45,8 @@ class Definition(msgspec.Struct, frozen=True):
     search_path: tuple[str, ...] = ()
     pickled: bytes = b""
     """The transform and its arguments."""
+    pickled_prepare: bytes = b""
+    """The same for `prepare`."""
 
 
 class Open(Message, frozen=True):
@@ -171,6 +173,8 @@ class FieldInfo(msgspec.Struct, frozen=True):
     """What the codes of a categorical field stand for."""
     width: Count | None = None
     """For the three arrays of a `Csr` column, the number of the matrix's columns."""
+    path: tuple[str, ...] = ()
+    """For a value within nested dicts, the keys that lead to it. Its name joins them with "/"."""
 
 
 class Opened(Message, frozen=True):

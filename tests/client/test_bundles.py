@@ -75,10 +75,12 @@ def test_batches_and_states_are_those_of_single_requests(
     assert max(bundles) > 1
 
 
-def test_transformed_batches_are_not_bundled(connect, bundles):
-    loader = Loader(connect("noisy"), 2)
-    assert sum(1 for _ in range(8) for _ in loader) == 8 * len(loader)
+def test_transformed_batches_are_the_same_in_bundles(connect, bundles):
+    dataset = connect("noisy")
+    singly = trace(Loader(dataset, 2, meta=True, prefetch=1), 12)
     assert set(bundles) == {1}
+    assert trace(Loader(dataset, 2, meta=True), 12) == singly
+    assert max(bundles) > 1
 
 
 def test_a_daemons_text_and_ragged_columns_are_cut_into_batches(connect, transport):

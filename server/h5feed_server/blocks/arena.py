@@ -28,6 +28,21 @@ class RangeAllocator:
             self.rewind()
         return None
 
+    def take_between(self, least: int, most: int) -> tuple[int, int] | None:
+        """The start and size of the next free range that has `least`, cut to `most`."""
+        if (start := self.take(least)) is None:
+            return None
+        stop = self._ahead.pop()[1]
+        self._ahead.append((rest := min(start + most, stop), stop))
+        return start, rest - start
+
+    def put_back(self, start: int, size: int) -> None:
+        """As `give_back`, but the range is the next to be handed out."""
+        stop = start + size
+        if self._ahead and self._ahead[-1][0] == stop:
+            stop = self._ahead.pop()[1]
+        self._ahead.append((start, stop))
+
     def give_back(self, start: int, size: int) -> None:
         self._behind.append((start, start + size))
 
@@ -67,6 +82,20 @@ class ArenaAllocator:
         if address is not None:
             self.used, self.top = self.used + size, max(self.top, address + size)
         return address
+
+    def take_between(self, least: int, most: int, capacity: int) -> tuple[int, int] | None:
+        """A range for contents of unknown size. `used + most` must be within `capacity`."""
+        self.trim(capacity - most)
+        if taken := self._without_memory.take_between(least, most):
+            self.used, self.top = self.used + taken[1], max(self.top, sum(taken))
+        return taken
+
+    def put_back(self, address: int, size: int) -> None:
+        """Frees all or the end of a range from `take_between`, together with its memory."""
+        if size:
+            self.used -= size
+            self._without_memory.put_back(address, size)
+            self._discard(address, size)
 
     def free(self, address: int, size: int) -> None:
         self.used -= size

@@ -10,7 +10,7 @@ block evicts blocks that are in use. For any other, the cache keeps what it has.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,6 +119,8 @@ class BlockTable:
         """What the slots leave of the budget."""
         self.arena = ArenaAllocator(budget, discard)
         self.pinned_bytes = 0
+        self.evict_records: Callable[[int, bool], None] = lambda size, urgent: None
+        """Asked for the bytes that evicting blocks has not freed. Unless urgent, of idle data."""
         self.state = np.zeros(0, np.uint8)
         self.pins = np.zeros(0, np.int32)
         self.sizes = np.zeros(0, np.int64)
@@ -175,7 +177,17 @@ class BlockTable:
         """The caller has made sure that there is `room`."""
         self.capacity = capacity
         self._evict(self.arena.used - capacity, self._unpinned)
+        self.evict_records(self.arena.used - capacity, True)
         self.arena.trim(capacity)
+
+    def make_way(self, size: int, inputs: Iterable[BlockSet]) -> None:
+        """Frees bytes for records: of idle sources, and of those that the records are made from."""
+
+        def candidates() -> Indices:
+            own = [np.intersect1d(self._unpinned(), one.all_ids()) for one in inputs]
+            return np.unique(np.concatenate([self._idle(), *own]))
+
+        self._evict(size, candidates)
 
     def release_whole_pins(self) -> None:
         """For when memory is short. Batches then pin only the blocks that they need."""
@@ -194,6 +206,8 @@ class BlockTable:
         if blocks.kept.tier is Tier.MEMORY:
             shortfall = self.arena.used + int(sizes.sum()) - self.capacity
             self._evict(shortfall, self._unpinned if blocks.kept.essential else self._idle)
+            shortfall = self.arena.used + int(sizes.sum()) - self.capacity
+            self.evict_records(shortfall, blocks.kept.essential)
             count = 0
             for size in sizes[self.arena.used + np.cumsum(sizes) <= self.capacity].tolist():
                 if (address := self.arena.take(size, self.capacity)) is None:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from h5feed_protocol.text import printable, size
-from h5feed_server.blocks import disk
+from h5feed_server.blocks import disk, record_files
 from h5feed_server.cache_folder import CacheEntry, CacheFolder
 from h5feed_server.index import saved
 
-_NAME_READERS = {".blocks": disk.name_in, ".index": saved.name_in}
+_NAME_READERS = {".blocks": disk.name_in, ".records": record_files.name_in, ".index": saved.name_in}
 _UNKNOWN = "(unfinished or damaged)"
 
 

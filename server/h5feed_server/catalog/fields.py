@@ -10,7 +10,15 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted
 from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.locators import Locator
-from h5feed_server.catalog.model import Cut, ItemTable, ResolvedField, Runs, Source, SparseMatrix
+from h5feed_server.catalog.model import (
+    Cut,
+    ImageForm,
+    ItemTable,
+    ResolvedField,
+    Runs,
+    Source,
+    SparseMatrix,
+)
 from h5feed_server.columns import Column, collapse, pick, sliced
 from h5feed_server.config.model import DatasetConfig
 from h5feed_server.config.selection import Term, parse_selection
@@ -77,7 +85,10 @@ class FieldResolver:
             members=members,
             unpacking=content.unpacking,
             categories=content.categories,
+            image=ImageForm(config.color, config.resize) if config.decode else None,
         )
+        if field.image:
+            self._check_encoded(field)
         self._check_padding(field)
         if content.indices and runs:
             return self._sparse(field, runs, content.indices, number_of(content.indices))
@@ -182,7 +193,9 @@ class FieldResolver:
         whole = self._config.attr or self._content.table or self._config.sparse
         if whole and chosen:
             raise ConfigError(f"{self._place()} is served whole here; remove crop_axes")
-        if not crop or whole or chosen == () or len(axes) < len(crop):
+        if not crop or self._dataset.has_records:  # The crop is then cut from each record.
+            return ()
+        if whole or chosen == () or len(axes) < len(crop):
             return ()
         if chosen is None:
             return tuple(axes[-len(crop) :])
@@ -194,17 +207,32 @@ class FieldResolver:
             )
         return result
 
+    def _check_encoded(self, field: ResolvedField) -> None:
+        dtype = field.dtype
+        if dtype.kind in "SV":
+            usable = not (dtype.names or field.variable)
+        else:
+            has_axis = field.variable or field.runs or field.axes
+            usable = dtype.kind in "iu" and dtype.itemsize == 1 and bool(has_axis)
+        if field.text or not usable:
+            raise ConfigError(
+                f"a sample of {self._place()} is {'text' if field.text else dtype}, but decode "
+                "takes a row of uint8, a fixed string or an opaque value; remove decode, or, if "
+                'each array is one image, set sample = "item"'
+            )
+
     def _check_padding(self, field: ResolvedField) -> None:
-        value, dtype = field.pad_value, field.dtype
+        value, dtype = field.pad_value, np.dtype(np.uint8) if field.image else field.dtype
         if value is None:
             return
-        if field.text or field.nested:
+        if field.text or (field.nested and not field.image):
             raise ConfigError(
                 f"{self._place()} holds strings or several variable-length arrays a sample, "
                 "which cannot be padded; remove pad_value"
             )
-        # A transform may change the type, so its padding is checked on its result.
-        if not self._dataset.transform and not can_pad(value, dtype):
+        # A function or a raw image may have another type, so that is checked on the first sample.
+        later = self._dataset.transform or self._dataset.prepare or self._config.color == "raw"
+        if not later and not can_pad(value, dtype):
             raise ConfigError(
                 f"pad_value {value} is not a value of {dtype}, the type of {self._place()}; "
                 "choose another, or give the field a dtype"

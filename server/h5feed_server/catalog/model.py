@@ -16,7 +16,7 @@ from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
 from h5feed_server.columns import Column, collapse, pick
-from h5feed_server.config.model import DatasetConfig, Label, Transform
+from h5feed_server.config.model import Color, DatasetConfig, Label, Transform
 from h5feed_server.config.selection import Term
 from h5feed_server.index.model import Encoding, hdf5_path, is_per_file, place
 from h5feed_server.names import Names
@@ -136,6 +136,13 @@ class Unpacking(msgspec.Struct, frozen=True):
     """A row of stored values for each array, filled up with NaN."""
 
 
+class ImageForm(msgspec.Struct, frozen=True):
+    """How a field's bytes become pixels."""
+
+    color: Color
+    resize: int | tuple[int, int] | None
+
+
 class ResolvedField(msgspec.Struct, frozen=True):
     """A field of the config, with its type and its geometry worked out for every item."""
 
@@ -167,6 +174,8 @@ class ResolvedField(msgspec.Struct, frozen=True):
     """The members of a compound that are stacked on the last axis."""
     unpacking: Unpacking | None = None
     categories: tuple[Label, ...] | None = None
+    image: ImageForm | None = None
+    """Under `decode`. All else here describes the encoded bytes."""
 
     @property
     def ragged(self) -> bool:
@@ -283,6 +292,7 @@ class Catalog(msgspec.Struct, frozen=True):
     rows: Column
     """For each item, its rows, or 1 where it is one sample."""
     crop_extents: tuple[Column, ...]
+    """Empty where random crops are cut from records, whose shapes are not known ahead."""
     crops: Column
     """For each item, the samples that one row, window or whole item becomes."""
     bounds: Indices
@@ -296,6 +306,7 @@ class Catalog(msgspec.Struct, frozen=True):
     foreground: Foreground | None = None
     probes: dict[int, dict[int, int]] = {}
     """By file and offset, checksums of some of the arrays' bytes."""
+    prepare: Transform | None = None
 
     @property
     def samples(self) -> int:

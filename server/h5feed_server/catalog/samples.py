@@ -51,6 +51,7 @@ def count_samples(
         warnings=_empty_items(config, items, broadcast(rows, len(items)), empty),
         first_row=first_row,
         row_bounds=row_bounds,
+        prepare=dataset.prepare,
     )
 
 
@@ -94,7 +95,7 @@ def _check_names(config: DatasetConfig, fields: Sequence[ResolvedField]) -> None
     taken = {f"{field.name}_shape" for field in fields if field.pad_value is not None}
     taken |= {f"{field.name}_{part}" for field in fields if field.as_csr for part in CSR_PARTS}
     taken |= {WINDOW_MASK} if any(config.window_pad) else set()
-    taken |= set(SAMPLE_KEYS) if config.transform else set()
+    taken |= set(SAMPLE_KEYS) if config.transform or config.has_records else set()
     for field in fields:
         if field.name in taken:
             raise ConfigError(
@@ -139,6 +140,8 @@ def _crop_extents(
 ) -> tuple[Column, ...]:
     if not config.crop:
         return ()
+    if config.has_records:
+        return config.tiled_size if config.crop_stride else ()
     cropped = []
     for field in filter(lambda field: field.crop_axes, fields):
         source = sources[field.source]

@@ -48,12 +48,14 @@ log.setLevel(logging.WARNING)  # A private server, which logs only errors, must 
 
 _LEAST_DEFAULT_MEMORY = 1 << 20
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
-_LISTS = ("listen", "files", "items", "crop_stride", "crop_axes")
+_LISTS = ("listen", "files", "items", "crop_stride", "crop_axes", "varying")
 _SIZES = ("memory", "cache_size", "shuffle_buffer")
 _CHOICES = {
     "sample": '"row" or "item"',
     "shuffle_plan": '"auto", "full" or "blocks"',
     "name": '"item", "parent" or "file"',
+    "decode": '"image"',
+    "color": '"rgb", "gray", "rgba" or "raw"',
     "on": '"item" or "file"',
 }
 _NUMBERS_AS_TEXT = ("socket_mode", "select", "rows")
@@ -150,10 +152,14 @@ def defined(definition: Definition) -> DatasetDefinition:
             f"{printable(first)} is a config, and open takes HDF5 files; run `h5feed serve` on it, "
             'and get each of its datasets with h5feed.connect("NAME")'
         )
-    transform = None
-    if config.transform:
-        transform = Transform(config.transform, {}, definition.search_path, definition.pickled)
-    return DatasetDefinition(_name_of(first), Path(definition.folder), config, transform)
+    transform, prepare = (
+        Transform(target, {}, definition.search_path, pickled) if target else None
+        for target, pickled in [
+            (config.transform, definition.pickled),
+            (config.prepare, definition.pickled_prepare),
+        ]
+    )
+    return DatasetDefinition(_name_of(first), Path(definition.folder), config, transform, prepare)
 
 
 def _name_of(path: Path) -> str:
@@ -278,14 +284,21 @@ def _dataset(name: str, table: object, folder: Path, keys: Keys) -> DatasetDefin
     if not 0 < len(name) <= MAX_NAME:
         raise _InvalidKey(keys, f"a dataset's name must have 1 to {MAX_NAME} characters")
     config = _dataset_config(table, keys)
-    if not config.transform:
-        return DatasetDefinition(name, folder, config)
-    if not _TARGET.fullmatch(config.transform):
-        reason = f'{quoted(config.transform)} is not of the form "module:function"'
-        reason += ", which has no folder and no .py" if ".py:" in config.transform else ""
-        raise _InvalidKey((*keys, "transform"), reason)
-    transform = Transform(config.transform, config.transform_args, (str(folder),))
-    return DatasetDefinition(name, folder, config, transform)
+    transform = _function(config.transform, config.transform_args, folder, (*keys, "transform"))
+    prepare = _function(config.prepare, config.prepare_args, folder, (*keys, "prepare"))
+    return DatasetDefinition(name, folder, config, transform, prepare)
+
+
+def _function(
+    target: str | None, arguments: dict[str, Any], folder: Path, keys: Keys
+) -> Transform | None:
+    if not target:
+        return None
+    if not _TARGET.fullmatch(target):
+        reason = f'{quoted(target)} is not of the form "module:function"'
+        reason += ", which has no folder and no .py" if ".py:" in target else ""
+        raise _InvalidKey(keys, reason)
+    return Transform(target, arguments, (str(folder),))
 
 
 def _dataset_config(table: object, keys: Keys) -> DatasetConfig:

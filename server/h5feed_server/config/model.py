@@ -13,6 +13,7 @@ from h5feed_server.config.selection import parse_rows, parse_selection
 
 MAX_WORKERS = 512
 MAX_FIELDS = 4096
+MAX_SIDE = 1 << 16
 
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
 _Padding = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
@@ -21,7 +22,7 @@ _Text = Annotated[str, msgspec.Meta(min_length=1, max_length=4096, pattern=r"^[^
 _Patterns = Annotated[tuple[_Text, ...], msgspec.Meta(min_length=1)]
 _Box = Annotated[tuple[_Positive, ...], msgspec.Meta(min_length=1, max_length=32)]
 
-
+Color = Literal["rgb", "gray", "rgba", "raw"]
 Label = bool | int | float | str
 """A value that a config compares with a field's."""
 _Labels = Annotated[tuple[Label, ...], msgspec.Meta(min_length=1)]
@@ -50,6 +51,9 @@ class FieldConfig(msgspec.Struct, frozen=True):
     on: Literal["item", "file"] = "item"
     categorical: bool | _Labels = False
     unpack: bool = False
+    decode: Literal["image"] | None = None
+    color: Color = "rgb"
+    resize: int | tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if self.select is not None:
@@ -66,9 +70,13 @@ class FieldConfig(msgspec.Struct, frozen=True):
             if key in self.given and (clash := [one for one in others if one in self.given]):
                 raise ValueError(f"{reason}; remove {clash[0]}")
         listed = self.categorical if isinstance(self.categorical, tuple) else ()
+        sides = self.resize if isinstance(self.resize, tuple) else (self.resize,)
         _check(
             {
                 "an attribute is never cropped; remove crop_axes": self.attr and self.crop_axes,
+                f"resize counts pixels, from 1 to {MAX_SIDE}": any(
+                    side is not None and not 1 <= side <= MAX_SIDE for side in sides
+                ),
                 "key and on belong to a csv; name one, or remove them": (
                     not self.csv and {"key", "on"} & self.given
                 ),
@@ -77,6 +85,9 @@ class FieldConfig(msgspec.Struct, frozen=True):
                     "on" in self.given and not self.key
                 ),
                 "a csv must be a local file; download it": self.csv and "://" in self.csv,
+                'color and resize belong to images; add decode = "image", or remove them': (
+                    not self.decode and {"color", "resize"} & self.given
+                ),
                 "categorical lists a category twice": len(set(listed)) < len(listed),
                 "a list of columns is stacked as numbers; give each column a field of its own": (
                     isinstance(self.column, tuple) and (self.categorical or self.unpack or as_text)
@@ -99,6 +110,10 @@ _OF_ARRAYS = ("path", "attr", "static", "files", "axis", "rows", "ragged", "spar
 _EXCLUSIONS = {
     "name": ((*_OF_ARRAYS, "csv", "column", "per_item"), "name gives a name, and reads no array"),
     "csv": (_OF_ARRAYS, "this field comes from a CSV file, and not from an array"),
+    "decode": (
+        ("dtype", "categorical", "unpack", "sparse", "csv", "name"),
+        "decode takes the bytes as they are stored, and gives pixels",
+    ),
     "key": (("per_item",), "key already finds each item's line"),
     "attr": (
         ("rows", "ragged", "sparse", "unpack"),
@@ -195,6 +210,9 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     items_from: _Text | None = None
     where: dict[str, Condition] | None = None
     crop_focus: FocusConfig | None = None
+    prepare: _Text | None = None
+    prepare_args: dict[str, Any] = msgspec.field(default_factory=dict)
+    varying: tuple[_Text, ...] | dict[str, bool | int | float] | None = None
 
     def __post_init__(self) -> None:
         fields = (self.fields or {}).values()
@@ -222,6 +240,19 @@ class DatasetConfig(msgspec.Struct, frozen=True):
                 for step, extent in zip(self.crop_stride or (), self.crop or (), strict=False)
             ),
             "transform_args needs a transform": self.transform_args and not self.transform,
+            "prepare_args needs a prepare": self.prepare_args and not self.prepare,
+            "varying names results of prepare or transform; without either, remove it": (
+                self.varying is not None and not (self.prepare or self.transform)
+            ),
+            "crop_focus looks at stored arrays, so it cannot go with decode or prepare; remove "
+            "it, and cut the crop in a transform": self.crop_focus and self.has_records,
+            "crop_stride counts its tiles ahead, which takes every image to have one resize = "
+            "[height, width], a crop of two axes within that, and no prepare; set those, or "
+            "remove crop_stride": self.crop_stride and self.has_records and not self.tiled_size,
+            "decode and prepare work on one sample at a time, so they cannot go with the batch's "
+            "CSR arrays; remove sparse to get dense rows": (
+                self.has_records and any(field.sparse for field in fields)
+            ),
             "axis says where the rows are, but this field is given whole; remove it": any(
                 field.axis and not self._counts_rows(field) for field in fields
             ),
@@ -246,6 +277,24 @@ class DatasetConfig(msgspec.Struct, frozen=True):
         }
         _check(rules)
 
+    @property
+    def decodes(self) -> bool:
+        return any(field.decode for field in (self.fields or {}).values())
+
+    @property
+    def has_records(self) -> bool:
+        """Whether each sample is made whole and kept, and only then cropped."""
+        return bool(self.prepare) or self.decodes
+
+    @property
+    def tiled_size(self) -> tuple[int, ...]:
+        """The size of every decoded image, where that is known and holds a crop of two axes."""
+        sizes = {field.resize for field in (self.fields or {}).values() if field.decode}
+        size, crop = sizes.pop() if len(sizes) == 1 else None, self.crop or ()
+        if self.prepare or not isinstance(size, tuple) or len(crop) != 2:
+            return ()
+        return size if size[0] >= crop[0] and size[1] >= crop[1] else ()
+
     def _counts_rows(self, field: FieldConfig) -> bool:
         if field.per_item or field.ragged or field.rows:
             return True
@@ -269,6 +318,7 @@ class DatasetDefinition(msgspec.Struct, frozen=True):
     folder: Path
     config: DatasetConfig
     transform: Transform | None = None
+    prepare: Transform | None = None
 
 
 class ServerConfig(msgspec.Struct, frozen=True):

@@ -85,6 +85,10 @@ class Engine:
         if any(file.url for file in version.plan.catalog.items.versions):
             self._remote.add(number)
         table.add_dataset(number, version.plan.kept)
+        if records := version.plan.records:
+            self.scheduler.records.add_dataset(
+                number, records, version.record_keys, version.record_size
+            )
         if len(table.addresses) > len(self._address_table):
             os.ftruncate(self._addresses_descriptor, table.addresses.nbytes)
             self._address_table = memory.view(
@@ -95,6 +99,7 @@ class Engine:
         for shared in filter(None, (version.code, version.shared)):
             self.unshare(shared.number)
         self._remote.discard(version.shared.number)
+        self.scheduler.records.remove_dataset(version.shared.number)
         self.scheduler.table.remove_dataset(version.shared.number)
         if version.protection:
             version.protection.close()

@@ -21,12 +21,13 @@ from h5feed_server.catalog.finder import FileLists, files_of
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loop import Loop
-from h5feed_server.daemon.versions import DatasetVersion, Key, Probed, Resources, build_version
+from h5feed_server.daemon.versions import DatasetVersion, Key, Resources, build_version
 from h5feed_server.index.indexer import Indexer, IndexStorage
 from h5feed_server.schedule.fair_queue import ClientQueue
 from h5feed_server.schedule.work import CatalogWork
 from h5feed_server.workers import tasks
 from h5feed_server.workers.pool import SharedObject
+from h5feed_server.workers.tasks import Probed
 
 T = TypeVar("T")
 

@@ -177,7 +177,7 @@ class Observer:
         # A task is accounted for when it ends. Only two kinds of work go on for seconds.
         if self._engine.pool.longest_task() >= 1:
             streams = scheduler.streams.values()
-            return "transform" if any(s.spec.catalog.transform for s in streams) else "disk"
+            return "transform" if any(s.spec.transformed for s in streams) else "disk"
         if all(trainer.transport == "tcp" for trainer in waiting):
             return "network"
         return "dispatcher" if dispatcher >= _BUSY else "prefetch"

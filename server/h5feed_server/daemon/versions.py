@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 from h5feed_protocol import limits
 from h5feed_protocol.columns import aligned
 from h5feed_protocol.errors import Error
-from h5feed_protocol.messages import FieldInfo, Items, Opened
+from h5feed_protocol.messages import Items, Opened
 from h5feed_protocol.text import size
 from h5feed_server import memory
 from h5feed_server.blocks.disk import pages_key
@@ -33,9 +33,8 @@ from h5feed_server.schedule.admission import Budget
 from h5feed_server.store.finding import versions_of
 from h5feed_server.workers import tasks
 from h5feed_server.workers.pool import SharedObject
-from h5feed_server.workers.user_code import CodeSnapshot
+from h5feed_server.workers.tasks import Probed
 
-Probed = tuple[list[FieldInfo], CodeSnapshot]
 Key = str | bytes
 """What a client asks for: a name, or the packed arguments of `h5feed.open`."""
 
@@ -63,6 +62,10 @@ class DatasetVersion:
     code: SharedObject | None
     protection: IO[bytes] | None
     """While this is open, no server evicts the version's entries from `cache_dir`."""
+    record_keys: Sequence[str] = ()
+    """Under `decode` or `prepare`, the key of each segment of records."""
+    record_size: int = 0
+    """That of the first sample."""
 
     def is_current(self, definition: DatasetDefinition, files: FileLists) -> bool:
         """Whether loading the dataset again would give the same."""
@@ -72,7 +75,7 @@ class DatasetVersion:
         linked = [file for file in self.plan.catalog.items.versions if file not in own]
         code = self.code.description if self.code else None
         with contextlib.suppress(Error):
-            same_code = not isinstance(code, tasks.SharedCode) or code.snapshot.is_current()
+            same_code = not isinstance(code, tasks.SharedCode) or code.is_current()
             return same_code and versions_of([file.name for file in linked]) == linked
         return False
 
@@ -94,7 +97,7 @@ def build_version(
     indexer: Indexer,
     probe: Callable[[SharedObject], Probed],
 ) -> DatasetVersion:
-    """`probe` runs the transform on the first sample, and closes what is shared if that fails."""
+    """`probe` makes the first sample, and closes what is shared if that fails."""
     catalog = with_probes(build_catalog(definition, indexer, files))
     cache, disk = resources.cache, None
     with contextlib.suppress(OSError):  # The server has warned of a folder that it cannot use.
@@ -102,11 +105,17 @@ def build_version(
             cache.prepare()
             disk = DiskTier(cache.size, cache.path.stat().st_dev)
     plan, shared = _in_shared_memory(plan_dataset(catalog, resources.budget.shared, disk))
-    infos, code, digest = field_infos(catalog), None, ""
-    if catalog.transform:
-        infos, snapshot = probe(shared)
-        code = SharedObject(next(tasks.numbers), tasks.SharedCode(shared.number, snapshot))
-        digest = snapshot.digest
+    infos, code, digest, record_size = field_infos(catalog), None, "", 0
+    record_keys: list[str] = []
+    if catalog.transform or plan.records:
+        probed = probe(shared)
+        infos, record_size = probed.infos, probed.record_size
+        code = SharedObject(next(tasks.numbers), probed.code)
+        transform, prepare = probed.code.transform, probed.code.prepare
+        digest = "".join(one.digest for one in (transform, prepare) if one)
+        if records := plan.records:
+            prepared_by = prepare.digest if prepare else ""
+            record_keys = [records.key(one, prepared_by) for one in range(len(records.names))]
     warnings = (*catalog.warnings, *_huge_chunks(catalog, resources))
     opened = Opened(
         definition.name,
@@ -122,8 +131,10 @@ def build_version(
     )
     protection = None
     with contextlib.suppress(OSError):
-        protection = cache.protect(cache_keys(plan)) if cache else None
-    return DatasetVersion(key, definition, files, plan, opened, shared, code, protection)
+        protection = cache.protect([*cache_keys(plan), *record_keys]) if cache else None
+    return DatasetVersion(
+        key, definition, files, plan, opened, shared, code, protection, record_keys, record_size
+    )
 
 
 def cache_keys(plan: DatasetPlan) -> Iterator[str]:

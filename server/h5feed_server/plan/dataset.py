@@ -11,6 +11,7 @@ from h5feed_server.blocks import policy
 from h5feed_server.blocks.disk import DiskLayout
 from h5feed_server.blocks.keys import segments_of
 from h5feed_server.blocks.policy import DiskTier, KeptSource, Tier
+from h5feed_server.blocks.record_keys import RecordKeys, record_keys_of
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.index.model import Route
 from h5feed_server.plan.blocks import SIZE_SLACK, BlockGrid, blocks_of, large_blocks_of
@@ -46,6 +47,8 @@ class DatasetPlan(msgspec.Struct, frozen=True):
     """A warning for loaders that shuffle, where the plan mixes poorly."""
     lease_length: int
     """The samples that an unshuffled loader leases at a time, or 0 where it needs no lease."""
+    records: RecordKeys | None = None
+    """Under `decode` or `prepare`."""
 
     def window_bytes(self, plan: Plan, sources: Iterable[int], tier: Tier = Tier.MEMORY) -> int:
         """The most that a shuffle window of these sources can take of one tier."""
@@ -85,6 +88,9 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
         blocks = grids(large, {})
     windows = _window_bytes(catalog, plan, {number: blocks[number] for number in essential})
     tiers = policy.choose_tiers(blocks, windows, memory, disk)
+    records = record_keys_of(catalog) if catalog.config.has_records else None
+    if records:  # Cheap blocks would be read once, and would then only take the records' room.
+        tiers = {n: tier for n, tier in tiers.items() if n in essential or n in large}
     in_memory = [number for number in essential if tiers[number] is Tier.MEMORY]
     together = sum(blocks[number].largest for number in in_memory)
     if together > policy.ROOM_FOR_BLOCKS * memory:
@@ -109,7 +115,7 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
         for field in catalog.fields
         if (found := verbatim_of(catalog, field, blocks.get(field.source)))
     }
-    return DatasetPlan(catalog, costs, blocks, kept, verbatim, plan, mixing, lease_length)
+    return DatasetPlan(catalog, costs, blocks, kept, verbatim, plan, mixing, lease_length, records)
 
 
 def _window_bytes(catalog: Catalog, plan: Plan, blocks: Mapping[int, BlockGrid]) -> dict[int, int]:

@@ -11,13 +11,15 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo, Start
 from h5feed_protocol.text import quoted, suggestion
-from h5feed_server.catalog.model import Catalog
+from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
 from h5feed_server.columns import broadcast, pick, picks
+from h5feed_server.plan import results
 from h5feed_server.plan.runs import stored_runs
 from h5feed_server.plan.samples import Samples
 
 INT64, BOOL = np.dtype(np.int64), np.dtype(bool)
+_CHANNELS = {"rgb": 3, "gray": 1, "rgba": 4, "raw": 1}
 
 
 class SampleForm(NamedTuple):
@@ -28,7 +30,10 @@ class SampleForm(NamedTuple):
 
 
 def field_infos(catalog: Catalog) -> list[FieldInfo]:
-    """The fields as a client sees them, where there is no transform."""
+    """The fields as a client sees them, where there is neither a transform nor a prepare.
+
+    Only a decoded image can tell the type and the channels of a raw one.
+    """
     infos = []
     for field in catalog.fields:
         shape: list[int | None] = [one if type(one) is int else None for one in field.shape]
@@ -44,6 +49,9 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
         described = None if field.text else dtypes.describe(field.dtype)
         padded = field.pad_value is not None
         listed = (field.ragged or field.variable) and not padded
+        if catalog.config.has_records and not field.text and (field.image or not field.nested):
+            shape = _shape_in_batch(catalog, field, shape)
+            described, listed = "|u1" if field.image else described, None in shape and not padded
         infos.append(FieldInfo(field.name, tuple(shape), described, listed, field.categories))
         if padded:
             infos.append(FieldInfo(f"{field.name}_shape", (len(shape),), INT64.str))
@@ -52,19 +60,36 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
     return infos
 
 
+def _shape_in_batch(
+    catalog: Catalog, field: ResolvedField, shape: list[int | None]
+) -> list[int | None]:
+    """What decoding and the crop make of a stored sample's shape."""
+    if image := field.image:
+        size = image.resize if isinstance(image.resize, tuple) else (None, None)
+        shape = [*(shape if field.dtype.kind in "SV" else shape[:-1]), *size]
+        shape.append(_CHANNELS[image.color])
+    axes = results.crop_axes(catalog, field.name, shape)
+    cropped = dict(zip(axes, catalog.config.crop or (), strict=False))
+    return [cropped.get(axis, extent) for axis, extent in enumerate(shape)]
+
+
 def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list[FieldInfo]:
     """The fields that a client has asked for. Those that one field gives come together."""
     known = [info.name for info in infos]
     names = set(known if start.fields is None else start.fields)
     for name in start.fields or ():
-        if name not in known and not any(one.as_csr and one.name == name for one in catalog.fields):
+        if within := [one.name for one in infos if one.path and one.name.startswith(f"{name}/")]:
+            names.update(within)
+        elif name not in known and not any(
+            one.as_csr and one.name == name for one in catalog.fields
+        ):
             raise ConfigError(
                 f"{catalog.name} has no field {quoted(name)}; {suggestion(name, known)}"
             )
-    for field in catalog.fields:
-        pair = {field.name, f"{field.name}_shape"}
-        if field.pad_value is not None and names & pair:
+    for name in results.pad_values(catalog, infos):
+        if names & (pair := {name, f"{name}_shape"}):
             names |= pair
+    for field in catalog.fields:
         parts = {field.name, *(f"{field.name}_{part}" for part in CSR_PARTS)}
         if field.as_csr and names & parts:
             names |= parts
@@ -85,16 +110,13 @@ def meta_forms(catalog: Catalog) -> dict[str, SampleForm]:
 
 
 def uniform_results(catalog: Catalog, infos: list[FieldInfo]) -> dict[str, SampleForm]:
-    """A transform's results, provided that each is of numbers, in one shape for all samples."""
-    padded = {field.name for field in catalog.fields if field.pad_value is not None}
-    if not catalog.transform or any(
-        info.listed or info.name in padded or dtypes.rebuild(info.dtype).kind not in "biufc"
-        for info in infos
-    ):
-        return {}
+    """Those of a sample's results that are of numbers, in one shape for all samples."""
+    padded = results.pad_values(catalog, infos)
+    padded |= {f"{name}_shape": 0 for name in padded}
     return {
         info.name: SampleForm(tuple(n or 0 for n in info.shape), dtypes.rebuild(info.dtype))
         for info in infos
+        if not (info.listed or info.name in padded) and dtypes.rebuild(info.dtype).kind in "biufc"
     }
 
 

@@ -17,11 +17,18 @@ class Samples(msgspec.Struct, frozen=True):
     row: Column
     """The first row. It is negative where a window begins in its padding."""
     origin: list[Column]
+    """For a random crop from a record, a large number that is yet to be reduced to its room."""
     keys: Hashes | None
     """What each sample's random choices follow from."""
+    epoch: int = 0
 
     def __len__(self) -> int:
         return len(self.index)
+
+    def take(self, which: Indices) -> "Samples":
+        item, row, *origin = picks([self.item, self.row, *self.origin], which)
+        keys = None if self.keys is None else self.keys[which]
+        return Samples(self.index[which], item, row, origin, keys, self.epoch)
 
     def cut(self, start: int, stop: int) -> "Samples":
         if stop - start == len(self.index):
@@ -29,7 +36,7 @@ class Samples(msgspec.Struct, frozen=True):
         part = slice(start, stop)
         item, row, *origin = picks([self.item, self.row, *self.origin], part)
         keys = None if self.keys is None else self.keys[part]
-        return Samples(self.index[part], item, row, origin, keys)
+        return Samples(self.index[part], item, row, origin, keys, self.epoch)
 
 
 def is_random(catalog: Catalog) -> bool:
@@ -50,16 +57,16 @@ def locate(
     if config.crop:
         within, number = np.divmod(within, pick(catalog.crops, item))
         extents = picks(catalog.crop_extents, item)
-        slack = [extent - crop for extent, crop in zip(extents, config.crop, strict=True)]
+        slack = [extent - crop for extent, crop in zip(extents, config.crop, strict=False)]
         if config.crop_stride:
             for axis, tiles in reversed(list(enumerate(tile_counts(config, extents)))):
                 number, tile = np.divmod(number, tiles)
                 origin.insert(0, np.minimum(tile * config.crop_stride[axis], slack[axis]))
         elif keys is not None:
-            for axis, room in enumerate(slack):
-                noise = hashed(keys, mix(Purpose.ORIGIN, axis)) >> np.uint64(1)
-                origin.append(noise.astype(np.int64) % (room + 1))
-    samples = Samples(index, item, first_row(catalog, item, within), origin, keys)
+            for axis in range(len(config.crop)):
+                noise = (hashed(keys, mix(Purpose.ORIGIN, axis)) >> np.uint64(1)).astype(np.int64)
+                origin.append(noise % (slack[axis] + 1) if slack else noise)
+    samples = Samples(index, item, first_row(catalog, item, within), origin, keys, epoch)
     return _focused(catalog, catalog.foreground, samples) if catalog.foreground else samples
 
 

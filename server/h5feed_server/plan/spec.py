@@ -20,7 +20,7 @@ from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import WINDOW_MASK
 from h5feed_server.columns import broadcast, largest, picks, product
 from h5feed_server.index.model import HANDLE
-from h5feed_server.plan import outputs
+from h5feed_server.plan import outputs, results
 from h5feed_server.plan.boxes import CsrPlace, Place, boxes_covering, boxes_of
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.layout import BatchLayout, Shape
@@ -60,7 +60,8 @@ class BatchSpec:
         sparse = {f"{f.name}_{p}": f.name for f in catalog.fields if f.as_csr for p in CSR_PARTS}
         self.column_names = list(dict.fromkeys(sparse.get(key, key) for key in self.keys))
         """As `keys`, but that the three arrays of a sparse matrix are one column."""
-        self.transformed = bool(catalog.transform)
+        self.transformed = bool(catalog.transform or plan.records)
+        """Whether samples pass through Python one by one: for decode, prepare or a transform."""
         self.fields = [
             field
             for field in catalog.fields
@@ -78,12 +79,17 @@ class BatchSpec:
         )
         self.ragged = any(field.ragged or field.as_csr for field in self.fixed)
         """Whether a batch's layout depends on which samples it has."""
-        self.padded = any(
-            field.pad_value is not None and (field.ragged or field.variable)
-            for field in self.fields
-        )
-        self.results = outputs.uniform_results(catalog, self.infos)
-        self.sized = bool(self.results) if self.transformed else not self.variable
+        if self.transformed:
+            self.padded = bool(results.pad_values(catalog, self.infos)) or any(
+                dtypes.rebuild(info.dtype).kind == "S" for info in self.infos if info.dtype
+            )
+        else:
+            self.padded = any(
+                field.pad_value is not None and (field.ragged or field.variable)
+                for field in self.fields
+            )
+        self.results = outputs.uniform_results(catalog, self.infos) if self.transformed else {}
+        self.sized = len(self.results) == len(self.infos) if self.transformed else not self.variable
         """Whether a batch's layout is known ahead, so that several workers can make it."""
         self.prefills = {} if self.transformed else _prefills(catalog, self.fixed)
         """By field, what to write first where the boxes leave some of its bytes as they are."""
@@ -156,7 +162,7 @@ class BatchSpec:
         return self._layouts[count]
 
     def result_layout(self, count: int) -> BatchLayout:
-        """The batch as it is delivered, under a transform whose results are uniform."""
+        """The columns of a transformed batch whose size is known ahead."""
         layout = BatchLayout()
         for name, form in (self.results | self.meta).items():
             layout.dense(name, form.dtype, (count, *form.shape))

@@ -21,7 +21,7 @@ _BARRED_FOR = 600.0
 
 @dataclass(eq=False, slots=True)
 class _Suspect:
-    """A sample that was being transformed when a worker died."""
+    """A sample that was being decoded, prepared or transformed when a worker died."""
 
     deaths: int = 0
     last: Death | None = None
@@ -102,5 +102,5 @@ def _fatal(work: Work, deaths: int, death: Death) -> DataError:
         subject = work.subject if isinstance(work, CatalogWork) else "a block"
     return DataError(
         f"{subject} has ended {deaths} workers, the last of which {death.how}; look for a "
-        "crash or an endless wait in the transform, a damaged file, or too little RAM"
+        "crash or an endless wait in the transform or in prepare, a damaged file, or too little RAM"
     )

@@ -92,8 +92,7 @@ class Leases:
         client = self._clients[stream]
         if client.current == number:
             return True
-        for earlier in [one for one in client.announced if one < number]:
-            self._revoke(client.announced.pop(earlier))
+        self._forget_before(client, number)
         window = client.announced.get(number)
         if window and window not in self.leased and not self._take_turn(stream, window, now):
             self._warn_of_turns(stream)
@@ -102,6 +101,14 @@ class Leases:
         client.current = number
         self.look_ahead(stream)
         return True
+
+    def pass_over(self, stream: Stream, number: int) -> None:
+        """For a read that needs no block of its shuffle window. It gives up earlier ones too."""
+        client = self._clients[stream]
+        if client.current != number:
+            self._forget_before(client, number)
+            self.waiting.pop(stream, None)
+            client.current = None
 
     def pinned(self, stream: Stream, number: int | None) -> dict[int, tuple[Indices, Pin]]:
         """By source, the blocks of one of a client's shuffle windows, if that is leased."""
@@ -171,6 +178,10 @@ class Leases:
         """Forgets all that a client has announced."""
         self.revoke_all(stream)
         self.announced(stream).clear()
+
+    def _forget_before(self, client: _ClientWindows, number: int) -> None:
+        for earlier in [one for one in client.announced if one < number]:
+            self._revoke(client.announced.pop(earlier))
 
     def _take_turn(self, stream: Stream, window: ShuffleWindow, now: float) -> bool:
         self.waiting.setdefault(stream, now)

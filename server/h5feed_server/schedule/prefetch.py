@@ -47,14 +47,9 @@ def prefetch_for(spec: BatchSpec, batch_bytes: int, workers: int, remote: bool) 
     busy = min(_AHEAD_PER_WORKER * workers // size, 2 * workers + 8)
     enough = min(max(busy, min(trip.bytes // size, trip.batches), 3), _REMOTE.batches)
     batches = min(start.prefetch or enough, limits.MAX_PENDING_SAMPLES // count)
-    # Padding follows from a batch's own samples, and a transform costs far more than a request.
+    # Padding follows from a batch's own samples, so it would differ in a bundle.
     listed = any(info.listed or info.width is not None for info in spec.infos)
-    if (
-        spec.padded
-        or spec.transformed
-        or not start.batch_size
-        or (listed and not start.list_bundles)
-    ):
+    if spec.padded or not start.batch_size or (listed and not start.list_bundles):
         return Prefetch(batches)
     reads = min(max(workers + 2, trip.reads), batches)
     weight = max(size, count * spec.sample_weight())

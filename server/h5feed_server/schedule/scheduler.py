@@ -11,6 +11,7 @@ from h5feed_protocol.columns import ALIGNMENT
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.messages import Batch, Failure, Lease, Read
 from h5feed_server.blocks.policy import Tier
+from h5feed_server.blocks.record_table import RecordsMade, RecordTable
 from h5feed_server.blocks.table import BlockTable
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.schedule import admission
@@ -20,6 +21,7 @@ from h5feed_server.schedule.crashes import CrashLog
 from h5feed_server.schedule.fair_queue import FairQueue
 from h5feed_server.schedule.leases import Leases
 from h5feed_server.schedule.part_blocks import BlockPinner, PartBlocks
+from h5feed_server.schedule.part_records import RecordPinner
 from h5feed_server.schedule.prefetch import prefetch_for
 from h5feed_server.schedule.production import ProduceWork, Production
 from h5feed_server.schedule.slots import SlotPool, slot_size
@@ -47,6 +49,8 @@ class Scheduler:
         self.leases = Leases(budget.shared, budget.total, self.table, self.slots, self.actions)
         self._production = Production(self.table, self.actions)
         self.pinner = BlockPinner(self.table, self._production)
+        self.records = RecordTable(budget.shared, self.table, clock)
+        self._record_pinner = RecordPinner(self.records)
         self._budget, self._workers, self._clock = budget, workers, clock
         self._queue: FairQueue[Work] = FairQueue()
         self._crashes = CrashLog()
@@ -71,6 +75,7 @@ class Scheduler:
             maps_slots=maps_slots,
             prefetch=prefetch_for(spec, batch, self._workers, remote=not maps_slots),
             window_bytes=window,
+            records=self.records.add_reader(dataset),
             sample_weight=spec.sample_weight(),
             sample_bytes=batch / count
             if start.batch_size
@@ -117,6 +122,7 @@ class Scheduler:
         """The stream stays in `streams` until its last task has ended."""
         stream.closed = True
         self.slots.close_client(stream)
+        self.records.remove_reader(stream.records)
         for blocks in stream.blocks.values():
             self.table.remove_reader(blocks)
         self.cancel(stream)
@@ -131,7 +137,7 @@ class Scheduler:
         while self._queue or self._produce_ahead():
             work = self._queue.pop()
             if isinstance(work, BatchPart):
-                if self._may_run(work):
+                if self._may_run(work) and self._has_records(work):
                     return work
             elif not (isinstance(work, CatalogWork) and work.future.cancelled()):
                 return work
@@ -153,6 +159,7 @@ class Scheduler:
             portion=work.portion,
             absent=work.blocks.absent if work.blocks else {},
             leased=work.blocks.leased if work.blocks else {},
+            records=work.records.places if work.records else None,
             new_slot=slot.new,
             suspect=work.deaths > 0,
         )
@@ -177,6 +184,8 @@ class Scheduler:
         """For work whose worker has died. `death` is None where this work was not the cause."""
         if isinstance(work, BatchPart):
             self._end_trial(work, survived=False)
+            if not (work.records and work.records.complete):
+                self._release_records(work)
         if death and (error := self._crashes.blame(work, death, self._clock())):
             self.done(work, tasks.Done(error=error))
         else:
@@ -267,8 +276,12 @@ class Scheduler:
     def _give_blocks(self, part: BatchPart) -> bool:
         """Returns False if the part must wait."""
         stream = part.stream
-        if stream.blocks:
-            now, again = self._clock(), part.pending.outgrew_slot or part.losses
+        again = part.pending.outgrew_slot or part.losses
+        if stream.blocks and not part.blocks and self._record_pinner.pin_if_complete(part):
+            if part.lease is not None and not again:
+                self.leases.pass_over(stream, part.lease)
+        elif stream.blocks:
+            now = self._clock()
             if not (part.lease is None or again or self.leases.acquire(stream, part.lease, now)):
                 return False
             part.blocks = part.blocks or PartBlocks()
@@ -305,6 +318,17 @@ class Scheduler:
             return False
         return True
 
+    def _has_records(self, part: BatchPart) -> bool:
+        """A part that needs a record which a worker is making is held until that task ends."""
+        if self._record_pinner.claim(part):
+            return True
+        self._end_trial(part, survived=False)
+        return False
+
+    def _release_records(self, part: BatchPart, made: RecordsMade | None = None) -> None:
+        for held in reversed(self._record_pinner.release(part, made)):
+            self._enqueue(held, first=True)
+
     def _end_trial(self, part: BatchPart, survived: bool) -> None:
         for held in self._crashes.end_trial(part, survived) if self._crashes else ():
             self._enqueue(held, first=True)
@@ -312,7 +336,7 @@ class Scheduler:
     def _part_done(self, part: BatchPart, done: tasks.Done) -> None:
         stream, pending = part.stream, part.pending
         self._end_trial(part, survived=True)
-        self._release_part(part)
+        self._release_part(part, done.records)
         if done.lost_blocks and not pending.cancelled:
             for blocks in stream.blocks.values():
                 if blocks.kept.tier is Tier.DISK:
@@ -326,7 +350,9 @@ class Scheduler:
             self._end_part(part)
         self._retry_blocked(stream)
 
-    def _release_part(self, part: BatchPart) -> None:
+    def _release_part(self, part: BatchPart, made: RecordsMade | None = None) -> None:
+        if part.records:
+            self._release_records(part, made)
         if part.blocks:
             self.pinner.release(part.blocks)
         part.blocks = None

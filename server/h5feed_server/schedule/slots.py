@@ -209,6 +209,7 @@ class SlotPool:
         self._share = self._pool // max(loaders, 1)
         sources = {blocks for stream in streams for blocks in stream.blocks.values()}
         kept = sum(one.kept.blocks.cost.total for one in sources if one.kept.tier is Tier.MEMORY)
+        kept += sum(one.expected_bytes for one in {stream.records for stream in streams} if one)
         self._lean_pool = max(self._budget - int(SIZE_SLACK * kept), self._budget // _LEAN_PART)
         self._lean_share = min(self._lean_pool // max(loaders, 1), self._share)
 

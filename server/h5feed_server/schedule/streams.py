@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from h5feed_protocol.messages import Read
+from h5feed_server.blocks.record_table import RecordClaim, RecordSet
 from h5feed_server.blocks.table import BlockSet
 from h5feed_server.plan.samples import Samples
 from h5feed_server.plan.spec import BatchSpec
@@ -58,6 +59,7 @@ class BatchPart:
     """The number of the shuffle window that its samples are from."""
     portion: Portion = WHOLE
     blocks: PartBlocks | None = None
+    records: RecordClaim | None = None
     deaths: int = 0
     """The workers that have died of it."""
     losses: int = 0
@@ -84,6 +86,7 @@ class Stream:
     sample_weight: int
     sample_bytes: float
     """What a sample takes in a slot. Where that is not known ahead, it grows with experience."""
+    records: RecordSet | None = None
     sample_seconds: float = 0.001
     queue: ClientQueue[Any] = field(default_factory=ClientQueue)
     reads: dict[int, PendingRead] = field(default_factory=dict)

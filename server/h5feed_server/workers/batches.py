@@ -1,5 +1,6 @@
 """Makes one client's batches. Without a transform, every value goes straight to the slot."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read
 from h5feed_server.blocks.reader import BlockReader
+from h5feed_server.blocks.record_table import RecordPlaces, RecordsMade
 from h5feed_server.catalog.model import ResolvedField
 from h5feed_server.columns import broadcast, picks
 from h5feed_server.index.model import Route
@@ -19,12 +21,15 @@ from h5feed_server.plan.samples import Samples
 from h5feed_server.plan.spec import BatchSpec, GatherLayout, place_field
 from h5feed_server.read.dataset import DatasetReader, FieldTarget
 from h5feed_server.read.targets import Destination, bytes_of
+from h5feed_server.workers.results import ResultWriter
+from h5feed_server.workers.stages import SampleStages
 from h5feed_server.workers.tasks import GatherTask
-from h5feed_server.workers.transform import Transformer
 from h5feed_server.workers.writer import ColumnWriter
 
 _VALUES_AT_ONCE = 2 << 20
 """The bytes of variable-length arrays that a worker holds on their way to the slot."""
+_READ_AT_ONCE, _READ_FROM_SLOW = 3 << 20, 32 << 20
+"""The bytes of samples that wait for a transform. The first fits memory that `malloc` keeps."""
 
 
 class BatchMaker:
@@ -35,10 +40,12 @@ class BatchMaker:
         reader: DatasetReader,
         spec: BatchSpec,
         blocks: Mapping[int, BlockReader],
-        transformer: Transformer | None = None,
+        stages: SampleStages | None = None,
     ) -> None:
         self.spec = spec
-        self._reader, self._blocks, self._transformer = reader, blocks, transformer
+        self._reader, self._blocks, self._stages = reader, blocks, stages
+        self._results = ResultWriter(spec.catalog, spec.infos) if stages else None
+        self._stored_bytes = spec.sample_weight() if stages else 0
         self._catalog = spec.catalog
         self._values_at_once: dict[str, int] = {}
         """By variable-length field, the samples to read at a time."""
@@ -48,8 +55,8 @@ class BatchMaker:
         for source, blocks in self._blocks.items():
             blocks.absent, blocks.leased = task.absent.get(source), task.leased.get(source)
         samples = self.spec.samples(task.read)
-        if self._transformer:
-            return self._make_transformed(self._transformer, task, samples, slot)
+        if self._stages:
+            return self._make_transformed(self._stages, task, samples, slot)
         gathered = self.spec.gather_layout(len(samples), samples)
         self._gather(task, samples, gathered, slot)
         if self.spec.sized:
@@ -68,41 +75,61 @@ class BatchMaker:
         return writer.layout.packed(self.spec.column_names), writer.layout.size
 
     def probe(self) -> list[FieldInfo]:
-        """The fields that the transform makes of the first sample."""
-        assert self._transformer
+        """The fields that the first sample turns into."""
+        assert self._stages
         read = Read(id=0, count=1)
-        samples = self.spec.samples(read)
-        return self._transformer.describe(self._inputs(read, samples), samples)
+        return self._stages.describe(self.spec.samples(read), functools.partial(self._inputs, read))
+
+    def take_records_made(self) -> RecordsMade | None:
+        """What the last task has made, whether or not it then failed."""
+        return self._stages.records.take_made() if self._stages and self._stages.records else None
 
     def _make_transformed(
-        self, transformer: Transformer, task: GatherTask, samples: Samples, slot: Bytes
+        self, stages: SampleStages, task: GatherTask, samples: Samples, slot: Bytes
     ) -> tuple[bytes, int]:
-        spec, own = self.spec, samples.cut(task.start, task.stop)
-        results = transformer.apply(self._inputs(task.read, own), own, spec.infos)
-        meta = {} if task.start else spec.meta
-        computed = {
-            name: computed_column(self._catalog, name, samples, task.read.repeats) for name in meta
+        spec, own, results = self.spec, samples.cut(task.start, task.stop), self._results
+        assert results
+        layout = spec.result_layout(len(samples))
+        if layout.size > len(slot):
+            return b"", layout.size
+        columns = {
+            name: layout.array(name, slot)[task.start : task.stop] for name in layout.columns
         }
-        if spec.sized:
-            layout = spec.result_layout(len(samples))
-            for name, values in results.items():
-                np.stack(values, out=layout.array(name, slot)[task.start : task.stop])
-            for name, column in computed.items():
+        origins = columns.get("_origin") if stages.records and spec.meta else None
+        with results.filling({name: columns[name] for name in spec.results}) as others:
+            read = functools.partial(self._inputs, task.read)
+            places = task.records or RecordPlaces.nowhere(len(own))
+            stages.run(own, read, self._run_length(), places, origins, results.write)
+        if stages.records:  # Records that were there have not been near their files.
+            fields = [one for field in spec.fields for one in field.stored]
+            guard = self._reader.guard
+            files = set[int]().union(*(guard.files_of_field(one, own) for one in fields))
+            guard.check(files, own, fields)
+        for name in () if task.start else spec.meta:
+            if name != "_origin" or origins is None:
+                column = computed_column(self._catalog, name, samples, task.read.repeats)
                 layout.array(name, slot)[...] = column
-            return layout.packed(), layout.size
-        writer = ColumnWriter(BatchLayout(), slot)
-        pad_values = {field.name: field.pad_value for field in self._catalog.fields}
+        writer = ColumnWriter(layout, slot)
         for info in spec.infos:
-            if info.name in results:  # The shapes of a padded field come with that field.
-                writer.result(info, results[info.name], pad_values.get(info.name))
-        for name, column in computed.items():
-            writer.dense(name, column)
-        return writer.layout.packed(), writer.layout.size
+            if info.name in others:  # The shapes of a padded field come with that field.
+                writer.result(info, others[info.name], results.pad_values.get(info.name))
+        return layout.packed(spec.keys), layout.size
+
+    def _run_length(self) -> int:
+        """The samples to read at a time. Slow storage is asked for more of them at once."""
+        each, reader = max(self._stored_bytes, 1), self._reader
+        if self._stages and self._stages.records:
+            return max(_READ_FROM_SLOW // max(each, self._stages.records.typical_size), 1)
+        in_files = (reader.sources[n] for n in self.spec.sources if n not in self._blocks)
+        warm = not reader.remote and all(source.ranges.warmth.warm for source in in_files)
+        return max((_READ_AT_ONCE if warm else _READ_FROM_SLOW) // each, 1)
 
     def _inputs(self, read: Read, samples: Samples) -> dict[str, Any]:
         """The samples as a transform gets them, in the worker's own memory."""
         gathered = self.spec.gather_layout(len(samples), samples)
-        buffer = np.zeros(gathered.layout.size, np.uint8)
+        # Sparse rows and the gaps of compounds are not written.
+        partial = any(field.sparse or field.dtype.names for field in self.spec.fixed)
+        buffer = (np.zeros if partial else np.empty)(gathered.layout.size, np.uint8)
         self._gather(GatherTask(0, 0, read, 0, len(samples)), samples, gathered, buffer)
         batch: dict[str, Any] = {}
         for field in self.spec.fields:

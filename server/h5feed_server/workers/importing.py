@@ -7,15 +7,17 @@ import io
 import os
 import pickle
 from collections.abc import Callable
-from typing import Any
-
-import numpy as np
+from types import CodeType
+from typing import Any, Literal
 
 from h5feed_protocol.text import printable, quoted
 from h5feed_server.config.model import Transform
-from h5feed_server.workers.user_code import CodeSnapshot, ModuleSet, importer
+from h5feed_server.workers.user_code import CodeSnapshot, ModuleSet, importer, imports_of
 
-Function = Callable[[dict[str, Any], np.random.Generator], Any]
+Function = Callable[..., Any]
+Role = Literal["transform", "prepare"]
+
+_PARAMETERS = {"transform": ("sample", "rng"), "prepare": ("sample",)}
 
 
 class UnfitTransform(Exception):
@@ -23,10 +25,10 @@ class UnfitTransform(Exception):
 
 
 class LoadedTransform:
-    """One dataset's transform, in one process. Without a snapshot it is loaded from the disk."""
+    """A dataset's transform or prepare, in one process. Without a snapshot it is the disk's."""
 
-    def __init__(self, transform: Transform, snapshot: CodeSnapshot | None = None) -> None:
-        self._transform, self._snapshot = transform, snapshot
+    def __init__(self, transform: Transform, role: Role, snapshot: CodeSnapshot | None) -> None:
+        self._transform, self._role, self._snapshot = transform, role, snapshot
         self._modules: ModuleSet | None = None
         self._function: functools.partial[Any] | None = None
         self._roots: list[str] = []
@@ -71,7 +73,7 @@ class LoadedTransform:
             self._roots.append(module)
             function = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         bound = functools.partial(function, **arguments)
-        _check_signature(function, arguments)
+        _check_signature(function, arguments, self._role)
         return bound
 
 
@@ -89,23 +91,30 @@ class _NotingUnpickler(pickle.Unpickler):
             module.startswith("cloudpickle") and name == "subimport"
         ):  # It stands for a whole module.
             return self._import
+        if module.startswith("cloudpickle") and name == "_make_function":
+            return functools.partial(self._make_function, found)
         return found
+
+    def _make_function(self, make: Callable[..., object], code: CodeType, *rest: object) -> object:
+        """Any function of the training script may import its neighbours once it is called."""
+        self._modules.extend(imports_of(code, ""))
+        return make(code, *rest)
 
     def _import(self, module: str) -> object:
         self._modules.append(module)
         return importlib.import_module(module)
 
 
-def _check_signature(function: Function, arguments: dict[str, Any]) -> None:
+def _check_signature(function: Function, arguments: dict[str, Any], role: Role) -> None:
     try:
         # A decorator may take other arguments than the function that it wraps.
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # Compiled functions may not tell.
         return
     try:
-        signature.bind(None, None, **arguments)
+        signature.bind(*_PARAMETERS[role], **arguments)
     except TypeError as error:
         raise UnfitTransform(
-            f"it takes ({printable(', '.join(signature.parameters))}), but must take (sample, rng) "
-            f"and then any transform_args: {printable(error)}"
+            f"it takes ({printable(', '.join(signature.parameters))}), but must take "
+            f"({', '.join(_PARAMETERS[role])}) and then any {role}_args: {printable(error)}"
         ) from None

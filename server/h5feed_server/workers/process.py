@@ -17,7 +17,9 @@ from h5feed_server.workers.pipe import Pipe
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _OPEN_FILES = 1 << 16
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
+)
 STREAMING_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x10000"}
 """Has `memcpy` write past the processor's caches from 64 KiB on, and not only from many MiB.
 

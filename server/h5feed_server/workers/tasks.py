@@ -16,6 +16,7 @@ from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
 from h5feed_server.blocks.keys import BlockIds
+from h5feed_server.blocks.record_table import RecordPlaces, RecordsMade
 from h5feed_server.read.dataset import WHOLE, Portion
 from h5feed_server.usage import Usage
 from h5feed_server.workers.user_code import CodeSnapshot
@@ -54,10 +55,14 @@ class SharedDataset(msgspec.Struct, frozen=True):
 
 
 class SharedCode(msgspec.Struct, frozen=True):
-    """The code that a dataset's transform was loaded with."""
+    """The code that a dataset's transform and prepare were loaded with."""
 
     dataset: int
-    snapshot: CodeSnapshot
+    transform: CodeSnapshot | None
+    prepare: CodeSnapshot | None
+
+    def is_current(self) -> bool:
+        return all(one.is_current() for one in (self.transform, self.prepare) if one)
 
 
 class SharedSpec(msgspec.Struct, frozen=True):
@@ -136,12 +141,21 @@ class GatherTask(msgspec.Struct, frozen=True):
     new_slot: bool = False
     suspect: bool = False
     """Whether a worker has died of it."""
+    records: RecordPlaces | None = None
 
 
 class ProbeTask(msgspec.Struct, frozen=True):
-    """Transforms the first sample. Its result is the fields, and a snapshot of the code."""
+    """Makes the first sample. Its result is `Probed`."""
 
     dataset: int
+
+
+class Probed(msgspec.Struct, frozen=True):
+    """What the first sample has shown of a dataset."""
+
+    infos: list[FieldInfo]
+    code: SharedCode
+    record_size: int
 
 
 class CatalogTask(msgspec.Struct, frozen=True):
@@ -166,6 +180,8 @@ class Done(msgspec.Struct, frozen=True):
     usage: Usage = msgspec.field(default_factory=Usage)
     lost_blocks: bool = False
     """Whether the task stopped because blocks that it was promised were not there."""
+    records: RecordsMade | None = None
+    """Those that it has made. They are good even where a later sample failed."""
 
 
 class Death(msgspec.Struct, frozen=True):

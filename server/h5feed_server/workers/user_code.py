@@ -113,7 +113,7 @@ class UserImporter(importlib.abc.MetaPathFinder):
     ) -> CodeSnapshot:
         """Of a transform that has just run: its modules' names, and its own code and folder."""
         loaded, reached = self._active.sources, {}
-        names = [*roots, *(_imports(code, "") if code else ())]
+        names = [*roots, *(imports_of(code, "") if code else ())]
         while names:
             name = names.pop()
             if name in reached or not (file := loaded.get(name) or _find(name)):
@@ -122,7 +122,7 @@ class UserImporter(importlib.abc.MetaPathFinder):
             names.append(name.rpartition(".")[0])
             with contextlib.suppress(SyntaxError, ValueError):  # Importing it would say so.
                 package = name if file.path.endswith("__init__.py") else names[-1]
-                names += _imports(
+                names += imports_of(
                     compile(file.text or b"", file.path, "exec", dont_inherit=True), package
                 )
         digest = hashlib.sha256(
@@ -160,7 +160,7 @@ class UserImporter(importlib.abc.MetaPathFinder):
         return importlib.util.spec_from_file_location(name, file.path, loader=loader)
 
 
-def _imports(code: CodeType, package: str) -> Iterator[str]:
+def imports_of(code: CodeType, package: str) -> Iterator[str]:
     """The modules that some code's import statements may name, those within functions included."""
     constants: list[object] = [0, None]
     for instruction in dis.get_instructions(code):
@@ -177,7 +177,7 @@ def _imports(code: CodeType, package: str) -> Iterator[str]:
                 )
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _imports(constant, package)
+            yield from imports_of(constant, package)
 
 
 def _neighbours(modules: dict[str, SourceFile], folder: str | None) -> dict[str, SourceFile]:

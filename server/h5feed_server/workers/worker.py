@@ -20,6 +20,7 @@ from h5feed_server.blocks.disk import BlockFiles, CacheLost, KeptPages, SourceFi
 from h5feed_server.blocks.policy import Tier
 from h5feed_server.blocks.producers import BlockProducer
 from h5feed_server.blocks.reader import BlockReader, DiskBlocks, MemoryBlocks
+from h5feed_server.blocks.record_files import RecordFiles
 from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.columns import pick
 from h5feed_server.plan.spec import BatchSpec
@@ -32,6 +33,8 @@ from h5feed_server.usage import meter
 from h5feed_server.workers import tasks
 from h5feed_server.workers.batches import BatchMaker
 from h5feed_server.workers.pipe import Pipe
+from h5feed_server.workers.records import RecordMaker
+from h5feed_server.workers.stages import SampleStages
 from h5feed_server.workers.transform import Transformer
 
 _BRIEF = 0.0003
@@ -46,6 +49,7 @@ class Worker:
         self._known: dict[int, Any] = {}
         self._handles = Handles(OpenFiles(), Hdf5Handles(0))
         self._block_files: BlockFiles | None = None
+        self._record_files: RecordFiles | None = None
         self._arena: Bytes = np.empty(0, np.uint8)
         self._addresses_descriptor = -1
         self._progress: Indices = np.zeros(1, np.int64)
@@ -71,9 +75,7 @@ class Worker:
         if isinstance(shared, tasks.SharedSpec):
             return self._batch_maker(shared)
         if isinstance(shared, tasks.SharedCode):
-            return Transformer(
-                self._get(shared.dataset).plan.catalog, shared.snapshot, self._progress
-            )
+            return self._stages(shared)
         descriptor = self._pipe.descriptors.popleft()
         os.set_inheritable(descriptor, False)
         if isinstance(shared, tasks.SharedAddresses):
@@ -96,12 +98,23 @@ class Worker:
     def _set_up(self, settings: tasks.SharedArena, arena: Bytes) -> None:
         self._arena = arena
         if settings.cache_dir:
-            self._block_files = BlockFiles(CacheFolder(settings.cache_dir, settings.cache_size))
+            folder = CacheFolder(settings.cache_dir, settings.cache_size)
+            self._block_files, self._record_files = BlockFiles(folder), RecordFiles(folder)
         files = self._block_files
         handles = Hdf5Handles(
             settings.chunk_caches, lambda url: KeptPages(files, url) if files else None
         )
         self._handles = Handles(self._handles.files, handles)
+
+    def _stages(self, code: tasks.SharedCode) -> SampleStages:
+        plan, records = self._get(code.dataset).plan, None
+        if plan.records:
+            records = RecordMaker(
+                plan, code.prepare, self._progress, self._arena, self._record_files
+            )
+        return SampleStages(
+            plan.catalog, records, Transformer(plan.catalog, code.transform, self._progress)
+        )
 
     def _batch_maker(self, shared: tasks.SharedSpec) -> BatchMaker:
         reader: DatasetReader = self._get(shared.dataset)
@@ -116,9 +129,9 @@ class Worker:
                 assert self._block_files and kept.disk
                 files = SourceFiles(self._block_files, kept.segments, kept.disk)
                 blocks[number] = DiskBlocks(source, kept.blocks, files)
-        transformer = None if shared.code is None else self._get(shared.code)
+        stages = None if shared.code is None else self._get(shared.code)
         spec = BatchSpec(reader.plan, shared.infos, shared.start)
-        return BatchMaker(reader, spec, blocks, transformer)
+        return BatchMaker(reader, spec, blocks, stages)
 
     def _get(self, number: int) -> Any:
         known = self._known[number]
@@ -132,6 +145,8 @@ class Worker:
             self._handles.close()
             if self._block_files:
                 self._block_files.close()
+            if self._record_files:
+                self._record_files.close()
 
     def _answer(self, task: tasks.Task) -> tasks.Done:
         began = time.perf_counter()
@@ -148,7 +163,9 @@ class Worker:
         except Exception:
             error = DataError(f"a worker failed unexpectedly:\n{traceback.format_exc()}")
         meter.now.busy = time.perf_counter() - began
-        return tasks.Done(result, error, meter.take(), lost_blocks)
+        maker = self._known[task.spec] if isinstance(task, tasks.GatherTask) else None
+        records = maker.take_records_made() if isinstance(maker, BatchMaker) else None
+        return tasks.Done(result, error, meter.take(), lost_blocks, records)
 
     def _carry_out(self, task: tasks.Task) -> object:
         match task:
@@ -159,16 +176,20 @@ class Worker:
             case tasks.ProduceTask():
                 return self._produce(task)
             case tasks.ProbeTask():
-                reader = self._get(task.dataset)
-                transformer = Transformer(reader.plan.catalog, None, self._progress)
-                spec = BatchSpec(reader.plan, [], Start(reader.plan.plan))
-                return BatchMaker(
-                    reader, spec, {}, transformer
-                ).probe(), transformer.take_snapshot()
+                return self._probe(task.dataset)
             case tasks.CatalogTask():
                 # HDF5 knows an open file by its inode, and would describe it as it was.
                 self._handles.hdf5.close()
                 return task.function(*task.arguments)
+
+    def _probe(self, dataset: int) -> tasks.Probed:
+        reader, stages = self._get(dataset), self._stages(tasks.SharedCode(dataset, None, None))
+        spec = BatchSpec(reader.plan, [], Start(reader.plan.plan))
+        infos, records = BatchMaker(reader, spec, {}, stages).probe(), stages.records
+        prepare = records.take_snapshot() if records else None
+        code = tasks.SharedCode(dataset, stages.transformer.take_snapshot(), prepare)
+        made = records.take_made() if records else None
+        return tasks.Probed(infos, code, made.largest if made else 0)
 
     def _gather(self, task: tasks.GatherTask) -> tuple[bytes, int]:
         maker: BatchMaker = self._get(task.spec)
@@ -239,6 +260,7 @@ def _can_wait(task: tasks.Task, done: tasks.Done, following: object) -> bool:
     """
     if not (isinstance(task, tasks.GatherTask) and isinstance(following, tasks.GatherTask)):
         return False
-    if done.usage.busy >= _BRIEF or done.usage.transform:  # A transform may take any time.
+    # A transform, or a record that is missing, may take any time.
+    if done.usage.busy >= _BRIEF or done.usage.transform or task.records:
         return False
     return task.spec == following.spec and not (task.suspect or following.suspect)

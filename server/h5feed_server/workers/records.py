@@ -1,0 +1,194 @@
+"""Finds each sample's record in the arena or in `cache_dir`, or else decodes and prepares it.
+
+A sample that was just made is read back from its record like any other. So a batch cannot depend
+on what was kept.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from h5feed_protocol.columns import Bytes
+from h5feed_protocol.permutation import Indices
+from h5feed_protocol.text import quoted
+from h5feed_server.blocks.record_files import RecordFiles, RecordSegment
+from h5feed_server.blocks.record_format import RecordDraft, Unstorable
+from h5feed_server.blocks.record_table import RecordPlaces, RecordsMade
+from h5feed_server.plan.dataset import DatasetPlan
+from h5feed_server.plan.samples import Samples
+from h5feed_server.usage import meter
+from h5feed_server.workers.images import BadImage, ImageDecoder
+from h5feed_server.workers.user_code import CodeSnapshot
+from h5feed_server.workers.user_function import (
+    Misfit,
+    UserFunction,
+    as_result,
+    sample_error,
+    what_happened,
+)
+
+ReadInputs = Callable[[Samples], dict[str, Any]]
+"""Gives each field's values for some samples, from blocks or files."""
+
+_ASSUMED_SIZE = 1 << 20
+
+
+class RecordMaker:
+    """One dataset's records in one worker, for all of that dataset's clients."""
+
+    def __init__(
+        self,
+        plan: DatasetPlan,
+        snapshot: CodeSnapshot | None,
+        progress: Indices,
+        arena: Bytes,
+        files: RecordFiles | None,
+    ) -> None:
+        """While a record is being made, `progress[0]` is its sample's number plus one."""
+        assert plan.records
+        self.typical_size = _ASSUMED_SIZE
+        self._catalog = catalog = plan.catalog
+        self._keys, self._progress, self._files = plan.records, progress, files
+        self._arena, self._readable = arena, arena.view()
+        self._readable.flags.writeable = False
+        self._decoders = {
+            field.name: ImageDecoder(field) for field in catalog.fields if field.image
+        }
+        self._prepare = catalog.prepare and UserFunction(
+            catalog.name, catalog.prepare, "prepare", snapshot
+        )
+        snapshot = snapshot or self.take_snapshot()
+        self._code = snapshot.digest if snapshot else ""
+        self._segments: dict[int, RecordSegment] = {}
+        self._places, self._made = RecordPlaces.nowhere(0), RecordsMade()
+        self._in_extent: dict[int, Bytes] = {}
+        """By number, the records that the present task has put in the arena."""
+
+    def take_snapshot(self) -> CodeSnapshot | None:
+        return self._prepare.take_snapshot() if self._prepare else None
+
+    def begin(self, places: RecordPlaces) -> None:
+        self._places = places
+
+    def take_made(self) -> RecordsMade | None:
+        """Ends a task."""
+        made, self._made, self._in_extent = self._made, RecordsMade(), {}
+        if not made.count:
+            return None
+        self.typical_size = made.total // made.count
+        return made
+
+    def records(self, samples: Samples, first: int, read: ReadInputs) -> list[Bytes]:
+        """Of the task's samples from its `first` on. A record that others share is read-only."""
+        addresses: list[int] = self._places.addresses[first : first + len(samples)].tolist()
+        if min(addresses) >= 0:
+            return [self._readable[address:] for address in addresses]
+        numbers = self._keys.numbers(samples.item, samples.row, len(samples)).tolist()
+        found: dict[int, Bytes | None] = {}
+        missing = []
+        for at, (number, address) in enumerate(zip(numbers, addresses, strict=True)):
+            if number not in found:
+                found[number] = self._readable[address:] if address >= 0 else self._find(number)
+                if found[number] is None:
+                    missing.append(at)
+        if missing:
+            some = samples.take(np.array(missing))
+            for at, draft in zip(missing, self._drafts(some, read(some)), strict=True):
+                found[numbers[at]] = self._keep(numbers[at], draft)
+        records = [record for number in numbers if (record := found[number]) is not None]
+        if len(found) < len(records):
+            for record in records:
+                record.flags.writeable = False
+        return records
+
+    def _find(self, number: int) -> Bytes | None:
+        if number in self._in_extent or not self._files:
+            return self._in_extent.get(number)
+        data = self._files.load(*self._on_disk(number))
+        if data is None:
+            meter.now.disk_misses += 1
+            return None
+        meter.now.disk_hits += 1
+        if (room := self._room_for(len(data))) is not None:
+            room[...] = data
+            self._enter(number, room)
+        return data
+
+    def _keep(self, number: int, draft: RecordDraft) -> Bytes:
+        room = self._room_for(draft.size)
+        record = np.empty(draft.size, np.uint8) if room is None else room
+        draft.write(record)
+        if room is not None:
+            self._enter(number, room)
+        if self._files:
+            self._files.save(*self._on_disk(number), record)
+        return record
+
+    def _room_for(self, size: int) -> Bytes | None:
+        """Counts a record, and gives its place in the task's extent if it fits there."""
+        made, start = self._made, self._places.start + self._made.used
+        made.count, made.total = made.count + 1, made.total + size
+        made.largest = max(made.largest, size)
+        return self._arena[start : start + size] if made.used + size <= self._places.size else None
+
+    def _enter(self, number: int, room: Bytes) -> None:
+        """Notes a record that has been written to the extent."""
+        made, room.flags.writeable = self._made, False
+        made.numbers.append(number)
+        made.addresses.append(self._places.start + made.used)
+        made.used += len(room)
+        self._in_extent[number] = room
+
+    def _on_disk(self, number: int) -> tuple[RecordSegment, int]:
+        keys = self._keys
+        segment = keys.segment_of(number)
+        start, stop = keys.first_of_segment[segment : segment + 2].tolist()
+        if segment not in self._segments:
+            key = keys.key(segment, self._code)
+            self._segments[segment] = RecordSegment(key, stop - start, keys.names[segment])
+        return self._segments[segment], number - start
+
+    def _drafts(self, samples: Samples, batch: dict[str, Any]) -> Iterator[RecordDraft]:
+        """Each must be written before the next is drawn, since prepare may reuse its arrays."""
+        prepare = self._prepare.get() if self._prepare else None
+        for at, index in enumerate(samples.index.tolist()):
+            sample = {name: values[at] for name, values in batch.items()}
+            self._progress[0] = index + 1
+            try:
+                self._decode(sample, samples, at)
+                draft = self._prepared(prepare, sample, samples, at) if prepare else None
+            finally:
+                self._progress[0] = 0
+            yield draft or RecordDraft(sample)
+
+    def _decode(self, sample: dict[str, Any], samples: Samples, at: int) -> None:
+        began = time.perf_counter()
+        for name, decoder in self._decoders.items():
+            try:
+                pixels = decoder.pixels(sample[name])
+            except BadImage as error:
+                what = f"the image {quoted(name)} {error}"
+                raise sample_error(self._catalog, samples, at, what) from None
+            # Pillow's array cannot be written to, and prepare may change its sample.
+            sample[name] = np.require(pixels, requirements="W") if self._prepare else pixels
+        meter.now.decoding += time.perf_counter() - began
+
+    def _prepared(
+        self, prepare: Callable[..., Any], sample: dict[str, Any], samples: Samples, at: int
+    ) -> RecordDraft:
+        began = time.perf_counter()
+        try:
+            try:
+                return RecordDraft(as_result(prepare(sample)))
+            except Unstorable as error:
+                raise Misfit(
+                    f"returned {quoted(str(error) or 'its result')} in a form that cannot be kept; "
+                    "return arrays, numbers and strings, in lists and in dicts with strings as keys"
+                ) from None
+        except (Exception, SystemExit) as error:
+            what = f"prepare {what_happened(error)}"
+            raise sample_error(self._catalog, samples, at, what) from None
+        finally:
+            meter.now.transform += time.perf_counter() - began

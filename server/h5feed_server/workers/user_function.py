@@ -1,0 +1,72 @@
+"""Loads a dataset's transform or prepare, and words whatever goes wrong with a sample."""
+
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from h5feed_protocol.errors import ConfigError, DataError
+from h5feed_protocol.text import listing, printable, quoted
+from h5feed_server.catalog.model import Catalog
+from h5feed_server.columns import pick
+from h5feed_server.config.model import Transform
+from h5feed_server.plan.samples import Samples
+from h5feed_server.workers import importing
+from h5feed_server.workers.user_code import CodeSnapshot
+
+
+class Misfit(Exception):
+    """What is wrong with a result, worded to follow "the transform"."""
+
+
+class UserFunction:
+    """One function of one dataset, in one process."""
+
+    def __init__(
+        self, dataset: str, named: Transform, role: importing.Role, snapshot: CodeSnapshot | None
+    ) -> None:
+        self._failed = f"{dataset}: the {role} {quoted(named.target)} cannot be loaded"
+        self._search_path = named.search_path
+        self._loaded = importing.LoadedTransform(named, role, snapshot)
+
+    def get(self) -> importing.Function:
+        """Call this again after any other user's function has run."""
+        try:
+            return self._loaded.function()
+        except importing.UnfitTransform as error:
+            raise ConfigError(f"{self._failed}: {error}") from None
+        except (Exception, SystemExit) as error:
+            raise ConfigError(
+                f"{self._failed}: {type(error).__name__}: {printable(error)}; its module must be "
+                f"installed or lie in {listing(self._search_path, 3)}"
+            ) from None
+
+    def take_snapshot(self) -> CodeSnapshot:
+        self.get()
+        return self._loaded.take_snapshot()
+
+
+def members_of(value: Any) -> Mapping[Any, Any] | None:
+    """Those of a dict or a NamedTuple, and None for anything else."""
+    if type(value) is dict or isinstance(value, Mapping):
+        return value
+    return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
+
+
+def as_result(value: Any) -> Mapping[Any, Any]:
+    if (members := members_of(value)) is None:
+        raise Misfit(f"returned a {type(value).__name__}; it must return a dict or a NamedTuple")
+    return members
+
+
+def sample_error(catalog: Catalog, samples: Samples, at: int, what: str) -> DataError:
+    place = catalog.items.item_place(pick(samples.item, at))
+    return DataError(f"{catalog.name}: on sample {samples.index[at]}, from {place}, {what}")
+
+
+def what_happened(error: BaseException) -> str:
+    """Worded to follow the function's name. A traceback begins in the function's own frame."""
+    if isinstance(error, Misfit):
+        return str(error)
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return "\n".join(["raised:", *map(printable, text.splitlines())])

@@ -1,0 +1,184 @@
+"""`decode` gives Pillow's pixels, however the bytes are stored and whether or not they are kept."""
+
+import os
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import h5feed
+from tests.data.files import counting, epoch, write
+from tests.data.oracle import assert_same
+from tests.data.pictures import SIZES, encoded, padded, pillows, saved, variable
+
+KINDS = ["JPEG", "PNG", "WEBP"]
+IMAGES = [encoded(*size, at, KINDS[at % 3]) for at, size in enumerate(SIZES)]
+PIXELS = list(map(pillows, IMAGES))
+
+
+def image(path="jpeg", **keys):
+    return {"image": {"path": path, "decode": "image", **keys}}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "photos.h5", jpeg=variable(IMAGES), label=counting(6))
+
+
+@pytest.mark.parametrize("form", ["variable", "padded", "string", "opaque", "ragged", "items"])
+def test_every_way_of_storing_the_bytes_gives_pillows_pixels(opened, tmp_path, form):
+    rows, keys = padded(IMAGES), {"fields": image()}
+    arrays = {"jpeg": rows}
+    if form == "variable":
+        arrays = {"jpeg": variable(IMAGES)}
+    elif form in ("string", "opaque"):
+        arrays = {"jpeg": rows.view(f"{'S' if form == 'string' else 'V'}{rows.shape[1]}")[:, 0]}
+    elif form == "ragged":
+        arrays = {"jpeg": np.frombuffer(b"".join(IMAGES), np.uint8), "n": list(map(len, IMAGES))}
+        keys = {"fields": image(ragged={"lengths": "n"})}
+    elif form == "items":
+        arrays = {f"image{at}": np.void(data) for at, data in enumerate(IMAGES)}
+        keys = {"fields": image("."), "items": "/*", "sample": "item"}
+    dataset = opened(write(tmp_path / "photos.h5", **arrays), **keys)
+    assert dataset.fields["image"] == ((None, None, 3), np.uint8)
+    for _ in range(2):
+        assert_same(
+            dataset[[5, 0, 2, 2, 1, 3, 4]]["image"], [PIXELS[n] for n in (5, 0, 2, 2, 1, 3, 4)]
+        )
+
+
+@pytest.mark.parametrize(("color", "mode"), [("gray", "L"), ("rgba", "RGBA")])
+def test_color_and_an_exact_size_give_one_array(opened, path, color, mode):
+    dataset = opened(path, fields=image(color=color, resize=[8, 12]) | {"y": "label"})
+    assert_same(dataset[:]["image"], np.stack([pillows(one, mode, (12, 8)) for one in IMAGES]))
+    assert_same(dataset[:]["y"], counting(6))
+
+
+def test_a_number_scales_the_shorter_side_with_antialiasing(opened, tmp_path):
+    stripes = np.tile(np.array([0, 0, 255], np.uint8), (45, 30))
+    images = [saved(Image.fromarray(one), "PNG") for one in (stripes, stripes.T)]
+    path = write(tmp_path / "stripes.h5", jpeg=variable(images))
+    wide, tall = opened(path, fields=image(color="gray", resize=5))[:]["image"]
+    assert (wide.shape, tall.shape) == ((5, 10, 1), (10, 5, 1))
+    assert abs(wide.astype(int) - 85).max() < 8
+
+
+def test_raw_keeps_palette_indices_and_sixteen_bits(opened, tmp_path):
+    classes, depth = counting(4, 6, dtype="u1") % 5, counting(4, 6, dtype="u2") * 2000
+    mask = Image.fromarray(classes)
+    mask.putpalette(range(255, 0, -1))
+    arrays = {"mask": saved(mask, "PNG"), "depth": saved(Image.fromarray(depth), "PNG")}
+    path = write(tmp_path / "raw.h5", **{name: variable([one]) for name, one in arrays.items()})
+    table = {"decode": "image", "color": "raw", "resize": 8}
+    sample = opened(path, fields={name: {"path": name, **table} for name in arrays})[0]
+    for name, values in (("mask", classes), ("depth", depth)):
+        assert_same(sample[name], values.repeat(2, 0).repeat(2, 1)[:, :, None])
+
+
+def test_images_of_differing_size_are_padded_with_a_pad_value(opened, path):
+    batch = opened(path, fields=image(pad_value=7))[:2]
+    assert batch["image_shape"].tolist() == [[20, 30, 3], [33, 21, 3]]
+    assert np.array_equal(batch["image"][1, :, :21], PIXELS[1])
+    assert (batch["image"][1, :, 21:] == 7).all()
+
+
+def test_a_random_crop_cuts_the_image_and_its_mask_at_one_origin(opened, tmp_path):
+    arrays = {}
+    for at, data in enumerate(IMAGES):
+        arrays |= {f"{at}/jpeg": np.void(data), f"{at}/mask": counting(*SIZES[at])}
+    keys = {"items": "/*", "sample": "item", "crop": [16, 18], "crops_per_sample": 5}
+    dataset = opened(write(tmp_path / "masks.h5", **arrays), fields=image() | {"m": "mask"}, **keys)
+    first = epoch(dataset, 4, shuffle=True)
+    assert first["image"].shape == (30, 16, 18, 3)
+    assert len(np.unique(first["_origin"], axis=0)) > 15
+    for at, (item, (top, left)) in enumerate(zip(first["_item"], first["_origin"], strict=True)):
+        box = np.s_[top : top + 16, left : left + 18]
+        assert_same(first["image"][at], PIXELS[item][box])
+        assert_same(first["m"][at], counting(*SIZES[item])[box])
+    assert_same(epoch(dataset, 7, shuffle=True)["image"], first["image"])
+
+
+@pytest.mark.parametrize("keys", [{}, {"crop_stride": [6, 8]}], ids=["random", "tiles"])
+def test_crops_are_those_of_the_same_pixels_stored_as_an_array(opened, path, tmp_path, keys):
+    stored = write(tmp_path / "pixels.h5", x=[pillows(one, size=(20, 16)) for one in IMAGES])
+    plain = opened(
+        stored, fields={"image": {"path": "x", "crop_axes": [0, 1]}}, crop=[8, 8], **keys
+    )
+    decoded = opened(path, fields=image(resize=[16, 20]), crop=[8, 8], **keys)
+    for name, values in epoch(plain, 4, shuffle=True).items():
+        assert_same(epoch(decoded, 4, shuffle=True)[name], values)
+
+
+@pytest.mark.parametrize("store", [variable, padded])
+def test_a_window_stacks_its_frames(opened, tmp_path, store):
+    frames = [encoded(12, 14, seed) for seed in range(5)]
+    path = write(tmp_path / "video.h5", jpeg=store(frames))
+    batch = epoch(opened(path, fields=image(), window=3, window_pad=[1, 0], crop=[12, 14]), 3)
+    rows = np.maximum(np.arange(-1, 3)[:, None] + np.arange(3), 0)
+    assert_same(batch["image"], np.stack(list(map(pillows, frames)))[rows])
+    assert batch["window_mask"].sum(axis=1).tolist() == [2, 3, 3, 3]
+
+
+def test_a_transform_gets_the_cropped_image_as_its_own_copy(opened, path):
+    def invert(sample, _):
+        sample["image"] ^= 255
+        return {"image": sample["image"], "at": sample["_origin"]}
+
+    dataset = opened(path, fields=image(), crop=[20, 21], transform=invert)
+    for _ in range(2):
+        batch = epoch(dataset, 3, indices=[1, 1, 0, 4])
+        assert_same(batch["at"], batch["_origin"])
+        for index, (top, left), pixels in zip(
+            *map(batch.get, ("_index", "at", "image")), strict=True
+        ):
+            assert_same(pixels, 255 - PIXELS[index][top : top + 20, left : left + 21])
+
+
+def claiming_to_measure(width, height):
+    data = encoded(4, 4, kind="PNG")
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def test_a_bad_image_is_named_each_time_and_costs_only_its_batch(opened, tmp_path):
+    bad = {
+        "is empty": b"",
+        "is damaged": encoded(60, 60)[:-900],
+        "is no JPEG, PNG or WebP": saved(Image.new("RGB", (4, 4)), "BMP"),
+        "more than 80,000,000 pixels": claiming_to_measure(9000, 9000),
+        "more than 80,000,000 pixels, as": claiming_to_measure(60000, 60000),
+        "less than the crop": encoded(9, 30),
+    }
+    path = write(tmp_path / "bad.h5", jpeg=padded([*bad.values(), IMAGES[0]]))
+    dataset = opened(path, fields=image(), crop=[20, 30])
+    for index, cause in [*enumerate(bad)] * 2:
+        with pytest.raises(h5feed.DataError, match=rf'sample {index}, .*bad\.h5.*"image".*{cause}'):
+            dataset[[6, index]]
+        assert_same(dataset[6]["image"], PIXELS[0])
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"fields": image("label")}, "is int32, but decode takes"),
+        ({"fields": {"x": {"path": "jpeg", "resize": 8}}}, 'add decode = "image"'),
+        ({"fields": image(color="bgr")}, '"gray", "rgba" or "raw"'),
+        ({"fields": image(dtype="float32")}, "remove dtype"),
+        ({"fields": image(resize=16), "crop": [8, 8], "crop_stride": [8, 8]}, "one resize ="),
+        ({"fields": image(), "varying": ["image"]}, "varying names results"),
+    ],
+)
+def test_keys_that_do_not_fit_are_refused(opened, path, keys, cause):
+    with pytest.raises(h5feed.ConfigError, match=cause):
+        opened(path, **keys)
+
+
+@pytest.mark.slow
+def test_a_missing_pillow_says_how_to_install_it(serve, path, tmp_path):
+    (tmp_path / "PIL.py").write_text("raise ImportError")
+    datasets = {"photos": {"files": path, "fields": image()}, "other": {"files": path}}
+    daemon = serve(datasets, env=os.environ | {"PYTHONPATH": str(tmp_path)}, workers=1)
+    with pytest.raises(h5feed.ConfigError, match=r'pip install "h5feed\[images\]"'):
+        daemon.connect("photos")
