@@ -4,6 +4,7 @@ import os
 import struct
 import zlib
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -84,6 +85,29 @@ def test_images_of_differing_size_are_padded_with_a_pad_value(opened, path):
     assert (batch["image"][1, :, 21:] == 7).all()
 
 
+def test_other_fields_are_served_as_they_are_without_decode(opened, tmp_path):
+    words = np.array(["a", "", "ccc", "é", "e", "f"], h5py.string_dtype())
+    table = np.array([(at, at / 2) for at in range(6)], [("n", "i1"), ("half", ">f8")])
+    path = write(
+        tmp_path / "kinds.h5",
+        jpeg=variable([IMAGES[0]] * 6),
+        word=words,
+        fixed=np.array([b"a", b"", b"ccc", b"dddd", b"e", b"f"]),
+        table=table,
+        values=counting(9, 2),
+        lengths=[0, 2, 1, 3, 0, 3],
+    )
+    fields = {name: name for name in ("word", "fixed", "table")}
+    fields |= {"runs": {"path": "values", "ragged": {"lengths": "lengths"}}, "of": {"name": "file"}}
+    for keys in ({}, {"window": 2, "window_pad": [1, 0]}):
+        plain = opened(path, fields=fields, **keys)
+        decoded = opened(path, fields=fields | image(), **keys)
+        for name, values in plain[:3].items():
+            assert decoded.fields[name] == plain.fields[name]
+            assert_same(decoded[:3][name], values, name)
+            assert getattr(values, "dtype", None) == getattr(decoded[:3][name], "dtype", None)
+
+
 def test_a_random_crop_cuts_the_image_and_its_mask_at_one_origin(opened, tmp_path):
     arrays = {}
     for at, data in enumerate(IMAGES):
@@ -119,6 +143,32 @@ def test_a_window_stacks_its_frames(opened, tmp_path, store):
     rows = np.maximum(np.arange(-1, 3)[:, None] + np.arange(3), 0)
     assert_same(batch["image"], np.stack(list(map(pillows, frames)))[rows])
     assert batch["window_mask"].sum(axis=1).tolist() == [2, 3, 3, 3]
+
+
+@pytest.mark.parametrize(("select", "rows"), [("::-2", [2, 0]), ("[1, -1]", [1, 2]), ("-1", 2)])
+def test_select_picks_the_frames_of_a_window_across_files(opened, tmp_path, select, rows):
+    frames = [encoded(12, 14, seed) for seed in range(7)]
+    files = [
+        write(tmp_path / f"{a}.h5", jpeg=variable(frames[a:b]), action=counting(7)[a:b])
+        for a, b in [(0, 3), (3, 7)]
+    ]
+    fields = image(select=select, resize=[12, 14]) | {"action": "action"}
+    dataset = opened(files, fields=fields, window=3, stride=2, window_across=True)
+    windows = np.arange(0, 5, 2)[:, None] + np.arange(3)
+    for _ in range(2):
+        batch = epoch(dataset, 2)
+        assert np.array_equal(
+            batch["image"], np.stack(list(map(pillows, frames)))[windows[:, rows]]
+        )
+        assert np.array_equal(batch["action"], windows)
+
+
+@pytest.mark.slow
+def test_overlapping_windows_keep_each_frame_once(opened, tmp_path):
+    path = write(tmp_path / "video.h5", jpeg=variable([encoded(64, 64, at) for at in range(40)]))
+    epoch(opened(path, fields=image(resize=[64, 64]), window=8, cache_dir=tmp_path / "cache"), 4)
+    [file] = tmp_path.glob("cache/*/*.records")
+    assert 40 < file.stat().st_size / (64 * 64 * 3) < 42
 
 
 def test_a_transform_gets_the_cropped_image_as_its_own_copy(opened, path):

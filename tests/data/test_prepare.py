@@ -182,7 +182,8 @@ def test_results_that_do_not_fit_are_kept_in_part_and_that_part_stays(serve, cal
     with daemon.connect("rows") as dataset:
         made = []
         for seed in range(5):
-            assert is_right(epoch(dataset, 1, shuffle=True, seed=seed, prefetch=2))
+            for index in np.random.default_rng(seed).permutation(ROWS):
+                assert_same(dataset[index]["x"][:4], VALUES[index] * 2)
             made.append(calls.take())
     assert made[0] == ONCE
     assert 0 < len(made[4]) < ROWS * 2 // 3

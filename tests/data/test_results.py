@@ -90,6 +90,28 @@ def test_global_generators_follow_from_the_seed_the_epoch_and_the_sample(opened,
     assert len(np.unique([first["drawn"], later["drawn"]])) == 48
 
 
+@pytest.mark.slow
+def test_torch_is_seeded_even_where_the_transform_imports_it_and_gets_nested_tensors(path):
+    torch = pytest.importorskip("torch")
+    from h5feed.torch import Loader
+
+    def draw(sample, _):
+        import torch
+
+        return {"inner": {"drawn": torch.rand(2)}}
+
+    with h5feed.open(path, transform=draw, workers=2, memory="64MiB") as dataset:
+        runs = [[batch["inner"]["drawn"] for batch in Loader(dataset, size)] for size in (1, 5)]
+    assert torch.equal(*map(torch.cat, runs)) and len(torch.cat(runs[0]).unique()) == 24
+
+
+@pytest.mark.slow
+def test_opencv_runs_with_one_thread(opened, path):
+    pytest.importorskip("cv2")
+    dataset = opened(path, transform=lambda *_: {"threads": __import__("cv2").getNumThreads()})
+    assert dataset[0]["threads"] == 1
+
+
 def test_an_rng_that_was_hashed_with_others_is_numpys_own():
     keys = np.array([0, 1, 2**32 - 1, 2**32, 2**63 + 12345, 2**64 - 1, 987654321987], np.uint64)
     seeds = SampleSeeds(keys)

@@ -1,6 +1,7 @@
 """h5feed's side of a race: a trainer that does nothing but take shuffled batches."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import h5feed
 
@@ -13,4 +14,7 @@ def batches(dataset: h5feed.Dataset, size: int, seed: int) -> Iterator[int]:
 def _sizes(loader: h5feed.Loader) -> Iterator[int]:
     while True:
         for batch in loader:
-            yield len(next(iter(batch.values())))
+            column: Any = batch
+            while isinstance(column, dict):  # A transform may nest its results.
+                column = next(iter(column.values()))
+            yield len(column)

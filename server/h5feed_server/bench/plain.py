@@ -30,7 +30,7 @@ _CHUNK_CACHE, _CHUNK_SLOTS = 8 << 20, 8191
 """HDF5 2.0's defaults, which are well above the earlier ones."""
 _KEPT_WHOLE = 1 << 20
 """A static array up to this size is read only once."""
-_LAYOUT_KEYS = {"ragged", "per_item", "rows", "name", "csv", "categorical", "unpack"}
+_LAYOUT_KEYS = {"ragged", "per_item", "rows", "name", "csv", "categorical", "unpack", "decode"}
 
 
 def check_comparable(catalog: Catalog) -> None:
@@ -38,6 +38,7 @@ def check_comparable(catalog: Catalog) -> None:
     config, fields = catalog.config, catalog.config.fields or {}
     keys = ["segments"] * bool(config.segments) + ["item_axis"] * (config.item_axis is not None)
     keys += ["window_across"] * config.window_across
+    keys += ["prepare"] * bool(config.prepare) + ["varying"] * bool(config.varying)
     keys += sorted({key for field in fields.values() for key in field.given & _LAYOUT_KEYS})
     keys = [f"the key {key}" for key in keys]
     for field in catalog.fields:

@@ -3,10 +3,13 @@
 The records of one file's items form a segment. Its key covers whatever decides their values: the
 versions of the files that they read, how the fields are cut from those, and `prepare`. It covers
 nothing of the dataset's name, its other files, its crop, its `where` or its transform.
+
+A record is one sample before it is cropped. But windows overlap, so where they are only decoded, a
+record is one *frame*: the images of one row, and nothing else.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -16,18 +19,21 @@ from h5feed_server.catalog.identity import digest
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.columns import Column, broadcast, collapse, distinct, pick
 from h5feed_server.names import Names
+from h5feed_server.plan.samples import Samples, within_items
 
 FORMAT = 1
 """Raise it whenever a record's bytes, or their place in a cache file, change."""
 
 
 class RecordKeys(msgspec.Struct, frozen=True):
-    """The records of one dataset. Each row, window or item has one, which its crops share."""
+    """The records of one dataset, numbered item by item."""
 
     first_of_item: Indices
     first_row: Column
     """For each item, where the window of its first record begins."""
     stride: int
+    frames: tuple[int, ...]
+    """Where records are frames, the rows of a window that a sample has."""
     first_of_segment: Indices
     """Each segment's first record, and then the number of records."""
     inputs: Names
@@ -35,8 +41,12 @@ class RecordKeys(msgspec.Struct, frozen=True):
     names: Names
     """Each segment's file, as it may be shown. It is no part of the key."""
 
-    def numbers(self, item: Column, row: Column, count: int) -> Indices:
-        """The record of each of so many samples."""
+    def numbers(self, catalog: Catalog, samples: Samples) -> Indices:
+        """Each sample's record, or the records of its frames, one sample after another."""
+        item, row, count = samples.item, samples.row, len(samples)
+        if self.frames:
+            rows = (broadcast(row, count)[:, None] + np.array(self.frames)).ravel()
+            item, row = within_items(catalog, broadcast(item, count).repeat(len(self.frames)), rows)
         within = (row - pick(self.first_row, item)) // self.stride
         return broadcast(pick(self.first_of_item, item) + within, count)
 
@@ -50,29 +60,50 @@ class RecordKeys(msgspec.Struct, frozen=True):
 
 def record_keys_of(catalog: Catalog) -> RecordKeys:
     config, items, count = catalog.config, catalog.items, len(catalog.items)
-    reach = catalog.rows + config.window_pad[1] - catalog.first_row
-    counts = broadcast(collapse(np.maximum(-(-reach // config.stride), 0)), count)
-    first = np.concatenate([[0], np.cumsum(counts)])
+    frames = _frames_of(catalog)
+    fields = [field for field in catalog.fields if field.image or not frames]
+    if frames:
+        first_row, stride, counts, windows = 0, 1, catalog.rows, None
+    else:
+        first_row, stride = catalog.first_row, config.stride
+        counts = np.maximum(-((first_row - catalog.rows - config.window_pad[1]) // stride), 0)
+        windows = config.window, stride, config.window_pad, config.window_across
+    first = np.concatenate([[0], np.cumsum(broadcast(collapse(counts), count))])
     files = broadcast(pick(items.file, items.match_of(np.arange(count))), count)
-    # A window that may run into the next file makes all files one segment.
-    changes = [] if config.window_across else (np.flatnonzero(np.diff(files)) + 1).tolist()
-    edges, common = [0, *changes, count], digest(_common_parts(catalog))
+    # A record that may run into the next file makes all files one segment.
+    joined = config.window_across and not frames
+    edges = [0, *([] if joined else (np.flatnonzero(np.diff(files)) + 1).tolist()), count]
+    common = digest([FORMAT, windows, *_common_parts(catalog, fields)])
     inputs = (
-        digest([common, *_own_parts(catalog, np.arange(start, stop))])
+        digest([common, *_own_parts(catalog, fields, np.arange(start, stop))])
         for start, stop in itertools.pairwise(edges)
     )
     names = Names.of(map(items.file_name, edges[:-1]))
-    return RecordKeys(
-        first, catalog.first_row, config.stride, first[edges], Names.of(inputs), names
-    )
+    return RecordKeys(first, first_row, stride, frames, first[edges], Names.of(inputs), names)
 
 
-def _common_parts(catalog: Catalog) -> Iterator[object]:
+def _frames_of(catalog: Catalog) -> tuple[int, ...]:
+    """Empty unless every image field is the same rows of a window, with nothing to prepare."""
+    window, found = catalog.config.window, set[tuple[int, ...]]()
+    if catalog.prepare or not window:
+        return ()
+    for field in filter(lambda field: field.image, catalog.fields):
+        bytes_on_an_axis = field.dtype.kind not in "SV" and not (field.variable or field.runs)
+        if field.row_axis is None or field.axes[: -1 if bytes_on_an_axis else None][:1] != (
+            field.row_axis,
+        ):
+            return ()
+        cut = field.cuts[field.row_axis]
+        rows = cut.entries or range(cut.start, cut.start + cut.count * cut.step, cut.step)
+        found.add(tuple(row % window for row in rows))
+    return found.pop() if len(found) == 1 else ()
+
+
+def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator[object]:
     config, prepare = catalog.config, catalog.prepare
-    yield FORMAT, config.sample, config.item_axis, config.stride
-    yield config.window, config.window_pad, config.window_across
+    yield config.sample, config.item_axis
     yield prepare and (prepare.target, prepare.arguments, prepare.pickled)
-    for field in catalog.fields:
+    for field in fields:
         yield field.name, field.dtype, field.categories
         if own := (config.fields or {}).get(field.name):
             yield msgspec.structs.replace(own, files=None, crop_axes=None, pad_value=None)
@@ -84,14 +115,13 @@ def _common_parts(catalog: Catalog) -> Iterator[object]:
                 yield field.runs.bounds
 
 
-def _own_parts(catalog: Catalog, own: Indices) -> Iterator[object]:
+def _own_parts(catalog: Catalog, fields: Sequence[ResolvedField], own: Indices) -> Iterator[object]:
     """What decides the records of some consecutive items."""
     items = catalog.items
     matches = broadcast(items.match_of(own), len(own))
     paths = items.paths.cut(int(matches.min()), int(matches.max()) + 1)
-    yield paths.edges, paths.data, matches - matches.min()
-    yield collapse(pick(catalog.rows, own)), collapse(pick(catalog.first_row, own))
-    for field in catalog.fields:
+    yield paths.edges, paths.data, matches - matches.min(), collapse(pick(catalog.rows, own))
+    for field in fields:
         for stored in field.stored:
             yield [items.versions[file].key for file in _files_of(catalog, stored, own)]
         yield [collapse(pick(one, own)) for one in (*field.extents, *field.corner.values())]

@@ -12,7 +12,6 @@ import math
 import mmap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import msgspec
 import numpy as np
@@ -36,14 +35,10 @@ _ROOMY = 4 << 20
 class RecordPlaces(msgspec.Struct, frozen=True):
     """Tells a task where its samples' records lie, and where to put those that it makes."""
 
-    addresses: Indices
-    """For each sample. It is negative where the record is absent."""
+    addresses: Indices | None = None
+    """For each sample, or each of its frames. It is negative where the record is absent."""
     start: int = 0
     size: int = 0
-
-    @classmethod
-    def nowhere(cls, count: int) -> Self:
-        return cls(np.full(count, -1))
 
 
 class RecordsMade(msgspec.Struct):

@@ -85,9 +85,9 @@ class Engine:
         if any(file.url for file in version.plan.catalog.items.versions):
             self._remote.add(number)
         table.add_dataset(number, version.plan.kept)
-        if records := version.plan.records:
+        if (records := version.plan.records) and (probed := version.probed):
             self.scheduler.records.add_dataset(
-                number, records, version.record_keys, version.record_size
+                number, records, version.record_keys, probed.record_size
             )
         if len(table.addresses) > len(self._address_table):
             os.ftruncate(self._addresses_descriptor, table.addresses.nbytes)
@@ -108,8 +108,9 @@ class Engine:
         version = session.version
         assert version
         number, infos = version.shared.number, version.opened.fields
+        sizes = version.probed.sizes if version.probed else None
         stream = self.scheduler.open(
-            number, BatchSpec(version.plan, infos, start), session.maps_slots
+            number, BatchSpec(version.plan, infos, start, sizes), session.maps_slots
         )
         ids = {source: blocks.ids for source, blocks in stream.blocks.items()}
         code = version.code.number if version.code else None

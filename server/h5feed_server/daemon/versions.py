@@ -64,8 +64,7 @@ class DatasetVersion:
     """While this is open, no server evicts the version's entries from `cache_dir`."""
     record_keys: Sequence[str] = ()
     """Under `decode` or `prepare`, the key of each segment of records."""
-    record_size: int = 0
-    """That of the first sample."""
+    probed: Probed | None = None
 
     def is_current(self, definition: DatasetDefinition, files: FileLists) -> bool:
         """Whether loading the dataset again would give the same."""
@@ -105,12 +104,11 @@ def build_version(
             cache.prepare()
             disk = DiskTier(cache.size, cache.path.stat().st_dev)
     plan, shared = _in_shared_memory(plan_dataset(catalog, resources.budget.shared, disk))
-    infos, code, digest, record_size = field_infos(catalog), None, "", 0
+    infos, code, digest, probed = field_infos(catalog), None, "", None
     record_keys: list[str] = []
     if catalog.transform or plan.records:
         probed = probe(shared)
-        infos, record_size = probed.infos, probed.record_size
-        code = SharedObject(next(tasks.numbers), probed.code)
+        infos, code = probed.infos, SharedObject(next(tasks.numbers), probed.code)
         transform, prepare = probed.code.transform, probed.code.prepare
         digest = "".join(one.digest for one in (transform, prepare) if one)
         if records := plan.records:
@@ -133,7 +131,7 @@ def build_version(
     with contextlib.suppress(OSError):
         protection = cache.protect([*cache_keys(plan), *record_keys]) if cache else None
     return DatasetVersion(
-        key, definition, files, plan, opened, shared, code, protection, record_keys, record_size
+        key, definition, files, plan, opened, shared, code, protection, record_keys, probed
     )
 
 

@@ -90,7 +90,8 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
     tiers = policy.choose_tiers(blocks, windows, memory, disk)
     records = record_keys_of(catalog) if catalog.config.has_records else None
     if records:  # Cheap blocks would be read once, and would then only take the records' room.
-        tiers = {n: tier for n, tier in tiers.items() if n in essential or n in large}
+        once = [n for n in tiers if not records.frames or all(one.image for one in fields[n])]
+        tiers = {n: tiers[n] for n in tiers if n in essential or n in large or n not in once}
     in_memory = [number for number in essential if tiers[number] is Tier.MEMORY]
     together = sum(blocks[number].largest for number in in_memory)
     if together > policy.ROOM_FOR_BLOCKS * memory:

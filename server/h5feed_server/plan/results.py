@@ -9,6 +9,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.text import quoted
 from h5feed_server.catalog.model import Catalog
+from h5feed_server.catalog.samples import WINDOW_MASK
 
 _MOST_CHANNELS = 4
 
@@ -48,6 +49,8 @@ def crop_axes(catalog: Catalog, name: str, shape: Sequence[int | None]) -> tuple
     crop, field = catalog.config.crop or (), (catalog.config.fields or {}).get(name)
     chosen, rank = field.crop_axes if field else None, len(shape)
     if not crop or chosen == () or (field and (field.attr or field.csv) and not field.decode):
+        return ()
+    if name == WINDOW_MASK and any(catalog.config.window_pad):
         return ()
     if chosen is None:
         # A prepare may have moved an image's channels to the front, or dropped them.

@@ -47,9 +47,18 @@ class GatherLayout(NamedTuple):
 class BatchSpec:
     """The fields, the order and the layout of one client's batches."""
 
-    def __init__(self, plan: DatasetPlan, infos: list[FieldInfo], start: Start) -> None:
-        """Raises ConfigError or ValueError where `start` does not suit the dataset."""
-        self.plan, self.start = plan, start
+    def __init__(
+        self,
+        plan: DatasetPlan,
+        infos: list[FieldInfo],
+        start: Start,
+        sizes: dict[str, int] | None = None,
+    ) -> None:
+        """Raises ConfigError or ValueError where `start` does not suit the dataset.
+
+        `sizes` has, for results that vary in shape, the bytes of the first sample's.
+        """
+        self.plan, self.start, self._first_sizes = plan, start, sizes or {}
         self.catalog = catalog = plan.catalog
         if start.plan.samples != catalog.samples:
             raise ValueError("the plan is for a dataset of another length")
@@ -136,7 +145,8 @@ class BatchSpec:
         if not self.transformed:
             return self._read_size(count)
         sizes = [
-            math.prod(extent or 1 for extent in info.shape)
+            self._first_sizes.get(info.name)
+            or math.prod(extent or 1 for extent in info.shape)
             * dtypes.rebuild(info.dtype or "|S16").itemsize
             for info in self.infos
         ]

@@ -21,7 +21,9 @@ class RecordPinner:
 
     def pin_if_complete(self, part: BatchPart) -> bool:
         """Whether all of the part's records are there, so that it needs no block."""
-        records = part.stream.records
+        records, keys = part.stream.records, part.stream.spec.plan.records
+        if keys and keys.frames:  # The fields beside its images are read each time.
+            return False
         return bool(records and self._table.has_all(records, _numbers(part)) and self.claim(part))
 
     def claim(self, part: BatchPart) -> bool:
@@ -47,9 +49,9 @@ class RecordPinner:
 
 
 def _numbers(part: BatchPart) -> Indices:
-    records, samples = part.stream.spec.plan.records, part.samples
-    assert records
-    return records.numbers(samples.item, samples.row, len(samples))
+    plan = part.stream.spec.plan
+    assert plan.records
+    return plan.records.numbers(plan.catalog, part.samples)
 
 
 def _leased_bytes(stream: Stream) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -74,8 +75,8 @@ class BatchMaker:
                 writer.ragged(field.name, arrays, field.dtype, self._nest(field, samples))
         return writer.layout.packed(self.spec.column_names), writer.layout.size
 
-    def probe(self) -> list[FieldInfo]:
-        """The fields that the first sample turns into."""
+    def probe(self) -> tuple[list[FieldInfo], dict[str, int]]:
+        """Describes what the first sample turns into."""
         assert self._stages
         read = Read(id=0, count=1)
         return self._stages.describe(self.spec.samples(read), functools.partial(self._inputs, read))
@@ -96,10 +97,14 @@ class BatchMaker:
             name: layout.array(name, slot)[task.start : task.stop] for name in layout.columns
         }
         origins = columns.get("_origin") if stages.records and spec.meta else None
-        with results.filling({name: columns[name] for name in spec.results}) as others:
-            read = functools.partial(self._inputs, task.read)
-            places = task.records or RecordPlaces.nowhere(len(own))
-            stages.run(own, read, self._run_length(), places, origins, results.write)
+        read, places = functools.partial(self._inputs, task.read), task.records or RecordPlaces()
+        while True:
+            had_torch = "torch" in sys.modules
+            with results.filling({name: columns[name] for name in spec.results}) as others:
+                stages.run(own, read, self._run_length(), places, origins, results.write)
+            # A transform that imports torch only when it is called has drawn from it unseeded.
+            if had_torch or "torch" not in sys.modules or not self._catalog.transform:
+                break
         if stages.records:  # Records that were there have not been near their files.
             fields = [one for field in spec.fields for one in field.stored]
             guard = self._reader.guard
@@ -124,15 +129,17 @@ class BatchMaker:
         warm = not reader.remote and all(source.ranges.warmth.warm for source in in_files)
         return max((_READ_AT_ONCE if warm else _READ_FROM_SLOW) // each, 1)
 
-    def _inputs(self, read: Read, samples: Samples) -> dict[str, Any]:
+    def _inputs(self, read: Read, samples: Samples, images: bool) -> dict[str, Any]:
         """The samples as a transform gets them, in the worker's own memory."""
         gathered = self.spec.gather_layout(len(samples), samples)
         # Sparse rows and the gaps of compounds are not written.
         partial = any(field.sparse or field.dtype.names for field in self.spec.fixed)
         buffer = (np.zeros if partial else np.empty)(gathered.layout.size, np.uint8)
-        self._gather(GatherTask(0, 0, read, 0, len(samples)), samples, gathered, buffer)
+        self._gather(GatherTask(0, 0, read, 0, len(samples)), samples, gathered, buffer, images)
         batch: dict[str, Any] = {}
         for field in self.spec.fields:
+            if field.image and not images:
+                continue
             if not field.variable:
                 arrays = batch[field.name] = gathered.layout.samples(field.name, buffer)
                 if (edges := gathered.places[field.name].edges) is not None:
@@ -147,7 +154,12 @@ class BatchMaker:
         return batch | {name: gathered.layout.array(name, buffer) for name in gathered.computed}
 
     def _gather(
-        self, task: GatherTask, samples: Samples, gathered: GatherLayout, buffer: Bytes
+        self,
+        task: GatherTask,
+        samples: Samples,
+        gathered: GatherLayout,
+        buffer: Bytes,
+        images: bool = True,
     ) -> None:
         """Reads the task's part of the fields of fixed length."""
         layout, start, stop = gathered.layout, task.start, task.stop
@@ -165,6 +177,7 @@ class BatchMaker:
                 Destination(buffer, field.dtype, field.column),
             )
             for field in self.spec.fixed
+            if images or not field.image
         ]
         self._reader.gather(samples.cut(start, stop), targets, self._blocks, task.portion)
         if not (start or task.portion.number):

@@ -46,15 +46,7 @@ class ImageDecoder:
             value = np.asarray(value, self._dtype)
             if value.ndim == (self._dtype.kind not in "SV"):
                 return self._decoded(value.tobytes())
-        frames = [self.pixels(one) for one in value]
-        if not frames:
-            raise BadImage(f"has no frames; restore the file, {_LEAVE_OUT}")
-        if len({(one.shape, one.dtype) for one in frames}) > 1:
-            raise BadImage(
-                "has frames that differ in size or type; give it resize = [height, width], and "
-                'a color other than "raw"'
-            )
-        return np.stack(frames)
+        return stacked_frames([self.pixels(one) for one in value])
 
     def _decoded(self, data: bytes) -> NDArray[Any]:
         if not data.startswith((b"RIFF", b"\x89PNG")):
@@ -91,6 +83,17 @@ class ImageDecoder:
         pixels = np.asarray(image)
         pixels = pixels.astype(_RAW_TYPES.get(image.mode, pixels.dtype), copy=False)
         return pixels if pixels.ndim == 3 else pixels[:, :, None]
+
+
+def stacked_frames(frames: list[NDArray[Any]]) -> NDArray[Any]:
+    if not frames:
+        raise BadImage(f"has no frames; restore the file, {_LEAVE_OUT}")
+    if len({(one.shape, one.dtype) for one in frames}) > 1:
+        raise BadImage(
+            "has frames that differ in size or type; give it resize = [height, width], and a "
+            'color other than "raw"'
+        )
+    return np.stack(frames)
 
 
 def _resized(form: ImageForm, width: int, height: int) -> tuple[int, int]:

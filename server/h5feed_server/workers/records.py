@@ -4,6 +4,7 @@ A sample that was just made is read back from its record like any other. So a ba
 on what was kept.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,12 +15,12 @@ from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
 from h5feed_server.blocks.record_files import RecordFiles, RecordSegment
-from h5feed_server.blocks.record_format import RecordDraft, Unstorable
+from h5feed_server.blocks.record_format import RecordDraft, Unstorable, read_record
 from h5feed_server.blocks.record_table import RecordPlaces, RecordsMade
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.samples import Samples
 from h5feed_server.usage import meter
-from h5feed_server.workers.images import BadImage, ImageDecoder
+from h5feed_server.workers.images import BadImage, ImageDecoder, stacked_frames
 from h5feed_server.workers.user_code import CodeSnapshot
 from h5feed_server.workers.user_function import (
     Misfit,
@@ -29,8 +30,8 @@ from h5feed_server.workers.user_function import (
     what_happened,
 )
 
-ReadInputs = Callable[[Samples], dict[str, Any]]
-"""Gives each field's values for some samples, from blocks or files."""
+ReadInputs = Callable[[Samples, bool], dict[str, Any]]
+"""Gives each field's values for some samples, from blocks or files: with or without the images."""
 
 _ASSUMED_SIZE = 1 << 20
 
@@ -48,7 +49,10 @@ class RecordMaker:
     ) -> None:
         """While a record is being made, `progress[0]` is its sample's number plus one."""
         assert plan.records
+        self.frames = len(plan.records.frames)
+        """The records of one sample where they are frames, and else 0."""
         self.typical_size = _ASSUMED_SIZE
+        """That of one sample's records."""
         self._catalog = catalog = plan.catalog
         self._keys, self._progress, self._files = plan.records, progress, files
         self._arena, self._readable = arena, arena.view()
@@ -62,7 +66,7 @@ class RecordMaker:
         snapshot = snapshot or self.take_snapshot()
         self._code = snapshot.digest if snapshot else ""
         self._segments: dict[int, RecordSegment] = {}
-        self._places, self._made = RecordPlaces.nowhere(0), RecordsMade()
+        self._places, self._made = RecordPlaces(), RecordsMade()
         self._in_extent: dict[int, Bytes] = {}
         """By number, the records that the present task has put in the arena."""
 
@@ -77,15 +81,17 @@ class RecordMaker:
         made, self._made, self._in_extent = self._made, RecordsMade(), {}
         if not made.count:
             return None
-        self.typical_size = made.total // made.count
+        self.typical_size = made.total // made.count * (self.frames or 1)
         return made
 
     def records(self, samples: Samples, first: int, read: ReadInputs) -> list[Bytes]:
         """Of the task's samples from its `first` on. A record that others share is read-only."""
-        addresses: list[int] = self._places.addresses[first : first + len(samples)].tolist()
+        each, known = self.frames or 1, self._places.addresses
+        count = each * len(samples)
+        addresses = [-1] * count if known is None else known[each * first :][:count].tolist()
         if min(addresses) >= 0:
             return [self._readable[address:] for address in addresses]
-        numbers = self._keys.numbers(samples.item, samples.row, len(samples)).tolist()
+        numbers = self._keys.numbers(self._catalog, samples).tolist()
         found: dict[int, Bytes | None] = {}
         missing = []
         for at, (number, address) in enumerate(zip(numbers, addresses, strict=True)):
@@ -94,14 +100,21 @@ class RecordMaker:
                 if found[number] is None:
                     missing.append(at)
         if missing:
-            some = samples.take(np.array(missing))
-            for at, draft in zip(missing, self._drafts(some, read(some)), strict=True):
+            for at, draft in zip(missing, self._drafts(samples, missing, read), strict=True):
                 found[numbers[at]] = self._keep(numbers[at], draft)
         records = [record for number in numbers if (record := found[number]) is not None]
         if len(found) < len(records):
             for record in records:
                 record.flags.writeable = False
         return records
+
+    def stacked(self, records: list[Bytes], samples: Samples, at: int) -> dict[str, Any]:
+        """One sample's images, from the records of its frames."""
+        frames, images = list(map(read_record, records)), {}
+        for name in self._decoders:
+            with self._naming(name, samples, at):
+                images[name] = stacked_frames([frame[name] for frame in frames])
+        return images
 
     def _find(self, number: int) -> Bytes | None:
         if number in self._in_extent or not self._files:
@@ -150,12 +163,20 @@ class RecordMaker:
             self._segments[segment] = RecordSegment(key, stop - start, keys.names[segment])
         return self._segments[segment], number - start
 
-    def _drafts(self, samples: Samples, batch: dict[str, Any]) -> Iterator[RecordDraft]:
+    def _drafts(
+        self, samples: Samples, missing: list[int], read: ReadInputs
+    ) -> Iterator[RecordDraft]:
         """Each must be written before the next is drawn, since prepare may reuse its arrays."""
-        prepare = self._prepare.get() if self._prepare else None
-        for at, index in enumerate(samples.index.tolist()):
-            sample = {name: values[at] for name, values in batch.items()}
-            self._progress[0] = index + 1
+        owners, frames = np.divmod(missing, self.frames or 1)
+        wanted, places = np.unique(owners, return_inverse=True)
+        samples = samples.take(wanted)
+        batch, prepare = read(samples, True), self._prepare.get() if self._prepare else None
+        for at, frame in zip(places.tolist(), frames.tolist(), strict=True):
+            if self.frames:
+                sample = {name: batch[name][at][frame] for name in self._decoders}
+            else:
+                sample = {name: values[at] for name, values in batch.items()}
+            self._progress[0] = samples.index[at] + 1
             try:
                 self._decode(sample, samples, at)
                 draft = self._prepared(prepare, sample, samples, at) if prepare else None
@@ -166,14 +187,19 @@ class RecordMaker:
     def _decode(self, sample: dict[str, Any], samples: Samples, at: int) -> None:
         began = time.perf_counter()
         for name, decoder in self._decoders.items():
-            try:
+            with self._naming(name, samples, at):
                 pixels = decoder.pixels(sample[name])
-            except BadImage as error:
-                what = f"the image {quoted(name)} {error}"
-                raise sample_error(self._catalog, samples, at, what) from None
             # Pillow's array cannot be written to, and prepare may change its sample.
             sample[name] = np.require(pixels, requirements="W") if self._prepare else pixels
         meter.now.decoding += time.perf_counter() - began
+
+    @contextlib.contextmanager
+    def _naming(self, field: str, samples: Samples, at: int) -> Iterator[None]:
+        try:
+            yield
+        except BadImage as error:
+            what = f"the image {quoted(field)} {error}"
+            raise sample_error(self._catalog, samples, at, what) from None
 
     def _prepared(
         self, prepare: Callable[..., Any], sample: dict[str, Any], samples: Samples, at: int

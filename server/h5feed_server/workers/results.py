@@ -24,7 +24,6 @@ class _Expected(NamedTuple):
     """One value that each result must have."""
 
     info: FieldInfo
-    path: tuple[str, ...]
     dtype: dtypes.DType | None
     field: ResolvedField | None
 
@@ -40,7 +39,6 @@ class ResultWriter:
         self._expected = [
             _Expected(
                 info,
-                info.path or (info.name,),
                 None if info.dtype is None else dtypes.rebuild(info.dtype),
                 fields.get(info.name),
             )
@@ -63,7 +61,7 @@ class ResultWriter:
 
     def write(self, at: int, result: Mapping[str, Any]) -> None:
         for expected, target in self._targets:
-            value = _found(result, expected)
+            value = _found(result, expected.info)
             if type(target) is list:
                 # A transform may fill the same array for every sample.
                 target.append(self._checked(expected, value, copy=bool(self._catalog.transform)))
@@ -77,7 +75,7 @@ class ResultWriter:
                 target[at] = self._checked(expected, value, copy=False)
 
     def _checked(self, expected: _Expected, value: Any, copy: bool) -> Any:
-        info, _, dtype, field = expected
+        info, dtype, field = expected
         value = _plain_value(info.name, value, field, copy)
         leaf, shape = _leaf(value)
         if isinstance(leaf, str) or dtype is None:
@@ -85,9 +83,11 @@ class ResultWriter:
                 return value
             if dtype is None and not leaf.size:
                 return []
-            if info.listed and value == []:  # A sample may have no runs of a ragged field.
-                return value
+            if info.listed and isinstance(value, list) and not value:
+                return value  # A sample may have no runs of a ragged field.
         elif leaf.dtype == dtype or leaf.dtype.kind == dtype.kind == "S":
+            if leaf.dtype != dtype and not (self._catalog.transform or self._catalog.prepare):
+                value = np.asarray(value, dtype)  # A string that stands alone has lost its width.
             shape += leaf.shape
             varies = info.listed or info.name in self.pad_values
             if shape == info.shape or (varies and len(shape) == len(info.shape)):
@@ -142,6 +142,13 @@ def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldIn
     return infos
 
 
+def varying_sizes(infos: list[FieldInfo], result: Mapping[str, Any]) -> dict[str, int]:
+    """By name, the bytes that this result has of each array whose shape is not known ahead."""
+    varying = (info for info in infos if None in info.shape and info.dtype is not None)
+    values = {info.name: _found(result, info) for info in varying}
+    return {name: np.asarray(_leaf(value)[0]).nbytes for name, value in values.items()}
+
+
 def _described(
     catalog: Catalog, name: str, path: tuple[str, ...], value: Any, field: ResolvedField | None
 ) -> FieldInfo:
@@ -182,14 +189,12 @@ def _is_one_array(members: tuple[Any, ...]) -> bool:
         return False
 
 
-def _found(result: Mapping[str, Any], expected: _Expected) -> Any:
+def _found(result: Mapping[str, Any], info: FieldInfo) -> Any:
     value: Any = result
-    for key in expected.path:
+    for key in info.path or (info.name,):
         members = value if type(value) is dict else members_of(value)
         if members is None or key not in members:
-            raise Misfit(
-                f"returned no {quoted(expected.info.name)}, as it did for the first sample"
-            )
+            raise Misfit(f"returned no {quoted(info.name)}, as it did for the first sample")
         value = members[key]
     return value
 

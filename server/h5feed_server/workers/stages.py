@@ -3,14 +3,13 @@
 Samples go in short runs, so a worker holds few of them however large the batch is.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from h5feed_protocol import dtypes
-from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.permutation import Indices
@@ -23,7 +22,7 @@ from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.samples import Samples
 from h5feed_server.workers.cropping import Cropper, UnfitCrop
 from h5feed_server.workers.records import ReadInputs, RecordMaker
-from h5feed_server.workers.results import describe_result
+from h5feed_server.workers.results import describe_result, varying_sizes
 from h5feed_server.workers.seeding import SampleSeeds
 from h5feed_server.workers.transform import Transformer, UseResult, stored_samples
 from h5feed_server.workers.user_function import sample_error
@@ -56,37 +55,38 @@ class SampleStages:
         for first in range(0, len(samples), length):
             some = samples.cut(first, min(first + length, len(samples)))
             if self.records:
-                records = self.records.records(some, first, read)
-                inputs = self._cropped(records, some, None if origins is None else origins[first:])
+                whole = _from_records(self.records, some, first, read)
+                inputs = self._cropped(whole, some, None if origins is None else origins[first:])
             else:
-                inputs = stored_samples(read(some), some)
+                inputs = stored_samples(read(some, True), some)
             self.transformer.each(inputs, some, first, seeds, use)
 
-    def describe(self, sample: Samples, read: ReadInputs) -> list[FieldInfo]:
-        """The fields that one sample turns into."""
-        catalog, infos = self._catalog, list[FieldInfo]()
+    def describe(self, sample: Samples, read: ReadInputs) -> tuple[list[FieldInfo], dict[str, int]]:
+        """The fields that one sample turns into, and its bytes of those that vary in shape."""
+        catalog, infos, sizes = self._catalog, list[FieldInfo](), dict[str, int]()
         runs_code = catalog.transform or catalog.prepare
 
         def describe(_: int, result: Mapping[str, Any]) -> None:
             infos.extend(
                 describe_result(catalog, result) if runs_code else _decoded(catalog, result)
             )
+            sizes.update(varying_sizes(infos, result))
 
         try:
-            self.run(sample, read, 1, RecordPlaces.nowhere(1), None, describe)
+            self.run(sample, read, 1, RecordPlaces(), None, describe)
         except DataError:
             if runs_code or any(one.image and one.image.color == "raw" for one in catalog.fields):
                 raise
-            return field_infos(catalog)  # Only the batches with that sample need fail.
-        return infos
+            return field_infos(catalog), {}  # Only the batches with that sample need fail.
+        return infos, sizes
 
     def _cropped(
-        self, records: list[Bytes], samples: Samples, origins: Indices | None
+        self, whole: Iterable[dict[str, Any]], samples: Samples, origins: Indices | None
     ) -> Iterator[dict[str, Any]]:
         transformed = bool(self._catalog.transform)
         draws = np.transpose(samples.origin).tolist()
-        for at, record in enumerate(records):
-            sample, origin = read_record(record), None
+        for at, sample in enumerate(whole):
+            origin = None
             if self._cropper:
                 try:
                     origin = self._cropper.cut(sample, draws[at])
@@ -99,6 +99,21 @@ class SampleStages:
                 if origin:
                     sample["_origin"] = np.array(origin)
             yield sample
+
+
+def _from_records(
+    maker: RecordMaker, samples: Samples, first: int, read: ReadInputs
+) -> Iterator[dict[str, Any]]:
+    """The samples before their crop. All of their records have been made when this returns."""
+    records, each = maker.records(samples, first, read), maker.frames
+    if not each:
+        return map(read_record, records)
+    others = read(samples, False)
+    return (
+        maker.stacked(records[at * each : (at + 1) * each], samples, at)
+        | {name: values[at] for name, values in others.items()}
+        for at in range(len(samples))
+    )
 
 
 def _private(value: Any) -> Any:

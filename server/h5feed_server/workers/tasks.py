@@ -154,6 +154,8 @@ class Probed(msgspec.Struct, frozen=True):
     """What the first sample has shown of a dataset."""
 
     infos: list[FieldInfo]
+    sizes: dict[str, int]
+    """By field, its bytes of those that vary in shape."""
     code: SharedCode
     record_size: int
 

@@ -185,11 +185,11 @@ class Worker:
     def _probe(self, dataset: int) -> tasks.Probed:
         reader, stages = self._get(dataset), self._stages(tasks.SharedCode(dataset, None, None))
         spec = BatchSpec(reader.plan, [], Start(reader.plan.plan))
-        infos, records = BatchMaker(reader, spec, {}, stages).probe(), stages.records
+        (infos, sizes), records = BatchMaker(reader, spec, {}, stages).probe(), stages.records
         prepare = records.take_snapshot() if records else None
         code = tasks.SharedCode(dataset, stages.transformer.take_snapshot(), prepare)
         made = records.take_made() if records else None
-        return tasks.Probed(infos, code, made.largest if made else 0)
+        return tasks.Probed(infos, sizes, code, made.largest if made else 0)
 
     def _gather(self, task: tasks.GatherTask) -> tuple[bytes, int]:
         maker: BatchMaker = self._get(task.spec)
