@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import h5feed
+from h5feed_protocol import limits
 from tests.daemons import run
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.oracle import assert_same
@@ -228,6 +229,19 @@ def test_results_beyond_memory_come_from_cache_dir_until_the_code_changes(serve,
     daemon.reload()
     with daemon.connect("rows") as dataset:
         assert is_right(epoch(dataset, 1), factor=30)
+
+
+@pytest.mark.slow
+def test_shuffle_windows_of_inputs_beyond_memory_evict_no_result(serve, calls, tmp_path):
+    wide = np.zeros((ROWS, 1 << 16), "<i4")
+    wide[:, :4] = VALUES
+    path = write(tmp_path / "wide.h5", x=gzip(wide[:, :4], 5, 4), wide=gzip(wide, 5, 1 << 16))
+    table = {"files": path, "shuffle_buffer": "3MiB", **calls.keys(width=1024)}
+    daemon = started(serve, {"rows": table}, memory="10MiB")
+    with daemon.connect("rows") as dataset:
+        loader = h5feed.Loader(dataset, 4, shuffle=True, meta=True)
+        assert all(is_right(batch) for _ in range(limits.MAX_LEASES // 4) for batch in loader)
+    assert calls.take() == ONCE
 
 
 @pytest.mark.slow

@@ -46,6 +46,7 @@ class World:
             if address >= 0:
                 assert (self.cells(address, size) == name).all()
                 continue
+            made.largest = max(made.largest, size)
             self.made, made.count, made.total = self.made + 1, made.count + 1, made.total + size
             if made.used + size <= places.size:
                 self.cells(places.start + made.used, size)[:] = name

@@ -250,8 +250,9 @@ class RecordTable:
         if (free := room()) < records.mean:
             return None
         # The other tasks that are under way need their extents too.
-        most = min(max(4 * safe, _ROOMY), max(_in_pages(free // 8), _in_pages(expected)), free)
-        for least in (safe, _in_pages(records.mean)):
+        likely = _in_pages(expected + records.largest)
+        most = min(max(4 * safe, _ROOMY), max(_in_pages(free // 8), likely), free)
+        for least in (safe, likely, _in_pages(max(records.largest, records.mean))):
             if granted := self._arena.take_between(min(least, most), most, blocks.capacity):
                 return granted
         return None
