@@ -104,7 +104,8 @@ def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator
     yield config.sample, config.item_axis
     yield prepare and (prepare.target, prepare.arguments, prepare.pickled)
     for field in fields:
-        yield field.name, field.dtype, field.categories
+        # These follow from all of the files, and not only from a segment's own.
+        yield field.name, field.dtype, field.categories, field.unpacking and field.unpacking.single
         if own := (config.fields or {}).get(field.name):
             yield msgspec.structs.replace(own, files=None, crop_axes=None, pad_value=None)
             source = catalog.sources[field.source]
