@@ -28,7 +28,7 @@ def nested(batch: dict[str, Any], paths: Paths) -> dict[str, Any]:
 
 def flattened(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The reverse of `nested`: each value under its name in `Dataset.fields`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in batch.items():
         if isinstance(value, dict):
             flat |= {f"{key}/{name}": inner for name, inner in flattened(value).items()}

@@ -88,5 +88,5 @@ def _states_of(keys: Hashes) -> Hashes:
 
 
 def _hashed(words: _Words, constants: _Words) -> _Words:
-    product = (words ^ constants[:-1]) * constants[1:]
+    product: _Words = (words ^ constants[:-1]) * constants[1:]
     return product ^ (product >> _SHIFT)
