@@ -399,3 +399,20 @@ def test_a_user_block_of_any_size_leads_the_file(path, size):
     assert path.read_bytes().startswith(b"u" * size)
     with h5py.File(path) as file:
         np.testing.assert_array_equal(file["x"][:], np.arange(99_999))
+
+
+@pytest.mark.parametrize("buffer", [bytearray, memoryview, lambda data: np.frombuffer(data, "u1")])
+def test_the_advice_on_an_encoder_s_buffers_works(tmp_path, buffer):
+    files = [b"\xff\xd8\xff\0", b"\xff\xd8\xff\0\0\0"]
+    buffers = list(map(buffer, files))
+    with h5feed.Writer(tmp_path / "refused.h5") as writer:
+        with pytest.raises(ValueError, match=r"bytes\(value\)"):
+            writer.extend({"jpeg": buffers})
+        writer.append({"jpeg": buffers[0]})
+        with pytest.raises(ValueError, match=r"bytes\(value\)"):
+            writer.append({"jpeg": buffers[1]})
+    with h5feed.Writer(tmp_path / "kept.h5") as writer:
+        for value in buffers:
+            writer.append({"jpeg": bytes(value)})
+    with h5py.File(tmp_path / "kept.h5") as file:
+        assert [row.tobytes() for row in file["jpeg"]] == files

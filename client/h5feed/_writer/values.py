@@ -14,6 +14,7 @@ _BLOB = h5py.vlen_dtype(np.uint8)
 _NUMBERS = "biufc"
 _EXACT_BELOW = 2.0**53
 """float64 holds every integer that is smaller."""
+_AS_BYTES = ", or if they are encoded files, pass each as bytes(value), from the first on"
 
 
 def as_rows(name: str, values: Any) -> Rows:
@@ -30,7 +31,8 @@ def as_rows(name: str, values: Any) -> Rows:
         rows = np.asarray(values, order="C")
     except ValueError:
         problem = f"the values of {quoted(name)} differ in shape; pad, crop or resize them"
-        raise ValueError(problem) from None
+        encoded = isinstance(values, list | tuple) and all(map(_is_buffer, values))
+        raise ValueError(problem + (_AS_BYTES if encoded else "")) from None
     if rows.ndim == 0:
         raise ValueError(f"{quoted(name)} is a single value; a batch has one for each sample")
     if isinstance(values, list | tuple):
@@ -40,6 +42,13 @@ def as_rows(name: str, values: Any) -> Rows:
         if rows.dtype.kind in "OTU"
         else rows
     )
+
+
+def _is_buffer(value: object) -> bool:
+    """Whether it may be an encoded file, as `cv2.imencode` or `BytesIO.getbuffer` gives one."""
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype == np.uint8
+    return isinstance(value, bytearray | memoryview)
 
 
 def _is_masked(value: object) -> bool:
@@ -101,9 +110,10 @@ def file_type(name: str, rows: Rows, given: h5py.Datatype | None = None) -> h5py
 def conform(name: str, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Rows:
     """The rows in the type of a field whose samples have this shape."""
     if rows.shape[1:] != shape:
+        other = _AS_BYTES if _is_buffer(rows[0]) else ""
         raise ValueError(
             f"{quoted(name)} has the shape {rows.shape[1:]} but the first sample's is {shape}; "
-            "pad, crop or resize the samples to one shape"
+            f"pad, crop or resize the samples to one shape{other}"
         )
     given = rows.dtype
     if given == dtype and (given.kind != "O" or given.metadata == dtype.metadata):
