@@ -75,8 +75,9 @@ def test_resize_keeps_the_middle_of_the_upright_image(pack, refusal):
     assert images[:, -3:].max() < 15
 
 
+@pytest.mark.parametrize("flags", [[], ["--encoded"]])
 @pytest.mark.parametrize("damage", ["cut", "text", "link", "pipe"])
-def test_an_unreadable_image_is_named_or_on_request_skipped(pack, refusal, damage):
+def test_an_unreadable_image_is_named_or_on_request_skipped(pack, refusal, damage, flags):
     for index in range(30):
         save(f"in/a/{index}.png")
     bad = Path("in/a/17.png")
@@ -88,8 +89,9 @@ def test_an_unreadable_image_is_named_or_on_request_skipped(pack, refusal, damag
         "link": lambda: bad.symlink_to("nowhere"),
         "pipe": lambda: os.mkfifo(bad),
     }[damage]()
-    assert "in/a/17.png" in refusal("in", "out.h5")
-    assert 'Skipped 1 unreadable file: "a/17.png"' in pack("in", "out.h5", "--skip-unreadable")
+    assert "in/a/17.png" in refusal("in", "out.h5", *flags)
+    summary = pack("in", "out.h5", "--skip-unreadable", *flags)
+    assert 'Skipped 1 unreadable file: "a/17.png"' in summary
     assert packed("file").tolist() == [f"a/{index}.png" for index in range(30) if index != 17]
 
 
@@ -110,6 +112,36 @@ def test_without_pillow_the_extra_is_named(refusal, monkeypatch):
     save("in/a.png")
     monkeypatch.setitem(sys.modules, "PIL", None)
     assert "h5feed[images]" in refusal("in", "out.h5", "--skip-unreadable")
+
+
+@pytest.mark.parametrize("flags", [[], ["--skip-unreadable"], ["--compression", "gzip"]])
+def test_encoded_images_keep_their_bytes_whatever_their_sizes(pack, flags):
+    names = [f"cat/{index}.{('jpg', 'png', 'webp')[index % 3]}" for index in range(70)]
+    for index, name in enumerate(names):
+        save(f"in/{name}", np.tile(RGB, (1 + index % 4, 1 + index % 5, 1)))
+    save("in/dog/misnamed.jpg", format="PNG")
+    assert 'decode = "image"' in pack("in", "out.h5", "--encoded", *flags)
+    assert packed("file").tolist() == [*names, "dog/misnamed.jpg"]
+    assert packed("label").tolist() == [0] * 70 + [1]
+    for name, row in zip(packed("file"), packed("image"), strict=True):
+        assert row.tobytes() == Path("in", name).read_bytes()
+
+
+def test_encoded_refuses_a_file_that_could_not_be_decoded_later(refusal):
+    save("cut/a.jpg", np.tile(RGB, (20, 20, 1)))
+    os.truncate("cut/a.jpg", os.path.getsize("cut/a.jpg") // 2)
+    assert "cut/a.jpg" in refusal("cut", "out.h5", "--encoded")
+    save("other/a.bmp")
+    assert "it is BMP" in refusal("other", "out.h5", "--encoded")
+
+
+def test_encoded_is_refused_where_it_cannot_apply(refusal):
+    save("in/a.png")
+    os.mkdir("arrays")
+    np.save("arrays/a", RGB)
+    assert "set resize" in refusal("in", "out.h5", "--encoded", "--resize", "4")
+    assert "has none" in refusal("arrays", "out.h5", "--encoded")
+    assert "needs a folder" in refusal("arrays/a.npy", "out.h5", "--encoded")
 
 
 def test_a_name_cannot_drive_the_terminal(pack):

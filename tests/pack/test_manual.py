@@ -37,6 +37,6 @@ def test_the_examples_run_and_print_what_the_manual_shows(pack):
             printed = pack(*first.removeprefix("$ h5feed pack ").split())
             assert [line for line in rest if line.removesuffix("…") not in printed] == []
             commands += 1
-    assert commands == 4
+    assert commands == 5
     with h5py.File("train.h5") as train, h5py.File("splits.h5") as splits:
         assert (len(train["image"]), len(splits["test/x"])) == (100, 32)

@@ -60,6 +60,9 @@ def pack(
     color: Annotated[
         ColorChoice, typer.Option(case_sensitive=False, help="The channels that every image gets.")
     ] = ColorChoice.RGB,
+    encoded: Annotated[
+        bool, typer.Option("--encoded", help="Keep JPEG, PNG and WebP files' bytes, not pixels.")
+    ] = False,
     skip_unreadable: Annotated[
         bool, typer.Option("--skip-unreadable", help="Leave out a folder's damaged files.")
     ] = False,
@@ -98,6 +101,7 @@ def pack(
             target,
             dataset=dataset,
             decoder=decoder,
+            encoded=encoded,
             skip_unreadable=skip_unreadable,
         )
     print(*lines, sep="\n")

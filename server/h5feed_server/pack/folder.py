@@ -24,6 +24,11 @@ from h5feed_server.pack.report import SourceSummary
 from h5feed_server.pack.target import PackOutput, Rows
 
 _NO_LABEL = -1
+_ENCODED_COST = "reads one file, and decodes the images that the cache does not hold"
+_ENCODED_HINT = (
+    'For pixels, serve it with fields.image = { path = "image", decode = "image", resize = 256 }\n'
+    "and crop = [224, 224]."
+)
 
 
 @dataclass
@@ -54,17 +59,24 @@ class _FolderListing:
 
 
 def pack_folder(
-    folder: Path, target: PackOutput, decoder: images.ImageDecoder, skip_unreadable: bool
+    folder: Path,
+    target: PackOutput,
+    decoder: images.ImageDecoder,
+    *,
+    encoded: bool,
+    skip_unreadable: bool,
 ) -> SourceSummary:
     found = _FolderListing()
     found.add(str(folder))
     read: Callable[[Path], Rows]
     if found.images:
-        name, paths, strays, read = "image", found.images, found.arrays + found.others, decoder
-        remedy = "give all one size with --resize, as in --resize 256"
+        name, paths, strays = "image", found.images, found.arrays + found.others
+        read = images.encoded_image if encoded else decoder
+        remedy = "give all one size with --resize, as in --resize 256, or pass --encoded"
     elif found.arrays:
-        if decoder != images.ImageDecoder():
-            raise ConfigError(f"--resize and --color are for images; {printable(folder)} has none")
+        if encoded or decoder != images.ImageDecoder():
+            flags = "--encoded is" if encoded else "--resize and --color are"
+            raise ConfigError(f"{flags} for images; {printable(folder)} has none")
         name, paths, strays, read = "data", found.arrays, found.others, map_npy
         remedy = "if each file is a whole array and not a sample, name the files themselves"
     else:
@@ -75,6 +87,8 @@ def pack_folder(
     target.protect(folder / path for path in paths)
     # Plain sorting, which gives the numbers that torchvision and Keras give the same folder.
     classes = sorted({path.partition("/")[0] for path in paths if "/" in path})
+    if encoded:
+        target.expect(_stored_size(folder, paths), compressible=False)
     labels = {f"{one}/": label for label, one in enumerate(classes)}
     unreadable: list[str] = []
     shape: tuple[int, ...] | None = None
@@ -94,13 +108,15 @@ def pack_folder(
                 continue
             if shape is None:
                 shape = values.shape
-                target.expect((len(paths) - len(unreadable)) * values.nbytes)
-            if values.shape != shape:
+                if not encoded:
+                    target.expect((len(paths) - len(unreadable)) * values.nbytes)
+            if values.shape != shape and not encoded:
                 raise DataError(
                     f"{quoted(path)} has the shape {values.shape} but the files before it have "
                     f"{shape}; {remedy}"
                 )
-            sample: dict[str, object] = {name: values, "file": path}
+            stored = values.tobytes() if encoded else values
+            sample: dict[str, object] = {name: stored, "file": path}
             if classes:
                 sample["label"] = labels.get(path[: path.find("/") + 1], _NO_LABEL)
             try:
@@ -115,7 +131,18 @@ def pack_folder(
     loose = [path for path in paths if "/" not in path] if classes else []
     verb = "opens and decodes" if found.images else "opens"
     notes = list(_notes(classes, loose, strays, unreadable))
-    return SourceSummary(f"{verb} {counted(len(paths), 'file')}", notes)
+    before = f"{verb} {counted(len(paths), 'file')}"
+    if encoded:
+        return SourceSummary(before, notes, _ENCODED_HINT, after=_ENCODED_COST)
+    return SourceSummary(before, notes)
+
+
+def _stored_size(folder: Path, paths: Sequence[str]) -> int:
+    total = 0
+    for path in paths:
+        with contextlib.suppress(OSError):  # Reading the file will say what is wrong with it.
+            total += (folder / path).stat().st_size
+    return total
 
 
 def _ahead(

@@ -1,5 +1,11 @@
-"""An image file as an array of height, width and channels, upright as a viewer would show it."""
+"""An image file as a sample: either its pixels, upright as a viewer would show them, or its bytes.
 
+Either way the file is decoded, so that a damaged one is found now and not during training.
+"""
+
+import contextlib
+import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,6 +20,8 @@ SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", "
 SUFFIXES |= {".pbm", ".pgm", ".pnm", ".ppm", ".webp"}
 Color = Literal["rgb", "gray", "rgba"]
 _MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
+# These are Pillow's names for what `decode` reads. An MPO file is a camera's JPEG with a preview.
+_DECODABLE = {"JPEG", "MPO", "PNG", "WEBP"}
 
 
 @dataclass(frozen=True)
@@ -25,11 +33,9 @@ class ImageDecoder:
     color: Color = "rgb"
 
     def __call__(self, path: Path) -> Rows:
-        try:
-            from PIL import Image, ImageOps, UnidentifiedImageError
-        except ImportError:
-            raise ConfigError('images need Pillow; run: pip install "h5feed[images]"') from None
-        try:
+        with _reading(path):
+            from PIL import Image, ImageOps
+
             with Image.open(path) as opened:
                 if self.size:
                     # JPEG decodes several times faster at a reduced scale. Twice the size is left,
@@ -48,8 +54,33 @@ class ImageDecoder:
                 image = image.convert(_MODES[self.color])
             if self.size:
                 image = ImageOps.fit(image, self.size[::-1], Image.Resampling.BICUBIC)
-        except Exception as error:  # Pillow's decoders raise nearly every kind.
-            unknown = isinstance(error, UnidentifiedImageError)
-            reason = "it is damaged or no image" if unknown else printable(error)
-            raise DataError(f"cannot read {printable(path)}: {reason}") from None
         return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+def encoded_image(path: Path) -> Rows:
+    """The bytes of a file that a field with `decode = "image"` can read."""
+    with _reading(path):
+        from PIL import Image
+
+        content = path.read_bytes()
+        with Image.open(io.BytesIO(content)) as image:
+            if image.format not in _DECODABLE:
+                raise ValueError(f"it is {image.format}, and --encoded keeps JPEG, PNG and WebP")
+            image.draft(None, (1, 1))  # The smallest scale still reads all of a JPEG's data.
+            image.load()
+    return np.frombuffer(content, np.uint8)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Checks that Pillow is there, and turns any failure into an error that names the file."""
+    try:
+        from PIL import UnidentifiedImageError
+    except ImportError:
+        raise ConfigError('images need Pillow; run: pip install "h5feed[images]"') from None
+    try:
+        yield
+    except Exception as error:  # Pillow's decoders raise nearly every kind.
+        unknown = isinstance(error, UnidentifiedImageError)
+        reason = "it is damaged or no image" if unknown else printable(error)
+        raise DataError(f"cannot read {printable(path)}: {reason}") from None

@@ -26,6 +26,7 @@ def run(
     *,
     dataset: str | None,
     decoder: ImageDecoder,
+    encoded: bool,
     skip_unreadable: bool,
 ) -> list[str]:
     """Pack the sources, and return the lines of the summary."""
@@ -33,8 +34,16 @@ def run(
     sources = [Path(one) for one in locations if not is_url(str(one))]
     _check_paths(sources, target)
     began = time.perf_counter()
-    if (urls or not sources[0].is_dir()) and (decoder != ImageDecoder() or skip_unreadable):
+    is_folder = not urls and sources[0].is_dir()
+    if not is_folder and (decoder != ImageDecoder() or skip_unreadable):
         raise ConfigError("--resize, --color and --skip-unreadable need a folder as the source")
+    if encoded and not is_folder:
+        raise ConfigError("--encoded needs a folder of images as the source")
+    if encoded and decoder != ImageDecoder():
+        raise ConfigError(
+            "--encoded keeps each file as it is; leave out --resize and --color, and set resize "
+            "and color on the field in the config that you train from"
+        )
     if dataset is not None and not is_config(locations[0]):
         raise ConfigError("--dataset needs a .toml config as the source")
     if not urls and all(is_npy(path) and not path.is_dir() for path in sources):
@@ -47,7 +56,9 @@ def run(
     elif urls:
         report = pack_url(urls[0], target)
     elif (source := sources[0]).is_dir():
-        report = pack_folder(source, target, decoder, skip_unreadable)
+        report = pack_folder(
+            source, target, decoder, encoded=encoded, skip_unreadable=skip_unreadable
+        )
     elif is_config(source):
         report = pack_dataset(source, dataset, target)
     elif h5py.is_hdf5(source):

@@ -22,7 +22,9 @@ class SourceSummary:
     """What a shuffled read of the source costs."""
     notes: Sequence[str] = ()
     hint: str = ""
-    """A closing advice, given where another kind of source would pack this data better."""
+    """A closing advice, such as another kind of source that would pack this data better."""
+    after: str = ""
+    """What a shuffled read of the output costs, where its layout does not tell."""
 
 
 def decoding(decoded: float, wanted: float) -> str:
@@ -52,7 +54,7 @@ def summary(report: SourceSummary, path: Path, seconds: float, compressed: bool)
         yield "A shuffled epoch, one sample at a time:"
         yield f"  before  {report.before}"
         layouts = [RowStorage.of(array) for array in map(tree.array, tree.arrays) if array.shape]
-        yield f"  after   {row_cost(layouts)}"
+        yield f"  after   {report.after or row_cost(layouts)}"
     if report.hint:
         yield report.hint
 

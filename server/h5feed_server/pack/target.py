@@ -63,15 +63,16 @@ class PackOutput:
         self.protect(new)
         self._versions |= {path: version_of(path) for path in new}
 
-    def expect(self, total: int) -> None:
+    def expect(self, total: int, *, compressible: bool = True) -> None:
         """Note the bytes that will be written, and fail now if the disk has no room for them."""
         self._total = total
         disk = shutil.disk_usage(self.path.resolve().parent)
         # Some network mounts report no size at all.
-        if self.compression is None and disk.total and total > disk.free:
+        if not (self.compression and compressible) and disk.total and total > disk.free:
+            other = ", or pass --compression gzip" if compressible else ""
             raise ConfigError(
                 f"{printable(self.path)} needs {size(total)}, but its disk has {size(disk.free)} "
-                "free; choose another disk, or pass --compression gzip"
+                f"free; choose another disk{other}"
             )
 
     def advance(self, count: int) -> None:
