@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -50,6 +51,10 @@ class Daemon:
         with contextlib.closing(batches()) as stream:
             return trainer.early_rate(stream, seconds)
 
+    def status(self) -> dict[str, Any]:
+        command = [H5FEED, "status", "--json", "--address", self.address]
+        return json.loads(subprocess.check_output(command))
+
     def cpu_seconds(self) -> float:
         return usage.cpu_seconds(*usage.family(self.pid))
 
@@ -95,19 +100,22 @@ def serve(
     prefix: Sequence[str] = (),
     program: Sequence[str] = (H5FEED,),
     user_cache: Path | None = None,
+    code: Path | None = None,
     **server: Any,
 ) -> Iterator[Daemon]:
     """A daemon that serves `dataset` as `NAME` and has finished starting.
 
     `server` holds `[server]` keys, `tcp` is a second address to listen on, and `prefix` is a
     command that execs the daemon, such as `prlimit`. `user_cache` stands for the user's cache
-    folder, and is by default a new one.
+    folder, and is by default a new one. `code` is a module to put beside the config.
     """
     with tempfile.TemporaryDirectory(prefix="h5feed-") as name:
         folder = Path(name)
         address = f"ipc://{folder}/feed.sock"
         listen = [address, tcp] if tcp else [address]
         write_config(folder / "feed.toml", dataset, {"listen": listen, "workers": WORKERS} | server)
+        if code:
+            shutil.copy(code, folder)
         with (folder / "log").open("w") as log:
             command = [*prefix, *program, "serve", str(folder / "feed.toml")]
             start = time.perf_counter()

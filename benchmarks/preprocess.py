@@ -1,0 +1,19 @@
+"""Functions of a known cost, for `prepare` and `transform`. The daemon gets a copy of this file."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+
+def identity(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    return sample
+
+
+def spectrum(sample: dict[str, Any], seconds: float) -> dict[str, Any]:
+    """Repeats an FFT for so much CPU time, so that it costs the same on every machine."""
+    end = time.thread_time() + seconds
+    while True:
+        magnitudes = np.abs(np.fft.rfft(sample["x"]))
+        if time.thread_time() >= end:
+            return {"x": magnitudes, "y": sample["y"]}
