@@ -3,8 +3,13 @@
 For crops it returns the whole items. A tuple holds values of which either one is right.
 """
 
+import io
+
 import h5py
 import numpy as np
+from PIL import Image
+
+import h5feed
 
 MAKERS = {}
 
@@ -32,6 +37,16 @@ def rows(**fields):
     return [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
 
 
+def encoded(pixels, kind="JPEG"):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind)
+    return file.getvalue()
+
+
+def decoded(data):
+    return np.asarray(Image.open(io.BytesIO(data)))
+
+
 @recipe("Images")
 def images(folder):
     pictures, labels = noise(0, (12, 24, 24, 3), "u1"), noise(1, 12, "i8")
@@ -40,6 +55,32 @@ def images(folder):
     attributes = {name: {"label": label} for name, label in zip(names, labels, strict=True)}
     write(folder / "separate.h5", dict(zip(names, pictures, strict=True)), attributes)
     return dict.fromkeys(["stacked", "separate"], rows(image=pictures, label=labels))
+
+
+@recipe("JPEG files")
+def photos(folder):
+    """Red grows with the row and green with the column, and blue tells the pictures apart."""
+    samples = []
+    with h5feed.Writer(folder / "photos.h5") as writer:
+        for number, size in enumerate([(300, 400), (512, 384), (200, 230), (256, 256)] * 2):
+            red, green = np.meshgrid(*(np.linspace(0, 255, n) for n in size), indexing="ij")
+            data = encoded(np.dstack([red, green, np.full(size, 30 * number)]).astype("u1"))
+            writer.append({"image": data, "label": number})
+            samples.append({"image": decoded(data), "label": number})
+    return dict.fromkeys(["photos", "photos_zoomed"], samples)
+
+
+@recipe("Preprocessing once")
+def sounds(folder):
+    """Pure tones, each with as many periods in a frame as its label says."""
+    samples = [{"frames": 3 + number, "label": 10 + 7 * number} for number in range(9)]
+    with h5py.File(folder / "sounds.h5", "w") as file:
+        file["label"] = [sample["label"] for sample in samples]
+        waveforms = file.create_dataset("waveform", len(samples), h5py.vlen_dtype("f4"))
+        for number, sample in enumerate(samples):
+            steps = np.arange(128 * (sample["frames"] + 1))
+            waveforms[number] = np.sin(2 * np.pi * sample["label"] * steps / 256).astype("f4")
+    return {"sounds": samples}
 
 
 @recipe("Masks or labels beside the images")
@@ -62,11 +103,11 @@ def pets(folder):
 
 @recipe("Labels in a CSV file")
 def lesions(folder):
-    files = {f"L{n:04}": b"\xff\xd8\xff\xe0" + noise(n, 30 + n, "u1").tobytes() for n in range(8)}
+    files = {f"L{n:04}": encoded(noise(n, (224, 224, 3), "u1")) for n in range(8)}
     write(folder / "lesions.h5", {name: np.void(data) for name, data in files.items()})
     lines = [f"{name};{n % 3};{'train' if n % 4 else 'val'}" for n, name in enumerate(files)]
     (folder / "lesions.csv").write_text("\n".join(["id;target;split", *reversed(lines)]))
-    every = rows(jpeg=[np.frombuffer(one, "u1") for one in files.values()], target=np.arange(8) % 3)
+    every = rows(image=list(map(decoded, files.values())), target=np.arange(8) % 3)
     return {"lesions": [row | {"split": "train"} for n, row in enumerate(every) if n % 4]}
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import h5feed
 from h5feed_server.config.load import load
@@ -24,6 +25,10 @@ TABLES = {
     for config in blocks(PAGE, "toml")
     for name, table in tomllib.loads(config)["datasets"].items()
 }
+
+# Their samples are resized or random, so each has a test of its own.
+INEXACT = {"photos", "photos_zoomed", "sounds"}
+EXACT = [name for name in TABLES if name not in INEXACT]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +73,7 @@ def test_a_recipe_is_a_whole_config(heading, tmp_path):
     assert load([tmp_path / "feed.toml"]).datasets.keys() <= TABLES.keys()
 
 
-@pytest.mark.parametrize("name", [name for name in TABLES if "crop" not in TABLES[name]])
+@pytest.mark.parametrize("name", [name for name in EXACT if "crop" not in TABLES[name]])
 def test_an_epoch_gives_every_sample_of_the_file_once(served, name):
     daemon, expected = served
     with daemon.connect(name) as dataset:
@@ -83,7 +88,7 @@ def test_an_epoch_gives_every_sample_of_the_file_once(served, name):
         assert all(is_same(sample[key], wanted[key]) for key in wanted), sample["_index"]
 
 
-@pytest.mark.parametrize("name", [name for name in TABLES if "crop" in TABLES[name]])
+@pytest.mark.parametrize("name", [name for name in EXACT if "crop" in TABLES[name]])
 def test_a_crop_is_the_box_at_its_origin(served, name):
     (daemon, expected), table = served, TABLES[name]
     with daemon.connect(name) as dataset:
@@ -99,6 +104,46 @@ def test_a_crop_is_the_box_at_its_origin(served, name):
     else:
         assert len(samples) == len(covered) * table["crops_per_sample"]
         assert len({tuple(sample["_origin"]) for sample in samples}) > len(samples) / 3
+
+
+def test_a_photo_is_the_box_at_its_origin_in_the_resized_picture(served):
+    daemon, expected = served
+    with daemon.connect("photos") as dataset:
+        samples = list(shuffled_samples(dataset))
+    assert sorted(sample["label"] for sample in samples) == list(range(8))
+    assert len({tuple(sample["_origin"]) for sample in samples}) > 4
+    for sample in samples:
+        whole = Image.fromarray(expected["photos"][sample["label"]]["image"])
+        resized = whole.resize([256 * extent // min(whole.size) for extent in whole.size])
+        wanted = np.asarray(resized, int)[box(sample["_origin"], (224, 224))]
+        assert np.abs(sample["image"] - wanted).mean() < 1
+
+
+def test_a_zoomed_photo_is_a_square_of_its_picture(served):
+    daemon, expected = served
+    with daemon.connect("photos_zoomed") as dataset:
+        samples = list(shuffled_samples(dataset))
+    assert sorted(sample["label"] for sample in samples) == list(range(8))
+    for sample in samples:
+        image, whole = sample["image"], expected["photos_zoomed"][sample["label"]]["image"]
+        assert (image.shape, image.dtype) == ((224, 224, 3), np.uint8)
+        assert image[..., 2].mean() == pytest.approx(whole[..., 2].mean(), abs=2)
+        spans = image[-1, :, 0].mean() - image[0, :, 0].mean(), np.ptp(image[..., 1].mean(axis=0))
+        height, width = np.multiply(spans, whole.shape[:2]) / 255
+        assert height == pytest.approx(width, rel=0.1)
+
+
+def test_a_spectrogram_shows_its_tone_under_new_noise_each_epoch(served):
+    daemon, expected = served
+    with daemon.connect("sounds") as dataset:
+        loader = h5feed.Loader(dataset, len(dataset))
+        [first], [second] = list(loader), list(loader)
+    assert first["label"].tolist() == [wanted["label"] for wanted in expected["sounds"]]
+    for one, other, wanted in zip(
+        first["spectrogram"], second["spectrogram"], expected["sounds"], strict=True
+    ):
+        assert one.argmax(axis=1).tolist() == [wanted["label"]] * wanted["frames"]
+        assert 0 < np.abs(one - other).max() < 0.1
 
 
 def test_features_come_in_the_order_asked(served, monkeypatch):
