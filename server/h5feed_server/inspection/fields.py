@@ -12,6 +12,7 @@ from h5feed_server.catalog.samples import SAMPLE_KEYS
 from h5feed_server.inspection.attributes import common_type, label_attributes
 from h5feed_server.inspection.families import FileFamily
 from h5feed_server.inspection.guess import AddedFields, Fields, LayoutGuess
+from h5feed_server.inspection.images import image_format, propose_decoding
 from h5feed_server.inspection.omissions import omission_notes
 from h5feed_server.inspection.tables import is_writable
 from h5feed_server.inspection.tree import (
@@ -22,11 +23,12 @@ from h5feed_server.inspection.tree import (
     servable,
     weight,
 )
-from h5feed_server.inspection.values import ValueReader
+from h5feed_server.inspection.values import ValueReader, file_axes
 from h5feed_server.inspection.words import split_of, without_split
 from h5feed_server.store.versions import shown
 
 _LISTED_UP_TO = 12
+_MOST_SUSPECTS = 16
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}
 _PANDAS_NOTE = (
     'Left out: the column "index", which is pandas\' own. A block holds the columns of one type, '
@@ -51,6 +53,9 @@ class FieldChooser:
         paths = [path for path in self._layout.fields if path in arrays and is_writable(path)]
         fields: Fields = {}
         ragged = False
+        # Looking for image files costs a read for each array, so only so many are looked into.
+        suspects = [path for path in paths if file_axes(arrays[path][0]) is not None]
+        suspects = suspects[:_MOST_SUSPECTS]
         for path, name in zip(paths, self._names(paths), strict=True):
             keys, own = self._layout.fields[path], arrays[path]
             framed = _is_frame(own[0])
@@ -60,7 +65,11 @@ class FieldChooser:
                         fields[_unused(column, fields)] = {"path": path, **keys, **table}
                 self.notes += [_PANDAS_NOTE] if framed else []
             else:
-                fields[_unused(name, fields)] = {"path": path, **keys, **_conversion(own)}
+                name = _unused(name, fields)
+                decoding = self._decoding(name, keys, own) if path in suspects else {}
+                fields[name] = {"path": path, **keys, **(decoding or _conversion(own))}
+                if decoding:
+                    continue
             shapes = {self._sample_shape(one, keys.get("axis", 0)) for one in own}
             ragged |= "ragged" in keys or (len(shapes) > 1 and not own[0].stands_for)
         if ragged and "crop" not in self._layout.keys:
@@ -150,6 +159,25 @@ class FieldChooser:
     def _sample_shape(self, array: ArrayNode, axis: int) -> tuple[int, ...]:
         return array.shape if self._by_item else array.shape[:axis] + array.shape[axis + 1 :]
 
+    def _decoding(
+        self, name: str, keys: dict[str, Any], arrays: Sequence[ArrayNode]
+    ) -> dict[str, Any]:
+        """For a field of image files, the keys that give pixels which can be batched."""
+        # The reader has only the first file, whose items come first.
+        first = arrays[: len(self._by_file[self._family.files[0]])]
+        files = self._reader.image_files(first) if first else []
+        if not files:
+            return {}
+        if keys.keys() - {"rows"} or file_axes(first[0]) != (0 if self._by_item else 1):
+            self.notes.append(
+                f"{quoted(name)} holds {image_format(files[0])} files, which come as their bytes. "
+                'Where each is one sample or one row, decode = "image" gives their pixels.'
+            )
+            return {}
+        proposed = propose_decoding(name, files)
+        self.notes.append(proposed.note)
+        return proposed.keys
+
     def _hints(self, arrays: dict[str, ArrayNode]) -> Iterator[str]:
         """What else the fields of these names could be made to give."""
         if compounds := {name: one.dtype for name, one in arrays.items() if one.dtype.names}:
@@ -176,9 +204,6 @@ class FieldChooser:
                 f"Missing values of {listing(filled, 3)} come as their _FillValue. For NaN in its "
                 'place, add unpack = true, and dtype = "float64" if float32 is too coarse.'
             )
-        for name, array in list(arrays.items())[:_LISTED_UP_TO]:
-            if kind := self._reader.image_format(array):
-                yield f"{quoted(name)} holds {kind} files, which come as their bytes."
 
     def _left_out(self, paths: Sequence[str]) -> dict[str, str]:
         """Why each further array of the items is no field."""
