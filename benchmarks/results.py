@@ -28,6 +28,9 @@ PACKAGES = (
     "litdata",
     "anndata",
     "scdataset",
+    "pillow",
+    "opencv-python-headless",
+    "simplejpeg",
 )
 
 
