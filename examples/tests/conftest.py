@@ -14,6 +14,7 @@ os.environ |= {
     # Nothing leaves the machine, not even the names that torch.distributed looks up for its log.
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
     "RES_OPTIONS": "attempts:0",
 }
 
