@@ -123,6 +123,19 @@ def test_plain_torch_learns_from_every_sample(folder):
     assert_three_whole_epochs(launch.ranks())
 
 
+def test_a_classifier_learns_from_packed_jpegs(folder):
+    for command in re.findall(r"(?m)^(?:python|h5feed) .*", (folder / "train_jpeg.py").read_text()):
+        launch = run(folder, command)
+    assert_learns(launch)
+    right, count = map(int, re.search(r"(\d+) of (\d+) test images", launch.output).groups())
+    assert count == 200
+    assert right > 170
+    [notes] = folder.glob("*/0.batches")
+    seen = [image for line in notes.read_text().splitlines() for image in json.loads(line)]
+    assert len(seen) == 3 * 1200 + count
+    assert len(set(seen)) > 0.95 * len(seen), "the epochs repeat their crops"
+
+
 def test_jax_learns_from_whole_batches(folder):
     launch = run(folder, "python train_jax.py")
     assert_learns(launch)
