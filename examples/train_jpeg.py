@@ -42,12 +42,14 @@ def predict(batch):
 
 
 for epoch in range(3):
+    total = 0.0
     for batch in loader:
         loss = nn.functional.cross_entropy(predict(batch), batch["labels"])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    print(f"epoch {epoch}  loss: {loss.item():.3f}")
+        total += loss.item()
+    print(f"epoch {epoch}  loss: {total / len(loader):.3f}")
 
 with torch.no_grad():
     batches = h5feed.torch.Loader(test, batch_size=100, device=device)

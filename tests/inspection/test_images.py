@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
+from h5feed_server.commands.app import app
 from tests.docs.layouts import decoded, encoded, noise, write
 from tests.inspection.test_samples import proposal
 
@@ -95,3 +96,25 @@ def test_without_pillow_the_bytes_are_proposed_with_the_remedy(tmp_path, monkeyp
     tables, said = proposal(tmp_path)
     assert tables["a"]["fields"] == ["image", "label"]
     assert "h5feed[images]" in said
+
+
+def inspected(path, capsys):
+    app(["inspect", str(path)], standalone_mode=False)
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_the_report_counts_the_decoding_and_the_pixels(tmp_path, capsys):
+    variable_rows(tmp_path / "a.h5", JPEGS)
+    report = inspected(tmp_path / "a.h5", capsys)
+    assert "nothing to decode" not in report
+    assert f"Its images take {64 * 20 * 30 * 3 / 1024} KiB" in report
+
+
+def test_a_config_s_prepare_is_run_and_its_result_shown(tmp_path, capsys):
+    variable_rows(tmp_path / "a.h5", JPEGS)
+    (tmp_path / "rims.py").write_text("def top(sample):\n    return {'rim': sample['image'][0]}")
+    (tmp_path / "feed.toml").write_text(
+        '[datasets.a]\nfiles = "a.h5"\nprepare = "rims:top"\n'
+        'fields.image = { path = "image", decode = "image" }'
+    )
+    assert "The prepare function gives rim (30, 3)" in inspected(tmp_path / "feed.toml", capsys)

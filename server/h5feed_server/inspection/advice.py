@@ -138,6 +138,7 @@ def _batch(figures: DatasetFigures) -> int:
 
 def _on_storage(figures: DatasetFigures) -> Iterator[str]:
     slow = [field.name for field in figures.fields if Route.LIBRARY.value in field.read_paths]
+    slow = [name for name in slow if name not in figures.images]  # Decoding costs far more.
     if slow and figures.samples > 10_000:
         yield (
             f"h5py reads {listing(slow, 4)}, which is slower than a direct read; leave out what "

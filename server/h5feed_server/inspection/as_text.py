@@ -1,5 +1,6 @@
 """A report for people. It is plain text with no markup, and every name in it is made printable."""
 
+import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -100,7 +101,7 @@ def _dataset(dataset: DatasetReport) -> list[str]:
         results = [" ".join(_output(one)).strip() for one in shown]
         if left := len(dataset.transformed) - len(shown):
             results.append(f"and {left} more")
-        facts.insert(0, ("Result", f"The transform gives {', '.join(results)}."))
+        facts.insert(0, ("Result", f"{dataset.function} gives {', '.join(results)}."))
     facts += [("Advice", advice) for advice in dataset.advice]
     return [
         f"Dataset {dataset.name}{f': {dataset.layout}' if dataset.layout else ''}",
@@ -120,6 +121,8 @@ def _output(output: FieldDescription) -> list[str]:
 
 
 def _cost(figures: DatasetFigures) -> str:
+    if figures.images and not figures.decoded_bytes:
+        return "Each image is decoded when it is first wanted, and kept where the cache has room."
     if not figures.decoded_bytes:
         how = "in large blocks" if figures.memory.cache else "in place"
         return f"Samples are read {how}, with nothing to decode."
@@ -156,7 +159,18 @@ def _memory(figures: DatasetFigures) -> str:
     cache = f" With memory = {enough}, only the first epoch {work}." if spare else ""
     if memory.disk:
         cache = f" With {size(memory.disk)} in cache_dir, only the first epoch {work}."
-    return f"{window}A batch of {_BATCH} takes {bound}{size(_BATCH * memory.whole_sample)}.{cache}"
+    batch = f"A batch of {_BATCH} takes {bound}{size(_BATCH * memory.whole_sample)}"
+    if figures.images:
+        return f"{window}{batch} as stored. {_pixels(figures)}"
+    return f"{window}{batch}.{cache}"
+
+
+def _pixels(figures: DatasetFigures) -> str:
+    shapes = [field.shape for field in figures.fields if field.name in figures.images]
+    if any(None in shape for shape in shapes):
+        return "Its images take a byte for each pixel and channel."
+    values = sum(math.prod(extent or 0 for extent in shape) for shape in shapes)
+    return f"Its images take {size(_BATCH * values)}, at a byte for each pixel and channel."
 
 
 def _aligned(rows: Sequence[Row]) -> list[str]:

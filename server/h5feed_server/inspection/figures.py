@@ -80,6 +80,8 @@ class DatasetFigures(msgspec.Struct, frozen=True):
     fields: list[FieldFigures]
     plan: PlanFigures
     memory: MemoryFigures
+    images: list[str]
+    """The fields with `decode`. All sizes here count them as they are stored."""
 
 
 def times(ratio: float) -> str:
@@ -120,6 +122,7 @@ def figures_of(
         memory=MemoryFigures(
             sample, round(variable), window[Tier.MEMORY], cache, window[Tier.DISK], disk
         ),
+        images=[field.name for field in catalog.fields if field.image],
     )
 
 

@@ -1,7 +1,7 @@
 """Loads a config's datasets with the daemon's own code, so that the verdict is the daemon's.
 
-Nothing listens. Workers are started only for a transform, which must not run in this process, and
-for datasets of many items.
+Nothing listens. Workers are started only for users' functions and decoders, which must not run in
+this process, and for datasets of many items.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _FEW_FILES, _MOST_WORKERS = 64, 16
 
 
 class CheckedDataset(NamedTuple):
-    """A dataset that has loaded, with the fields that its transform gives, if it has one."""
+    """A dataset that has loaded, with the fields that its transform or `prepare` gives, if any."""
 
     catalog: Catalog
     transformed: list[FieldInfo] | None
@@ -34,7 +34,7 @@ def rehearse(dataset: DatasetDefinition, server: Server) -> CheckedDataset:
     """Loads a dataset, or raises what `h5feed serve` would report."""
     many = any(map(glob.has_magic, dataset.config.items))
     many |= len(find_files(dataset.config.files, dataset.folder)) > _FEW_FILES
-    if not (many or dataset.transform):
+    if not (many or dataset.transform or dataset.config.has_records):
         # Listing the chunks of a large array takes seconds, and changes no figure.
         return CheckedDataset(describe_dataset(dataset), None)
     return _in_workers(dataset, server, min(server.workers, _MOST_WORKERS) if many else 1)
@@ -56,9 +56,8 @@ def _in_workers(dataset: DatasetDefinition, server: Server, count: int) -> Check
     named = dispatcher.registry.named[dataset.name]
     if not named.version:
         raise named.error or KeyboardInterrupt  # Nothing but a signal ends the run early.
-    return CheckedDataset(
-        named.version.plan.catalog, named.version.opened.fields if dataset.transform else None
-    )
+    results = named.version.opened.fields if dataset.transform or dataset.prepare else None
+    return CheckedDataset(named.version.plan.catalog, results)
 
 
 @contextlib.contextmanager

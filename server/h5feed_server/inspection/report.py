@@ -54,6 +54,8 @@ class DatasetReport:
     figures: DatasetFigures
     transformed: list[FieldDescription] | None
     advice: list[str]
+    function: str = "The transform"
+    """What gives the `transformed` fields, as the subject of a sentence."""
 
 
 @dataclass
@@ -129,5 +131,6 @@ def _on_config(config: Config) -> InspectionReport:
         figures = figures_of(planned, len(files), len(catalog.items), limits)
         transformed = None if infos is None else list(map(output_of, infos))
         advice = advice_on(planned, figures, limits)
-        report.datasets.append(DatasetReport(name, None, figures, transformed, advice))
+        function = "The transform" if dataset.transform else "The prepare function"
+        report.datasets.append(DatasetReport(name, None, figures, transformed, advice, function))
     return report
