@@ -9,11 +9,12 @@ import msgspec
 
 from h5feed._connection import Connection
 from h5feed._dialling import dial
+from h5feed._queue import RequestQueue
 from h5feed._target import DaemonTarget
 from h5feed._transport import ConnectionLost, ask
 from h5feed_protocol.addresses import Address
-from h5feed_protocol.errors import DataError
-from h5feed_protocol.messages import Open, Opened, Start, Started
+from h5feed_protocol.errors import DataError, ProtocolError
+from h5feed_protocol.messages import Open, Opened, Start, Started, View
 from h5feed_protocol.text import printable
 
 
@@ -26,23 +27,47 @@ class Connector:
         request: Open,
         opened: Opened | None = None,
         start: Start | None = None,
+        view: View | None = None,
+        base: Opened | None = None,
     ) -> None:
-        self.target, self._request = target, request
+        self.target, self._request, self._view = target, request, view
         self.opened = opened
         """The first daemon's description of the dataset, which all later ones must match."""
+        self._base = base
+        """Under a view, the same for the dataset that the request opens."""
         self.start = start
         """Sent on each new connection. Without it, a connection cannot read batches."""
         self._address: Address | None = None
         """The address that answered last."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connector, (self.target, self._request, self.opened)
+        return Connector, (self.target, self._request, self.opened, None, self._view, self._base)
+
+    @property
+    def changes(self) -> list[dict[str, Any]]:
+        """The keys of the views that lead to this dataset."""
+        return self._view.changes if self._view else []
 
     def copy(self, start: Start | None = None) -> "Connector":
         """A connector to the same data, for another queue."""
-        other = Connector(self.target, self._request, self.opened, start)
+        other = Connector(self.target, self._request, self.opened, start, self._view, self._base)
         other._address = self._address
         return other
+
+    def of_view(self, view: View) -> "Connector":
+        """A connector to another view of the same version of the dataset."""
+        other = Connector(self.target, self._request, view=view, base=self._base or self.opened)
+        other._address = self._address
+        return other
+
+    def of_field(self, name: str, lengths: bool = False) -> "Connector":
+        """A connector to the same samples, on which this field is as no code has changed it."""
+        return self.of_view(View(self.changes, name, lengths))
+
+    def begin(self, queue: RequestQueue, start: Start) -> None:
+        """Lets the queue that uses this connector read batches, now and after a reconnection."""
+        queue.ask(with_client_keys(start), Started)
+        self.start = start
 
     def connect(self, lost: ConnectionLost | None) -> Connection:
         """Waits up to the timeout for a daemon. `lost` is how the previous connection ended."""
@@ -51,20 +76,40 @@ class Connector:
         return connection
 
     def _open(self, connection: Connection) -> None:
-        known = self.opened
+        known = self._base or self.opened
         request = msgspec.structs.replace(self._request, stamp=known.stamp if known else "")
-        opened = ask(connection, request, Opened)
-        known = self.opened = known or opened
-        # A fingerprint covers only some of the bytes, so files at the same paths must be unwritten.
-        rewritten = opened.origin == known.origin and opened.stamp != known.stamp
-        if rewritten or (opened.fingerprint, opened.fields) != (known.fingerprint, known.fields):
-            raise DataError(
-                f"{printable(known.name)} at {connection} is not the data that this dataset was "
-                f"opened on: its files ({printable(opened.file)}), its transform's code or its "
-                "config have changed; serve the same again, or open the dataset anew"
-            )
+        opened = _unchanged(known, ask(connection, request, Opened), connection)
+        if self._view:
+            opened = _unchanged(self.opened, _viewed(connection, self._view), connection)
+        self.opened = opened
         if self.start:
             connection.started = ask(connection, with_client_keys(self.start), Started)
+
+
+def _viewed(connection: Connection, view: View) -> Opened:
+    try:
+        return ask(connection, view, Opened)
+    except ProtocolError as error:
+        if "no known type" not in str(error):
+            raise
+        raise ProtocolError(
+            f"the daemon at {connection} is too old for views, columns and shapes, and for a split "
+            "or a Loader that needs them; upgrade h5feed on the daemon's side"
+        ) from None
+
+
+def _unchanged(known: Opened | None, opened: Opened, connection: Connection) -> Opened:
+    """The first description of a dataset, once the latest one is seen to match it."""
+    known = known or opened
+    # A fingerprint covers only some of the bytes, so files at the same paths must be unwritten.
+    rewritten = opened.origin == known.origin and opened.stamp != known.stamp
+    if rewritten or (opened.fingerprint, opened.fields) != (known.fingerprint, known.fields):
+        raise DataError(
+            f"{printable(known.name)} at {connection} is not the data that this dataset was "
+            f"opened on: its files ({printable(opened.file)}), its transform's code or its "
+            "config have changed; serve the same again, or open the dataset anew"
+        )
+    return known
 
 
 def with_client_keys(start: Start) -> Start:

@@ -5,23 +5,25 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from h5feed._connector import Connector, with_client_keys
+from h5feed import _columns, _display, _splits, _views
+from h5feed._connector import Connector
 from h5feed._indices import checked_indices
 from h5feed._names import as_text
-from h5feed._nesting import nested, paths_of
+from h5feed._nesting import flattened, nested, paths_of
 from h5feed._queue import PendingRequest, RequestQueue
 from h5feed._warnings import warn
 from h5feed_protocol import dtypes, limits, messages
 from h5feed_protocol.columns import csr_rows
-from h5feed_protocol.errors import ProtocolError
+from h5feed_protocol.errors import ConfigError, ProtocolError
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.text import listing
+from h5feed_protocol.text import listing, quoted, suggestion
 
 
 class _FieldPair(NamedTuple):
@@ -53,10 +55,10 @@ class Item(NamedTuple):
 class Dataset:
     """A dataset's samples by number, made by `h5feed.connect` or `h5feed.open`.
 
-    It owns one connection, and survives pickling and forks.
+    It owns one connection, and survives pickling and forks. So does each of its views and subsets.
     """
 
-    def __init__(self, connector: Connector) -> None:
+    def __init__(self, connector: Connector, indices: Indices | None = None) -> None:
         self._connector, self._queue = connector, RequestQueue(connector.connect)
         # An unpickled dataset knows its description already, and connects when it is first used.
         if connector.opened is None:
@@ -65,6 +67,10 @@ class Dataset:
             for warning in connector.opened.warnings:
                 warn(warning)
         self._opened = connector.opened
+        self._indices = indices
+        """For a subset, its samples' numbers in `_opened`."""
+        self._parent: Dataset | None = None
+        """A subset connects late. Until then its parent's connection keeps the data served."""
         self._paths = paths_of(self._opened.fields)
         self._loader_queues: weakref.WeakSet[RequestQueue] = weakref.WeakSet()
         self._locks: dict[int, threading.RLock] = {}
@@ -74,11 +80,14 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()
-        return Dataset, (self._connector.copy(),)
+        return Dataset, (self._connector.copy(), self._indices)
 
     def __repr__(self) -> str:
         fields = listing(info.name for info in self._opened.fields)
         return f"<h5feed.Dataset {self._opened.name!r}: {len(self)} samples of {fields}>"
+
+    def _repr_html_(self) -> str:
+        return _display.fields_as_html(self._opened.name, len(self), self.fields)
 
     def __enter__(self) -> Self:
         return self
@@ -98,10 +107,93 @@ class Dataset:
 
     @property
     def items(self) -> Sequence[Item]:
+        if self._indices is not None and (np.diff(self._indices) < 0).any():
+            raise ValueError(
+                "an item's samples are no range in a subset that is out of order; sort its indices"
+            )
         return _LazyItems(self._opened.items, self._list_items, self._pages)
 
+    def view(self, **keys: Any) -> "Dataset":
+        """The same files and fields under other keys. `None` removes a key.
+
+        They are `sample`, `window`, `stride`, `window_pad`, `crop`, `crops_per_sample`,
+        `crop_stride`, `crop_focus`, `where`, `shuffle_plan`, `shuffle_buffer` and `fields`.
+        """
+        self._check_open()
+        view = Dataset(_views.view_of(self._connector, keys))
+        if self._indices is not None:
+            try:
+                view._indices = _views.carried_over(
+                    self._indices, self._connector, view._connector, keys
+                )
+            except BaseException:
+                view.close()
+                raise
+        return view
+
+    def column(self, name: str | bytes) -> NDArray[Any]:
+        """A field's value for every sample, as it is before `prepare` and `transform`."""
+        self._check_open()
+        return _columns.values_of(self._connector, name, self._indices)
+
+    def shapes(self, name: str | bytes) -> Indices:
+        """Each sample's shape, as it is before `prepare` and `transform`, in an (N, axes) array."""
+        self._check_open()
+        return _columns.shapes_of(self._connector, name, self._indices)
+
+    def subset(self, indices: Iterable[int] | slice) -> "Dataset":
+        """These samples, numbered from 0. `_index`, crops and `rng` stay those of this dataset."""
+        self._check_open()
+        listed = range(len(self))[indices] if isinstance(indices, slice) else indices
+        chosen = checked_indices(listed, len(self))
+        if not len(chosen):
+            raise ValueError("the subset would be empty; choose at least one sample")
+        subset = Dataset(self._connector.copy(), self._in_opened(chosen))
+        subset._parent = self._parent or self
+        return subset
+
+    def split(
+        self, fractions: Iterable[float], *, by: str | bytes = "sample", seed: int = 0
+    ) -> list["Dataset"]:
+        """Disjoint subsets that cover the dataset. A seed's split never changes.
+
+        `by` is "sample", "item", "file" or a field. What has one value of it stays in one part.
+        """
+        self._check_open()
+        shares, seed = _splits.checked_fractions(fractions), _splits.checked_seed(seed)
+        name = as_text(by)
+        if name == "sample":
+            labels = self._in_opened(np.arange(len(self)))
+        elif name in ("item", "file"):
+            labels = _columns.places_of(self._connector, name, self._indices)
+        else:
+            labels = _splits.one_label_each(name, self.column(name))
+        return list(map(self.subset, _splits.split(labels, shares, seed, name)))
+
+    def show(
+        self, samples: int | Iterable[int] = 4, *, fields: Iterable[str | bytes] | None = None
+    ) -> None:
+        """Draws so many samples, spread over the dataset, or else those that are listed."""
+        count = operator.index(samples) if isinstance(samples, int | np.integer) else None
+        if count is not None:
+            count = min(count, len(self), _display.MOST_SAMPLES + 1)
+            samples = [number * len(self) // count for number in range(count)]
+        chosen = checked_indices(samples, len(self)).tolist()
+        if not 0 < len(chosen) <= _display.MOST_SAMPLES:
+            raise ValueError(f"show draws from 1 to {_display.MOST_SAMPLES} samples at a time")
+        known = self.fields
+        listed = [fields] if isinstance(fields, str | bytes) else fields or known
+        names = list(map(as_text, listed))
+        for name in names:
+            if name not in known:
+                raise ConfigError(
+                    f"there is no field {quoted(name)}; {suggestion(str(name), known)}"
+                )
+        numbered = list(zip(chosen, map(flattened, self.__getitems__(chosen)), strict=True))
+        _display.show(numbered, {name: known[name] for name in names})
+
     def __len__(self) -> int:
-        return self._opened.plan.samples
+        return self._opened.plan.samples if self._indices is None else len(self._indices)
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         """One sample for an integer, and a batch for a list, an array or a slice."""
@@ -135,8 +227,11 @@ class Dataset:
             sample.update({name: column[at] for name, column in batch.items()})
         return [nested(sample, self._paths) for sample in samples]
 
+    def _in_opened(self, indices: Indices) -> Indices:
+        return indices if self._indices is None else self._indices[indices]
+
     def _read(self, indices: Indices) -> dict[str, Any]:
-        count = len(indices)
+        count, indices = len(indices), self._in_opened(indices)
         _check_count(count)
         if not count:
             return {info.name: _empty(info) for info in self._opened.fields}
@@ -149,9 +244,7 @@ class Dataset:
             if queue.pending:  # An interrupt or a fork has left a request unanswered.
                 queue.cancel()
             if connector.start is None:
-                start = Start(self._opened.plan)
-                queue.ask(with_client_keys(start), messages.Started)
-                connector.start = start
+                connector.begin(queue, Start(self._opened.plan))
             queue.submit(PendingRequest(read))
             _, answer = queue.take()
         if isinstance(answer, Exception):
@@ -160,7 +253,12 @@ class Dataset:
 
     def _list_items(self, start: int) -> messages.Items:
         with self._lock():
-            return self._queue.ask(messages.ListItems(start), messages.Items)
+            page = self._queue.ask(messages.ListItems(start), messages.Items)
+        if self._indices is None:
+            return page
+        return messages.Items(
+            page.files, page.paths, self._indices.searchsorted(page.bounds).tolist()
+        )
 
     def _lock(self) -> "threading.RLock":
         return self._locks.setdefault(os.getpid(), threading.RLock())

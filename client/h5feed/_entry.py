@@ -1,16 +1,14 @@
 """The two ways to a dataset: `connect` and `open`."""
 
-import enum
 import os
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from h5feed._connector import Connector
 from h5feed._dataset import Dataset
 from h5feed._names import as_text
+from h5feed._plain import plain
 from h5feed._private import private_target
 from h5feed._target import target_of
 from h5feed_protocol import codec
@@ -60,8 +58,8 @@ def open(
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
     pickled = [_pickle(keys, key) if key in keys else b"" for key in ("transform", "prepare")]
     try:
-        keys = _plain({"files": files, **keys})
-        settings = _plain({"workers": workers, "memory": memory, "cache_size": cache_size})
+        keys = plain({"files": files, **keys})
+        settings = plain({"workers": workers, "memory": memory, "cache_size": cache_size})
         if folder := cache_dir or os.environ.get("H5FEED_CACHE_DIR", "").strip():
             folder = os.fsdecode(folder)
             # The server may have been started from another folder.
@@ -91,24 +89,3 @@ def _pickle(keys: dict[str, Any], key: str) -> bytes:
             "open files and locks itself, and give its arguments as a dict"
         ) from None
     return pickled
-
-
-def _plain(value: Any, is_path: bool = False) -> Any:
-    """The value as a config file would give it: text, numbers, lists and dicts."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, os.PathLike) or (is_path and isinstance(value, bytes)):
-        return os.fsdecode(value)
-    value = as_text(value)
-    if isinstance(value, enum.Enum):
-        return _plain(value.value, is_path)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, np.dtype | type):
-        return np.dtype(value).name
-    if isinstance(value, Mapping):
-        named = ((str(_plain(key)), item) for key, item in value.items())
-        return {key: _plain(item, key == "files") for key, item in named}
-    if isinstance(value, Iterable):
-        return [_plain(item, is_path) for item in value]
-    raise TypeError(f"a {type(value).__name__} is neither text, a number, a list nor a dict")

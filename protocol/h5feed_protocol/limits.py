@@ -22,3 +22,11 @@ MAX_GROUPS = 1 << 20
 """Groups in a shuffle plan."""
 MAX_ITEMS_LISTED = 4096
 """Items in one answer."""
+MAX_SAMPLES_LISTED = 1 << 15
+"""Samples in one answer to `ListSamples`."""
+MAX_VIEW_DEPTH = 16
+"""Views of a dataset that are each taken from the one before."""
+MAX_VIEW_BYTES = 1 << 20
+"""Bytes in the keys of all those views."""
+MAX_DATASET_VIEWS = 64
+"""Different views that a daemon holds of one dataset."""

@@ -1,6 +1,6 @@
 """Every message of the protocol. docs/protocol.md says how they follow each other."""
 
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import msgspec
 import numpy as np
@@ -57,6 +57,21 @@ class Open(Message, frozen=True):
     """A packed `Definition`, in place of a name."""
     stamp: Name = ""
     """Asks for the dataset's version that the client knows, even if a newer one is loaded."""
+
+
+class View(Message, frozen=True):
+    """Replaces the session's dataset with a view of it. The daemon answers with `Opened`.
+
+    It is a message and no key of `Open`, so that a daemon without views refuses it. A key would be
+    ignored, and the client would get the whole dataset.
+    """
+
+    changes: list[dict[str, Any]] = []
+    """The keys of each `Dataset.view` call that leads to it, in order."""
+    field: Name = ""
+    """Asks for this field as it is before any of the dataset's code has run."""
+    lengths: bool = False
+    """Asks for that field's lengths in its place, where the daemon can read them by themselves."""
 
 
 class Start(Message, frozen=True):
@@ -135,6 +150,15 @@ class ListItems(Message, frozen=True):
     """Asks for the dataset's items from number `start` on. The daemon answers with `Items`."""
 
     start: Count
+
+
+class ListSamples(Message, frozen=True):
+    """Asks for a fact about the samples from `start` on. The daemon answers with `SampleFacts`."""
+
+    start: Count
+    fact: Literal["file", "item", "row", "shape"]
+    field: Name = ""
+    """The one whose shapes are wanted."""
 
 
 class Status(Message, frozen=True):
@@ -239,6 +263,13 @@ class Items(Message, frozen=True):
     """Each item's first sample, and then the end of the last."""
 
 
+class SampleFacts(Message, frozen=True):
+    """Answers `ListSamples` for consecutive samples."""
+
+    columns: list[Indices]
+    """One, or one for each axis of a shape. None for shapes that only the data itself tells."""
+
+
 class Report(Message, frozen=True):
     """Answers `Status` with what `h5feed status --json` prints."""
 
@@ -278,7 +309,21 @@ class Failure(Message, frozen=True):
         return _ERRORS.get(self.error, errors.Error)(self.message)
 
 
-Request = Hello | Open | Start | Lease | Read | Release | Cancel | ListItems | Status | Ping | Bye
+Request = (
+    Hello
+    | Open
+    | View
+    | Start
+    | Lease
+    | Read
+    | Release
+    | Cancel
+    | ListItems
+    | ListSamples
+    | Status
+    | Ping
+    | Bye
+)
 Reply = (
     Welcome
     | Opened
@@ -286,6 +331,7 @@ Reply = (
     | Batch
     | Dropped
     | Items
+    | SampleFacts
     | Report
     | Notice
     | Pong

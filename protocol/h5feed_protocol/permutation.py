@@ -32,6 +32,7 @@ class Purpose(IntEnum):
     SAMPLE = 4
     ORIGIN = 5
     FOCUS = 6
+    SPLIT = 16
 
 
 def mix(*values: int) -> int:

@@ -53,7 +53,9 @@ def test_the_public_names():
 
 def test_the_public_members(rows):
     loader = h5feed.Loader(rows)
-    assert public(rows) == {"close", "fields", "items"}
+    assert (
+        " ".join(sorted(public(rows))) == "close column fields items shapes show split subset view"
+    )
     assert rows.fields["x"]._fields == ("shape", "dtype")
     assert rows.items[0]._fields == ("file", "path", "samples")
     members = "batch_size close dataset epoch load_state_dict set_epoch state_dict stats"
@@ -97,7 +99,7 @@ def test_the_public_signatures(function, expected):
             DatasetConfig,
             "files items sample fields window stride window_pad crop crops_per_sample crop_stride "
             "transform transform_args shuffle_buffer shuffle_plan segments item_axis window_across "
-            "items_from where crop_focus",
+            "items_from where crop_focus expose",
         ),
         (
             FieldConfig,

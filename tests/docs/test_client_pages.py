@@ -50,7 +50,8 @@ def test_the_clients_examples_run(run):
     names = run(CLIENT)
     assert sorted(names["seen"]) == sorted(11 * list(range(1000)))
     assert names["noisy"].fields["x"].dtype == float
-    assert [batch["y"].tolist() for batch in names["validation"]] == [[0, 1, 2, 15, 16, 17]]
+    [held_out] = (batch["y"] for batch in names["validation"])
+    assert len(held_out) == 6 and len(set(held_out // 3)) == 2
 
 
 def test_the_resumed_example_sees_every_sample_once_an_epoch(run):

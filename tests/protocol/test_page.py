@@ -91,6 +91,8 @@ def test_the_other_messages_do_what_the_page_says(client, path):
     items = {"type": "items", "files": [str(path)], "paths": ["/plain"], "bounds": [0, ROWS]}
     assert client.ask("listitems", start=0) == items
     assert client.ask("listitems", start=1)["files"] == []
+    assert client.ask("listsamples", start=ROWS - 2, fact="row")["columns"][0][b"shape"] == [2]
+    assert client.ask("listsamples", start=2**62, fact="file")["columns"][0][b"shape"] == [0]
     assert client.ask("status")["status"]["workers"]["count"] == 1
     client.send("ping")
     assert client.receive(skip=()) == {"type": "pong"}
@@ -119,4 +121,5 @@ def test_the_page_lists_exactly_the_messages_and_their_keys():
 def test_the_page_states_the_limits():
     stated = re.findall(r"\| ([\d,]+) \|", PAGE[PAGE.index("## Limits") :])
     names = "MESSAGE ENTRIES BATCH BUNDLE PREFETCH PENDING_SAMPLES LEASES GROUPS ITEMS_LISTED"
+    names += " SAMPLES_LISTED VIEW_DEPTH VIEW_BYTES DATASET_VIEWS"
     assert stated == [f"{getattr(limits, f'MAX_{name}'):,}" for name in names.split()]

@@ -2,12 +2,14 @@
 
 import posixpath
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.text import abridged, printable, quoted
+from h5feed_protocol.text import abridged, printable, quoted, suggestion
+from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.content_finder import ContentFinder
 from h5feed_server.catalog.fields import FieldResolver
 from h5feed_server.catalog.finder import FileLists, SourceFinder, files_of
@@ -28,6 +30,13 @@ from h5feed_server.store.versions import FileVersion
 _MOST_NAMED = 20
 
 
+class CatalogBasis(NamedTuple):
+    """What was found in the files, from which the catalogs of a dataset's views are built."""
+
+    finder: SourceFinder
+    contents: dict[str, Content]
+
+
 def describe_dataset(dataset: DatasetDefinition) -> Catalog:
     """A catalog without chunk tables, which is quick to make and cannot be read from."""
     return build_catalog(dataset, Indexer(index_chunks=False))
@@ -36,6 +45,12 @@ def describe_dataset(dataset: DatasetDefinition) -> Catalog:
 def build_catalog(
     dataset: DatasetDefinition, indexer: Indexer | None = None, lists: FileLists | None = None
 ) -> Catalog:
+    return build_with_basis(dataset, indexer, lists)[0]
+
+
+def build_with_basis(
+    dataset: DatasetDefinition, indexer: Indexer | None, lists: FileLists | None
+) -> tuple[Catalog, CatalogBasis]:
     config, indexer = dataset.config, indexer or Indexer()
     finder = SourceFinder(dataset, indexer, lists or files_of(dataset))
     content_finder = ContentFinder(finder)
@@ -47,6 +62,11 @@ def build_catalog(
         fields = _infer_fields(dataset, finder.files[0], finder.matches.paths[0], indexer)
         contents = content_finder.inferred(fields)
     _save_if_unchanged(finder)
+    for name in sorted(set(config.expose) - contents.keys()):
+        raise ConfigError(
+            f"expose names {quoted(name)}, which is not among the fields; "
+            + suggestion(name, contents)
+        )
 
     # Fields that differ only in what they take of the same arrays have one source.
     sources: list[Source] = []
@@ -72,20 +92,24 @@ def build_catalog(
         catalog = with_foreground(catalog, finder, contents, locators)
     if config.segments or config.items_from or config.where or config.crop_focus:
         _save_if_unchanged(finder)
-    doubts = (*_samples_taken_for_fields(catalog), *_empty_selections(catalog))
+    doubts = (*_samples_taken_for_fields(catalog), *empty_selections(catalog))
     warnings = (*content_finder.warnings, *doubts, *catalog.warnings)
-    return msgspec.structs.replace(catalog, warnings=warnings)
+    return msgspec.structs.replace(catalog, warnings=warnings), CatalogBasis(finder, contents)
 
 
 def _save_if_unchanged(finder: SourceFinder) -> None:
     """Saves what has been scanned since the last call, unless a file changed meanwhile."""
+    check_unchanged(finder)
+    finder.indexer.save()
+
+
+def check_unchanged(finder: SourceFinder) -> None:
     versions = finder.matches.versions
     for file, changed in zip(versions, overlapped(ChangeDetector().change, versions), strict=True):
         if changed:
             raise DataError(
                 f"{printable(file.name)} {changed} while it was read; let its writer finish"
             )
-    finder.indexer.save()
 
 
 def _samples_taken_for_fields(catalog: Catalog) -> Iterator[str]:
@@ -102,7 +126,7 @@ def _samples_taken_for_fields(catalog: Catalog) -> Iterator[str]:
         )
 
 
-def _empty_selections(catalog: Catalog) -> Iterator[str]:
+def empty_selections(catalog: Catalog) -> Iterator[str]:
     for field in catalog.fields:
         select = catalog.config.fields[field.name].select if catalog.config.fields else None
         emptied = np.atleast_1d((product(field.shape) == 0) & (product(field.extents) > 0))

@@ -1,5 +1,6 @@
 """Asks the indexer about the arrays at a path in all of a dataset's files at once."""
 
+import copy
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -74,6 +75,12 @@ class SourceFinder:
         self.matches = ItemTable(list(self.files), collapse(file), Names.joined(self._names))
         self._numbers = {file: number for number, file in enumerate(self.files)}
         self._sources: dict[Location, Source] = {}
+
+    def using(self, indexer: Indexer) -> "SourceFinder":
+        """A finder of the same sources, which asks another indexer."""
+        other = copy.copy(self)
+        other.indexer = indexer
+        return other
 
     def find(self, locations: Iterable[Location]) -> None:
         """Scans for several sources in one pass over the files."""

@@ -54,6 +54,21 @@ def join_values(tables: Sequence[ValueTable], source: Source, matches: ItemTable
     return Values(np.concatenate(parts), shape, np.cumsum(sizes) - sizes, labels)
 
 
+def attribute_values(source: Source, dtype: np.dtype[Any]) -> Values | None:
+    """An attribute's values as a field of this type serves them, where all are stored alike."""
+    encoding = source.encodings[0]
+    if len(source.encodings) > 1 or encoding.dtype.kind not in "biufS":
+        return None
+    data, labels = source.values.view(encoding.dtype), None
+    if encoding.text:
+        labels = list(source.texts)
+    elif data.dtype.kind == "S":
+        texts, data = np.unique(data, return_inverse=True)
+        labels = list(map(decode, texts.tolist()))
+    first = broadcast(source.address // encoding.dtype.itemsize, source.size)
+    return Values(data.astype(dtype) if labels is None else data, source.shape, first, labels)
+
+
 def held_source(values: Values, path: str, attr: str | None, opened: Column, text: bool) -> Source:
     """`path`, `attr` and `opened` say how its arrays are numbered, and name them in messages."""
     data = values.data.astype(HANDLE) if text else np.ascontiguousarray(values.data)

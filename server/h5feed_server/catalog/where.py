@@ -1,7 +1,7 @@
 """Applies `where`: finds the rows that meet its conditions, and numbers their samples anew."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,29 +18,63 @@ from h5feed_server.catalog.unpacking import unpacked
 from h5feed_server.catalog.values import Values
 from h5feed_server.columns import Column, broadcast, collapse, equals, expand, pick, picks
 from h5feed_server.config.model import Condition, Interval, Label
+from h5feed_server.index.values import numbered
 
 Mask = NDArray[np.bool_]
 
 
+class RowTest(NamedTuple):
+    """A condition, with all that it takes to get the values of its field."""
+
+    field: ResolvedField
+    content: Content
+    condition: Condition
+    finder: SourceFinder
+
+
 def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Content]) -> Catalog:
-    fields = {field.name: field for field in catalog.fields}
-    rows = broadcast(catalog.rows, len(catalog.items))
-    good, warnings = np.ones(rows.sum(), bool), list(catalog.warnings)
+    fields, tests = {field.name: field for field in catalog.fields}, []
     for name, condition in (catalog.config.where or {}).items():
         if name not in fields:
             raise ConfigError(
                 f"where names {quoted(name)}, which is not among the fields; add it to them, or "
                 + suggestion(name, fields)
             )
-        values, first, step = _values_of(catalog, finder, fields[name], contents[name])
-        meets = _meets(name, values, condition)[_positions(rows, first, step)]
+        tests.append(RowTest(fields[name], contents[name], condition, finder))
+    return passing(catalog, tests)
+
+
+def passing(catalog: Catalog, own: Sequence[RowTest], of_views: Sequence[RowTest] = ()) -> Catalog:
+    """The tests of views see only the rows that the dataset serves, so no error tells of others."""
+    config, warnings = catalog.config, list(catalog.warnings)
+    rows = broadcast(catalog.rows, len(catalog.items))
+    good = np.ones(rows.sum(), bool)
+
+    def meeting(test: RowTest, among: Mask | None) -> Mask:
+        name, condition = test.field.name, test.condition
+        values, first, step = _values_of(catalog, test.finder, test.field, test.content)
+        if among is None:
+            meets = _meets(name, values, condition)[_positions(rows, first, step)]
+        else:
+            values = _taken(values, _positions(rows, first, step)[among])
+            meets = _meets(name, values, condition)
         if not meets.any():
             raise ConfigError(
                 f"where keeps no sample: no {quoted(name)} is {_shown(condition)} in "
                 f"{catalog.items.file_name(0)} or any other file; {_advice(values, condition)}"
             )
-        warnings += _unknown_labels(name, values, condition)
-        good &= meets
+        warnings.extend(_unknown_labels(name, values, condition))
+        return meets
+
+    for test in own:
+        good &= meeting(test, None)
+    if of_views:
+        served, window = good.copy(), config.window or 1
+        if config.stride > window:
+            served &= _positions(rows, -catalog.first_row, 1) % config.stride < window
+        for test in of_views if served.any() else ():
+            _check_whole_window(test.field)
+            good[served] &= meeting(test, served)
     return msgspec.structs.replace(_with_rows(catalog, good), warnings=tuple(warnings))
 
 
@@ -50,6 +84,25 @@ def _positions(rows: Indices, first: Column, step: Column) -> Indices:
     positions *= step if type(step) is int else np.repeat(step, rows)
     positions += np.repeat(first - (np.cumsum(rows) - rows) * step, rows)
     return positions
+
+
+def _check_whole_window(field: ResolvedField) -> None:
+    if field.row_axis is not None and field.terms[field.row_axis] != slice(None):
+        raise ConfigError(
+            f"where tests every row of a window, and the select of {quoted(field.name)} leaves "
+            "some out; use ds.column and ds.subset"
+        )
+
+
+def _taken(values: Values, entries: Indices) -> Values:
+    """These entries in a row, with only the labels that they have."""
+    data, labels = values.data[entries], values.labels
+    if labels is not None:
+        used = np.flatnonzero(np.bincount(data[data >= 0]))
+        codes = np.full(len(labels) + 1, -1)  # The last entry is for a code of -1.
+        labels, codes[used] = numbered(list(map(labels.__getitem__, used.tolist())))
+        data = codes[data]
+    return Values(data, (len(data),), np.zeros(1, np.int64), labels)
 
 
 def _values_of(

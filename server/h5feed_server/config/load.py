@@ -48,7 +48,7 @@ log.setLevel(logging.WARNING)  # A private server, which logs only errors, must 
 
 _LEAST_DEFAULT_MEMORY = 1 << 20
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
-_LISTS = ("listen", "files", "items", "crop_stride", "crop_axes", "varying")
+_LISTS = ("listen", "files", "items", "crop_stride", "crop_axes", "varying", "expose")
 _SIZES = ("memory", "cache_size", "shuffle_buffer")
 _CHOICES = {
     "sample": '"row" or "item"',
@@ -160,6 +160,20 @@ def defined(definition: Definition) -> DatasetDefinition:
         ]
     )
     return DatasetDefinition(_name_of(first), Path(definition.folder), config, transform, prepare)
+
+
+def changed(config: DatasetConfig, keys: Mapping[str, Any]) -> DatasetConfig:
+    """The config with other values for some keys. None removes one, and `fields` are tables."""
+    table = msgspec.structs.asdict(config) | dict(keys)
+    try:
+        if keys.get("where") is not None:
+            table["where"] = _conditions(keys["where"], ("where",))
+        if keys.get("crop_focus") is not None:
+            own = ("crop_focus",)
+            table["crop_focus"] = _convert(_table(keys["crop_focus"], own), FocusConfig, own)
+        return _convert({k: one for k, one in table.items() if one is not None}, DatasetConfig, ())
+    except _InvalidKey as error:
+        raise ConfigError(str(error)) from None
 
 
 def _name_of(path: Path) -> str:

@@ -213,6 +213,7 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     prepare: _Text | None = None
     prepare_args: dict[str, Any] = msgspec.field(default_factory=dict)
     varying: tuple[_Text, ...] | dict[str, bool | int | float] | None = None
+    expose: tuple[_Text, ...] = ()
 
     def __post_init__(self) -> None:
         fields = (self.fields or {}).values()
@@ -252,6 +253,9 @@ class DatasetConfig(msgspec.Struct, frozen=True):
             "decode and prepare work on one sample at a time, so they cannot go with the batch's "
             "CSR arrays; remove sparse to get dense rows": (
                 self.has_records and any(field.sparse for field in fields)
+            ),
+            "without prepare or transform, clients may name every field; remove expose": (
+                self.expose and not (self.prepare or self.transform)
             ),
             "axis says where the rows are, but this field is given whole; remove it": any(
                 field.axis and not self._counts_rows(field) for field in fields

@@ -22,6 +22,7 @@ from h5feed_server.daemon.loading import DatasetLoader
 from h5feed_server.daemon.loop import Loop, WatchedSocket
 from h5feed_server.daemon.observer import Observer
 from h5feed_server.daemon.registry import DatasetRegistry
+from h5feed_server.daemon.views import ViewRegistry
 from h5feed_server.workers.pool import Pool
 from h5feed_server.workers.process import Process
 
@@ -60,10 +61,12 @@ class Dispatcher:
         self.registry = DatasetRegistry(
             DatasetLoader(self.loop, self.engine, not private), self.engine, private
         )
+        self._views = ViewRegistry(self.registry.loader, self.engine, private)
         self.slot_sockets = SlotSockets(claims, self.loop.selector, max_clients + _CALLERS)
         self._handler = RequestHandler(
             self.engine,
             self.registry,
+            self._views,
             self.slot_sockets,
             max_clients,
             remedy,
@@ -118,7 +121,8 @@ class Dispatcher:
         self.engine.tick(seconds)
         sessions, streams = self._handler.sessions.values(), self.engine.scheduler.streams
         opened = [session.version.shared.number for session in sessions if session.version]
-        self.registry.drop_unused([*opened, *(stream.dataset for stream in streams.values())])
+        in_use = {*opened, *(stream.dataset for stream in streams.values())}
+        self.registry.drop_unused([*in_use, *self._views.drop_unused(in_use)])
         if not 0 <= time.time() - self.status.time < 3 * TICK:
             self.observe()
 

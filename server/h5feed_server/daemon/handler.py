@@ -15,6 +15,8 @@ from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.registry import DatasetRegistry, Outcome
 from h5feed_server.daemon.session import Session
+from h5feed_server.daemon.views import ViewRegistry, check_field
+from h5feed_server.plan.sample_facts import sample_facts
 
 log = logging.getLogger("h5feed")
 
@@ -30,6 +32,7 @@ class RequestHandler:
         self,
         engine: Engine,
         registry: DatasetRegistry,
+        views: ViewRegistry,
         slot_sockets: SlotSockets,
         max_clients: int,
         remedy: str,
@@ -37,7 +40,7 @@ class RequestHandler:
         status: Callable[[], dict[str, Any]],
     ) -> None:
         """`remedy` says how to allow more clients."""
-        self._remedy = remedy
+        self._remedy, self._views = remedy, views
         self.sessions: dict[tuple[Router, bytes], Session] = {}
         self._engine, self._registry, self._slot_sockets = engine, registry, slot_sockets
         self._max_clients, self._client_log, self._status = max_clients, client_log, status
@@ -130,6 +133,11 @@ class RequestHandler:
             case messages.Open() if session.opening is None:
                 session.opening = request.definition or request.name
                 self._registry.find(request, functools.partial(self._opened, session))
+            case messages.View() if session.version and not (stream or session.viewing):
+                # Whatever becomes of the view, this session can no longer read the whole dataset.
+                base, session.version, session.viewing = session.version, None, True
+                held = {one.version for one in self.sessions.values() if one.version}
+                self._views.find(base, request, held, functools.partial(self._opened, session))
             case messages.Start() if session.version and not stream:
                 session.stream = self._engine.start(session, request)
                 prefetch = session.stream.prefetch
@@ -137,12 +145,16 @@ class RequestHandler:
                 log.debug("%s reads %s", *map(printable, _names(session)))
             case messages.ListItems() if session.version:
                 session.send(session.version.items_from(request.start))
+            case messages.ListSamples() if session.version:
+                if request.fact == "shape":
+                    check_field(session.version, request.field)
+                session.send(sample_facts(session.version.plan.catalog, request))
             case messages.Status():
                 session.send(messages.Report(self._status()))
             case messages.Bye():
                 self._end(session)
             case _:
-                raise ProtocolError("messages go in the order hello, open, start, each once")
+                raise ProtocolError("messages go in the order hello, open, view, start, each once")
 
     def _progress(self, session: Session) -> str:
         """In words, how far what the client waits for has come, where that is a long job."""
@@ -159,7 +171,7 @@ class RequestHandler:
     def _opened(self, session: Session, outcome: Outcome) -> None:
         if isinstance(outcome, Error):
             session.send(Failure.of(outcome))
-        else:
+        elif not session.gone:
             session.version = outcome
             session.send(outcome.opened)
 
@@ -172,6 +184,8 @@ class RequestHandler:
             log.debug("%s has left %s", *map(printable, _names(session)))
         if session.slot_socket:
             self._slot_sockets.close(session.slot_socket)
+        # A session and its slot socket refer to each other, which must not keep a catalog mapped.
+        session.version = session.stream = None
 
 
 def _names(session: Session) -> tuple[str, str]:

@@ -14,14 +14,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import msgspec
+
 from h5feed_protocol.errors import DataError, Error
+from h5feed_protocol.messages import View
 from h5feed_protocol.text import printable
 from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.finder import FileLists, files_of
+from h5feed_server.catalog.view import ViewBuilder
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loop import Loop
-from h5feed_server.daemon.versions import DatasetVersion, Key, Resources, build_version
+from h5feed_server.daemon.versions import DatasetVersion, Key, Resources, build_version, version_of
 from h5feed_server.index.indexer import Indexer, IndexStorage
 from h5feed_server.schedule.fair_queue import ClientQueue
 from h5feed_server.schedule.work import CatalogWork
@@ -83,10 +87,35 @@ class DatasetLoader:
                     return version
             with self._alone_with(definition, files):
                 indexer = Indexer(functools.partial(self._run, key, name, queue), storage)
-                probe = functools.partial(self._probe, name, queue)
+                probe = functools.partial(self._probe, name, queue, None)
                 return build_version(key, definition, files, resources, indexer, probe)
         except Error as error:
-            raise type(error)(f"{name}: {str(error).removeprefix(f'{name}: ')}") from None
+            raise _named(error, name) from None
+
+    def load_view(self, base: DatasetVersion, request: View, trusted: bool) -> DatasetVersion:
+        """For a job to call. A trusted client may name every field."""
+        assert base.basis
+        engine, definition, name = self._engine, base.definition, base.definition.name
+        resources = Resources(engine.budget, len(engine.pool), engine.cache)
+        builder = ViewBuilder(definition, base.plan.catalog, base.basis, engine.budget.total)
+        code = base.probed.code if base.probed else None
+        probe = functools.partial(self._probe, name, ClientQueue[Any](), code)
+        try:
+            catalog = builder.build(request, trusted)
+            view = version_of(base.key, definition, base.files, catalog, resources, probe)
+        except Error as error:
+            raise _named(error, name) from None
+        new = tuple(one for one in view.opened.warnings if one not in base.opened.warnings)
+        view.opened = msgspec.structs.replace(view.opened, warnings=new)
+        return view
+
+    def _files_of(self, key: Key, definition: DatasetDefinition) -> FileLists:
+        """On a slow mount or behind URLs, this alone can take minutes."""
+        self.progress[key] = f"{definition.name}: looking at the files"
+        try:
+            return files_of(definition)
+        finally:
+            del self.progress[key]
 
     def _files_of(self, key: Key, definition: DatasetDefinition) -> FileLists:
         """On a slow mount or behind URLs, this alone can take minutes."""
@@ -125,9 +154,16 @@ class DatasetLoader:
                 self._scanning -= wanted
                 self._scan_ended.notify_all()
 
-    def _probe(self, name: str, queue: ClientQueue[Any], shared: SharedObject) -> Probed:
+    def _probe(
+        self,
+        name: str,
+        queue: ClientQueue[Any],
+        code: tasks.SharedCode | None,
+        shared: SharedObject,
+    ) -> Probed:
         self._loop.post(lambda: self._engine.share(shared))
-        future = self._submit(tasks.ProbeTask(shared.number), queue, f"{name}: the first sample")
+        task = tasks.ProbeTask(shared.number, code)
+        future = self._submit(task, queue, f"{name}: the first sample")
         if future.exception():
             self._loop.post(lambda: self._engine.unshare(shared.number))
         probed: Probed = future.result()
@@ -169,6 +205,10 @@ class DatasetLoader:
         work = CatalogWork(task, queue, Future(), subject)
         self._loop.post(lambda: self._engine.scheduler.add_catalog_work(work))
         return work.future
+
+
+def _named(error: Error, name: str) -> Error:
+    return type(error)(f"{name}: {str(error).removeprefix(f'{name}: ')}")
 
 
 def _attempt(job: Callable[[], T]) -> T | Error:

@@ -23,6 +23,8 @@ class Session:
     opening: str | bytes | None = None
     """The name or the definition that it has asked to open."""
     version: DatasetVersion | None = None
+    viewing: bool = False
+    """Whether it has asked for a view. It has no version until that is ready."""
     stream: Stream | None = None
     gone: bool = False
     """Whether something could not be sent. Nothing may follow a gap, so the session must end."""

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from h5feed_protocol import limits
-from h5feed_protocol.columns import aligned
+from h5feed_protocol.columns import Bytes, aligned
 from h5feed_protocol.errors import Error
 from h5feed_protocol.messages import Items, Opened
 from h5feed_protocol.text import size
@@ -17,7 +17,7 @@ from h5feed_server import memory
 from h5feed_server.blocks.disk import pages_key
 from h5feed_server.blocks.policy import DiskTier
 from h5feed_server.cache_folder import CacheFolder
-from h5feed_server.catalog.build import build_catalog
+from h5feed_server.catalog.build import CatalogBasis, build_with_basis
 from h5feed_server.catalog.finder import FileLists
 from h5feed_server.catalog.identity import identify, with_probes
 from h5feed_server.catalog.model import Catalog
@@ -37,6 +37,9 @@ from h5feed_server.workers.tasks import Probed
 
 Key = str | bytes
 """What a client asks for: a name, or the packed arguments of `h5feed.open`."""
+
+_Moved = dict[tuple[int, int], tuple[pickle.PickleBuffer, Bytes]]
+"""By its address and size, each buffer and its copy. While it is held, no other has its address."""
 
 _HUGE_CHUNK = 16 << 20
 
@@ -65,6 +68,15 @@ class DatasetVersion:
     record_keys: Sequence[str] = ()
     """Under `decode` or `prepare`, the key of each segment of records."""
     probed: Probed | None = None
+    basis: CatalogBasis | None = None
+    """What its views are built from. A view has none."""
+
+    @property
+    def catalog_size(self) -> int:
+        """The bytes that its catalog and its plan take."""
+        description = self.shared.description
+        assert isinstance(description, tasks.SharedDataset)
+        return description.size + len(description.pickled)
 
     def is_current(self, definition: DatasetDefinition, files: FileLists) -> bool:
         """Whether loading the dataset again would give the same."""
@@ -72,9 +84,8 @@ class DatasetVersion:
             return False
         own = {file for listed in files.values() for file in listed}
         linked = [file for file in self.plan.catalog.items.versions if file not in own]
-        code = self.code.description if self.code else None
         with contextlib.suppress(Error):
-            same_code = not isinstance(code, tasks.SharedCode) or code.is_current()
+            same_code = not self.probed or self.probed.code.is_current()
             return same_code and versions_of([file.name for file in linked]) == linked
         return False
 
@@ -97,13 +108,26 @@ def build_version(
     probe: Callable[[SharedObject], Probed],
 ) -> DatasetVersion:
     """`probe` makes the first sample, and closes what is shared if that fails."""
-    catalog = with_probes(build_catalog(definition, indexer, files))
+    catalog, basis = build_with_basis(definition, indexer, files)
+    return version_of(key, definition, files, with_probes(catalog), resources, probe, basis)
+
+
+def version_of(
+    key: Key,
+    definition: DatasetDefinition,
+    files: FileLists,
+    catalog: Catalog,
+    resources: Resources,
+    probe: Callable[[SharedObject], Probed],
+    basis: CatalogBasis | None = None,
+) -> DatasetVersion:
     cache, disk = resources.cache, None
     with contextlib.suppress(OSError):  # The server has warned of a folder that it cannot use.
         if cache:
             cache.prepare()
             disk = DiskTier(cache.size, cache.path.stat().st_dev)
-    plan, shared = _in_shared_memory(plan_dataset(catalog, resources.budget.shared, disk))
+    plan, shared, moved = _in_shared_memory(plan_dataset(catalog, resources.budget.shared, disk))
+    basis = _with_moved_arrays(basis, moved) if basis else None
     infos, code, digest, probed = field_infos(catalog), None, "", None
     record_keys: list[str] = []
     if catalog.transform or plan.records:
@@ -131,7 +155,7 @@ def build_version(
     with contextlib.suppress(OSError):
         protection = cache.protect([*cache_keys(plan), *record_keys]) if cache else None
     return DatasetVersion(
-        key, definition, files, plan, opened, shared, code, protection, record_keys, probed
+        key, definition, files, plan, opened, shared, code, protection, record_keys, probed, basis
     )
 
 
@@ -160,7 +184,7 @@ def _huge_chunks(catalog: Catalog, resources: Resources) -> Iterator[str]:
             )
 
 
-def _in_shared_memory(plan: DatasetPlan) -> tuple[DatasetPlan, SharedObject]:
+def _in_shared_memory(plan: DatasetPlan) -> tuple[DatasetPlan, SharedObject, _Moved]:
     """Moves the plan's arrays to memory that the dispatcher and all workers map."""
     buffers: list[pickle.PickleBuffer] = []
     pickled = pickle.dumps(plan, 5, buffer_callback=buffers.append)
@@ -171,6 +195,29 @@ def _in_shared_memory(plan: DatasetPlan) -> tuple[DatasetPlan, SharedObject]:
     description = tasks.SharedDataset(pickled, places, max(end, 1))
     descriptor = memory.create("h5feed-catalog", description.size)
     mapping = memory.view(descriptor, description.size)
+    moved = {}
     for buffer, (start, stop) in zip(buffers, places, strict=True):
         mapping[start:stop] = np.frombuffer(buffer.raw(), np.uint8)
-    return description.load(mapping), SharedObject(next(tasks.numbers), description, descriptor)
+        moved[_extent(buffer)] = buffer, mapping[start:stop]
+    shared = SharedObject(next(tasks.numbers), description, descriptor)
+    return description.load(mapping), shared, moved
+
+
+def _with_moved_arrays(basis: CatalogBasis, moved: _Moved) -> CatalogBasis:
+    """A basis that has the plan's arrays in place of its own copies, and no scanned layouts."""
+    shared: list[Bytes] = []
+
+    def stays(buffer: pickle.PickleBuffer) -> bool:
+        if found := moved.get(_extent(buffer)):
+            shared.append(found[1])
+        return not found
+
+    plain = basis._replace(finder=basis.finder.using(Indexer()))
+    pickled = pickle.dumps(plain, 5, buffer_callback=stays)
+    finder, contents = pickle.loads(pickled, buffers=[array.data for array in shared])
+    return CatalogBasis(finder.using(basis.finder.indexer.without_layouts()), contents)
+
+
+def _extent(buffer: pickle.PickleBuffer) -> tuple[int, int]:
+    array = np.frombuffer(buffer.raw(), np.uint8)
+    return array.ctypes.data, array.nbytes

@@ -177,6 +177,20 @@ class Indexer:
             ):
                 pass
 
+    def without_layouts(self) -> "Indexer":
+        """An indexer that knows only the answers to queries, and saves nothing."""
+        other = self.without_answers()
+        other._indexes = {
+            file: FileIndex(index.key, index.name, facts=index.facts)
+            for file, index in self._indexes.items()
+            if index.facts
+        }
+        return other
+
+    def without_answers(self) -> "Indexer":
+        """An indexer that scans as this one does, but knows and saves nothing."""
+        return Indexer(self._run)
+
     def _index(self, file: FileVersion) -> FileIndex:
         if file not in self._indexes:
             key = saved.index_key(file)

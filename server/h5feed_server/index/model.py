@@ -18,6 +18,8 @@ IRREGULAR = -1
 """In place of a chunk's offset: only HDF5 can say what this chunk holds."""
 HANDLE = np.dtype(np.int64)
 """The type of the numbers that stand for variable-length values while a batch is gathered."""
+REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
+"""What an array stores for a variable-length value, in a file with addresses of eight bytes."""
 ITEM_NAME = "\0"
 """Stands for `{item}` in a path. No HDF5 name holds it, whereas one may hold braces."""
 

@@ -177,7 +177,7 @@ class _Scanner:
             indexable = chunks.can_index(array, space, chunk)
             address = self._add_chunks(array, encoding, chunk, holder) if indexable else None
             encoding = _with_table(encoding, address is not None)
-        elif encoding.variable and _is_offset(offset):
+        elif encoding.variable and _is_offset(offset) and array.get_storage_size() == 2 * size:
             # The references to the values count as the array's one chunk.
             address, encoding = len(self._table.chunk_offsets) // 8, _with_table(encoding, True)
             self._table.chunk_offsets += _int64(offset)

@@ -66,6 +66,8 @@ def locate(
             for axis in range(len(config.crop)):
                 noise = (hashed(keys, mix(Purpose.ORIGIN, axis)) >> np.uint64(1)).astype(np.int64)
                 origin.append(noise % (slack[axis] + 1) if slack else noise)
+    elif not equals(catalog.crops, 1):  # A view of a field before `prepare` repeats it uncropped.
+        within = within // pick(catalog.crops, item)
     samples = Samples(index, item, first_row(catalog, item, within), origin, keys, epoch)
     return _focused(catalog, catalog.foreground, samples) if catalog.foreground else samples
 

@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Source
 from h5feed_server.columns import broadcast, equals, pick
-from h5feed_server.index.model import HANDLE, IRREGULAR, Encoding
+from h5feed_server.index.model import HANDLE, IRREGULAR, REFERENCE, Encoding
 from h5feed_server.plan.boxes import Boxes
 from h5feed_server.read.copies import CopyPlan
 from h5feed_server.read.in_place import RangeReader
 
-_REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
 _SMALLEST_COLLECTION, _HEADERS = 4096, 32
 _LARGEST_SHARED_COLLECTION = 64 << 10
 _MOST_BYTES = 16 << 20
@@ -57,11 +56,11 @@ def announce_values(
 def _references(
     files: Indices, offsets: Indices, ranges: RangeReader, kept: KeptBytes
 ) -> NDArray[np.void]:
-    references, size = np.empty(len(files), _REFERENCE), _REFERENCE.itemsize
+    references, size = np.empty(len(files), REFERENCE), REFERENCE.itemsize
     missing = np.ones(len(files), bool)
     for at in range(len(files)) if ranges.habits.remote else ():
         if data := kept(int(files[at]), int(offsets[at]), size):
-            references[at], missing[at] = np.frombuffer(data, _REFERENCE)[0], False
+            references[at], missing[at] = np.frombuffer(data, REFERENCE)[0], False
     if missing.any():
         places = np.flatnonzero(missing) * size
         plan = CopyPlan(0, 1, offsets[missing], places, [], [], [], size, None)
@@ -75,4 +74,4 @@ def _offsets_of_references(source: Source, boxes: Boxes) -> Indices:
         broadcast(boxes.start[0], len(boxes)), pick(source.chunk[0], boxes.array)
     )
     offsets = source.chunk_offsets[pick(source.address, boxes.array) + chunk]
-    return np.where(offsets == IRREGULAR, IRREGULAR, offsets + within * _REFERENCE.itemsize)
+    return np.where(offsets == IRREGULAR, IRREGULAR, offsets + within * REFERENCE.itemsize)

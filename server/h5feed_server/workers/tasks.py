@@ -148,6 +148,8 @@ class ProbeTask(msgspec.Struct, frozen=True):
     """Makes the first sample. Its result is `Probed`."""
 
     dataset: int
+    code: SharedCode | None = None
+    """For a view, the code that its dataset was loaded with."""
 
 
 class Probed(msgspec.Struct, frozen=True):

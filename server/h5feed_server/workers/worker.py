@@ -176,18 +176,23 @@ class Worker:
             case tasks.ProduceTask():
                 return self._produce(task)
             case tasks.ProbeTask():
-                return self._probe(task.dataset)
+                return self._probe(task.dataset, task.code)
             case tasks.CatalogTask():
                 # HDF5 knows an open file by its inode, and would describe it as it was.
                 self._handles.hdf5.close()
                 return task.function(*task.arguments)
 
-    def _probe(self, dataset: int) -> tasks.Probed:
-        reader, stages = self._get(dataset), self._stages(tasks.SharedCode(dataset, None, None))
+    def _probe(self, dataset: int, known: tasks.SharedCode | None) -> tasks.Probed:
+        reader: DatasetReader = self._get(dataset)
+        catalog, code = reader.plan.catalog, tasks.SharedCode(dataset, None, None)
+        if known and (catalog.transform or catalog.prepare):
+            code = tasks.SharedCode(dataset, known.transform, known.prepare)
+        stages = self._stages(code)
         spec = BatchSpec(reader.plan, [], Start(reader.plan.plan))
         (infos, sizes), records = BatchMaker(reader, spec, {}, stages).probe(), stages.records
-        prepare = records.take_snapshot() if records else None
-        code = tasks.SharedCode(dataset, stages.transformer.take_snapshot(), prepare)
+        if not known:
+            prepare = records.take_snapshot() if records else None
+            code = tasks.SharedCode(dataset, stages.transformer.take_snapshot(), prepare)
         made = records.take_made() if records else None
         return tasks.Probed(infos, sizes, code, made.largest if made else 0)
 

@@ -1,0 +1,75 @@
+"""The client's side of a view: its keys as they are sent, and a subset's samples under them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from h5feed._columns import places_of
+from h5feed._connector import Connector
+from h5feed._plain import plain
+from h5feed_protocol import codec, limits
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.messages import View
+from h5feed_protocol.permutation import Indices
+
+_KEYS_OF_ROWS = {"sample", "window", "stride", "window_pad"}
+_KEYS_OF_CROPS = {"crop", "crops_per_sample", "crop_stride"}
+
+
+def view_of(connector: Connector, keys: Mapping[str, Any]) -> Connector:
+    """A connector to the view. It is the daemon that checks the keys."""
+    try:
+        view = View([*connector.changes, plain(keys)])
+        size = len(codec.pack(view))
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ConfigError(f"an argument of view is not valid: {error}") from None
+    if len(view.changes) > limits.MAX_VIEW_DEPTH:
+        raise ConfigError(
+            f"views may be {limits.MAX_VIEW_DEPTH} deep; take this one from the first dataset"
+        )
+    if size > limits.MAX_VIEW_BYTES:
+        raise ConfigError(
+            "the keys of this view are too long; to keep many single samples, use "
+            "ds.subset(np.isin(ds.column(NAME), VALUES))"
+        )
+    return connector.of_view(view)
+
+
+def carried_over(
+    indices: Indices, parent: Connector, view: Connector, keys: Mapping[str, Any]
+) -> Indices:
+    """The view's samples that lie within a subset of its parent.
+
+    Samples are matched by their item and first row. Where the view cuts the rows anew they are
+    matched by their item alone, so that no row of one part of a split can reach another part.
+    """
+    if not keys.keys() & {*_KEYS_OF_ROWS, *_KEYS_OF_CROPS, "where", "fields"}:
+        return indices
+    old, new = places_of(parent, "item", None), places_of(view, "item", None)
+    by_item = bool(keys.keys() & _KEYS_OF_ROWS)
+    if not by_item:
+        rows = places_of(parent, "row", None), places_of(view, "row", None)
+        low, high = min(map(np.min, rows)), max(map(np.max, rows))
+        old, new = (
+            item * (high - low + 1) + row - low for item, row in zip((old, new), rows, strict=True)
+        )
+    # Both arrays ascend, so the samples of one place are a run in each.
+    places = old[indices]
+    old_first, new_first = old.searchsorted(places), new.searchsorted(places)
+    old_count = old.searchsorted(places, "right") - old_first
+    new_count = new.searchsorted(places, "right") - new_first
+    kept: Indices
+    if not by_item and ((new_count == old_count) | (new_count == 0)).all():
+        kept = (indices - old_first + new_first)[new_count > 0]
+    elif np.count_nonzero(np.isin(old, places)) == len(np.unique(indices)):
+        kept = np.flatnonzero(np.isin(new, places))
+    else:
+        whole = "items" if by_item else "samples with all their crops"
+        raise ConfigError(
+            f"this view makes other samples, so it needs a subset of whole {whole}; take the view "
+            'first and the subset of that, or split by "item"'
+        )
+    if not len(kept):
+        raise ConfigError("the view keeps no sample of this subset; loosen it, or take another")
+    return kept

@@ -1,0 +1,154 @@
+"""The views that clients have asked for. A view is a version without a name.
+
+Clients that ask for the same view share it, and it stays for as long as it has one. It keeps the
+version that it was taken from, which its clients ask for again when they make a new connection.
+"""
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import msgspec
+
+from h5feed_protocol import codec, limits
+from h5feed_protocol.errors import ConfigError, Error, ProtocolError
+from h5feed_protocol.messages import View
+from h5feed_protocol.text import quoted, size, suggestion
+from h5feed_server.config.view import runs_code
+from h5feed_server.daemon.engine import Engine
+from h5feed_server.daemon.loading import DatasetLoader
+from h5feed_server.daemon.registry import Listener, Outcome
+from h5feed_server.daemon.versions import DatasetVersion
+
+_SHARE_OF_MEMORY, _LEAST_COPIES = 1 / 4, 8
+"""The catalogs of a dataset's views may take this share, or so many times its own catalog."""
+_CLOSE_SOME = "close the views that are done, and let jobs that want the same give the same keys"
+
+
+@dataclass(eq=False, slots=True)
+class _ViewsOfDataset:
+    """The views of one version, by their packed requests."""
+
+    ready: dict[bytes, DatasetVersion] = field(default_factory=dict)
+    waiting: dict[bytes, tuple[View, list[Listener]]] = field(default_factory=dict)
+    """The first of these is being built. One at a time bounds the memory that building takes."""
+
+
+class ViewRegistry:
+    """The views of all datasets. It lives in the dispatcher's thread."""
+
+    def __init__(self, loader: DatasetLoader, engine: Engine, private: bool) -> None:
+        self._loader, self._engine, self._private = loader, engine, private
+        self._datasets: dict[DatasetVersion, _ViewsOfDataset] = {}
+
+    def find(
+        self, base: DatasetVersion, request: View, held: Collection[DatasetVersion], then: Listener
+    ) -> None:
+        """`held` has the versions that sessions have. Other views are about to be freed."""
+        then = functools.partial(_checked, request.field, then)
+        # Unless samples are made one by one, the dataset itself can serve a field alone.
+        if not (request.lengths or base.probed):
+            request = msgspec.structs.replace(request, field="")
+        if not (request.changes or request.field):
+            then(base)
+            return
+        key = _packed(request)
+        views = self._datasets.setdefault(base, _ViewsOfDataset())
+        others = sum(view in held for view in views.ready.values()) + len(views.waiting)
+        if key in views.ready:
+            then(views.ready[key])
+        elif key in views.waiting:
+            views.waiting[key][1].append(then)
+        elif others >= limits.MAX_DATASET_VIEWS:
+            then(
+                ConfigError(
+                    f"{base.opened.name} has {others} different views, which is the limit; "
+                    + _CLOSE_SOME
+                )
+            )
+        else:
+            views.waiting[key] = request, [then]
+            self._drop(views, {view.shared.number for view in held} | self._being_read())
+            if len(views.waiting) == 1:
+                self._build_next(base, views)
+
+    def drop_unused(self, in_use: Collection[int]) -> list[int]:
+        """Takes the numbers of versions in use, and gives those of the ones that views keep."""
+        for base, views in list(self._datasets.items()):
+            self._drop(views, in_use)
+            if not (views.ready or views.waiting):
+                del self._datasets[base]
+        return [base.shared.number for base in self._datasets]
+
+    def _being_read(self) -> set[int]:
+        return {stream.dataset for stream in self._engine.scheduler.streams.values()}
+
+    def _drop(self, views: _ViewsOfDataset, in_use: Collection[int]) -> None:
+        for key, view in list(views.ready.items()):
+            if view.shared.number not in in_use:
+                self._engine.remove_version(views.ready.pop(key))
+
+    def _build_next(self, base: DatasetVersion, views: _ViewsOfDataset) -> None:
+        key, (request, listeners) = next(iter(views.waiting.items()))
+
+        def finish(outcome: Outcome) -> None:
+            del views.waiting[key]
+            if isinstance(outcome, DatasetVersion):
+                self._engine.add_version(outcome)
+                if refusal := self._over_budget(base, [*views.ready.values(), outcome]):
+                    self._engine.remove_version(outcome)
+                    outcome = refusal
+                else:
+                    views.ready[key] = outcome
+            for listener in listeners:
+                listener(outcome)
+            if views.waiting:
+                self._build_next(base, views)
+
+        self._loader.submit(lambda: self._loader.load_view(base, request, self._private), finish)
+
+    def _over_budget(self, base: DatasetVersion, views: list[DatasetVersion]) -> Error | None:
+        total, memory = sum(view.catalog_size for view in views), self._engine.budget.total
+        allowed = max(_SHARE_OF_MEMORY * memory, _LEAST_COPIES * base.catalog_size)
+        if total <= allowed:
+            return None
+        return ConfigError(
+            f"the catalogs of the views of {base.opened.name} would take {size(total)}, and a "
+            f"memory of {size(memory)} allows {size(allowed)}; raise memory, or {_CLOSE_SOME}"
+        )
+
+
+def check_field(version: DatasetVersion, name: str) -> None:
+    """Refuses a name that is not that of a field which the version serves as it is read."""
+    catalog, known = version.plan.catalog, [info.name for info in version.opened.fields]
+    if runs_code(catalog.config):
+        raise ProtocolError("the shapes of a dataset's inputs are listed in a view of one field")
+    sparse = {info.name for info in version.opened.fields if info.width is not None}
+    if name in sparse or f"{name}_data" in sparse:
+        raise ConfigError(
+            f"{catalog.name}: {quoted(name)} comes as a batch's CSR arrays, which no one sample "
+            "has; name another field, or remove sparse"
+        )
+    if name not in known:
+        raise ConfigError(f"{catalog.name} has no field {quoted(name)}; {suggestion(name, known)}")
+
+
+def _checked(name: str, then: Listener, outcome: Outcome) -> None:
+    try:
+        if name and isinstance(outcome, DatasetVersion):
+            check_field(outcome, name)
+    except Error as error:
+        outcome = error
+    then(outcome)
+
+
+def _packed(request: View) -> bytes:
+    try:
+        packed = codec.pack(request)
+    except (TypeError, ValueError, RecursionError):
+        raise ProtocolError("a view's keys hold only text, numbers, lists and maps") from None
+    if len(request.changes) > limits.MAX_VIEW_DEPTH or len(packed) > limits.MAX_VIEW_BYTES:
+        raise ProtocolError(
+            f"a view may have {limits.MAX_VIEW_DEPTH} changes, of {limits.MAX_VIEW_BYTES} bytes"
+        )
+    return packed

@@ -1,0 +1,35 @@
+"""What the catalog tells of samples without reading them: their places, and their shapes."""
+
+import numpy as np
+
+from h5feed_protocol import limits
+from h5feed_protocol.messages import ListSamples, SampleFacts
+from h5feed_server.catalog.model import Catalog, ResolvedField
+from h5feed_server.columns import Column, broadcast, pick, picks
+from h5feed_server.plan.runs import stored_runs
+from h5feed_server.plan.samples import Samples, locate
+
+
+def sample_facts(catalog: Catalog, request: ListSamples) -> SampleFacts:
+    """One page, whose cost does not grow with the dataset."""
+    stop = min(request.start + limits.MAX_SAMPLES_LISTED, catalog.samples)
+    samples = locate(catalog, np.arange(min(request.start, stop), stop), None, 0, 0)
+    columns: list[Column]
+    if request.fact == "shape":
+        field = next((one for one in catalog.fields if one.name == request.field), None)
+        columns = _extents(catalog, field, samples) if field else []
+    elif request.fact == "file":
+        columns = [pick(catalog.items.file, catalog.items.match_of(samples.item))]
+    else:
+        columns = [samples.item if request.fact == "item" else samples.row]
+    return SampleFacts([broadcast(column, len(samples)) for column in columns])
+
+
+def _extents(catalog: Catalog, field: ResolvedField, samples: Samples) -> list[Column]:
+    """Empty where a sample's lengths lie with its values, or are many."""
+    if field.image or field.nested or (field.variable and not field.text):
+        return []
+    extents = picks(field.shape, samples.item)
+    if field.runs:
+        extents.insert(field.runs.position, stored_runs(catalog, field, samples).length)
+    return extents
