@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from h5feed._dataset import Dataset
 from h5feed._entry import connect, open
 from h5feed._loader import Loader
+from h5feed._mix import mix
 from h5feed_protocol.errors import (
     AuthError,
     ConfigError,
@@ -35,6 +36,7 @@ __all__ = [
     "StateError",
     "Writer",
     "connect",
+    "mix",
     "open",
 ]
 

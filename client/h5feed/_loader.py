@@ -2,28 +2,29 @@
 
 `next()` asks the `Prefetcher` for the step at the cursor. The prefetcher draws requests from
 `_steps` and submits them to its `RequestQueue`, which sends them over a `Connection`. The answer
-comes back the same way, and `_slots` makes arrays of it.
+comes back the same way, and `_slots` makes arrays of it. A mix has a prefetcher for each dataset,
+and `_feeds` joins their batches.
 """
 
-import contextlib
-import functools
-import operator
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import msgspec
 
+from h5feed import _arguments
+from h5feed._arguments import checked_int, optional_int
 from h5feed._dataset import Dataset
-from h5feed._epochs import Epoch, choice_of, is_ascending
-from h5feed._names import as_text
+from h5feed._feeds import Feed, MixFeed
+from h5feed._joining import Joiner
+from h5feed._mix import Mix
 from h5feed._nesting import nested
 from h5feed._prefetch import Prefetcher
 from h5feed._queue import Cursor, RequestQueue
-from h5feed._ranks import ranks_of, world_size_of
-from h5feed._state import FORMAT, LAST_EPOCH, State, restored
-from h5feed._steps import EpochRequests, RequestSource, SamplerRequests, Split
-from h5feed._warnings import warn
+from h5feed._ranks import Ranks, ranks_of, world_size_of
+from h5feed._selection import selection_of
+from h5feed._state import LAST_EPOCH, State, check_step_size, restored
+from h5feed._steps import SamplerRequests, Split
 from h5feed_protocol import limits
 from h5feed_protocol.errors import StateError
 from h5feed_protocol.messages import Start
@@ -33,7 +34,7 @@ class Loader:
     """Batches of a dataset, as plain dicts. Each pass over it is the next epoch.
 
     Args:
-        dataset: From `h5feed.connect` or `h5feed.open`.
+        dataset: From `h5feed.connect`, `h5feed.open` or `h5feed.mix`.
         batch_size: Samples in each rank's batch.
         shuffle: Whether each epoch has an order of its own.
         seed: With the epoch, decides the order, the crops and a transform's `rng`.
@@ -42,6 +43,10 @@ class Loader:
         meta: Whether to add `_index`, `_item`, `_row`, `_valid` and, with crops, `_origin`.
         indices: The samples of an epoch, in that order unless shuffled.
         weights: One for each sample of the dataset. An epoch is drawn with replacement.
+        balance: A field whose values are drawn equally often.
+        num_samples: The length of an epoch under `weights`, `balance` or a mix's weights.
+        bucket_by: A field of varying shape, in which a step's samples are then of similar size.
+        map: Is given each batch. The loader yields its result.
         batch_sampler: Lists of indices, which are followed as they are.
         fixed_epoch: Makes every pass this epoch, as for validation.
         rank: This trainer's. Like `world_size`, it is looked up where it is not given.
@@ -49,9 +54,10 @@ class Loader:
         prefetch: Batches to ask for ahead. The default follows from their size.
     """
 
+    @_arguments.advising_on_habits
     def __init__(
         self,
-        dataset: Dataset,
+        dataset: Dataset | Mix,
         batch_size: int = 1,
         *,
         shuffle: bool = False,
@@ -61,40 +67,54 @@ class Loader:
         meta: bool = False,
         indices: Iterable[int] | None = None,
         weights: Iterable[float] | None = None,
+        balance: str | bytes | None = None,
+        num_samples: int | None = None,
+        bucket_by: str | bytes | None = None,
+        map: Callable[[dict[str, Any]], Any] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
         fixed_epoch: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         prefetch: int | None = None,
     ) -> None:
-        if not isinstance(dataset, Dataset):
-            raise ValueError(
-                "dataset must come from h5feed.connect or h5feed.open; for a part of one, pass "
-                "indices="
-            )
-        self._dataset = dataset
-        batch_size = _checked_int("batch_size", batch_size, 1, limits.MAX_BATCH)
-        self._sampler = batch_sampler
-        self._fixed_epoch = _optional_int("fixed_epoch", fixed_epoch, 0, LAST_EPOCH)
-        self._rank = _optional_int("rank", rank, 0, 2**31)
-        self._world_size = _optional_int("world_size", world_size, 1, 2**31)
+        self._dataset, self._sampler, self._map = dataset, batch_sampler, map
+        batch_size = checked_int("batch_size", batch_size, 1, limits.MAX_BATCH)
+        self._seed = checked_int("seed", seed, 0, 2**64 - 1)
+        self._fixed_epoch = optional_int("fixed_epoch", fixed_epoch, 0, LAST_EPOCH)
+        self._rank = optional_int("rank", rank, 0, 2**31)
+        self._world_size = optional_int("world_size", world_size, 1, 2**31)
         if rank is not None and world_size is not None:
             ranks_of(self._rank, self._world_size)
+        if not (map is None or callable(map)):
+            raise ValueError(f"map must be a function that takes a batch, not {map!r:.80}")
         if batch_sampler is not None:
-            chosen = indices is not None or weights is not None
-            _check_sampler(batch_sampler, batch_size > 1 or shuffle or drop_last or chosen)
-            _check_unsplit(self._world_size or 1)
-        self._choice = choice_of(indices, weights, len(dataset))
-        self._split = Split(self._choice.length, batch_size, bool(drop_last))
-        self._start = Start(
-            plan=dataset._opened.plan,
-            batch_size=None if batch_sampler is not None else min(batch_size, self._choice.length),
-            shuffle=bool(shuffle) or weights is not None,
-            seed=_checked_int("seed", seed, 0, 2**64 - 1),
-            fields=_field_names(fields),
-            meta=bool(meta),
-            prefetch=_optional_int("prefetch", prefetch, 1, limits.MAX_PREFETCH),
-        )
+            _arguments.check_sampler(
+                batch_sampler,
+                isinstance(dataset, Mix),
+                batch_size=batch_size > 1,
+                shuffle=shuffle,
+                drop_last=drop_last,
+                indices=indices is not None,
+                weights=weights is not None,
+                balance=balance is not None,
+                num_samples=num_samples is not None,
+                bucket_by=bucket_by is not None,
+            )
+            _arguments.check_unsplit(self._world_size or 1)
+        names = _arguments.field_names(fields)
+        prefetch = optional_int("prefetch", prefetch, 1, limits.MAX_PREFETCH)
+        selection = selection_of(dataset, indices, weights, balance, num_samples, bucket_by)
+        self._selection, shuffle = selection, bool(shuffle) or selection.drawn
+        self._split = Split(selection.length, batch_size, bool(drop_last))
+        sizes = selection.batch_sizes(batch_size, shuffle) if batch_sampler is None else [None]
+        self._starts = [
+            Start(one._opened.plan, size, shuffle, own_seed, names, bool(meta), prefetch)
+            for one, size, own_seed in zip(
+                selection.datasets, sizes, selection.seeds(self._seed), strict=True
+            )
+        ]
+        self._bucket_size = 0
+        """Under `bucket_by`, the size of step that the cursor's epoch was cut for."""
         self._cursor = Cursor(self._fixed_epoch or 0)
         """Where the next batch begins. A saved state holds this."""
         self._next_pass = self._cursor
@@ -103,17 +123,17 @@ class Loader:
         """A pass that sees this change goes on from the state that was loaded."""
         self._batches = self._samples = 0
         self._began: float | None = None
-        self._epoch_requests: EpochRequests | None = None
-        self._prefetcher = Prefetcher(self._connected_queue(self._start))
-        self._warn_of_order()
+        self._source: tuple[Ranks, object] | None = None
+        self._set_up_feed(self._connected_queues(self._starts))
+        selection.warn_of_order(shuffle, batch_sampler is not None)
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_open()
-        return vars(self) | {"_prefetcher": None, "_epoch_requests": None}
+        return vars(self) | {"_prefetchers": None, "_feed": None, "_source": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _batches=0, _samples=0, _began=None)
-        self._prefetcher = Prefetcher(self._dataset._new_queue(self._start))
+        self._set_up_feed(self._new_queues(self._starts))
 
     def __repr__(self) -> str:
         return f"<h5feed.Loader of {self.dataset!r}, at epoch {self.epoch}>"
@@ -126,7 +146,8 @@ class Loader:
 
     def close(self) -> None:
         """Gives its memory back now, and not when it is collected. Its batches stay right."""
-        self._prefetcher.close()
+        for prefetcher in self._prefetchers:
+            prefetcher.close()
 
     def __len__(self) -> int:
         """Batches in a whole epoch."""
@@ -134,11 +155,11 @@ class Loader:
             return len(self._sampler)  # type: ignore[arg-type]
         return self._split.steps(world_size_of(self._world_size))
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         return _LoaderIterator(self)
 
     @property
-    def dataset(self) -> Dataset:
+    def dataset(self) -> Dataset | Mix:
         return self._dataset
 
     @property
@@ -154,7 +175,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Picks the epoch of the next pass. For one that is being resumed, keeps the position."""
-        epoch = _checked_int("epoch", epoch, 0, LAST_EPOCH)
+        epoch = checked_int("epoch", epoch, 0, LAST_EPOCH)
         if self._fixed_epoch is None and epoch != self._next_pass.epoch:
             self._next_pass = Cursor(epoch)
         self._cursor = self._next_pass
@@ -173,18 +194,26 @@ class Loader:
                 f"the state is of epoch {state.epoch}, and fixed_epoch is {self._fixed_epoch}; "
                 "load it into the loader that saved it"
             )
-        start = msgspec.structs.replace(self._start, seed=state.seed, plan=state.plan)
-        if start != self._start:
-            self._prefetcher.replace_queue(self._connected_queue(start))
-            self._start, self._epoch_requests = start, None
-        self._cursor = self._next_pass = Cursor(state.epoch, state.position)
+        if state.position:
+            check_step_size(state.step_size, self._step_size_for_buckets(), state.epoch)
+        seeds = self._selection.seeds(state.seed)
+        starts = [
+            msgspec.structs.replace(start, seed=seed, plan=plan)
+            for start, seed, plan in zip(self._starts, seeds, state.plans, strict=True)
+        ]
+        if starts != self._starts:
+            queues = self._connected_queues(starts)
+            for prefetcher, queue in zip(self._prefetchers, queues, strict=True):
+                prefetcher.replace_queue(queue)
+            self._starts, self._seed, self._source = starts, state.seed, None
+        self._go_to(Cursor(state.epoch, state.position))
         self._states_loaded += 1
 
     @property
     def stats(self) -> dict[str, float]:
         """This loader's figures since its first batch was asked for."""
         seconds = 0.0 if self._began is None else time.perf_counter() - self._began
-        waited = self._prefetcher.waited
+        waited = sum(prefetcher.waited for prefetcher in self._prefetchers)
         return {
             "batches": self._batches,
             "samples": self._samples,
@@ -192,65 +221,79 @@ class Loader:
             "waited": waited,
             "rate": self._samples / seconds if seconds else 0.0,
             "waiting": waited / seconds if seconds else 0.0,
-            "reconnects": self._prefetcher.queue.reconnects,
+            "reconnects": sum(prefetcher.queue.reconnects for prefetcher in self._prefetchers),
         }
 
     def _convert(self, batch: dict[str, Any]) -> dict[str, Any]:
         """A framework's loader overrides this to make its own arrays."""
         return batch
 
-    def _connected_queue(self, start: Start) -> RequestQueue:
-        queue = self._dataset._new_queue(start)
-        queue.connect()
-        return queue
+    def _new_queues(self, starts: list[Start]) -> list[RequestQueue]:
+        pairs = zip(self._selection.datasets, starts, strict=True)
+        return [dataset._new_queue(start) for dataset, start in pairs]
+
+    def _connected_queues(self, starts: list[Start]) -> list[RequestQueue]:
+        queues = self._new_queues(starts)
+        for queue in queues:
+            queue.connect()
+        return queues
+
+    def _set_up_feed(self, queues: list[RequestQueue]) -> None:
+        self._prefetchers = [Prefetcher(queue) for queue in queues]
+        self._feed: Feed = self._prefetchers[0]
+        if self._selection.counts:
+            joiner = Joiner(self._selection.datasets[0]._opened.fields)
+            self._feed = MixFeed(self._prefetchers, joiner, self._starts[0].meta)
 
     def _check_open(self) -> None:
-        if self._prefetcher.queue.closed:
+        if any(prefetcher.queue.closed for prefetcher in self._prefetchers):
             raise ValueError("the loader or its dataset is closed")
 
-    def _warn_of_order(self) -> None:
-        """Warns of a shuffle that mixes poorly, or of an order that is costly to read."""
-        opened, indices = self._dataset._opened, self._choice.indices
-        if self._start.shuffle:
-            if opened.mixing:
-                warn(opened.mixing)
-        elif len(opened.plan.sizes()) > opened.plan.window and (
-            self._sampler is not None or not (indices is None or is_ascending(indices))
-        ):
-            warn(
-                f"{opened.name}: an order of your own is costly on these chunks, since each "
-                "sample may decode a whole block unless memory holds them all; sort the "
-                "indices, pass shuffle=True, or rewrite the data with `h5feed pack`"
-            )
+    def _step_size_for_buckets(self) -> int:
+        """0 without `bucket_by`."""
+        if self._selection.choices[0].sizes is None:
+            return 0
+        return self._split.batch_size * world_size_of(self._world_size)
 
     def _state(self) -> State:
-        start = self._start
-        choice = self._choice.digest if self._sampler is None else "batch_sampler"
-        return State(FORMAT, *self._cursor, start.seed, start.shuffle, start.plan, choice)
+        selection, cursor = self._selection, self._cursor
+        return State(
+            2 if selection.extended else 1,
+            *cursor,
+            self._seed,
+            self._starts[0].shuffle,
+            [start.plan for start in self._starts],
+            ("" if self._sampler is None else "batch_sampler") + selection.digest,
+            self._bucket_size if cursor.position else self._step_size_for_buckets(),
+        )
 
-    def _begin_pass(self) -> tuple[Cursor, RequestSource]:
+    def _go_to(self, cursor: Cursor) -> None:
+        """Has the next pass begin at a step of this batch size and world size."""
+        self._bucket_size = self._step_size_for_buckets()
+        self._cursor = self._next_pass = cursor
+
+    def _begin_pass(self) -> tuple[Cursor, object]:
         self._check_open()
         source, cursor = self._request_source(), self._skip_spent_epoch(self._next_pass)
+        if cursor.position:  # The world size may have become known since the state was loaded.
+            check_step_size(self._bucket_size, self._step_size_for_buckets(), cursor.epoch)
+        self._bucket_size = self._step_size_for_buckets()
         self._began = self._began or time.perf_counter()
         self._cursor, self._next_pass = cursor, self._next_epoch(cursor)
         return cursor, source
 
-    def _request_source(self) -> RequestSource:
-        """The source holds no reference to the loader, so a dropped loader is freed at once."""
-        opened, start = self._dataset._opened, self._start
+    def _request_source(self) -> object:
+        selection = self._selection
         if self._sampler is not None:
-            _check_unsplit(world_size_of(self._world_size))
-            return SamplerRequests(self._sampler, opened)
-        ranks = ranks_of(self._rank, self._world_size)
+            _arguments.check_unsplit(world_size_of(self._world_size))
+            opened = selection.datasets[0]._opened
+            return SamplerRequests(self._sampler, opened, selection.choices[0].indices)
+        ranks, fixed = ranks_of(self._rank, self._world_size), self._fixed_epoch is not None
         # Prefetch goes on into the next pass only where that has the very same source object.
-        if self._epoch_requests is None or self._epoch_requests.ranks != ranks:
-            epoch_of = functools.partial(
-                Epoch, opened, start.plan, self._choice, start.shuffle, start.seed
-            )
-            self._epoch_requests = EpochRequests(
-                self._split, ranks, self._fixed_epoch is not None, epoch_of
-            )
-        return self._epoch_requests
+        if self._source is None or self._source[0] != ranks:
+            source = selection.source(self._starts, self._seed, self._split, ranks, fixed)
+            self._source = ranks, source
+        return self._source[1]
 
     def _skip_spent_epoch(self, cursor: Cursor) -> Cursor:
         """The cursor, or the next epoch's if no step is left at this batch size and world size."""
@@ -263,20 +306,20 @@ class Loader:
         return Cursor(cursor.epoch + (self._fixed_epoch is None))
 
 
-class _LoaderIterator(Iterator[dict[str, Any]]):
+class _LoaderIterator(Iterator[Any]):
     """One pass over a loader, owned by whoever called `iter()`.
 
     It takes its epoch at the first `next()`. Unlike a generator, it can go on after a DataError.
     """
 
-    _source: RequestSource
+    _source: object
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._states_loaded = loader, -1
         self._cursor: Cursor | None = Cursor(0)
         """None once the pass has ended. The first `next()` sets the real start."""
 
-    def __next__(self) -> dict[str, Any]:
+    def __next__(self) -> Any:
         loader = self._loader
         if self._cursor is None:
             raise StopIteration
@@ -284,7 +327,7 @@ class _LoaderIterator(Iterator[dict[str, Any]]):
         if self._states_loaded != loader._states_loaded:
             self._cursor, self._source = loader._begin_pass()
             self._states_loaded = loader._states_loaded
-        taken = loader._prefetcher.take(self._cursor, self._source)
+        taken = loader._feed.take(self._cursor, self._source)
         self._cursor = taken[0].after if taken else None
         loader._cursor = self._cursor or loader._next_pass
         if taken is None:
@@ -294,43 +337,10 @@ class _LoaderIterator(Iterator[dict[str, Any]]):
             raise batch
         loader._batches += 1
         loader._samples += step.samples
-        return loader._convert(nested(batch, loader._dataset._paths))
-
-
-def _check_sampler(sampler: object, has_order_options: bool) -> None:
-    if not isinstance(sampler, Iterable):
-        raise ValueError(f"batch_sampler must be an iterable of index lists, not {sampler!r:.80}")
-    if has_order_options:
-        raise ValueError(
-            "a batch_sampler makes the batches itself; leave out batch_size, shuffle, drop_last, "
-            "indices and weights"
-        )
-
-
-def _check_unsplit(world_size: int) -> None:
-    if world_size > 1:
-        raise ValueError(
-            f"a batch_sampler is not split among the {world_size} ranks; give each a sampler of "
-            "its own, and pass world_size=1"
-        )
-
-
-def _checked_int(name: str, value: Any, low: int, high: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and low <= (number := operator.index(value)) <= high:
-            return number
-    raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r:.80}")
-
-
-def _optional_int(name: str, value: Any, low: int, high: int) -> int | None:
-    return None if value is None else _checked_int(name, value, low, high)
-
-
-def _field_names(fields: Iterable[str | bytes] | None) -> list[str] | None:
-    if fields is None:
-        return None
-    single = isinstance(fields, str | bytes) or not isinstance(fields, Iterable)
-    names = [as_text(name) for name in ([fields] if single else fields)]
-    if not names or not all(isinstance(name, str) for name in names):
-        raise ValueError("fields must be a list of at least one of the dataset's field names")
-    return names
+        batch = loader._convert(nested(batch, loader._selection.datasets[0]._paths))
+        if loader._map is None:
+            return batch
+        try:
+            return loader._map(batch)
+        except StopIteration as error:
+            raise RuntimeError("map raised StopIteration, which would end the epoch") from error

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -16,11 +16,18 @@ from h5feed._ranks import Ranks
 from h5feed_protocol import limits
 from h5feed_protocol.errors import StateError
 from h5feed_protocol.messages import Lease, Opened, Read
+from h5feed_protocol.permutation import Indices
 
-_MAX_CUTS = 4096
+MAX_CUTS = 4096
 """The most shuffle windows that one read names, which keeps its message within the limits."""
-_REPEAT_DRAWS = 1 << 40
+REPEAT_DRAWS = 1 << 40
 """Sets the draws of a last step's repeats apart from all others."""
+
+
+class RequestSource(Protocol):
+    """What a prefetcher draws its requests from. A loader owns it."""
+
+    def requests(self, cursor: Cursor, pace: Pace, /) -> Iterator[PendingRequest]: ...
 
 
 class Split(NamedTuple):
@@ -52,7 +59,7 @@ class EpochRequests(NamedTuple):
         while steps_left := split.steps(ranks.world_size, position):
             epoch, leases = self.epoch_of(number), None
             if epoch.shuffle_windows:
-                leases = _EpochLeases(epoch.shuffle_windows, number, first_lease)
+                leases = EpochLeases(epoch.shuffle_windows, number, first_lease)
                 first_lease += len(epoch.shuffle_windows.bounds) - 1
             while steps_left:
                 # A bundle holds only full steps, and only those of one shuffle window.
@@ -75,8 +82,9 @@ class EpochRequests(NamedTuple):
 class SamplerRequests:
     """The requests of a batch_sampler. Each pass has its own, since the user may reset that."""
 
-    def __init__(self, sampler: Iterable[Any], opened: Opened) -> None:
-        self._sampler, self._samples, self._random = sampler, opened.plan.samples, opened.random
+    def __init__(self, sampler: Iterable[Any], opened: Opened, subset: Indices | None) -> None:
+        self._sampler, self._subset, self._random = sampler, subset, opened.random
+        self._samples = opened.plan.samples if subset is None else len(subset)
         self._begun = False
 
     def requests(self, cursor: Cursor, _: Pace) -> Iterator[PendingRequest]:
@@ -105,7 +113,8 @@ class SamplerRequests:
 
     def _reads(self, epoch: int) -> Iterator[Read]:
         # A sample that is drawn again gets another crop and `rng`, so its draws are counted.
-        drawn = np.zeros(self._samples if self._random else 0, np.uint32)
+        numbers = self._samples if self._subset is None else self._subset.max() + 1
+        drawn = np.zeros(numbers if self._random else 0, np.uint32)
         for batch in self._sampler:
             indices, draws = checked_indices(batch, self._samples), None
             if not 0 < len(indices) <= limits.MAX_BATCH:
@@ -113,6 +122,8 @@ class SamplerRequests:
                     f"the batch_sampler gave {len(indices)} indices; a batch has 1 to "
                     f"{limits.MAX_BATCH}"
                 )
+            if self._subset is not None:
+                indices = self._subset[indices]
             if self._random:
                 draws = drawn[indices].astype(np.int64)
                 if (within := occurrences(indices)) is not None:
@@ -121,11 +132,8 @@ class SamplerRequests:
             yield Read(0, len(indices), epoch, indices=indices, draws=draws)
 
 
-RequestSource = EpochRequests | SamplerRequests
-
-
 def _request(
-    epoch: Epoch, position: int, end: int, steps: int, ranks: Ranks, leases: "_EpochLeases | None"
+    epoch: Epoch, position: int, end: int, steps: int, ranks: Ranks, leases: "EpochLeases | None"
 ) -> PendingRequest:
     """This rank's request for the steps that cover the positions up to `end`."""
     batch_size = -(-(end - position) // (ranks.world_size * steps))
@@ -150,7 +158,7 @@ def _request(
         rounds, places = np.divmod(np.arange(start, start + count) - position, end - position)
         indices, draws = epoch.take([(position, end)])
         indices = indices[places]
-        draws = rounds * _REPEAT_DRAWS + (0 if draws is None else draws[places])
+        draws = rounds * REPEAT_DRAWS + (0 if draws is None else draws[places])
     elif epoch.needs_indices:
         indices, draws = epoch.take(read.spans())
     else:
@@ -159,7 +167,7 @@ def _request(
     return PendingRequest(by_indices, announced)
 
 
-class _EpochLeases:
+class EpochLeases:
     """The leases of one epoch's shuffle windows, numbered from `first`. One generator owns it."""
 
     def __init__(self, shuffle_windows: ShuffleWindows, epoch: int, first: int) -> None:
@@ -192,6 +200,6 @@ class _EpochLeases:
                 Lease(self._first + one, self._epoch, *self._ranges_of(one))
                 for one in range(at, min(at + 2, len(self._bounds) - 1))
             )
-        if len(cuts) > _MAX_CUTS:  # Naming only the last lease still ends the earlier ones.
+        if len(cuts) > MAX_CUTS:  # Naming only the last lease still ends the earlier ones.
             cuts = [(self._first + at, sum(length for _, length in cuts))]
         return tuple(cuts), self._leases

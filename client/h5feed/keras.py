@@ -15,6 +15,7 @@ from typing import Any, Self
 import keras
 
 import h5feed
+from h5feed._mix import Mix
 from h5feed._names import as_text
 from h5feed._nesting import flattened
 
@@ -22,7 +23,7 @@ __all__ = ["Loader"]
 
 _Names = str | bytes | Sequence[str | bytes] | Mapping[str, str | bytes]
 
-_META = ("_index", "_item", "_row", "_origin", "_valid")
+_META = ("_index", "_item", "_row", "_origin", "_valid", "_dataset")
 
 
 class Loader(keras.utils.PyDataset):  # type: ignore[misc]
@@ -34,7 +35,7 @@ class Loader(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __init__(
         self,
-        dataset: h5feed.Dataset,
+        dataset: h5feed.Dataset | Mix,
         batch_size: int = 1,
         *,
         x: _Names,

@@ -3,36 +3,43 @@
 A tensor on the CPU views the memory that its batch arrived in, and keeps that memory from reuse.
 """
 
-from collections.abc import Iterable
-from types import SimpleNamespace
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils.data import Subset
 
 import h5feed
-from h5feed import _cuda
+from h5feed import _cuda, _samplers
+from h5feed._feeds import LookAhead
+from h5feed._mix import Mix
+from h5feed._queue import RequestQueue
+from h5feed._tensors import tensors_of
 
 __all__ = ["Loader"]
 
-_TENSOR_TYPES = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))  # Tensors hold no long doubles.
-
 
 class Loader(h5feed.Loader):
-    """`h5feed.Loader`, with tensors on `device` in place of numeric arrays.
+    """`h5feed.Loader`, with tensors in place of numeric arrays.
 
     A list of arrays becomes a list of tensors. What no tensor can hold stays as it is: strings,
     compounds and long doubles.
 
     It is no `DataLoader`, because Accelerate and Lightning would split one among the ranks again.
+
+    Args:
+        device: Where the tensors go. To a GPU, the next batch is copied while the step runs.
+        pin_memory: Whether tensors on the CPU are pinned, for a framework that moves them itself.
     """
 
     def __init__(
         self,
-        dataset: h5feed.Dataset,
+        dataset: h5feed.Dataset | Mix | Subset[Any],
         batch_size: int = 1,
         *,
         device: torch.device | str | int | None = None,
+        pin_memory: bool = False,
         **options: Any,
     ) -> None:
         try:
@@ -41,33 +48,42 @@ class Loader(h5feed.Loader):
             raise ValueError(f"device={device!r} is no device: {error}") from None
         if self._device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device={device!r}, but PyTorch finds no GPU; leave device out")
-        super().__init__(dataset, batch_size, **options)
+        self._pinner = _cuda.Pinner()
+        self._pins = bool(pin_memory) and self._device.type == "cpu"
+        super().__init__(dataset, batch_size, **options)  # type: ignore[arg-type]
+        if self._pins and not torch.cuda.is_available():
+            self._pinner.give_up("PyTorch finds no GPU")
+
+    def close(self) -> None:
+        super().close()
+        if isinstance(self._feed, LookAhead):
+            self._feed.drop()
 
     @property
-    def sampler(self) -> SimpleNamespace:
-        """Offers `set_epoch` where Lightning and loops written for a `DataLoader` look for it."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+    def sampler(self) -> _samplers.SamplerStandIn:
+        """Has `len()` and `set_epoch`, for Lightning and for loops written for a `DataLoader`."""
+        return _samplers.SamplerStandIn(self)
 
     @property
-    def batch_sampler(self) -> Iterable[Iterable[int]] | None:
-        """The `batch_sampler` that was passed. Lightning expects it beside any `sampler`."""
-        return self._sampler
+    def batch_sampler(self) -> Iterable[Iterable[int]]:
+        """The one that was passed, or else a stand-in for Accelerate's `skip_first_batches`."""
+        return _samplers.BatchSamplerStandIn(self) if self._sampler is None else self._sampler
+
+    @property
+    def collate_fn(self) -> Callable[[Sequence[object]], Any]:
+        """Only for Accelerate's `skip_first_batches`."""
+        return functools.partial(_samplers.collate, self)
+
+    def _set_up_feed(self, queues: list[RequestQueue]) -> None:
+        super()._set_up_feed(queues)
+        if self._device.type == "cuda":
+            upload = functools.partial(_cuda.Upload, self._device, self._pinner)
+            self._feed = LookAhead(self._feed, self._prefetchers, upload)
 
     def _convert(self, batch: dict[str, Any]) -> dict[str, Any]:
-        if self._device.type != "cuda":
-            return _tensors(batch, lambda array: torch.from_numpy(array).to(self._device))
-        with _cuda.uploads(self._device) as upload:
-            return _tensors(batch, upload)
-
-
-def _tensors(batch: dict[str, Any], to_tensor: _cuda.ToTensor) -> dict[str, Any]:
-    def convert(value: Any) -> Any:
-        if isinstance(value, dict):
-            return _tensors(value, to_tensor)
-        if isinstance(value, list):
-            return [convert(one) for one in value]
-        if isinstance(value, np.ndarray) and value.dtype in _TENSOR_TYPES:
-            return to_tensor(value)
-        return value
-
-    return {name: convert(value) for name, value in batch.items()}
+        if self._device.type == "cuda":  # The feed has copied it.
+            return batch
+        if self._pins:
+            # A slot would not do: it could be rewritten under the framework's asynchronous copy.
+            return tensors_of(batch, self._pinner.copied)
+        return tensors_of(batch, lambda array: torch.from_numpy(array).to(self._device))

@@ -13,6 +13,7 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
     # Nothing leaves the machine, not even the names that torch.distributed looks up for its log.
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "NO_ALBUMENTATIONS_UPDATE": "1",
     "RES_OPTIONS": "attempts:0",

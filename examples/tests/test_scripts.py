@@ -199,3 +199,13 @@ def test_accelerate_ranks_share_a_server_and_resume_within_an_epoch(folder):
     resumed = run(folder, f"{torchrun()} train_accelerate.py checkpoints/step-40")
     assert resumed.ranks() == [batches[40:] for batches in whole.ranks()]
     assert losses(resumed) == losses(whole)[1:]
+
+
+@pytest.mark.timeout(300)
+def test_hugging_faces_trainer_resumes_within_an_epoch(folder):
+    whole = run(folder, "python train_transformers.py")
+    assert_learns(whole)
+    assert_three_whole_epochs(whole.ranks())
+    resumed = run(folder, "python train_transformers.py checkpoints/checkpoint-40")
+    assert resumed.ranks() == [batches[40:] for batches in whole.ranks()]
+    assert losses(resumed)[-1] == losses(whole)[-1]

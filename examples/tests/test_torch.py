@@ -7,10 +7,11 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, skip_first_batches
+from torch.utils.data import Subset, random_split
 
 import h5feed.torch
-from h5feed._cuda import uploads
+from h5feed import _cuda
 from h5feed._slots import mapping_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -111,6 +112,54 @@ def test_the_sampler_sets_the_epoch_after_iter_and_after_pickling(numbered, orde
     assert next(batches)["index"].tolist() == order(5)
 
 
+def test_the_sampler_counts_this_ranks_samples(numbered):
+    assert len(h5feed.torch.Loader(numbered, 8).sampler) == 50
+    assert len(h5feed.torch.Loader(numbered, 8, rank=0, world_size=4).sampler) == 13
+
+
+def test_the_subsets_of_random_split_are_taken(numbered):
+    train, _ = random_split(numbered, [40, 10])
+    inner = Subset(train, torch.tensor([5, 1]))
+    assert next(iter(h5feed.torch.Loader(train, 50)))["index"].tolist() == train.indices
+    [batch] = h5feed.Loader(h5feed.mix([inner, train]), 50)
+    assert batch["index"].tolist() == [train.indices[5], train.indices[1], *train.indices]
+
+
+def test_a_subset_that_does_more_than_choose_is_refused(numbered):
+    class Doubled(Subset):
+        def __getitem__(self, index):
+            return 2 * super().__getitem__(index)["x"]
+
+        def __getitems__(self, indices):
+            return [self[index] for index in indices]
+
+    with pytest.raises(ValueError, match="Doubled has a __getitem__ of its own"):
+        h5feed.torch.Loader(Doubled(numbered, [0]))
+
+
+def test_map_is_given_tensors_on_the_device(numbered):
+    loader = h5feed.torch.Loader(numbered, 25, device="meta", map=lambda one: one["x"].device.type)
+    assert list(loader) == ["meta", "meta"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_pin_memory_without_a_gpu_warns_once_and_gives_the_batches(numbered):
+    with pytest.warns(match="cannot be pinned") as caught:
+        batches = list(h5feed.torch.Loader(numbered, 25, pin_memory=True))
+    assert len(caught) == 1
+    assert torch.cat([batch["index"] for batch in batches]).tolist() == list(range(50))
+
+
+def test_skip_first_batches_gives_the_rest_of_the_epoch(numbered, order):
+    Accelerator(cpu=True)
+    loader = h5feed.torch.Loader(numbered, 8, shuffle=True, map=lambda one: one["index"])
+    loader.set_epoch(2)
+    assert torch.cat(list(skip_first_batches(loader, 3))).tolist() == order(2)[24:]
+    assert torch.cat(list(loader)).tolist() == order(3)
+    with pytest.raises(ValueError, match="load_state_dict"):
+        list(skip_first_batches(h5feed.torch.Loader(numbered, batch_sampler=[[0], [1]]), 1))
+
+
 def test_accelerate_leaves_the_loader_alone(numbered):
     loader = h5feed.torch.Loader(numbered)
     assert Accelerator(cpu=True).prepare(loader) is loader
@@ -141,10 +190,34 @@ def test_a_busy_gpu_sees_no_batch_overwritten(numbered):
 @needs_gpu
 def test_a_slot_is_pinned_once(numbered):
     wide = next(iter(h5feed.Loader(numbered, 8)))["wide"]
-    with uploads(torch.device("cuda")) as upload:
-        first = upload(wide)
-        pin = mapping_of(wide).pin
-        upload(wide)
+    device, pinner = torch.device("cuda"), _cuda.Pinner()
+    first = _cuda.Upload(device, pinner, {"wide": wide})()["wide"]
+    pin = mapping_of(wide).pin
+    _cuda.Upload(device, pinner, {"wide": wide})()
     assert mapping_of(wide).pin is pin
     assert torch.from_numpy(wide).is_pinned()
     np.testing.assert_array_equal(first.cpu(), wide)
+
+
+@needs_gpu
+def test_a_failed_pin_warns_once_and_leaves_no_error_pending(numbered, monkeypatch):
+    monkeypatch.setattr(_cuda, "_PORTABLE", 1 << 30)  # CUDA refuses this flag.
+    with pytest.warns(match="cannot be pinned") as caught:
+        loader = h5feed.torch.Loader(numbered, 10, device="cuda")
+        assert all((batch["wide"] == batch["x"]).all().item() for batch in loader)
+    assert len(caught) == 1
+
+
+@needs_gpu
+def test_the_state_counts_no_batch_that_is_only_on_the_device(numbered):
+    loader = h5feed.torch.Loader(numbered, 5, device="cuda")
+    for step, batch in enumerate(loader, 1):
+        assert batch["index"][-1].item() == 5 * step - 1
+        assert loader.state_dict()["position"] == 5 * step % 50
+
+
+@needs_gpu
+def test_pin_memory_pins_every_tensor_and_hands_out_no_slot(numbered):
+    for batch in h5feed.torch.Loader(numbered, 10, pin_memory=True):
+        assert all(tensor.is_pinned() for tensor in batch.values())
+        assert not is_in_a_slot(batch["wide"].data_ptr())

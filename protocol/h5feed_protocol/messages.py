@@ -199,6 +199,8 @@ class FieldInfo(msgspec.Struct, frozen=True):
     """For the three arrays of a `Csr` column, the number of the matrix's columns."""
     path: tuple[str, ...] = ()
     """For a value within nested dicts, the keys that lead to it. Its name joins them with "/"."""
+    padding: bytes | None = None
+    """For a field with a `pad_value`, that value as one element of `dtype`."""
 
 
 class Opened(Message, frozen=True):

@@ -32,6 +32,10 @@ class Purpose(IntEnum):
     SAMPLE = 4
     ORIGIN = 5
     FOCUS = 6
+    BALANCE = 8
+    BUCKETS = 9
+    MIX_SEED = 10
+    INTERLEAVING = 11
     SPLIT = 16
 
 

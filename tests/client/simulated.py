@@ -4,7 +4,8 @@ import functools
 from collections import deque
 from types import SimpleNamespace
 
-from h5feed._epochs import Epoch, choice_of
+from h5feed._choice import choice_of
+from h5feed._epochs import Epoch
 from h5feed._prefetch import Prefetcher
 from h5feed._queue import Cursor, RequestQueue
 from h5feed._ranks import Ranks

@@ -39,7 +39,7 @@ def in_a_bundle(loader):
     """A pass whose next batch has arrived with the one before."""
     for _ in range(50):
         for _ in (batches := iter(loader)):
-            if len(loader._prefetcher._ready) > 1:
+            if len(loader._prefetchers[0]._ready) > 1:
                 return batches
     raise AssertionError("nothing was bundled")
 
@@ -85,7 +85,7 @@ def test_transformed_batches_are_the_same_in_bundles(connect, bundles):
 
 def test_a_daemons_text_and_ragged_columns_are_cut_into_batches(connect, transport):
     kinds = connect("kinds", transport)
-    queue = Loader(kinds, 3)._prefetcher.queue
+    queue = Loader(kinds, 3)._prefetchers[0].queue
     queue.submit(PendingRequest(Read(0, 6, start=4, batches=2, gap=3)))
     _, (first, second) = queue.take()
     assert (first["text"], second["text"]) == (["é4", "é5", "é6"], ["é10", "é11", "é12"])
@@ -102,7 +102,7 @@ def test_the_client_says_that_it_can_cut_such_bundles(rows, monkeypatch):
 def test_a_prefetch_that_is_given_bounds_the_batches_under_way(rows, bundles):
     loader = Loader(rows, 1, prefetch=16)
     for _ in itertools.chain(loader, loader):
-        assert loader._prefetcher._batches_ahead < 16 + max(bundles)
+        assert loader._prefetchers[0]._batches_ahead < 16 + max(bundles)
     assert max(bundles) == 4
 
 
@@ -159,7 +159,7 @@ def test_a_trainer_that_pauses_within_a_bundle_asks_anew(rows, monkeypatch):
     monkeypatch.setattr(_pace, "_EARNED_AFTER", 0)
     time.sleep(_prefetch._LONGEST_SILENCE)
     assert labels(next(batches))[0] == position
-    assert not loader._prefetcher._ready
+    assert not loader._prefetchers[0]._ready
     assert order(batches) == list(range(position + 4, ROWS))
 
 

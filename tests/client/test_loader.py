@@ -209,7 +209,7 @@ def test_a_loader_that_is_dropped_does_not_wait_for_the_collector(rows):
     gc.disable()
     try:
         next(iter(loader := Loader(rows, 10)))
-        queue = weakref.ref(loader._prefetcher.queue)
+        queue = weakref.ref(loader._prefetchers[0].queue)
         del loader
         assert queue() is None
     finally:

@@ -167,7 +167,7 @@ def test_a_state_of_other_data_or_a_newer_format_is_refused(connect, rows):
     loader = Loader(rows, 50)
     for state, message in [
         (Loader(connect("tiny")).state_dict(), "3 samples, and this dataset has 100"),
-        ({"format": 2}, "format 2.*upgrade"),
+        ({"format": 3}, "format 3.*upgrade"),
         (loader.state_dict() | {"position": ROWS + 1}, "past the epoch"),
         *((state, "not a loader's state") for state in ({}, None, "{}", [1], {"loader": {}})),
     ]:

@@ -43,7 +43,7 @@ def importers(folder, packages):
 
 
 def test_the_public_names():
-    names = {"Dataset", "Error", "Loader", "Writer", "connect", "open", *ERRORS}
+    names = {"Dataset", "Error", "Loader", "Writer", "connect", "mix", "open", *ERRORS}
     assert set(h5feed.__all__) == names
     assert all(hasattr(h5feed, name) for name in h5feed.__all__)
     assert all(issubclass(getattr(h5feed, name), h5feed.Error) for name in ERRORS)
@@ -76,9 +76,11 @@ def test_the_public_members(rows):
         (
             h5feed.Loader,
             "(dataset, batch_size=1, *, shuffle=False, seed=0, drop_last=False, fields=None, "
-            "meta=False, indices=None, weights=None, batch_sampler=None, fixed_epoch=None, "
+            "meta=False, indices=None, weights=None, balance=None, num_samples=None, "
+            "bucket_by=None, map=None, batch_sampler=None, fixed_epoch=None, "
             "rank=None, world_size=None, prefetch=None)",
         ),
+        (h5feed.mix, "(datasets, weights=None)"),
         (h5feed.Loader.set_epoch, "(self, epoch)"),
         (h5feed.Loader.load_state_dict, "(self, state_dict)"),
     ],
@@ -99,12 +101,12 @@ def test_the_public_signatures(function, expected):
             DatasetConfig,
             "files items sample fields window stride window_pad crop crops_per_sample crop_stride "
             "transform transform_args shuffle_buffer shuffle_plan segments item_axis window_across "
-            "items_from where crop_focus expose",
+            "items_from where crop_focus prepare prepare_args varying expose",
         ),
         (
             FieldConfig,
             "path attr static column files axis select crop_axes dtype pad_value sparse ragged "
-            "per_item rows name csv key on categorical unpack",
+            "per_item rows name csv key on categorical unpack decode color resize",
         ),
     ],
 )

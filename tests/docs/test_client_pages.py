@@ -49,6 +49,12 @@ def run(daemon, monkeypatch):
 def test_the_clients_examples_run(run):
     names = run(CLIENT)
     assert sorted(names["seen"]) == sorted(11 * list(range(1000)))
+    x = names["train"][:]["x"]
+    assert names["mean"] == pytest.approx(x.mean(0))
+    assert names["deviation"] == pytest.approx(x.std(0))
+    blended = names["blended"]
+    labels = blended["share"] * blended["y"] + (1 - blended["share"]) * blended["other_y"]
+    assert blended["x"][:, 0] == pytest.approx(4 * labels)
     assert names["noisy"].fields["x"].dtype == float
     [held_out] = (batch["y"] for batch in names["validation"])
     assert len(held_out) == 6 and len(set(held_out // 3)) == 2

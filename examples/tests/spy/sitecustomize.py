@@ -20,7 +20,9 @@ def noting_iter(loader):
     (folder / f"{rank}.servers").write_text(str(servers))
 
     def note(batch):
-        images = [zlib.crc32(bytes(image.flatten().tolist())) for image in batch["images"]]
+        # The example for Hugging Face's Trainer has renamed and scaled its images.
+        images = batch["images"] if "images" in batch else ((batch["pixel_values"] + 1) * 128).int()
+        images = [zlib.crc32(bytes(image.flatten().tolist())) for image in images]
         with (folder / f"{rank}.batches").open("a") as notes:
             print(json.dumps(images), file=notes)
         return batch

@@ -52,7 +52,12 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
         if catalog.config.has_records and not field.text and (field.image or not field.nested):
             shape = _shape_in_batch(catalog, field, shape)
             described, listed = "|u1" if field.image else described, None in shape and not padded
-        infos.append(FieldInfo(field.name, tuple(shape), described, listed, field.categories))
+        padding = packed_padding(field.pad_value, described)
+        infos.append(
+            FieldInfo(
+                field.name, tuple(shape), described, listed, field.categories, padding=padding
+            )
+        )
         if padded:
             infos.append(FieldInfo(f"{field.name}_shape", (len(shape),), INT64.str))
     if any(catalog.config.window_pad):
@@ -71,6 +76,13 @@ def _shape_in_batch(
     axes = results.crop_axes(catalog, field.name, shape)
     cropped = dict(zip(axes, catalog.config.crop or (), strict=False))
     return [cropped.get(axis, extent) for axis, extent in enumerate(shape)]
+
+
+def packed_padding(pad_value: Any, described: Any) -> bytes | None:
+    """The value of `FieldInfo.padding`, for a field whose `dtype` is `described`."""
+    if pad_value is None or described is None:
+        return None
+    return np.full((), pad_value, dtypes.rebuild(described)).tobytes()
 
 
 def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list[FieldInfo]:

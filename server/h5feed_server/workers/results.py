@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +16,7 @@ from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.index.encodings import plain
 from h5feed_server.index.model import HANDLE
 from h5feed_server.plan import results
+from h5feed_server.plan.outputs import packed_padding
 from h5feed_server.workers.user_function import Misfit, members_of
 
 _MOST_DEPTH = 32
@@ -128,17 +130,20 @@ def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldIn
     infos = []
     for name, (path, value) in zip(names, leaves, strict=True):
         inner = path if path[1:] else ()
-        infos.append(info := _described(catalog, name, inner, value, fields.get(name)))
+        info = _described(catalog, name, inner, value, fields.get(name))
         padding = results.pad_value(catalog, name)
-        if padding is not None and info.dtype is not None:
-            dtype = dtypes.rebuild(info.dtype)
-            if not can_pad(padding, dtype) or f"{name}_shape" in names:
-                raise Misfit(
-                    f"returned {quoted(name)} as {dtype}, which must hold pad_value {padding}, "
-                    f"and h5feed alone may add {name}_shape"
-                )
-            beside = (*inner[:-1], f"{inner[-1]}_shape") if inner else ()
-            infos.append(FieldInfo(f"{name}_shape", (len(info.shape),), HANDLE.str, path=beside))
+        if padding is None or info.dtype is None:
+            infos.append(info)
+            continue
+        dtype = dtypes.rebuild(info.dtype)
+        if not can_pad(padding, dtype) or f"{name}_shape" in names:
+            raise Misfit(
+                f"returned {quoted(name)} as {dtype}, which must hold pad_value {padding}, "
+                f"and h5feed alone may add {name}_shape"
+            )
+        infos.append(msgspec.structs.replace(info, padding=packed_padding(padding, info.dtype)))
+        beside = (*inner[:-1], f"{inner[-1]}_shape") if inner else ()
+        infos.append(FieldInfo(f"{name}_shape", (len(info.shape),), HANDLE.str, path=beside))
     return infos
 
 

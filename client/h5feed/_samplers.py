@@ -1,0 +1,61 @@
+"""Stand-ins for a DataLoader's samplers, for code that looks for them on `h5feed.torch.Loader`.
+
+To resume within an epoch, Accelerate's `skip_first_batches`, and so Hugging Face's `Trainer`,
+builds a DataLoader from the loader's `dataset`, `batch_sampler` and `collate_fn`. That would read
+by direct access, with other crops, no `map` and no prefetch. So the batch sampler names no samples
+and only moves the loader from step to step, and `collate_fn` gives the loader's batch there.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from h5feed._loader import Loader
+from h5feed._queue import Cursor
+from h5feed._ranks import world_size_of
+
+
+class SamplerStandIn:
+    """`loader.sampler`. Whoever asked for it owns it."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        """This rank's samples in an epoch, as for a `DistributedSampler`."""
+        loader = self._loader
+        return -(-loader._split.length // world_size_of(loader._world_size))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+
+class BatchSamplerStandIn:
+    """`loader.batch_sampler`, where none was passed. Whoever asked for it owns it."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        loader = self._loader
+        epoch = loader._next_pass.epoch
+        step_size = loader._split.batch_size * world_size_of(loader._world_size)
+        for step in range(len(loader)):
+            loader._go_to(Cursor(epoch, step * step_size))
+            yield []
+        loader._go_to(loader._next_epoch(Cursor(epoch)))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+
+def collate(loader: Loader, samples: Sequence[object]) -> Any:
+    """The batch at the step to which a `BatchSamplerStandIn` has moved the loader."""
+    if samples:
+        raise ValueError(
+            "this loader's collate_fn serves only skip_first_batches, and not under a "
+            "batch_sampler; resume with load_state_dict, and give a Trainer ignore_data_skip=True"
+        )
+    return next(iter(loader))
