@@ -19,6 +19,7 @@ SERVING = ("blocks", "catalog", "daemon", "index", "plan", "read", "schedule", "
 OPENERS = {"open", "os.open", "h5py.File", "h5py.h5f.open", "np.memmap", "np.fromfile", "np.load"}
 OPEN_NO_DATA = {
     "blocks/disk.py",
+    "blocks/record_files.py",
     "daemon/access.py",
     "daemon/claim.py",
     "index/saved.py",

@@ -99,11 +99,15 @@ def test_the_memory_that_a_batch_is_said_to_need_is_enough(tmp_path):
         assert epoch(dataset, 20)["x"].all()
 
 
-@pytest.mark.parametrize("field", [{"path": "sometimes"}, {"attr": "sizes"}])
 @pytest.mark.parametrize("cast", [{}, {"dtype": "float32"}])
-def test_opaque_values_that_differ_are_not_sent_to_dtype_and_back(path, field, cast):
+def test_opaque_values_that_differ_are_not_sent_to_dtype_and_back(path, cast):
     with pytest.raises(h5feed.ConfigError, match="serve them as separate datasets"):
-        planned(path, fields={"x": field | cast}, **ITEMS)
+        planned(path, fields={"x": {"path": "sometimes"} | cast}, **ITEMS)
+
+
+def test_opaque_attributes_of_several_sizes_are_served_as_their_bytes(path, opened):
+    batch = opened(path, fields={"x": {"attr": "sizes"}}, **ITEMS)[:]
+    assert [one.tobytes() for one in batch["x"]] == [b"abc", b"abcde"]
 
 
 @pytest.mark.parametrize("field", [{"path": "opaque"}, {"attr": "opaque"}])

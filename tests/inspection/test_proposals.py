@@ -20,6 +20,8 @@ SHARDS, VOLUMES = "rows in several files", "volumes to crop"
 
 RECIPES = {
     "Images": [("rows", 12, "images labels"), (ITEM + ATTRIBUTES, 12, "data label")],
+    "JPEG files": [("rows", 8, "image label")],
+    "Preprocessing once": [("rows", 9, "label waveform")],
     "Masks or labels beside the images": [(ITEM, 12, "data masks labels")],
     "A group for each class": [(ITEM, 24, "data label")],
     "Labels in a CSV file": [(ITEM, 8, "data")],

@@ -74,7 +74,7 @@ def pack(
     """
     from h5feed_server.config.load import server_settings
     from h5feed_server.pack import job
-    from h5feed_server.pack.images import ImageDecoder
+    from h5feed_server.pack.images import ImageFileReader
     from h5feed_server.pack.target import PackOutput
     from h5feed_server.store.versions import is_url
 
@@ -85,7 +85,7 @@ def pack(
         raise typer.BadParameter("OUT.h5 must be a path; pack to a disk, and upload the result")
     if level is not None and compression is CompressionChoice.NONE:
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
-    decoder = ImageDecoder(None if resize is None else _image_size(resize), color.value)
+    decoder = ImageFileReader(None if resize is None else _image_size(resize), color.value)
     with exit_on_signals(), progress_bar() as progress:
         target = PackOutput(
             Path(output),

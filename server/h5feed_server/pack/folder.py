@@ -61,7 +61,7 @@ class _FolderListing:
 def pack_folder(
     folder: Path,
     target: PackOutput,
-    decoder: images.ImageDecoder,
+    decoder: images.ImageFileReader,
     *,
     encoded: bool,
     skip_unreadable: bool,
@@ -74,7 +74,7 @@ def pack_folder(
         read = images.encoded_image if encoded else decoder
         remedy = "give all one size with --resize, as in --resize 256, or pass --encoded"
     elif found.arrays:
-        if encoded or decoder != images.ImageDecoder():
+        if encoded or decoder != images.ImageFileReader():
             flags = "--encoded is" if encoded else "--resize and --color are"
             raise ConfigError(f"{flags} for images; {printable(folder)} has none")
         name, paths, strays, read = "data", found.arrays, found.others, map_npy

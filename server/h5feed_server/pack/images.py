@@ -25,7 +25,7 @@ _DECODABLE = {"JPEG", "MPO", "PNG", "WEBP"}
 
 
 @dataclass(frozen=True)
-class ImageDecoder:
+class ImageFileReader:
     """Turns an image file into an array, at the size and with the channels that were asked for."""
 
     size: tuple[int, int] | None = None

@@ -11,6 +11,7 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo, Start
 from h5feed_protocol.text import quoted, suggestion
+from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
 from h5feed_server.columns import broadcast, pick, picks
@@ -82,7 +83,9 @@ def packed_padding(pad_value: Any, described: Any) -> bytes | None:
     """The value of `FieldInfo.padding`, for a field whose `dtype` is `described`."""
     if pad_value is None or described is None:
         return None
-    return np.full((), pad_value, dtypes.rebuild(described)).tobytes()
+    dtype = dtypes.rebuild(described)
+    # A value that the stored type cannot hold is meant for what a transform makes of the field.
+    return np.full((), pad_value, dtype).tobytes() if can_pad(pad_value, dtype) else None
 
 
 def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list[FieldInfo]:

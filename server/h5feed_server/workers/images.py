@@ -50,9 +50,8 @@ class ImageDecoder:
 
     def _decoded(self, data: bytes) -> NDArray[Any]:
         if not data.startswith((b"RIFF", b"\x89PNG")):
-            data = data.rstrip(
-                b"\0"
-            )  # Padding would pass for the rest of a JPEG that is cut short.
+            # Padding would pass for the rest of a JPEG that is cut short.
+            data = data.rstrip(b"\0")
         if not data:
             raise BadImage(f"is empty; restore the file, {_LEAVE_OUT}")
         # A user's module may have told Pillow to fill in what is missing.

@@ -18,7 +18,7 @@ from h5feed_server.blocks.record_format import read_record
 from h5feed_server.blocks.record_table import RecordPlaces
 from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.plan.outputs import field_infos
+from h5feed_server.plan.outputs import field_infos, packed_padding
 from h5feed_server.plan.samples import Samples
 from h5feed_server.workers.cropping import Cropper, UnfitCrop
 from h5feed_server.workers.records import ReadInputs, RecordMaker
@@ -137,5 +137,6 @@ def _decoded(catalog: Catalog, sample: Mapping[str, Any]) -> Iterator[FieldInfo]
                     f"the image {quoted(info.name)}; choose another"
                 )
             shape, dtype = (*info.shape[:-1], pixels.shape[-1]), dtypes.describe(pixels.dtype)
-            info = msgspec.structs.replace(info, shape=shape, dtype=dtype)
+            padding = packed_padding(field.pad_value, dtype)
+            info = msgspec.structs.replace(info, shape=shape, dtype=dtype, padding=padding)
         yield info
