@@ -110,7 +110,7 @@ def digest_of(**arrays: Any) -> str:
     digest = hashlib.sha256()
     for name, values in given.items():
         digest.update(name.encode())
-        digest.update(np.ascontiguousarray(values, values.dtype.newbyteorder("<")))
+        digest.update(np.ascontiguousarray(values, values.dtype.newbyteorder("<")).data)
     return digest.hexdigest()[:32] if given else ""
 
 

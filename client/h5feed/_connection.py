@@ -11,6 +11,8 @@ import socket
 import struct
 import time
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -31,7 +33,7 @@ NOTHING_LISTENS = "nothing listens there"
 _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 _MORE = int(zmq.RCVMORE)
 _DESCRIPTOR = struct.Struct("i")
-_PING_EVERY = 0.5
+PING_EVERY = 0.5
 _PROGRESS_EVERY = 5.0
 _BYE_WITHIN_MS = 100
 _UNACKNOWLEDGED_MS = 5000
@@ -61,10 +63,18 @@ class Connection:
     """The `Transport` over real sockets. It owns them, and the mappings of its open slots."""
 
     def __init__(
-        self, address: Address, endpoint: Address, target: DaemonTarget, time_left: float
+        self,
+        address: Address,
+        endpoint: Address,
+        target: DaemonTarget,
+        time_left: float,
+        abandoned: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Connects within `time_left`. `endpoint` is the address with its host name resolved."""
-        self.address, self.usable = address, True
+        """Connects within `time_left`. `endpoint` is the address with its host name resolved.
+
+        A wait ends early once `abandoned` gives True.
+        """
+        self.address, self.usable, self._abandoned = address, True, abandoned
         self.started = NOT_STARTED
         self._unreported_wait = 0.0
         """Seconds of waiting that the daemon has not been told of."""
@@ -74,7 +84,7 @@ class Connection:
         timeout = target.timeout / len(target.addresses)
         self._timeout = min(timeout, time_left)
         """Seconds of silence after which the daemon counts as lost."""
-        self._ping_interval = min(_PING_EVERY, self._timeout / 4)
+        self._ping_interval = min(PING_EVERY, self._timeout / 4)
         self._poller = zmq.Poller()
         self._sockets: list[zmq.Socket[bytes] | socket.socket] = []
         self._close_sockets = weakref.finalize(self, _close, self._sockets, os.getpid())
@@ -109,6 +119,16 @@ class Connection:
 
     def ready(self) -> bool:
         return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
+
+    @property
+    def watched(self) -> list[tuple[Any, int]]:
+        """The sockets and events to poll for, where several connections are waited for at once."""
+        return self._poller.sockets
+
+    def check(self) -> None:
+        """Raises ConnectionLost if the connection has ended and has no reply left."""
+        if self._poller.poll(0) and not self.ready():
+            raise self._diagnose_loss()
 
     def receive(self) -> tuple[Reply, SlotMapping | zmq.Frame | None]:
         """Waits for the next reply. A batch comes with its slot's mapping, or with its frame."""
@@ -187,6 +207,7 @@ class Connection:
         """Waits until a reply can be read, and pings the daemon meanwhile."""
         silence = 0.0
         while True:
+            self._check_wanted()
             began = time.monotonic()
             events = self._poller.poll(max(int(1000 * self._ping_interval), 1))
             # The bound leaves out any time for which this process was suspended.
@@ -200,6 +221,10 @@ class Connection:
             if silence >= self._timeout:
                 raise ConnectionLost("it does not answer", silence)
             self.send(messages.Ping(self.report_wait()))
+
+    def _check_wanted(self) -> None:
+        if self._abandoned():
+            raise ConnectionLost("it is no longer wanted")
 
     def _diagnose_loss(self, silence: float = 0.0) -> ConnectionLost:
         """Asks the socket's monitor, which only TCP has, why the connection has ended."""
@@ -223,6 +248,7 @@ class Connection:
                 addresses.check_private(folder, folder.lstat())
             own.connect(address.slot_path)
             for _ in range(round(min(self._timeout / self._ping_interval, 1e9))):
+                self._check_wanted()
                 with contextlib.suppress(TimeoutError):
                     nonce = own.recv(addresses.NONCE_BYTES)
                     break

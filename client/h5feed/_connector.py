@@ -71,11 +71,12 @@ class Connector:
 
     def connect(self, lost: ConnectionLost | None) -> Connection:
         """Waits up to the timeout for a daemon. `lost` is how the previous connection ended."""
-        connection, _ = dial(self.target, self._open, self._address, lost)
+        connection, _ = dial(self.target, self.greet, self._address, lost)
         self._address = connection.address
         return connection
 
-    def _open(self, connection: Connection) -> None:
+    def greet(self, connection: Connection) -> None:
+        """Opens the dataset on a new connection. Raises DataError where it is not the same."""
         known = self._base or self.opened
         request = msgspec.structs.replace(self._request, stamp=known.stamp if known else "")
         opened = _unchanged(known, ask(connection, request, Opened), connection)

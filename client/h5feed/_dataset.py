@@ -16,6 +16,7 @@ from h5feed._connector import Connector
 from h5feed._indices import checked_indices
 from h5feed._names import as_text
 from h5feed._nesting import flattened, nested, paths_of
+from h5feed._pool import DaemonPool
 from h5feed._queue import PendingRequest, RequestQueue
 from h5feed._warnings import warn
 from h5feed_protocol import dtypes, limits, messages
@@ -267,7 +268,9 @@ class Dataset:
         """A queue for a loader, with a connection of its own. It is closed with the dataset."""
         self._check_open()
         with self._lock():
-            queue = RequestQueue(self._connector.copy(start).connect)
+            connector = self._connector.copy(start)
+            spread = connector.target.spread
+            queue = RequestQueue(DaemonPool(connector).connect if spread else connector.connect)
             self._loader_queues.add(queue)
         return queue
 

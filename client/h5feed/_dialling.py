@@ -5,7 +5,7 @@ import logging
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from h5feed._connection import NOTHING_LISTENS, Connection, HandshakeClosed, HandshakeRefused
@@ -60,7 +60,7 @@ def dial(
                 break
             began = time.monotonic()
             try:
-                return _try_address(address, target, greet, target.timeout - spent, hang_ups)
+                return try_address(address, target, greet, target.timeout - spent, hang_ups)
             except ConnectionLost as error:
                 reasons[address] = reason = error
             start_private_server()
@@ -74,15 +74,16 @@ def dial(
             time.sleep(pause if address == addresses[-1] else 0)
             # Whatever is beyond this bound is time for which the process was suspended.
             spent += min(time.monotonic() - began, reason.silence + pause + 0.25)
-    raise _unavailable(target, reasons)
+    raise unavailable(target, reasons)
 
 
-def _try_address(
+def try_address(
     address: Address,
     target: DaemonTarget,
     greet: Callable[[Connection], T],
     time_left: float,
     hang_ups: Counter[Address],
+    abandoned: Callable[[], bool] = lambda: False,
 ) -> tuple[Connection, T]:
     """Tries once each IP address that the host has. `hang_ups` counts those in a row, for each."""
     began = time.monotonic()
@@ -94,7 +95,7 @@ def _try_address(
     for endpoint in endpoints:
         connection = None
         try:
-            connection = Connection(address, endpoint, target, time_each)
+            connection = Connection(address, endpoint, target, time_each, abandoned)
             return connection, greet(connection)
         except BaseException as error:
             if connection:
@@ -161,7 +162,7 @@ def daemon_status(
     return report.status
 
 
-def _unavailable(target: DaemonTarget, reasons: dict[Address, ConnectionLost]) -> ServerUnavailable:
+def unavailable(target: DaemonTarget, reasons: Mapping[Address, Exception]) -> ServerUnavailable:
     found = ", or at ".join(f"{printable(address)} ({why})" for address, why in reasons.items())
     if target.private is not None:
         return ServerUnavailable(f"the private server fails at {found}; see its output")

@@ -9,6 +9,7 @@ from h5feed._connector import Connector
 from h5feed._dataset import Dataset
 from h5feed._names import as_text
 from h5feed._plain import plain
+from h5feed._pool import DaemonPool
 from h5feed._private import private_target
 from h5feed._target import target_of
 from h5feed_protocol import codec
@@ -25,16 +26,25 @@ def connect(
     token: str | bytes | None = None,
     encrypt: bool | None = None,
     timeout: float = 60,
+    spread: bool = False,
 ) -> Dataset:
     """A dataset of a running daemon.
 
     `address` may be a list, for failover. It, `token` and `encrypt` default to `H5FEED_ADDRESS`,
     `H5FEED_TOKEN` and `H5FEED_ENCRYPT`. `timeout` is how long a daemon may be absent or silent.
+    With `spread`, a loader divides its requests among all the daemons of the list.
     """
     name = as_text(name)
     if not isinstance(name, str) or len(name) > 1024:
         raise ValueError("name must be that of one of the daemon's datasets; for a file, use open")
-    return Dataset(Connector(target_of(address, token, encrypt, timeout), Open(name)))
+    dataset = Dataset(Connector(target_of(address, token, encrypt, timeout, spread), Open(name)))
+    if dataset._connector.target.spread:
+        try:  # A daemon with other data is refused now, and not when a loader is made.
+            DaemonPool(dataset._connector).connect(None).close(bye=True)
+        except BaseException:
+            dataset.close()
+            raise
+    return dataset
 
 
 def open(

@@ -81,7 +81,8 @@ def _array(pieces: Sequence[BatchPiece], samples: int, padding: Any) -> NDArray[
     largest = np.max([piece.values.shape for piece in pieces], axis=0)
     joined = np.full((samples, *largest[1:]), padding, first.dtype)
     for values, _, places in pieces:
-        joined[(places, *map(slice, values.shape[1:]))] = values[: len(places)]
+        box: tuple[Any, ...] = places, *map(slice, values.shape[1:])
+        joined[box] = values[: len(places)]
     return joined
 
 

@@ -19,6 +19,7 @@ from h5feed._feeds import Feed, MixFeed
 from h5feed._joining import Joiner
 from h5feed._mix import Mix
 from h5feed._nesting import nested
+from h5feed._partition_steps import check_partitions
 from h5feed._prefetch import Prefetcher
 from h5feed._queue import Cursor, RequestQueue
 from h5feed._ranks import Ranks, ranks_of, world_size_of
@@ -46,6 +47,7 @@ class Loader:
         balance: A field whose values are drawn equally often.
         num_samples: The length of an epoch under `weights`, `balance` or a mix's weights.
         bucket_by: A field of varying shape, in which a step's samples are then of similar size.
+        partitions: Divides the data into so many parts, so that each node reads only its own.
         map: Is given each batch. The loader yields its result.
         batch_sampler: Lists of indices, which are followed as they are.
         fixed_epoch: Makes every pass this epoch, as for validation.
@@ -70,6 +72,7 @@ class Loader:
         balance: str | bytes | None = None,
         num_samples: int | None = None,
         bucket_by: str | bytes | None = None,
+        partitions: int | None = None,
         map: Callable[[dict[str, Any]], Any] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
         fixed_epoch: int | None = None,
@@ -99,18 +102,25 @@ class Loader:
                 balance=balance is not None,
                 num_samples=num_samples is not None,
                 bucket_by=bucket_by is not None,
+                partitions=partitions is not None,
             )
             _arguments.check_unsplit(self._world_size or 1)
         names = _arguments.field_names(fields)
         prefetch = optional_int("prefetch", prefetch, 1, limits.MAX_PREFETCH)
-        selection = selection_of(dataset, indices, weights, balance, num_samples, bucket_by)
+        selection = selection_of(
+            dataset, indices, weights, balance, num_samples, bucket_by, partitions
+        )
         self._selection, shuffle = selection, bool(shuffle) or selection.drawn
         self._split = Split(selection.length, batch_size, bool(drop_last))
+        # A world of one may only mean that the framework has not been initialised yet.
+        if selection.partitions and (world_size or world_size_of(None) > 1):
+            self._checked_world_size()
         sizes = selection.batch_sizes(batch_size, shuffle) if batch_sampler is None else [None]
+        parts = selection.partitions or 1
         self._starts = [
-            Start(one._opened.plan, size, shuffle, own_seed, names, bool(meta), prefetch)
-            for one, size, own_seed in zip(
-                selection.datasets, sizes, selection.seeds(self._seed), strict=True
+            Start(plan, size, shuffle, own_seed, names, bool(meta), prefetch, partitions=parts)
+            for plan, size, own_seed in zip(
+                selection.plans(), sizes, selection.seeds(self._seed), strict=True
             )
         ]
         self._bucket_size = 0
@@ -153,7 +163,7 @@ class Loader:
         """Batches in a whole epoch."""
         if self._sampler is not None:
             return len(self._sampler)  # type: ignore[arg-type]
-        return self._split.steps(world_size_of(self._world_size))
+        return self._split.steps(self._checked_world_size())
 
     def __iter__(self) -> Iterator[Any]:
         return _LoaderIterator(self)
@@ -194,6 +204,8 @@ class Loader:
                 f"the state is of epoch {state.epoch}, and fixed_epoch is {self._fixed_epoch}; "
                 "load it into the loader that saved it"
             )
+        if state.position % self._starts[0].partitions and state.position != length:
+            raise StateError("the state's position lies within a step; pass what state_dict() gave")
         if state.position:
             check_step_size(state.step_size, self._step_size_for_buckets(), state.epoch)
         seeds = self._selection.seeds(state.seed)
@@ -249,6 +261,11 @@ class Loader:
         if any(prefetcher.queue.closed for prefetcher in self._prefetchers):
             raise ValueError("the loader or its dataset is closed")
 
+    def _checked_world_size(self) -> int:
+        world_size = world_size_of(self._world_size)
+        check_partitions(self._selection.partitions or 1, self._split.batch_size, world_size)
+        return world_size
+
     def _step_size_for_buckets(self) -> int:
         """0 without `bucket_by`."""
         if self._selection.choices[0].sizes is None:
@@ -289,6 +306,8 @@ class Loader:
             opened = selection.datasets[0]._opened
             return SamplerRequests(self._sampler, opened, selection.choices[0].indices)
         ranks, fixed = ranks_of(self._rank, self._world_size), self._fixed_epoch is not None
+        self._checked_world_size()
+        selection.advise_partitions(ranks)
         # Prefetch goes on into the next pass only where that has the very same source object.
         if self._source is None or self._source[0] != ranks:
             source = selection.source(self._starts, self._seed, self._split, ranks, fixed)

@@ -84,11 +84,11 @@ def _check_fields(datasets: tuple[Dataset, ...], at: int) -> None:
                 f"{listing(extra)}; keep the fields that both have, with view(fields=…)"
             )
     for field, info in first.items():
-        for (what, remedy), (own, others) in _traits(info, other[field]).items():
-            if own != others:
+        for (what, remedy), (ours, theirs) in _traits(info, other[field]).items():
+            if ours != theirs:
                 raise ValueError(
-                    f"{quoted(field)} differs in its {what}: {own!s:.200} in {names[0]}, and "
-                    f"{others!s:.200} in {names[1]}; {remedy}"
+                    f"{quoted(field)} differs in its {what}: {ours!s:.200} in {names[0]}, and "
+                    f"{theirs!s:.200} in {names[1]}; {remedy}"
                 )
         if None in info.shape and not (info.listed or info.padding or info.width):
             raise ValueError(
@@ -115,6 +115,7 @@ def _traits(*pair: FieldInfo) -> dict[tuple[str, str], list[object]]:
             None if varying else one.shape for one in pair
         ],
         ("pad_value's bytes", padded): [one.padding and one.padding.hex() for one in pair],
+        ("nesting", "return it in the same dicts from both"): [one.path for one in pair],
         ("number of columns", "leave the field out"): [one.width for one in pair],
     }
 

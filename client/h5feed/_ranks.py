@@ -41,6 +41,20 @@ def ranks_of(rank: int | None, world_size: int | None) -> Ranks:
     return Ranks(rank, world_size)
 
 
+def host_count() -> int:
+    """The hosts that this job's ranks run on, as far as its launcher says. Otherwise 1."""
+    pairs = (
+        ("WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    )
+    for names in pairs:
+        everywhere, here = (os.environ.get(name, "") for name in names)
+        if everywhere.isdecimal() and here.isdecimal() and int(here):
+            return max(-(-int(everywhere) // int(here)), 1)
+    nodes = os.environ.get("SLURM_STEP_NUM_NODES", "")
+    return max(int(nodes), 1) if nodes.isdecimal() else 1
+
+
 def _look_up() -> tuple[int | None, int | None]:
     """The rank and world size from a framework, or else from the environment."""
     torch, jax = sys.modules.get("torch.distributed"), sys.modules.get("jax")

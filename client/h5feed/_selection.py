@@ -12,16 +12,22 @@ from h5feed._epochs import Epoch, is_ascending
 from h5feed._feeds import MixSource
 from h5feed._mix import Mix
 from h5feed._mix_steps import MemberRequests, MixSteps
-from h5feed._ranks import Ranks
+from h5feed._partition_steps import PartitionRequests
+from h5feed._partitions import Partitioning, plan_for_partitions
+from h5feed._ranks import Ranks, host_count
 from h5feed._steps import EpochRequests, Split
 from h5feed._warnings import warn
 from h5feed_protocol import limits
+from h5feed_protocol.addresses import Local
 from h5feed_protocol.messages import Start
+from h5feed_protocol.order import Plan
 from h5feed_protocol.permutation import Purpose, mix
 from h5feed_protocol.text import listing
 
 _MAX_DRAWN = 1 << 32
 """An epoch that is drawn from one dataset is held in memory."""
+_advised: list[str] = []
+"""The dataset for which this process has advised partitions, once it has."""
 
 
 class Selection(NamedTuple):
@@ -35,6 +41,8 @@ class Selection(NamedTuple):
     """Whether weights or a balance choose the samples, which implies a shuffle."""
     extended: bool
     """Whether its states need the second format."""
+    partitions: int = 0
+    """0 where none were asked for."""
 
     @property
     def length(self) -> int:
@@ -43,9 +51,13 @@ class Selection(NamedTuple):
     @property
     def digest(self) -> str:
         if not self.counts:
-            return self.choices[0].digest
+            return self.choices[0].digest + f"/{self.partitions}" * bool(self.partitions)
         digests = " ".join(choice.digest for choice in self.choices).encode()
         return digest_of(counts=np.array(self.counts), choices=np.frombuffer(digests, np.uint8))
+
+    def plans(self) -> list[Plan]:
+        described = (dataset._opened for dataset in self.datasets)
+        return [plan_for_partitions(one) if self.partitions else one.plan for one in described]
 
     def seeds(self, seed: int) -> list[int]:
         """Each dataset of a mix has its own, or equal numbers would get equal orders and crops."""
@@ -61,8 +73,11 @@ class Selection(NamedTuple):
 
     def source(
         self, starts: list[Start], seed: int, split: Split, ranks: Ranks, fixed_epoch: bool
-    ) -> EpochRequests | MixSource:
+    ) -> EpochRequests | PartitionRequests | MixSource:
         """It holds no reference to the loader, so a dropped loader is freed at once."""
+        if self.partitions:
+            dealt = Partitioning(self.datasets[0]._opened, starts[0], self.choices[0].indices)
+            return PartitionRequests(split, ranks, fixed_epoch, dealt)
         epochs = [
             functools.partial(
                 Epoch,
@@ -100,11 +115,32 @@ class Selection(NamedTuple):
                     "indices, pass shuffle=True, or rewrite the data with `h5feed pack`"
                 )
 
+    def advise_partitions(self, ranks: Ranks) -> None:
+        """Tells a job on several hosts, once, that each of them is reading all of costly data."""
+        dataset, hosts = self.datasets[0], host_count()
+        opened, addresses = dataset._opened, dataset._connector.target.addresses
+        possible = not (self.extended or self.drawn) and 1 < hosts <= ranks.world_size
+        own_daemon = all(isinstance(address, Local) for address in addresses)
+        if possible and own_daemon and opened.costly and not ranks.rank and not _advised:
+            _advised.append(opened.name)
+            warn(
+                f"{opened.name}: each of this job's {hosts} hosts reads and keeps all of the data; "
+                f"pass partitions={hosts} to the loader, and each does so for only its own part"
+            )
+
 
 def selection_of(
-    data: object, indices: Any, weights: Any, balance: Any, num_samples: Any, bucket_by: Any
+    data: object,
+    indices: Any,
+    weights: Any,
+    balance: Any,
+    num_samples: Any,
+    bucket_by: Any,
+    partitions: Any,
 ) -> Selection:
     is_mix = isinstance(data, Mix)
+    if parts := optional_int("partitions", partitions, 1, limits.MAX_PARTITIONS) or 0:
+        _check_divisible(is_mix, weights=weights, balance=balance, bucket_by=bucket_by)
     length = optional_int(
         "num_samples", num_samples, 1, limits.MAX_SAMPLES if is_mix else _MAX_DRAWN
     )
@@ -125,8 +161,10 @@ def selection_of(
         return Selection(datasets, choices, data._counts(length or len(data)), drawn, True)
     dataset = as_dataset(data)
     choice = _choice(dataset, indices, weights, balance, length, bucket_by)
-    extended = any(option is not None for option in (balance, length, bucket_by))
-    return Selection([dataset], [choice], None, drawn, extended)
+    if parts > choice.length:
+        raise ValueError(f"{choice.length} samples cannot fill {parts} partitions; pass fewer")
+    extended = any(option is not None for option in (balance, length, bucket_by, partitions))
+    return Selection([dataset], [choice], None, drawn, extended, parts)
 
 
 def _choice(
@@ -152,6 +190,22 @@ def _check_mixable(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise ValueError(f"a loader of a mix takes no {name}; {remedies[name]}")
+
+
+def _check_divisible(is_mix: bool, **options: object) -> None:
+    if is_mix:
+        raise ValueError(
+            "a mix cannot be divided into partitions; leave them out, or open all the files as "
+            "one dataset"
+        )
+    reasons = {
+        "weights": "draws from all of the data; repeat samples in indices instead",
+        "balance": "draws from all of the data; repeat rare samples in indices instead",
+        "bucket_by": "sorts samples across all of a step; leave one of the two out",
+    }
+    for name, value in options.items():
+        if value is not None:
+            raise ValueError(f"partitions cannot be combined with {name}, which {reasons[name]}")
 
 
 def _check_classes(choices: list[Choice]) -> None:

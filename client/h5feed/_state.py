@@ -18,7 +18,7 @@ LAST_EPOCH = 2**60
 
 _OTHER_CHOICE = (
     "the state was saved with other indices, weights or batch_sampler, or with another subset, "
-    "mix, balance, num_samples or bucket_by; pass the same again"
+    "mix, balance, num_samples, bucket_by or partitions; pass the same again"
 )
 
 

@@ -35,6 +35,8 @@ class DaemonTarget:
     encrypt: bool = False
     private: PrivateServerSpec | None = None
     """How to start the server at the address, if it is a private one."""
+    spread: bool = False
+    """Whether loaders use all of the addresses at once, and not the first that answers."""
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickles end up in checkpoints, so a token that the environment holds stays there.
@@ -50,6 +52,7 @@ def target_of(
     token: str | bytes | None,
     encrypt: bool | None,
     timeout: float,
+    spread: bool = False,
 ) -> DaemonTarget:
     """Checks the arguments of `connect`. Those that are None come from the environment."""
     if not (isinstance(timeout, numbers.Real) and timeout > 0):
@@ -75,7 +78,9 @@ def target_of(
             raise ValueError(f"H5FEED_ENCRYPT is {quoted(flag)}; set it to 1 or 0")
     if encrypt and not token and any(isinstance(one, Remote) for one in found):
         raise AuthError("encrypt needs the daemon's token; pass token=, or set H5FEED_TOKEN")
-    return DaemonTarget(found, float(timeout), token, bool(encrypt))
+    found = tuple(dict.fromkeys(found)) if spread else found
+    spread = bool(spread) and len(found) > 1
+    return DaemonTarget(found, float(timeout), token, bool(encrypt), spread=spread)
 
 
 def _token_from_environment() -> str:

@@ -1,6 +1,6 @@
 """What the request queue needs of a connection, so that the queue itself does no I/O.
 
-`Connection` is the transport that users get. A simulation can pass one of its own.
+Users get a `Connection`, or under `spread` a `SpreadTransport`. A simulation can pass its own.
 """
 
 from typing import Any, Protocol, TypeVar
@@ -23,15 +23,17 @@ class ConnectionLost(Exception):
 
 
 class Transport(Protocol):
-    """One session with one daemon, owned by a `RequestQueue`. Its `str` names the daemon.
+    """One session with a daemon, owned by a `RequestQueue`. Its `str` names the daemon.
 
     `send` and `receive` raise ConnectionLost once the session has ended.
     """
 
     started: Started
     """The daemon's advice on how far to prefetch."""
-    usable: bool
-    """False in a forked child, which must leave its parent's session alone."""
+
+    @property
+    def usable(self) -> bool:
+        """False in a forked child, which must leave its parent's session alone."""
 
     def send(self, request: Request) -> None:
         """Never waits."""

@@ -20,6 +20,8 @@ MAX_SAMPLES = 1 << 56
 """Samples in a dataset."""
 MAX_GROUPS = 1 << 20
 """Groups in a shuffle plan."""
+MAX_PARTITIONS = 1 << 16
+"""Partitions of one loader."""
 MAX_ITEMS_LISTED = 4096
 """Items in one answer."""
 MAX_SAMPLES_LISTED = 1 << 15

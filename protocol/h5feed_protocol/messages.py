@@ -89,6 +89,8 @@ class Start(Message, frozen=True):
     """How `h5feed status` names this client."""
     list_bundles: bool = False
     """Whether the client can cut bundles that hold text and ragged columns."""
+    partitions: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PARTITIONS)] = 1
+    """The client's shuffle windows then lie within one of so many equal parts of the data."""
 
 
 class Lease(Message, frozen=True):
@@ -225,6 +227,10 @@ class Opened(Message, frozen=True):
     warnings: tuple[str, ...] = ()
     mixing: str = ""
     """A warning for loaders that shuffle."""
+    fine_plan: Plan | None = None
+    """Where `plan` is one group, an equally full shuffle in groups that follow the storage."""
+    costly: bool = False
+    """Whether a host saves much work by reading only a part of the data."""
 
 
 class Started(Message, frozen=True):

@@ -36,6 +36,7 @@ class Purpose(IntEnum):
     BUCKETS = 9
     MIX_SEED = 10
     INTERLEAVING = 11
+    PARTITIONS = 12
     SPLIT = 16
 
 

@@ -67,7 +67,10 @@ def test_the_public_members(rows):
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (h5feed.connect, "(name, address=None, *, token=None, encrypt=None, timeout=60)"),
+        (
+            h5feed.connect,
+            "(name, address=None, *, token=None, encrypt=None, timeout=60, spread=False)",
+        ),
         (
             h5feed.open,
             "(files, *, workers=None, memory=None, cache_dir=None, cache_size=None, "
@@ -77,7 +80,7 @@ def test_the_public_members(rows):
             h5feed.Loader,
             "(dataset, batch_size=1, *, shuffle=False, seed=0, drop_last=False, fields=None, "
             "meta=False, indices=None, weights=None, balance=None, num_samples=None, "
-            "bucket_by=None, map=None, batch_sampler=None, fixed_epoch=None, "
+            "bucket_by=None, partitions=None, map=None, batch_sampler=None, fixed_epoch=None, "
             "rank=None, world_size=None, prefetch=None)",
         ),
         (h5feed.mix, "(datasets, weights=None)"),

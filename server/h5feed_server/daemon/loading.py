@@ -117,14 +117,6 @@ class DatasetLoader:
         finally:
             del self.progress[key]
 
-    def _files_of(self, key: Key, definition: DatasetDefinition) -> FileLists:
-        """On a slow mount or behind URLs, this alone can take minutes."""
-        self.progress[key] = f"{definition.name}: looking at the files"
-        try:
-            return files_of(definition)
-        finally:
-            del self.progress[key]
-
     def _start_waiting(self) -> None:
         while self._waiting and self._threads < _MOST_THREADS:
             # These are no executor's threads, which would hold up the exit.

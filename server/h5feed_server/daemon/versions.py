@@ -150,6 +150,8 @@ def version_of(
         run=plan.lease_length,
         warnings=tuple(f"{definition.name}: {warning}" for warning in warnings),
         mixing=plan.mixing,
+        fine_plan=plan.fine_plan,
+        costly=plan.costly,
     )
     protection = None
     with contextlib.suppress(OSError):

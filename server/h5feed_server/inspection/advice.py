@@ -48,8 +48,8 @@ def _on_mixing(planned: DatasetPlan, figures: DatasetFigures) -> Iterator[str]:
     elif plan.kind == "windows" and figures.decoded_per_byte > CHEAP:
         yield (
             f"read one by one, samples would decode {times(figures.decoded_per_byte)} their bytes, "
-            "so h5feed mixes them within windows and decodes each chunk once an epoch, on every "
-            f'host; for a full shuffle in no memory, set shuffle_plan = "full" and a cache_dir '
+            "so h5feed mixes them within windows and decodes each chunk once an epoch; "
+            f'for a full shuffle in no memory, set shuffle_plan = "full" and a cache_dir '
             f"with {disk_for(needs.cache)} free, or rewrite the data with `h5feed pack`"
         )
     elif plan.decoded_per_byte > CHEAP and figures.decoded_bytes > _WORTH_PACKING:

@@ -17,10 +17,9 @@ from h5feed_server.index.model import Route
 from h5feed_server.inspection.lengths import variable_bytes
 from h5feed_server.inspection.resources import PlanningLimits
 from h5feed_server.inspection.tree import type_name
-from h5feed_server.plan.blocks import LARGE_READ
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.outputs import field_infos
-from h5feed_server.plan.shuffle import group_sizes, joined_group_sizes, shuffle_plan_of
+from h5feed_server.plan.shuffle import leading_group_sizes
 from h5feed_server.plan.spec import sample_sizes
 
 
@@ -170,12 +169,7 @@ def _windows_at_scale(
     The catalog's own plan is no guide: its few items may fit `shuffle_buffer` when all do not.
     """
     catalog, blocks = planned.catalog, planned.blocks
-    if shuffle_plan_of(catalog) == "blocks":
-        leader = max(leased, key=lambda number: blocks[number].cost.total)
-        sizes = joined_group_sizes(catalog, leader, blocks[leader], LARGE_READ)
-    else:
-        leader = max(leased, key=lambda number: blocks[number].cost.alone)
-        sizes = group_sizes(catalog, leader, blocks[leader])
+    sizes = leading_group_sizes(catalog, {number: blocks[number] for number in leased})
     groups, decoded = round(len(sizes) * scale), scale * sum(blocks[n].cost.total for n in leased)
     window = int(np.clip(catalog.config.shuffle_buffer * groups // decoded, 1, groups))
     one_window = Plan.of_groups(sizes, len(sizes))

@@ -17,6 +17,7 @@ from h5feed_server.index.model import Route
 from h5feed_server.plan.blocks import SIZE_SLACK, BlockGrid, blocks_of, large_blocks_of
 from h5feed_server.plan.cost import Cost, cost_of
 from h5feed_server.plan.shuffle import (
+    fine_plan,
     group_bytes,
     group_sizes,
     plan_by_blocks,
@@ -27,6 +28,7 @@ from h5feed_server.plan.shuffle import (
 from h5feed_server.plan.verbatim import VerbatimField, verbatim_of
 
 _UNSHUFFLED_LEASE = 32 << 20
+_MUCH_KEPT = 1 << 30
 _REDUCED = 0.4
 """Blocks that do not fit the budget are cut to this fraction of it, so that two of them do."""
 
@@ -49,9 +51,24 @@ class DatasetPlan(msgspec.Struct, frozen=True):
     """The samples that an unshuffled loader leases at a time, or 0 where it needs no lease."""
     records: RecordKeys | None = None
     """Under `decode` or `prepare`."""
+    fine_plan: Plan | None = None
+    """Where `plan` is one group, the one that partitions use in its place."""
 
-    def window_bytes(self, plan: Plan, sources: Iterable[int], tier: Tier = Tier.MEMORY) -> int:
+    @property
+    def costly(self) -> bool:
+        """Whether a host saves much work by reading only a part of the data."""
+        windows = len(self.plan.sizes()) > self.plan.window
+        remote = any(file.url for file in self.catalog.items.versions)
+        kept = sum(blocks.cost.total for blocks in self.blocks.values())
+        return bool(windows or remote or self.records or kept > _MUCH_KEPT)
+
+    def window_bytes(
+        self, plan: Plan, sources: Iterable[int], tier: Tier = Tier.MEMORY, partitions: int = 1
+    ) -> int:
         """The most that a shuffle window of these sources can take of one tier."""
+        if partitions > 1:  # A partition may begin and end within a group.
+            groups = -(-len(plan.sizes()) // partitions) + 1
+            plan = msgspec.structs.replace(plan, window=min(plan.window, groups))
         kept = {number: self.kept[number] for number in sources if number in self.kept}
         in_tier = {n: one.blocks for n, one in kept.items() if one.essential and one.tier is tier}
         return sum(_window_bytes(self.catalog, plan, in_tier).values())
@@ -82,6 +99,9 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
         plan, mixing = plan_full(catalog, costs), ""
     else:
         plan, mixing = plan_by_cost(catalog, costs, {n: blocks[n] for n in essential})
+    fine = None
+    if plan.groups and len(plan.sizes()) == 1:
+        fine = fine_plan(catalog, costs, {number: blocks[number] for number in essential})
 
     if far := [n for n in stored if n not in blocks and policy.is_far(catalog, sources[n], disk)]:
         large = [*large, *far]
@@ -116,7 +136,9 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
         for field in catalog.fields
         if (found := verbatim_of(catalog, field, blocks.get(field.source)))
     }
-    return DatasetPlan(catalog, costs, blocks, kept, verbatim, plan, mixing, lease_length, records)
+    return DatasetPlan(
+        catalog, costs, blocks, kept, verbatim, plan, mixing, lease_length, records, fine
+    )
 
 
 def _window_bytes(catalog: Catalog, plan: Plan, blocks: Mapping[int, BlockGrid]) -> dict[int, int]:

@@ -51,7 +51,7 @@ def plan_by_cost(
     """A full permutation where that is cheap. Gives the plan, and a warning if it is a poor one."""
     if _is_cheap(costs):
         return Plan(catalog.samples), ""
-    return _plan_windows(catalog, costs, costly, 0)
+    return _plan_windows(catalog, costs, costly)
 
 
 def plan_by_blocks(
@@ -61,7 +61,15 @@ def plan_by_blocks(
     if not blocks:
         return Plan(catalog.samples), ""
     as_blocks = [blocks[n].cost if n in blocks else cost for n, cost in enumerate(costs)]
-    return _plan_windows(catalog, as_blocks, blocks, LARGE_READ)
+    return _plan_windows(catalog, as_blocks, blocks)
+
+
+def fine_plan(catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, BlockGrid]) -> Plan:
+    """A full permutation in one shuffle window, whose groups a loader can deal to partitions."""
+    if not (deciding := _deciding(catalog, costs, costly)):
+        return Plan(catalog.samples)
+    sizes = leading_group_sizes(catalog, deciding)
+    return Plan.of_groups(sizes, len(sizes))
 
 
 def _is_cheap(costs: Sequence[Cost]) -> bool:
@@ -73,22 +81,23 @@ def _one_window(catalog: Catalog) -> Plan:
     return Plan.of_groups(np.array([catalog.samples]), 1)
 
 
+def _deciding(
+    catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, BlockGrid]
+) -> dict[int, BlockGrid]:
+    """Leaves out the sources that are small enough to be kept whole, as labels are."""
+    least = sum(cost.least for cost in costs)
+    small = min(least * _SMALL_FRACTION, max(catalog.config.shuffle_buffer, _ALWAYS_SMALL))
+    return {number: blocks for number, blocks in costly.items() if blocks.cost.total > small}
+
+
 def _plan_windows(
-    catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, BlockGrid], least_group: int
+    catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, BlockGrid]
 ) -> tuple[Plan, str]:
-    buffer, least = catalog.config.shuffle_buffer, sum(cost.least for cost in costs)
-    small = min(least * _SMALL_FRACTION, max(buffer, _ALWAYS_SMALL))
-    deciding = {number: blocks for number, blocks in costly.items() if blocks.cost.total > small}
+    buffer, deciding = catalog.config.shuffle_buffer, _deciding(catalog, costs, costly)
     decoded = sum(blocks.cost.total for blocks in deciding.values())
     if decoded <= buffer:
         return _one_window(catalog), ""
-    if least_group:
-        # Every source costs a block for a sample, so the one with the most bytes must lead.
-        leader = max(deciding, key=lambda number: deciding[number].cost.total)
-        sizes = joined_group_sizes(catalog, leader, deciding[leader], least_group)
-    else:
-        leader = max(deciding, key=lambda number: deciding[number].cost.alone)
-        sizes = group_sizes(catalog, leader, deciding[leader])
+    sizes = leading_group_sizes(catalog, deciding)
     group = int(np.max(sum(group_bytes(catalog, *source, sizes) for source in deciding.items())))
     sample = int(sum(cost.wanted for cost in costs) / catalog.samples)
     if group > buffer and catalog.config.crop:
@@ -131,6 +140,16 @@ def memory_for(decoded: int, sample: int) -> str:
     return setting(int((decoded + batches) * _OVERHEAD))
 
 
+def leading_group_sizes(catalog: Catalog, blocks: Mapping[int, BlockGrid]) -> Indices:
+    """The groups of the source among these that a shuffle must follow."""
+    if shuffle_plan_of(catalog) == "blocks":
+        # Every source costs a block for a sample, so the one with the most bytes must lead.
+        leader = max(blocks, key=lambda number: blocks[number].cost.total)
+        return _joined_group_sizes(catalog, leader, blocks[leader])
+    leader = max(blocks, key=lambda number: blocks[number].cost.alone)
+    return group_sizes(catalog, leader, blocks[leader])
+
+
 def group_sizes(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     """The samples whose first row lies in each run of blocks, in the order of the samples."""
     bounds, config = catalog.bounds, catalog.config
@@ -152,13 +171,13 @@ def group_sizes(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     return np.diff(starts[:: -(-len(starts) // MAX_GROUPS)], append=catalog.samples)
 
 
-def joined_group_sizes(catalog: Catalog, number: int, blocks: BlockGrid, least: int) -> Indices:
-    """As `group_sizes`, with neighbouring small items as one group of about `least` bytes."""
+def _joined_group_sizes(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
+    """As `group_sizes`, with neighbouring small items as one group of about one large read."""
     sizes = group_sizes(catalog, number, blocks)
     each = group_bytes(catalog, number, blocks, sizes)
-    bins = (np.cumsum(each) - each) // least
+    bins = (np.cumsum(each) - each) // LARGE_READ
     return np.add.reduceat(
-        sizes, np.flatnonzero((np.diff(bins, prepend=-1) > 0) | (2 * each > least))
+        sizes, np.flatnonzero((np.diff(bins, prepend=-1) > 0) | (2 * each > LARGE_READ))
     )
 
 

@@ -63,7 +63,9 @@ class Scheduler:
         """Raises ConfigError where the client's batches or shuffle windows can never fit."""
         start, count = spec.start, spec.start.batch_size or 1
         batch = spec.typical_size(count)
-        window = spec.plan.window_bytes(start.plan, spec.kept) if start.shuffle else 0
+        window = 0
+        if start.shuffle:
+            window = spec.plan.window_bytes(start.plan, spec.kept, partitions=start.partitions)
         if start.batch_size:
             admission.check_fit(spec, count, batch, window, self._budget)
         kept = self.table.add_dataset(dataset, spec.plan.kept)
