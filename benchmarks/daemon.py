@@ -1,7 +1,6 @@
 """Run `h5feed serve` as a user would: a config file, a subprocess, a socket in a private folder."""
 
 import contextlib
-import functools
 import json
 import os
 import shutil
@@ -70,15 +69,6 @@ def toml(value: object) -> str:
 
 def write_config(path: Path, dataset: Mapping[str, Any], server: Mapping[str, Any]) -> None:
     path.write_text(f"server = {toml(server)}\ndatasets = {toml({NAME: dataset})}\n")
-
-
-@functools.cache
-def has_cache_dir() -> bool:
-    """Whether this h5feed knows `cache_dir`. Earlier versions are measured too, as baselines."""
-    wide = os.environ | {"COLUMNS": "200", "TERM": "dumb"}
-    return "--cache-dir" in subprocess.check_output(
-        [H5FEED, "serve", "--help"], env=wide, text=True
-    )
 
 
 def environment(user_cache: Path) -> dict[str, str]:

@@ -10,6 +10,12 @@ def identity(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]
     return sample
 
 
+def sleeping(sample: dict[str, Any], rng: np.random.Generator, seconds: float) -> dict[str, Any]:
+    """Takes time and no CPU, so that a small machine can stand in for several hosts."""
+    time.sleep(seconds)
+    return sample
+
+
 def spectrum(sample: dict[str, Any], seconds: float) -> dict[str, Any]:
     """Repeats an FFT for so much CPU time, so that it costs the same on every machine."""
     end = time.thread_time() + seconds

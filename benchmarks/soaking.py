@@ -6,8 +6,9 @@ checkpoint, so a sample that is lost or repeated across any kill shows at the ep
 A new process has leaked nothing. So two trainers are never killed, the daemon is spared in the
 middle half of the run, and growth is measured on those.
 
-Two options add faults of storage: a `cache_dir` that is damaged in every way, and datasets behind
-an HTTP server that spoils about a quarter of its answers.
+Among the datasets are a transform, a `prepare` and views. Two options add faults of storage:
+a `cache_dir` that is damaged in every way, and datasets behind an HTTP server that spoils about a
+quarter of its answers.
 """
 
 import contextlib
@@ -44,6 +45,9 @@ _ROWS, _ROW = 2000, (64, 64)
 _TRANSFORM = """
 def negate(sample, rng):
     return {"x": -sample["x"], "y": sample["y"]}
+
+def double(sample):
+    return {"x": 2 * sample["x"], "y": sample["y"]}
 """
 _DATASETS = {
     "plain": {"files": "plain.h5"},
@@ -51,6 +55,10 @@ _DATASETS = {
     "negated": {"files": "hostile.h5", "shuffle_buffer": "4MiB", "transform": "negation:negate"},
     "columns": {"files": "columns.h5"},
 }
+_PREPARED = _DATASETS["hostile"] | {"prepare": "negation:double"}
+_FACTORS = {"negated": -1, "prepared": 2}
+_WITH_A_VIEW = (0, 7)
+"""These trainers read only the upper half of each sample."""
 _MEMORY = "40MiB"
 """Too little for all of the blocks, so that they are decoded throughout."""
 _CACHE_SIZE = "48MiB"
@@ -168,6 +176,7 @@ class _Cast:
         # Trainers share a dataset in pairs. Each further dataset takes over one of a pair.
         datasets = dict(_DATASETS)
         self._names = [list(datasets)[(n // 2 + 1) % len(datasets)] for n in range(TRAINERS)]
+        datasets["prepared"], self._names[5] = _PREPARED, "prepared"
         if cache:
             server |= {"cache_dir": cache.path, "cache_size": _CACHE_SIZE}
             datasets["full"] = _DATASETS["hostile"] | {"shuffle_plan": "full"}
@@ -314,6 +323,10 @@ class _Cast:
     def _train(self, number: int) -> None:
         name = self._names[number]
         dataset = h5feed.connect(name, self._addresses[number % 2], token="", encrypt=False)
+        expected = self._x * _FACTORS.get(name, 1)
+        if number in _WITH_A_VIEW:
+            dataset = dataset.view(fields={"x": {"select": ":32"}, "y": {}})
+            expected = expected[:, :32]
         loader = h5feed.Loader(
             dataset, 24 + number, shuffle=True, seed=number, meta=True, world_size=1
         )
@@ -327,7 +340,7 @@ class _Cast:
             for step, batch in enumerate(loader):
                 held.append(batch)
                 for one in (batch, held[0]):  # The oldest must have stayed right.
-                    x = self._x[one["_index"]] * (-1 if name == "negated" else 1)
+                    x = expected[one["_index"]]
                     if not (np.array_equal(one["x"], x) and (one["y"] == one["_index"]).all()):
                         raise AssertionError(f"epoch {epoch}: wrong values in {one['_index']}")
                 np.add.at(ledger, batch["_index"], 1)

@@ -71,7 +71,9 @@ def _over(
     return ratio(f"{name} over {base}", rates[name].value, rates[base].value, at_least=at_least)
 
 
-def _uncompressed(bench: Bench, stack: data.Stack, at_least: float) -> Iterator[Figure]:
+def _uncompressed(
+    bench: Bench, stack: data.Stack, at_least: float, of_limit: float = OF_LIMIT
+) -> Iterator[Figure]:
     stack = stack.warmed(bench)
     path = stack.path(bench)
     limit = functools.partial(bare.from_file, path, stack.batch_size, bench.seconds(RUN))
@@ -79,7 +81,7 @@ def _uncompressed(bench: Bench, stack: data.Stack, at_least: float) -> Iterator[
     rates = _race(bench, stack, peers, {"bare gather": limit})
     yield from rates.values()
     yield _over(rates, "h5feed", "DataLoader", at_least)
-    yield _over(rates, "h5feed", "bare gather", OF_LIMIT)
+    yield _over(rates, "h5feed", "bare gather", of_limit)
 
 
 @case
@@ -97,7 +99,7 @@ def features(bench: Bench) -> Iterator[Figure]:
 @case
 def table(bench: Bench) -> Iterator[Figure]:
     """A table of 32 floats a row, contiguous, in batches of 4,096"""
-    return _uncompressed(bench, data.TABLE, at_least=40)
+    return _uncompressed(bench, data.TABLE, at_least=40, of_limit=0.6)
 
 
 @case
@@ -129,5 +131,5 @@ def gzip_rows(bench: Bench) -> Iterator[Figure]:
     yield _over(rates, first, "DataLoader", 2.6)
     yield _over(rates, first, "bare inflate", OF_LIMIT)
     yield _over(rates, later, "DataLoader", 20)
-    yield _over(rates, later, "bare gather", OF_LIMIT)
+    yield _over(rates, later, "bare gather", 0.7)
     yield _over(rates, later, CACHED)

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from benchmarks import layouts, storages, usage
-from benchmarks.daemon import has_cache_dir, serve
+from benchmarks.daemon import serve
 from benchmarks.data import values
 from benchmarks.harness import Bench, Figure, case, ratio
 
@@ -27,7 +27,7 @@ def _start_cpu(config: dict[str, Any], cache: Path) -> tuple[np.ndarray, float]:
     The first entry is the dispatcher's, the second that of processes that have ended, and the rest
     are the workers'.
     """
-    server = {"cache_dir": cache} if has_cache_dir() else {}
+    server = {"cache_dir": cache}
     with serve(config, **server) as daemon, daemon.connect() as dataset:
         if dataset[[len(dataset) - 1]]["label"][0] != len(dataset) - 1:
             raise AssertionError("the last item has the wrong label")

@@ -67,7 +67,7 @@ def _crops(bench: Bench, gzip: bool) -> Iterator[Figure]:
     config = {"files": layouts.files(folder), "sample": "item", "fields": ["x"]}
     config |= {"crop": [edge] * 3, "crops_per_sample": per_volume}
     reader = readers.Crops(pagecache.files_under(folder), edge, per_volume)
-    return _race(bench, reader, 32, {"h5feed": config}, at_least=3)
+    return _race(bench, reader, 32, {"h5feed": config}, at_least=4 if gzip else 3)
 
 
 @case

@@ -18,7 +18,7 @@ import h5py
 import numpy as np
 
 import h5feed
-from benchmarks.daemon import has_cache_dir, serve
+from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case
 from benchmarks.trainer import endless
 
@@ -29,6 +29,8 @@ BLOCKS = 128
 BATCH_SIZE = 128
 EPOCHS = 3
 CHECKS = 30
+NOISE = 0.5
+"""About how far apart two seeds come out, in points of accuracy."""
 
 
 def _samples(rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -72,17 +74,25 @@ def _train(loader: "h5feed.Loader", seed: int) -> list[float]:
 
 
 def _arm(
-    bench: Bench, name: str, config: dict[str, object], shuffle: bool, **server: object
+    bench: Bench,
+    name: str,
+    config: dict[str, object],
+    shuffle: bool,
+    partitions: int | None = None,
+    **server: object,
 ) -> Figure:
     with serve(config, **server) as daemon, daemon.connect() as dataset, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The narrow arms earn h5feed's warning on purpose.
+        options = {"shuffle": shuffle, "partitions": partitions}
         runs = [
-            _train(h5feed.Loader(dataset, BATCH_SIZE, shuffle=shuffle, seed=seed), seed)
+            _train(h5feed.Loader(dataset, BATCH_SIZE, seed=seed, **options), seed)
             for seed in range(bench.runs)
         ]
     medians = [statistics.median(check) for check in zip(*runs, strict=True)]
     curve = [(EPOCHS * check / len(medians), value) for check, value in enumerate(medians, start=1)]
-    return Figure(name, medians[-1], "%", curve=curve)
+    finals = [run[-1] for run in runs]
+    note = f"from {min(finals):.1f} to {max(finals):.1f}"
+    return Figure(name, medians[-1], "%", note=note, curve=curve)
 
 
 @case
@@ -92,23 +102,29 @@ def mixing(bench: Bench) -> Iterator[Figure]:
     path = bench.made(f"sorted-{BLOCKS * block}.h5", functools.partial(_write, block))
     config = {"files": path, "fields": ["x", "y"]}
     block_bytes = block * (WIDTH * 4 + 8)
-    arms = bench.chosen(["full", "32", "8", "2", "cached", "none"])
+    arms = bench.chosen(["full", "32", "8", "2", "cached", "partitions", "none"])
 
     def buffer(blocks: int) -> dict[str, object]:
         return config | {"shuffle_buffer": f"{blocks * block_bytes // 1024 + 1}KiB"}
 
     if "full" in arms or "cached" in arms:
         yield (full := _arm(bench, "full permutation", config, shuffle=True))
+    plans = {"full permutation": config}
+    seen = {"full permutation": full} if "full" in arms else {}
     for blocks in map(int, filter(str.isdigit, arms)):
-        yield _arm(bench, f"buffer of {blocks} blocks in {BLOCKS}", buffer(blocks), shuffle=True)
-    if "cached" in arms and has_cache_dir():
+        plans[name := f"buffer of {blocks} blocks in {BLOCKS}"] = buffer(blocks)
+        seen[name] = _arm(bench, name, plans[name], shuffle=True)
+        yield seen[name]
+    for name in ("full permutation", f"buffer of 8 blocks in {BLOCKS}"):
+        if "partitions" in arms and name in seen:
+            parted = _arm(bench, f"{name}, 4 partitions", plans[name], shuffle=True, partitions=4)
+            yield replace(parted, at_least=round(seen[name].value - NOISE, 1))
+    if "cached" in arms:
         # The buffer is the narrowest above, and memory holds only half of the data.
         with tempfile.TemporaryDirectory(dir=bench.data) as cache:
             server = {"memory": max(BLOCKS * block_bytes // 2, 2 << 20), "cache_dir": cache}
             keys = buffer(2) | {"shuffle_plan": "full"}
             cached = _arm(bench, '"full" with a cache_dir', keys, shuffle=True, **server)
-        yield replace(cached, at_least=round(full.value - 0.5, 1))
-    elif "cached" in arms:
-        print("  this h5feed has no cache_dir")
+        yield replace(cached, at_least=round(full.value - NOISE, 1))
     if "none" in arms:
         yield _arm(bench, "no shuffle", config, shuffle=False)

@@ -74,7 +74,7 @@ def tcp(bench: Bench) -> Iterator[Figure]:
         rates = bench.race(contenders)
     for name, seen in rates.items():
         yield Figure(name, seen * stack.sample_bytes / 1e9, "GB/s")
-    yield ratio("h5feed over raw", rates["h5feed"], rates["raw TCP stream"], at_least=0.6)
+    yield ratio("h5feed over raw", rates["h5feed"], rates["raw TCP stream"], at_least=0.8)
     yield ratio("CURVE over plain", rates["h5feed with CURVE"], rates["h5feed"])
 
 

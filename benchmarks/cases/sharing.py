@@ -60,7 +60,7 @@ def four_jobs(bench: Bench) -> Iterator[Figure]:
 
     seen = bench.medians(run)
     yield Figure("daemon's CPU for one job", seen["one"], "s")
-    yield ratio("its CPU for four, over that", seen["four"], seen["one"], at_most=1.5)
+    yield ratio("its CPU for four, over that", seen["four"], seen["one"], at_most=1.4)
     yield Figure("four DataLoaders in total", seen["peer"], "samples/s", note=set_up)
     yield Figure("h5feed in total", seen["h5feed"], "samples/s")
     yield ratio("h5feed over the DataLoaders", seen["h5feed"], seen["peer"], at_least=6)
@@ -134,7 +134,7 @@ def waiting(bench: Bench) -> Iterator[Figure]:
             }
         )
     yield Figure("DataLoader", seen["DataLoader"], "%", note=set_up)
-    yield Figure("h5feed", seen["h5feed"], "%", at_most=1)
+    yield Figure("h5feed", seen["h5feed"], "%", at_most=0.5)
 
 
 def _checksums(samples: np.ndarray) -> np.ndarray:

@@ -8,7 +8,6 @@ from benchmarks import soaking
 from benchmarks.harness import Bench, Figure, case
 
 SECONDS, PAUSE, SEED = 20 * 60, 2.5, 0
-STORAGE_SECONDS = 40
 FLAT = 1.15
 
 
@@ -33,12 +32,6 @@ def _soak(seconds: float, **options: bool) -> Iterator[Figure]:
 
 @case
 def soak(bench: Bench) -> Iterator[Figure]:
-    """Eight trainers for 20 minutes, with a worker, trainer or daemon killed every few seconds"""
-    return _soak(SECONDS * bench.scale)
-
-
-@case
-def soak_storage(bench: Bench) -> Iterator[Figure]:
-    """The same for 40 seconds, while the cache folder is damaged and an HTTP server fails"""
+    """Eight trainers for 20 minutes, while processes are killed and storage fails"""
     rows = bench.chosen(["cache", "urls"])
-    return _soak(STORAGE_SECONDS * bench.scale, cache="cache" in rows, urls="urls" in rows)
+    return _soak(SECONDS * bench.scale, cache="cache" in rows, urls="urls" in rows)

@@ -29,11 +29,13 @@ class _Batches:
         return self.reader.batch(indices)
 
 
-def build(reader: Reader, batch_size: int, workers: int, by_batch: bool) -> "DataLoader[Batch]":
+def build(
+    reader: Reader, batch_size: int, workers: int, by_batch: bool, pin_memory: bool = False
+) -> "DataLoader[Batch]":
     # Imported late, so that cases without this peer neither need torch nor wait for it.
     from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
-    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    options = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": pin_memory}
     if by_batch:
         sampler = BatchSampler(RandomSampler(reader), batch_size, drop_last=False)
         return DataLoader(_Batches(reader), batch_size=None, sampler=sampler, **options)

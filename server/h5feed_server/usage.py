@@ -20,6 +20,8 @@ class Usage(msgspec.Struct, array_like=True):
     disk_hits: int = 0
     """Blocks that were found whole in `cache_dir`."""
     disk_misses: int = 0
+    decoded: int = 0
+    """The bytes that came out of compressed chunks."""
 
     def add(self, other: "Usage") -> None:
         self.busy += other.busy
@@ -31,6 +33,7 @@ class Usage(msgspec.Struct, array_like=True):
         self.requests += other.requests
         self.disk_hits += other.disk_hits
         self.disk_misses += other.disk_misses
+        self.decoded += other.decoded
 
 
 class UsageMeter:

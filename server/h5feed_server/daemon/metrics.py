@@ -102,6 +102,8 @@ class _StatusCollector(Collector):
         yield Counter("h5feed_cache_misses", "Samples that had to be decoded.", cache.misses)
         yield Counter("h5feed_disk_cache_hits", "Blocks found in cache_dir.", cache.disk_hits)
         yield Counter("h5feed_disk_cache_misses", "Blocks not found there.", cache.disk_misses)
+        decoded = status.storage.decoded_bytes
+        yield Counter("h5feed_decoded_bytes", "Bytes decoded from compressed chunks.", decoded)
         yield Counter("h5feed_fetched_bytes", "Bytes read from URLs.", status.storage.fetched_bytes)
         yield Counter("h5feed_fetch_requests", "Ranges read from URLs.", status.storage.requests)
 

@@ -104,7 +104,10 @@ class Observer:
             ),
             workers=workers,
             storage=status.StorageStatus(
-                usage.fetched, usage.requests, (usage.fetched - then.usage.fetched) / span
+                usage.fetched,
+                usage.requests,
+                (usage.fetched - then.usage.fetched) / span,
+                usage.decoded,
             ),
         )
 

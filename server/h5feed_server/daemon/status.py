@@ -63,12 +63,13 @@ class CacheStatus(msgspec.Struct, frozen=True):
 
 
 class StorageStatus(msgspec.Struct, frozen=True):
-    """What has been fetched from URLs."""
+    """What has been fetched from URLs, and decoded from compressed chunks."""
 
     fetched_bytes: int = 0
     requests: int = 0
     rate: float = 0.0
     """Bytes a second."""
+    decoded_bytes: int = 0
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):

@@ -51,6 +51,8 @@ class ChunkReader:
                 began = time.perf_counter()
                 self._h5py.read(boxes, encoding, to)
                 meter.now.decoding += time.perf_counter() - began
+                elements = broadcast(columns.product(boxes.count), len(boxes)).sum()
+                meter.now.decoded += int(elements) * encoding.dtype.base.itemsize
                 return
         pieces = self.grid.split(boxes)
         cell, within = self.grid.locate(pieces)
@@ -107,4 +109,5 @@ class ChunkReader:
             else:
                 chunk = filters.decode(data, encoding, size)
             meter.now.decoding += time.perf_counter() - began
+            meter.now.decoded += size
             yield chunk

@@ -1,0 +1,106 @@
+"""What it costs a job to shape its own data: views, subsets, balance, mixes and buckets."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+import h5feed
+from benchmarks import data, layouts
+from benchmarks.daemon import Daemon, serve
+from benchmarks.harness import Bench, Figure, case, ratio, timed
+from benchmarks.processes import Start, together
+from benchmarks.trainer import endless, epoch_rate, rate
+
+RUN = 1.0
+CROPS = (24, 32, 48, 64)
+
+
+def _write_classes(rows: int, path: Path) -> None:
+    """Ten classes, of which the commonest has ten times the samples of the rarest."""
+    shares = np.arange(1, 11) / 55
+    with h5py.File(path, "w") as file:
+        file["kind"] = np.random.default_rng(0).choice(10, rows, p=shares)
+
+
+@case
+def subsets(bench: Bench) -> Iterator[Figure]:
+    """A split, a `where`, a balance and a mix of images, beside the plain rate"""
+    stack = data.IMAGES.warmed(bench)
+    classes = bench.made(f"classes-{stack.rows}.h5", functools.partial(_write_classes, stack.rows))
+    fields = {"x": "x", "y": "y", "kind": {"path": "kind", "files": classes}}
+    with contextlib.ExitStack() as running:
+        daemon = running.enter_context(serve(stack.config(bench) | {"fields": fields}))
+        whole = running.enter_context(daemon.connect())
+        loader = functools.partial(h5feed.Loader, batch_size=stack.batch_size, shuffle=True)
+        loaders = {
+            "plain": loader(whole),
+            "split": loader(whole.split([0.9, 0.1])[0]),
+            "where": loader(whole.view(where={"kind": {"min": 3}})),
+            "balance": loader(whole, balance="kind"),
+            "mix": loader(h5feed.mix(whole.split([0.5, 0.5]))),
+        }
+        contenders = {}
+        for name, one in loaders.items():
+            epoch_rate(running.enter_context(one))
+            contenders[name] = functools.partial(rate, endless(one), bench.seconds(RUN))
+        rates = bench.race(contenders)
+    yield Figure("plain", plain := rates.pop("plain"), "samples/s")
+    for name, seen in rates.items():
+        yield ratio(f"{name} over plain", seen, plain, at_least=0.6 if name == "mix" else 0.9)
+
+
+def _write_texts(rows: int, path: Path) -> None:
+    lengths = np.random.default_rng(0).integers(1, 301, rows)
+    with h5py.File(path, "w") as file:
+        file["x"], file["ends"] = np.ones(lengths.sum(), "i4"), np.cumsum(lengths)
+
+
+@case
+def buckets(bench: Bench) -> Iterator[Figure]:
+    """Padding under `bucket_by`, on 50,000 lengths from 1 to 300 in batches of 16"""
+    rows = bench.scaled(50_000)
+    path = bench.made(f"texts-{rows}.h5", functools.partial(_write_texts, rows))
+    fields = {"x": {"path": "x", "ragged": {"ends": "ends"}, "pad_value": 0}}
+    with serve({"files": path, "fields": fields}) as daemon:
+        for name, key in {"shuffled": None, "bucket_by": "x"}.items():
+            with daemon.shuffled(16, bucket_by=key) as loader:
+                sizes = np.array([(one["x"].sum(), one["x"].size) for one in loader])
+            padding = 100 * (1 - sizes[:, 0].sum() / sizes[:, 1].sum())
+            yield Figure(f"{name}: padding", padding, "%", at_most=10 if key else None)
+    trend = abs(np.corrcoef(np.arange(len(sizes)), sizes[:, 0])[0, 1])
+    bound, note = round(3 / math.sqrt(len(sizes)), 3), "the bound is three standard errors"
+    yield Figure("correlation of a batch's length with its step", trend, at_most=bound, note=note)
+
+
+@case
+def crop_views(bench: Bench) -> Iterator[Figure]:
+    """Four jobs at once, each with its own crop size, on 200 gzip volumes of 128³ floats"""
+    count = bench.scaled(200)
+    folder = bench.warm(layouts.volumes(bench, count, gzip=True))
+    config = {"files": layouts.files(folder), "sample": "item", "fields": ["x"]}
+
+    def job(daemon: Daemon, edge: int, start: Start) -> None:
+        with daemon.connect() as whole, whole.view(crop=[edge] * 3, crops_per_sample=32) as view:
+            loader = h5feed.Loader(view, 32, shuffle=True, seed=edge)
+            start()
+            epoch_rate(loader)
+
+    with serve(config) as daemon:
+        together([functools.partial(job, daemon, edge) for edge in CROPS])
+        decoded = daemon.status()["storage"]["decoded_bytes"]
+    yield ratio("bytes decoded over the data's", decoded, count * 128**3 * 4, at_most=1)
+
+
+@case
+def view_start(bench: Bench) -> Iterator[Figure]:
+    """From `ds.view` to a dataset that is ready, on 200,000 items"""
+    path = bench.warm(layouts.traces(bench, bench.scaled(200_000)))
+    with serve(layouts.item_config(path)) as daemon, daemon.connect() as whole:
+        edges = iter(range(2, 16))  # Each run asks for a view that the daemon does not have.
+        seen = bench.race({"crop": lambda: timed(lambda: whole.view(crop=[next(edges)]).close())})
+    yield Figure("a view with a crop", seen["crop"], "s", at_most=0.5)
