@@ -2,12 +2,14 @@
 
 That is a real worker's CPU for a batch over the dispatcher's. The second is measured on a daemon
 of 64 hollow workers. Beside real ones on two cores the dispatcher mostly sleeps, and wakes to
-caches that their copies have emptied, which `batch-cost` shows.
+caches that their copies have emptied, which `batch-cost` shows. For decoding, the workers are also
+made to take their real time, so that their number is observed and not worked out.
 """
 
 import contextlib
 import functools
 import itertools
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -97,19 +99,40 @@ def dispatcher(bench: Bench) -> Iterator[Figure]:
     yield Figure("images, not bundled: CPU a batch", singly * 1e6, "µs")
     yield Figure("images, not bundled: saturates at", 1 / singly, "batches/s", at_least=5000)
 
-    def first_epoch(
-        serving: contextlib.AbstractContextManager[Daemon],
-        clock: Callable[[Daemon], Callable[[], float]],
-    ) -> float:
-        size = data.GZIP_ROWS.batch_size
-        with serving as daemon, daemon.shuffled(size) as loader:
-            return _cpu_a_batch(clock(daemon), [iter(loader)], 60) / size
 
+def _first_epoch(daemon: Daemon, clock: Callable[[], float]) -> tuple[float, float]:
+    """The CPU on this clock for a chunk, and the chunks a second, for the ranks of one job."""
+    size = data.GZIP_ROWS.batch_size
+    with contextlib.ExitStack() as stack:
+        ranks = (daemon.shuffled(size, rank=rank, world_size=TRAINERS) for rank in range(TRAINERS))
+        loaders = list(map(stack.enter_context, ranks))
+        began = time.perf_counter()
+        cpu = _cpu_a_batch(clock, list(map(iter, loaders)), math.inf) / size
+        return cpu, len(loaders[0].dataset) / (time.perf_counter() - began)
+
+
+@case
+def dispatcher_decoding(bench: Bench) -> Iterator[Figure]:
+    """A first epoch of gzip rows, on workers that sleep for as long as real ones decode"""
     real, blank = data.GZIP_ROWS.warmed(bench), BLANK_ROWS.warmed(bench)
-    costs = bench.race(
-        {
-            "worker": lambda: first_epoch(serve(real.config(bench)), _workers_clock),
-            "dispatcher": lambda: first_epoch(_hollow(bench, blank), _dispatcher_clock),
-        }
-    )
-    yield from _figures("gzip-rows, first epoch", "decoded chunk", **costs)
+
+    def with_real(clock: Callable[[Daemon], Callable[[], float]]) -> float:
+        with serve(real.config(bench)) as daemon:
+            return _first_epoch(daemon, clock(daemon))[0]
+
+    clocks = {"worker": _workers_clock, "dispatcher": _dispatcher_clock}
+    costs = bench.race({name: functools.partial(with_real, one) for name, one in clocks.items()})
+    yield Figure("a real worker's CPU a chunk", costs["worker"] * 1e6, "µs")
+    yield Figure("the dispatcher's, on their two cores", costs["dispatcher"] * 1e6, "µs")
+
+    def with_sleepers(workers: int) -> dict[str, float]:
+        program = [HOLLOW[0], f"HOLLOW_SECONDS={costs['worker']}", *HOLLOW[1:]]
+        server = {"program": program, "workers": workers, "memory": "256GiB"}
+        with serve(blank.config(bench), **server) as daemon:
+            cpu, rate = _first_epoch(daemon, _dispatcher_clock(daemon))
+        return {"cpu": cpu, "busy": rate * costs["worker"]}
+
+    for workers in (bench.scaled(CORES) // 4 or 1, bench.scaled(CORES)):
+        seen = bench.medians(functools.partial(with_sleepers, workers))
+        yield Figure(f"{workers} workers: the dispatcher's CPU a chunk", seen["cpu"] * 1e6, "µs")
+        yield Figure(f"{workers} workers: kept busy", seen["busy"], "workers")
