@@ -3,7 +3,7 @@
 FROM python:3.11-slim AS build
 COPY . /src
 RUN python -m venv --without-pip /opt/h5feed \
-    && pip --python /opt/h5feed/bin/python install --no-cache-dir '/src[remote]'
+    && pip --python /opt/h5feed/bin/python install --no-cache-dir '/src[images,remote]'
 
 FROM python:3.11-slim
 # A new named volume takes over the owner and mode of the socket's or the cache's folder.
@@ -12,7 +12,9 @@ RUN groupadd --gid 10001 h5feed \
     && install -d -o 10001 -g 10001 -m 750 /run/h5feed /var/cache/h5feed
 COPY --from=build /opt/h5feed /opt/h5feed
 ENV PATH=/opt/h5feed/bin:$PATH \
-    H5FEED_ADDRESS=ipc:///run/h5feed/feed.sock
+    H5FEED_ADDRESS=ipc:///run/h5feed/feed.sock \
+    H5FEED_CACHE_DIR=/var/cache/h5feed
+VOLUME /var/cache/h5feed
 USER 10001:10001
 EXPOSE 9555
 HEALTHCHECK --interval=10s --timeout=5s --start-period=10m \

@@ -15,6 +15,7 @@ services:
     volumes:
       - "${DATA:?set DATA to the folder that holds feed.toml}:/data:ro"
       - sockets:/run/h5feed
+      - cache:/var/cache/h5feed
     read_only: true
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
@@ -40,3 +41,4 @@ services:
 
 volumes:
   sockets:
+  cache:

@@ -1,5 +1,5 @@
 # One daemon on each node. Trainers on that node reach it through the host's /run/h5feed.
-# Set the image, the volume claim, the config and the resources.
+# Set the image, the volume claim, the config, the cache's disk and the resources.
 
 apiVersion: v1
 kind: ConfigMap
@@ -10,6 +10,7 @@ data:
     [server]
     workers = 8
     memory = "24GiB"
+    cache_size = "100GiB" # The default could fill the disk until the node evicts pods.
 
     [datasets.train]
     files = "/data/train-*.h5"
@@ -35,15 +36,16 @@ spec:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       initContainers:
         # Kubernetes makes a host folder for root, and fsGroup does not apply to it.
-        - name: socket-folder
+        - name: host-folders
           image: registry.example.com/h5feed:0.1.0
-          command: [chown, "10001:10001", /run/h5feed]
+          command: [chown, "10001:10001", /run/h5feed, /var/cache/h5feed]
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL], add: [CHOWN] }
           volumeMounts:
             - { name: sockets, mountPath: /run/h5feed }
+            - { name: cache, mountPath: /var/cache/h5feed }
       containers:
         - name: h5feed
           image: registry.example.com/h5feed:0.1.0
@@ -72,11 +74,14 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: sockets, mountPath: /run/h5feed }
+            - { name: cache, mountPath: /var/cache/h5feed }
             - { name: config, mountPath: /etc/h5feed, readOnly: true }
             - { name: data, mountPath: /data, readOnly: true }
       volumes:
         - name: sockets
           hostPath: { path: /run/h5feed, type: DirectoryOrCreate }
+        - name: cache
+          hostPath: { path: /var/cache/h5feed, type: DirectoryOrCreate }
         - name: config
           configMap: { name: h5feed }
         - name: data
