@@ -2,12 +2,15 @@
 # sbatch docker/train.sbatch feed.toml train.py [ARGUMENTS...]
 #
 # Each node runs one daemon and one torchrun. The daemon's socket is private to this job.
+# A job that is requeued runs all this again, so SCRIPT.py should resume from its checkpoint.
 
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=32
 #SBATCH --mem=128G
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
 set -euo pipefail
 
@@ -21,6 +24,9 @@ on_each_node() {
     h5feed serve "$1" --listen "$H5FEED_ADDRESS" &
     daemon=$!
     trap 'kill "$daemon" 2>/dev/null || true; wait "$daemon" || true; rm -rf "$folder"' EXIT
+    # Slurm kills the trainers once this shell has ended. With a trap, the shell waits for
+    # torchrun, so trainers have the time to save a checkpoint on SIGTERM.
+    trap 'exit 143' TERM
 
     until h5feed status --json 2>/dev/null | grep '"ready": true' >/dev/null; do
         kill -0 "$daemon" 2>/dev/null || exit 1 # It has said why.
