@@ -36,6 +36,13 @@ train() {
         --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" "$@"
 }
 
+stop_pool() {
+    rm -rf "$folder"
+    # Slurm refuses this while it requeues the job, and then stops the daemons itself.
+    scancel --signal TERM "$SLURM_JOB_ID_HET_GROUP_1" 2>/dev/null || true
+    wait
+}
+
 any_daemon_is_ready() {
     for address in ${H5FEED_ADDRESS//,/ }; do
         h5feed status --address "$address" --json 2>/dev/null | grep '"ready": true' >/dev/null &&
@@ -61,7 +68,7 @@ srun --het-group 1 --kill-on-bad-exit=0 --wait 0 \
     bash -c "$(declare -f serve)"'; serve "$@"' bash \
     "$1" --listen "tcp://*:$port" --token-file "$folder/token" &
 pool=$!
-trap 'rm -rf "$folder"; scancel --signal TERM "$SLURM_JOB_ID_HET_GROUP_1" || true; wait' EXIT
+trap stop_pool EXIT
 
 until any_daemon_is_ready; do
     kill -0 "$pool" 2>/dev/null || exit 1 # The daemons have said why.

@@ -24,7 +24,7 @@ on_each_node() {
     h5feed serve "$1" --listen "$H5FEED_ADDRESS" &
     daemon=$!
     trap 'kill "$daemon" 2>/dev/null || true; wait "$daemon" || true; rm -rf "$folder"' EXIT
-    # Slurm kills the trainers once this shell has ended. With a trap, the shell waits for
+    # Slurm may kill the trainers once this shell has ended. With a trap, the shell waits for
     # torchrun, so trainers have the time to save a checkpoint on SIGTERM.
     trap 'exit 143' TERM
 
