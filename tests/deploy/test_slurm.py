@@ -26,6 +26,14 @@ print(os.environ["H5FEED_ADDRESS"], len(h5feed.connect("train")), sys.argv[1], s
 sys.exit(3)
 """
 
+SIGNALLED_TRAINER = """
+import os, signal, time
+shell = os.getppid()
+os.kill(shell, signal.SIGTERM)
+time.sleep(2)  # This stands for saving a checkpoint.
+print("The shell", "waits." if os.getppid() == shell else "has ended.")
+"""
+
 
 @pytest.fixture
 def sbatch(tmp_path):
@@ -54,6 +62,16 @@ def test_a_node_trains_from_its_daemon_and_ends_with_the_trainers_status(sbatch,
     assert (samples, argument) == ("10", "two words")
     assert list(tmp_path.glob("local/*/*.index"))
     assert not Path(address.removeprefix("ipc://")).parent.exists()
+    assert not any(map(psutil.pid_exists, map(int, (tmp_path / "pids").read_text().split())))
+
+
+def test_a_node_that_gets_sigterm_waits_for_its_trainers(sbatch, tmp_path):
+    with h5py.File(tmp_path / "train.h5", "w") as file:
+        file["x"] = np.arange(10)
+    (tmp_path / "train.py").write_text(SIGNALLED_TRAINER)
+    done = sbatch()
+
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (143, "The shell waits.")
     assert not any(map(psutil.pid_exists, map(int, (tmp_path / "pids").read_text().split())))
 
 
