@@ -82,7 +82,8 @@ addresses = os.environ["H5FEED_ADDRESS"].split(",")
 for address in addresses:
     h5feed.connect("train", address).close()  # The job waits for only one of the daemons.
 train = h5feed.connect("train", spread=True)
-loader = h5feed.Loader(train, BATCH_SIZE, shuffle=True, seed=3, meta=True)
+# With a deep prefetch, the last batch could be here before its daemon is killed.
+loader = h5feed.Loader(train, BATCH_SIZE, shuffle=True, seed=3, meta=True, prefetch=4)
 for number, batch in enumerate(loader, 1):
     step(batch, daemons=batch["daemon"].tolist())
     if number == len(loader) // 2:
