@@ -14,7 +14,7 @@ import numpy as np
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import listing, quoted, suggestion
-from h5feed_server.config.load import changed
+from h5feed_server.config.datasets import changed
 from h5feed_server.config.model import Condition, DatasetConfig, FieldConfig
 from h5feed_server.config.nested_selection import nested_selection
 

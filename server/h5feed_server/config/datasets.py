@@ -1,0 +1,135 @@
+"""Spells out the shorthands of a dataset's table, so that one schema checks all its forms."""
+
+import glob
+import posixpath
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from h5feed_protocol.text import quoted
+from h5feed_server.config.model import (
+    BoundsConfig,
+    DatasetConfig,
+    DatasetDefinition,
+    FieldConfig,
+    FocusConfig,
+    Interval,
+    Transform,
+)
+from h5feed_server.config.schema import (
+    InvalidKey,
+    Keys,
+    as_table,
+    convert,
+    refuse_unknown,
+    without_lines,
+)
+
+MAX_NAME = 1024
+
+_TARGET = re.compile(r"[\w.]+:[\w.]+")
+
+
+def named_dataset(name: str, table: object, folder: Path, keys: Keys) -> DatasetDefinition:
+    if not 0 < len(name) <= MAX_NAME:
+        raise InvalidKey(keys, f"a dataset's name must have 1 to {MAX_NAME} characters")
+    config = dataset_config(table, keys)
+    transform = _function(config.transform, config.transform_args, folder, (*keys, "transform"))
+    prepare = _function(config.prepare, config.prepare_args, folder, (*keys, "prepare"))
+    return DatasetDefinition(name, folder, config, transform, prepare)
+
+
+def _function(
+    target: str | None, arguments: dict[str, Any], folder: Path, keys: Keys
+) -> Transform | None:
+    if not target:
+        return None
+    if not _TARGET.fullmatch(target):
+        reason = f'{quoted(target)} is not of the form "module:function"'
+        reason += ", which has no folder and no .py" if ".py:" in target else ""
+        raise InvalidKey(keys, reason)
+    return Transform(target, arguments, (str(folder),))
+
+
+def dataset_config(table: object, keys: Keys) -> DatasetConfig:
+    table = dict(as_table(table, keys))
+    if table.get("fields") is not None:
+        table["fields"] = _fields(table["fields"], (*keys, "fields"))
+    if table.get("segments") is not None:
+        table["segments"] = _bounds(table["segments"], (*keys, "segments"))
+    return convert(_with_inner_tables(table, keys), DatasetConfig, keys)
+
+
+def changed(config: DatasetConfig, keys: Mapping[str, Any]) -> DatasetConfig:
+    """The config with other values for some keys. None removes one, and `fields` are tables."""
+    with without_lines():
+        table = msgspec.structs.asdict(config) | _with_inner_tables(keys, ())
+        return convert({k: one for k, one in table.items() if one is not None}, DatasetConfig, ())
+
+
+def _with_inner_tables(given: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+    """The same keys, with the tables of `where` and `crop_focus` checked."""
+    table = dict(given)
+    if table.get("where") is not None:
+        table["where"] = _conditions(table["where"], (*keys, "where"))
+    if table.get("crop_focus") is not None:
+        own = (*keys, "crop_focus")
+        table["crop_focus"] = convert(as_table(table["crop_focus"], own), FocusConfig, own)
+    return table
+
+
+def _fields(fields: object, keys: Keys) -> dict[str, FieldConfig]:
+    if isinstance(fields, str):
+        fields = [fields]
+    if isinstance(fields, list | tuple):
+        if not all(isinstance(path, str) for path in fields):
+            raise InvalidKey(keys, "a list of fields holds HDF5 paths only; use a table of names")
+        # A glob stays its own name until the catalog has found what it matches.
+        named = {
+            path if glob.has_magic(path) else posixpath.basename(path.rstrip("/")): path
+            for path in fields
+        }
+        if len(named) < len(fields):
+            raise InvalidKey(keys, 'two paths end alike; name them, as in { x = "a/v", y = "b/v" }')
+        fields = named
+    tables = {}
+    for name, field in as_table(fields, keys).items():
+        if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME):
+            raise InvalidKey(keys, f"a field's name must be text of 1 to {MAX_NAME} characters")
+        tables[name] = _field(field, (*keys, name))
+    return tables
+
+
+def _field(field: object, keys: Keys) -> FieldConfig:
+    table: dict[str, Any] = (
+        {"path": field} if isinstance(field, str) else dict(as_table(field, keys))
+    )
+    if isinstance(table.get("static"), str) and "path" not in table:
+        table |= {"path": table["static"], "static": True}
+    if table.get("ragged") is not None:
+        table["ragged"] = _bounds(table["ragged"], (*keys, "ragged"))
+    return convert(table, FieldConfig, keys)
+
+
+def _bounds(table: object, keys: Keys) -> BoundsConfig:
+    if not isinstance(table, dict):
+        raise InvalidKey(keys, 'expected a table, as in { lengths = "PATH" } or { ends = "PATH" }')
+    refuse_unknown(table, BoundsConfig.__struct_fields__, keys)
+    arrays: dict[str, object] = {}
+    for key, value in table.items():
+        if key == "last":
+            listed = value if isinstance(value, list | tuple) else [value]
+            arrays[key] = [_field(one, (*keys, key)) for one in listed]
+        elif value is not None:
+            arrays[key] = _field(value, (*keys, key))
+    return convert(arrays, BoundsConfig, keys)
+
+
+def _conditions(table: object, keys: Keys) -> dict[str, object]:
+    return {
+        name: convert(one, Interval, (*keys, name)) if isinstance(one, dict) else one
+        for name, one in as_table(table, keys).items()
+    }
