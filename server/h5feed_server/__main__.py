@@ -8,9 +8,11 @@ import os
 import signal
 import sys
 
+from h5feed_server.commands.signals import exit_status, settle_early_signals
+
 
 def main() -> None:
-    _handle_early_signals(serving=sys.argv[1:2] == ["serve"])
+    settle_early_signals(serving=sys.argv[1:2] == ["serve"])
     # Nothing here multiplies matrices, and each of BLAS's threads counts against `ulimit -v`.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -18,19 +20,7 @@ def main() -> None:
     try:
         _run()
     except KeyboardInterrupt:
-        sys.exit(130)
-
-
-def _handle_early_signals(serving: bool) -> None:
-    """Covers the time until a command installs its own handlers, with nothing to clean up yet."""
-    if serving:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: os._exit(0))
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    elif os.getpid() == 1:  # The kernel drops the signals for which PID 1 has no handler.
-        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
-    # The image's entry point blocks SIGTERM, so that one which came while Python started is kept.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        sys.exit(exit_status(signal.SIGINT))
 
 
 def _run() -> None:

@@ -30,9 +30,10 @@ def signalled(folder, command, module, number, prefix=()):
     """Runs a command on a missing file, for which its status is 1 if the signal has no effect."""
     code = SIGNAL_AT_IMPORT.format(module=module, number=int(number))
     (folder / "sitecustomize.py").write_text(code)
+    search_path = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
     return subprocess.run(
         [*prefix, *H5FEED, command, folder / "absent.toml"],
-        env=os.environ | {"PYTHONPATH": str(folder)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
         capture_output=True,
         timeout=100,
     )

@@ -1,4 +1,7 @@
-"""Lets a command clean up after SIGTERM and SIGHUP, as it does after Ctrl-C."""
+"""Turns a signal into a command's exit: at once, or after the command has cleaned up.
+
+It is imported before any signal is settled, so it imports nothing slow.
+"""
 
 import contextlib
 import os
@@ -8,18 +11,39 @@ import threading
 from collections.abc import Iterator
 
 _RETRY = 0.05
+_SIGNALLED = 128
+
+
+def exit_status(number: int) -> int:
+    """What a shell reports of a process that this signal has ended."""
+    return _SIGNALLED + number
+
+
+def settle_early_signals(serving: bool) -> None:
+    """Covers the time until a command installs its own handlers, with nothing to clean up yet.
+
+    These handlers raise nothing, since an import may swallow an exception or turn it into another.
+    """
+    if serving:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: os._exit(0))
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    elif os.getpid() == 1:  # The kernel drops the signals for which PID 1 has no handler.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(exit_status(number)))
+    # The image's entry point blocks SIGTERM, so that one which came while Python started is kept.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
 @contextlib.contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """Turns both signals into `SystemExit`. One that is ignored, as under nohup, stays ignored."""
+    """Turns SIGTERM and SIGHUP into `SystemExit`, unless one is ignored, as under nohup."""
     with contextlib.ExitStack() as restore:
         restore.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
         sys.unraisablehook = _signal_again
         for number in (signal.SIGTERM, signal.SIGHUP):
             if (previous := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                 restore.callback(signal.signal, number, previous)
-                signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+                signal.signal(number, lambda caught, _: sys.exit(exit_status(caught)))
         yield
 
 
@@ -28,8 +52,8 @@ def _signal_again(dropped: "sys.UnraisableHookArgs") -> None:
     error = dropped.exc_value
     if isinstance(error, KeyboardInterrupt):
         number = int(signal.SIGINT)
-    elif isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128:
-        number = error.code - 128
+    elif isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > _SIGNALLED:
+        number = error.code - _SIGNALLED
     else:
         sys.__unraisablehook__(dropped)
         return
