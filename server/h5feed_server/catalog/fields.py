@@ -21,7 +21,13 @@ from h5feed_server.catalog.model import (
 )
 from h5feed_server.columns import Column, collapse, pick, sliced
 from h5feed_server.config.model import DatasetConfig
-from h5feed_server.config.selection import Term, parse_selection
+from h5feed_server.config.selection import (
+    AxisTerm,
+    Term,
+    list_leads,
+    parse_selection,
+    terms_by_axis,
+)
 
 _RUN = -1
 """Stands for the axis along which the rows of a ragged field differ in length."""
@@ -48,10 +54,9 @@ class FieldResolver:
             lengths[row_axis] = dataset.window or 1
         cuts = [Cut(0, length) for length in lengths]
         axes = self._axes(len(extents), row_axis)
-        by_axis: dict[int, Term] = {}
+        by_axis: dict[int, AxisTerm] = {}
         if config.select is not None:
-            terms = parse_selection(config.select)
-            by_axis = dict(zip(axes, self._one_term_an_axis(terms, len(axes)), strict=True))
+            by_axis = dict(zip(axes, self._terms_by_axis(config.select, len(axes)), strict=True))
             for axis, term in by_axis.items():
                 if axis != _RUN:
                     cuts[axis] = self._cut(term, lengths[axis])
@@ -60,7 +65,7 @@ class FieldResolver:
                         f"select {quoted(config.select)} cuts the axis along which the rows of "
                         f'{self._place()} vary; write ":" there, or, {_AS_SEGMENTS}'
                     )
-            axes = _kept_axes(terms, by_axis)
+            axes = _kept_axes(parse_selection(config.select), by_axis)
         crop_axes = self._crop_axes(axes)
         cropped = dict(zip(crop_axes, dataset.crop or (), strict=False))
         encoding, runs = self._source.encodings[0], self._runs(axes, crop_axes)
@@ -162,20 +167,15 @@ class FieldResolver:
         matrix = SparseMatrix(data, columns, width, positions, self._config.sparse)
         return msgspec.structs.replace(field, sparse=matrix)
 
-    def _one_term_an_axis(self, terms: Sequence[Term], rank: int) -> list[Term]:
-        named: list[Term] = [term for term in terms if term is not ...]
-        if len(named) > rank:
-            raise ConfigError(
-                f"select {quoted(self._config.select)} indexes {len(named)} axes, but a sample "
-                f"of {self._place()} has {rank}; leave out the axis of the samples"
-            )
-        gap = terms.index(...) if ... in terms else len(named)
-        return named[:gap] + [slice(None)] * (rank - len(named)) + named[gap:]
+    def _terms_by_axis(self, select: str, rank: int) -> list[AxisTerm]:
+        try:
+            return terms_by_axis(select, rank, f"a sample of {self._place()}")
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
 
-    def _cut(self, term: Term, length: Column) -> Cut:
+    def _cut(self, term: AxisTerm, length: Column) -> Cut:
         if isinstance(term, slice):
             return Cut(*sliced(term, length), term.step or 1)
-        assert term is not ...
         entries = term if isinstance(term, tuple) else (term,)
         short = np.asarray(length <= max(max(entries), -min(entries) - 1))
         if short.any():
@@ -245,10 +245,8 @@ def can_pad(value: float, dtype: DType) -> bool:
     return dtype.kind in "fc" or (dtype.kind == "b" and value in (0, 1))
 
 
-def _kept_axes(terms: Sequence[Term], by_axis: dict[int, Term]) -> list[int]:
+def _kept_axes(terms: Sequence[Term], by_axis: dict[int, AxisTerm]) -> list[int]:
     axes = [axis for axis, term in by_axis.items() if not isinstance(term, int)]
-    advanced = [place for place, term in enumerate(terms) if isinstance(term, int | tuple)]
-    # NumPy's rule: where a slice stands between a list and an integer, the list's axis leads.
-    if advanced and advanced[-1] - advanced[0] >= len(advanced):
+    if list_leads(terms):
         axes.sort(key=lambda axis: not isinstance(by_axis[axis], tuple))
     return axes

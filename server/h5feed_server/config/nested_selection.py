@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 
 from h5feed_protocol.text import quoted
-from h5feed_server.config.selection import Term, parse_selection
+from h5feed_server.config.selection import (
+    AxisTerm,
+    Term,
+    list_leads,
+    parse_selection,
+    terms_by_axis,
+)
 
 _ALL = slice(None)
-_Axis = int | slice | tuple[int, ...]
 
 
 def nested_selection(first: str, second: str, shape: Sequence[int | None] | None) -> str:
@@ -17,9 +22,9 @@ def nested_selection(first: str, second: str, shape: Sequence[int | None] | None
     )
     if shape is None:
         raise unfit
-    outer = _one_for_each_axis(first, len(shape))
+    outer = terms_by_axis(first, len(shape))
     kept = [axis for axis, term in enumerate(outer) if not isinstance(term, int)]
-    inner, joined = _one_for_each_axis(second, len(kept)), list(outer)
+    inner, joined = terms_by_axis(second, len(kept)), list(outer)
     for axis, term in zip(kept, inner, strict=True):
         length = shape[axis]
         if _ALL in (term, outer[axis]):
@@ -29,26 +34,14 @@ def nested_selection(first: str, second: str, shape: Sequence[int | None] | None
         else:
             joined[axis] = _within(outer[axis], term, length, second)
     lists = sum(isinstance(term, tuple) for term in joined)
-    if lists > 1 or any(map(_moves_its_list, (parse_selection(first), parse_selection(second)))):
-        raise unfit
-    if _moves_its_list(joined):
+    if lists > 1 or any(
+        map(_moves_its_list, [parse_selection(first), parse_selection(second), joined])
+    ):
         raise unfit
     return ", ".join(map(_written, joined)) or "..."
 
 
-def _one_for_each_axis(text: str, rank: int) -> list[_Axis]:
-    terms = parse_selection(text)
-    named = [term for term in terms if isinstance(term, int | slice | tuple)]
-    if len(named) > rank:
-        raise ValueError(
-            f"select {quoted(text[:80])} indexes {len(named)} axes, but a sample has {rank}; "
-            "leave out the axis of the samples"
-        )
-    gap = terms.index(...) if ... in terms else len(named)
-    return named[:gap] + [_ALL] * (rank - len(named)) + named[gap:]
-
-
-def _within(outer: _Axis, inner: _Axis, length: int, text: str) -> _Axis:
+def _within(outer: AxisTerm, inner: AxisTerm, length: int, text: str) -> AxisTerm:
     assert not isinstance(outer, int)
     offered = range(length)[outer] if isinstance(outer, slice) else outer
     try:
@@ -70,15 +63,12 @@ def _within(outer: _Axis, inner: _Axis, length: int, text: str) -> _Axis:
 
 
 def _moves_its_list(terms: Sequence[Term]) -> bool:
-    """NumPy's rule: where a slice stands between a list and an integer, the list's axis leads."""
-    advanced = [place for place, term in enumerate(terms) if isinstance(term, int | tuple)]
-    listed = [place for place in advanced if isinstance(terms[place], tuple)]
-    if not listed or advanced[-1] - advanced[0] < len(advanced):
-        return False
-    return not all(isinstance(term, int) for term in terms[: listed[0]])
+    """Whether the list's axis leads, and would not have come first anyway."""
+    kept = [term for term in terms if not isinstance(term, int)]
+    return list_leads(terms) and not isinstance(kept[0], tuple)
 
 
-def _written(term: _Axis) -> str:
+def _written(term: AxisTerm) -> str:
     if isinstance(term, slice):
         bounds = term.start, term.stop, term.step
         return ":".join("" if bound is None else str(bound) for bound in bounds)

@@ -2,11 +2,13 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from types import EllipsisType
 
 from h5feed_protocol.text import quoted
 
-Term = int | slice | tuple[int, ...] | EllipsisType
+AxisTerm = int | slice | tuple[int, ...]
+Term = AxisTerm | EllipsisType
 
 MAX_LENGTH = 1 << 16
 
@@ -41,6 +43,26 @@ def parse_rows(text: str) -> slice:
         f'rows {quoted(text[:80])} is not a slice of consecutive rows; write for example ":-1" or '
         '"1:", and skip rows with stride or select'
     )
+
+
+def terms_by_axis(text: str, rank: int, sample: str = "a sample") -> list[AxisTerm]:
+    """One term for each of a sample's axes. Raises ValueError where there are too many."""
+    terms = parse_selection(text)
+    named = [term for term in terms if not isinstance(term, EllipsisType)]
+    if len(named) > rank:
+        raise ValueError(
+            f"select {quoted(text[:80])} indexes {len(named)} axes, but {sample} has {rank}; "
+            "leave out the axis of the samples"
+        )
+    gap = terms.index(...) if ... in terms else len(named)
+    return named[:gap] + [slice(None)] * (rank - len(named)) + named[gap:]
+
+
+def list_leads(terms: Sequence[Term]) -> bool:
+    """NumPy's rule: where a slice stands between a list and an integer, the list's axis leads."""
+    advanced = [place for place, term in enumerate(terms) if isinstance(term, int | tuple)]
+    has_list = any(isinstance(term, tuple) for term in terms)
+    return has_list and advanced[-1] - advanced[0] >= len(advanced)
 
 
 def _terms(text: str) -> tuple[Term, ...]:
