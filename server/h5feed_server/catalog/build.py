@@ -15,8 +15,9 @@ from h5feed_server.catalog.fields import FieldResolver
 from h5feed_server.catalog.finder import FileLists, SourceFinder, files_of
 from h5feed_server.catalog.focus import with_foreground
 from h5feed_server.catalog.locators import locate_items
-from h5feed_server.catalog.model import Catalog, Source
+from h5feed_server.catalog.model import Catalog
 from h5feed_server.catalog.samples import count_samples
+from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.where import narrowed
 from h5feed_server.columns import product
 from h5feed_server.config.model import MAX_FIELDS, DatasetDefinition, FieldConfig
@@ -68,23 +69,14 @@ def build_with_basis(
             + suggestion(name, contents)
         )
 
-    # Fields that differ only in what they take of the same arrays have one source.
-    sources: list[Source] = []
-    numbers: dict[int, int] = {}
-
-    def number_of(source: Source) -> int:
-        if id(source) not in numbers:
-            numbers[id(source)] = len(sources)
-            sources.append(source)
-        return numbers[id(source)]
-
+    used = SourceList()
     items, locators = locate_items(config, finder, contents)
     resolved = [
-        FieldResolver(config, items, content, locators[name]).field(name, number_of)
+        FieldResolver(config, items, content, locators[name]).field(name, used.number_of)
         for name, content in contents.items()
     ]
     catalog = count_samples(
-        msgspec.structs.replace(dataset, config=config), items, sources, resolved
+        msgspec.structs.replace(dataset, config=config), items, used.sources, resolved
     )
     if config.where:
         catalog = narrowed(catalog, finder, contents)

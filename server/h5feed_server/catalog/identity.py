@@ -52,7 +52,7 @@ def identify(catalog: Catalog, code: str = "") -> Identity:
     config = msgspec.structs.replace(
         catalog.config, files=(), fields=None, shuffle_buffer=0, shuffle_plan="auto", segments=None
     )
-    config = msgspec.structs.replace(config, expose=())  # It changes no batch.
+    config = msgspec.structs.replace(config, expose=())  # `expose` changes no batch.
     parts: list[object] = [config, code, items.file, items.paths.data, catalog.fields]
     parts += [items.match, catalog.kept, catalog.foreground]
     for source in catalog.sources:

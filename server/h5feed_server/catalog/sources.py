@@ -25,6 +25,20 @@ FileNumbers = Callable[[FileVersion], int]
 """Gives a file's number in the catalog, and enters the file there if it is new."""
 
 
+class SourceList:
+    """A catalog's sources while it is built. Fields that read the same arrays get one number."""
+
+    def __init__(self) -> None:
+        self.sources: list[Source] = []
+        self._numbers: dict[int, int] = {}
+
+    def number_of(self, source: Source) -> int:
+        if id(source) not in self._numbers:
+            self._numbers[id(source)] = len(self.sources)
+            self.sources.append(source)
+        return self._numbers[id(source)]
+
+
 def join(
     path: ArrayPath,
     results: Sequence[ScanResult],

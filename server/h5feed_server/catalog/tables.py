@@ -19,9 +19,8 @@ from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.values import Values, held_source
 from h5feed_server.columns import broadcast, collapse
 from h5feed_server.config.model import FieldConfig
+from h5feed_server.index.attributes import TRUTHS
 from h5feed_server.index.values import numbered
-
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class TableColumns:
@@ -120,7 +119,7 @@ def _parsed(texts: Sequence[str], dtype: Any, where: Callable[[int], str]) -> ND
     values = np.empty(len(texts), np.dtype(dtype).newbyteorder("="))
     for entry, text in enumerate(texts):
         try:
-            values[entry] = _TRUTHS[text.lower()] if values.dtype.kind == "b" else text
+            values[entry] = TRUTHS[text.lower()] if values.dtype.kind == "b" else text
         except (KeyError, ValueError, OverflowError):
             raise ConfigError(
                 f"{where(entry)} is {quoted(text)}, which is no {values.dtype}; correct it, or "

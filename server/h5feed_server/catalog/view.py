@@ -19,8 +19,9 @@ from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.focus import with_foreground
 from h5feed_server.catalog.lengths import as_lengths
 from h5feed_server.catalog.locators import Locator, locate_items
-from h5feed_server.catalog.model import Catalog, ItemTable, ResolvedField, Source
+from h5feed_server.catalog.model import Catalog, ItemTable, ResolvedField
 from h5feed_server.catalog.samples import count_samples
+from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.types import element_of
 from h5feed_server.catalog.values import attribute_values
 from h5feed_server.catalog.where import RowTest, passing
@@ -42,8 +43,7 @@ class ViewBuilder:
         self._dataset, self._base, self._basis, self._memory = dataset, base, basis, memory
         self._fields = {name: content.config for name, content in basis.contents.items()}
         self._config = msgspec.structs.replace(base.config, fields=self._fields)
-        self._sources: list[Source] = []
-        self._numbers: dict[int, int] = {}
+        self._used = SourceList()
 
     def build(self, request: View, trusted: bool) -> Catalog:
         """A view of one field has no other, and runs none of the dataset's code."""
@@ -64,14 +64,14 @@ class ViewBuilder:
         items, locators = locate_items(config, self._basis.finder, contents)
         resolved = [self._resolved(config, items, contents, locators, name) for name in kept]
         # The other fields only count the samples. Their sources come last, and are cut off.
-        sources = len(self._sources)
+        sources = len(self._used.sources)
         resolved += [
             self._resolved(config, items, contents, locators, name)
             for name in contents
             if name not in kept
         ]
         dataset = msgspec.structs.replace(self._dataset, config=config)
-        catalog = count_samples(dataset, items, self._sources, resolved)
+        catalog = count_samples(dataset, items, self._used.sources, resolved)
         if own or view.conditions:
             self._check_rows(catalog)
             first, then = (
@@ -100,7 +100,7 @@ class ViewBuilder:
     def _contents(
         self, config: DatasetConfig, conditions: Iterable[FieldCondition]
     ) -> dict[str, Content]:
-        """A field that the view leaves out still counts samples, as far as it can have a say."""
+        """A field that the view leaves out still counts the samples, where its table fits them."""
         base, fields = self._config, config.fields or {}
         needed = {one.name for one in conditions}
         focused = config.crop_focus.field if config.crop_focus else None
@@ -138,13 +138,7 @@ class ViewBuilder:
         name: str,
     ) -> ResolvedField:
         resolver = FieldResolver(config, items, contents[name], locators[name])
-        return resolver.field(name, self._number_of)
-
-    def _number_of(self, source: Source) -> int:
-        if id(source) not in self._numbers:
-            self._numbers[id(source)] = len(self._sources)
-            self._sources.append(source)
-        return self._numbers[id(source)]
+        return resolver.field(name, self._used.number_of)
 
     def _test(
         self, config: DatasetConfig, items: ItemTable, locator: Locator, given: FieldCondition

@@ -8,10 +8,11 @@ import numpy as np
 from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.index.encodings import Unservable, plain
 from h5feed_server.index.model import HANDLE, Encoding, Route
-from h5feed_server.names import encode
+from h5feed_server.names import decode, encode
 from h5feed_server.store.hdf5 import Handle
 
-_TRUTHS = {b"true": True, b"1": True, b"false": False, b"0": False}
+TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+"""The texts that a field with `dtype = "bool"` takes, in lower case."""
 _TEXT = Encoding(Route.ATTRIBUTE, HANDLE, text=True)
 
 
@@ -81,7 +82,7 @@ def _converted(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
         return value
     try:
         if np.dtype(cast).kind == "b":  # To NumPy, "False" and "0" are true.
-            truths = [_TRUTHS[text.strip().lower()] for text in _texts(value)]
+            truths = [TRUTHS[decode(text.strip().lower())] for text in _texts(value)]
             return np.array(truths, bool).reshape(value.shape)
         return value.astype(cast)
     except (KeyError, ValueError, OverflowError):

@@ -49,23 +49,22 @@ def index_key(file: FileVersion) -> str:
 
 
 def load(folder: CacheFolder, key: str) -> FileIndex | None:
-    with contextlib.suppress(OSError, msgspec.DecodeError):
+    try:
         with open(f"{folder.path}/{key}.index", "rb", buffering=0) as file:
-            data = memoryview(file.readall())
+            index = _parsed(file.readall())
             os.utime(file.fileno())  # Eviction goes by this time.
-        if data[:_CHECKSUM] == _checksum(data[_CHECKSUM:]):
-            index = _decode(data[_CHECKSUM:])
-            return index if index.key == key else None
-    return None
+    except OSError:
+        return None
+    return index if index and index.key == key else None
 
 
 def name_in(path: Path) -> str:
     """The data file that a saved index is of, or "" where that cannot be told."""
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        data = memoryview(path.read_bytes())
-        if data[:_CHECKSUM] == _checksum(data[_CHECKSUM:]):
-            return decode(_decode(data[_CHECKSUM:]).name)
-    return ""
+    try:
+        index = _parsed(path.read_bytes())
+    except OSError:
+        return ""
+    return decode(index.name) if index else ""
 
 
 def save(folder: CacheFolder, index: FileIndex) -> bool:
@@ -88,6 +87,14 @@ def save(folder: CacheFolder, index: FileIndex) -> bool:
     except OSError:
         return False
     return True
+
+
+def _parsed(content: bytes) -> FileIndex | None:
+    data = memoryview(content)[_CHECKSUM:]
+    with contextlib.suppress(msgspec.DecodeError):
+        if content[:_CHECKSUM] == _checksum(data):
+            return _decode(data)
+    return None
 
 
 def _checksum(data: bytes | memoryview) -> bytes:

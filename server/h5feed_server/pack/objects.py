@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import h5py
 
-from h5feed_server.names import encode
+from h5feed_server.names import decode, encode
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
 
@@ -100,7 +100,7 @@ class LinkTree:
             order = h5py.h5.INDEX_CRT_ORDER if keeps_order(group) else h5py.h5.INDEX_NAME
             group.links.iterate(names.append, idx_type=order)
             for name in names:
-                path = f"{parent}/{name.decode(errors='surrogateescape')}"
+                path = f"{parent}/{decode(name)}"
                 link = group.links.get_info(name)
                 if link.type != h5py.h5l.TYPE_HARD:
                     kind = _LINKS.get(link.type, LinkKind.FOREIGN)

@@ -8,6 +8,7 @@ import numpy as np
 
 import h5feed
 from h5feed_server.config.limits import process_limits
+from h5feed_server.index.encodings import is_exact
 from h5feed_server.pack.objects import RowStorage
 from h5feed_server.pack.target import Rows, batch_rows
 from h5feed_server.store import hdf5
@@ -71,11 +72,9 @@ class PackRowReader(contextlib.ExitStack):
 
 def _is_native_to_numpy(array: h5py.Dataset) -> bool:
     try:
-        dtype = array.dtype
+        return is_exact(array.id) and not array.dtype.shape
     except hdf5.FAULTS:
         return False
-    exact = array.id.get_type().equal(h5py.h5t.py_create(dtype, logical=True))
-    return bool(exact and not dtype.shape)
 
 
 def _from_library(array: h5py.Dataset, height: int) -> Batches:

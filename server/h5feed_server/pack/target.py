@@ -63,15 +63,20 @@ class PackOutput:
         self.protect(new)
         self._versions |= {path: version_of(path) for path in new}
 
+    def free_if_short(self, needed: int) -> int | None:
+        """The free bytes of the output's disk, where those are fewer than are needed."""
+        disk = shutil.disk_usage(self.path.resolve().parent)
+        # Some network mounts report no size at all.
+        return disk.free if disk.total and needed > disk.free else None
+
     def expect(self, total: int, *, compressible: bool = True) -> None:
         """Note the bytes that will be written, and fail now if the disk has no room for them."""
         self._total = total
-        disk = shutil.disk_usage(self.path.resolve().parent)
-        # Some network mounts report no size at all.
-        if not (self.compression and compressible) and disk.total and total > disk.free:
+        free = self.free_if_short(total)
+        if free is not None and not (self.compression and compressible):
             other = ", or pass --compression gzip" if compressible else ""
             raise ConfigError(
-                f"{printable(self.path)} needs {size(total)}, but its disk has {size(disk.free)} "
+                f"{printable(self.path)} needs {size(total)}, but its disk has {size(free)} "
                 f"free; choose another disk{other}"
             )
 

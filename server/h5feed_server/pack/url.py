@@ -4,7 +4,6 @@ Packing reads all of a file, in HDF5's order and in small pieces. So the file is
 end to end, in large ranges, into a folder beside the output that is removed afterwards.
 """
 
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -24,11 +23,10 @@ def pack_url(url: str, target: PackOutput) -> SourceSummary:
         raise ConfigError(f"{printable(shown(url))} matches several files; join them in a config")
     version, folder = version_of(first), target.path.resolve().parent
     _check_hdf5(version)
-    disk = shutil.disk_usage(folder)
-    if disk.total and version.size > disk.free:  # Some network mounts report no size at all.
+    if (free := target.free_if_short(version.size)) is not None:
         raise ConfigError(
             f"a copy of {printable(version.name)} needs {size(version.size)} beside the output, "
-            f"but that disk has {size(disk.free)} free; choose another, or pack through a config"
+            f"but that disk has {size(free)} free; choose another, or pack through a config"
         )
     with tempfile.TemporaryDirectory(prefix=".h5feed-fetched-", dir=folder) as own:
         copy = Path(own, "source.h5")
