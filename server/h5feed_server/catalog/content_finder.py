@@ -33,7 +33,7 @@ _NO_DATA = (ObjectKind.GROUP, ObjectKind.DIMENSION, ObjectKind.ABSENT)
 
 
 class ContentFinder:
-    """Serves the building of one catalog, and collects its warnings."""
+    """Finds the contents of one catalog's fields, and collects the warnings about them."""
 
     def __init__(self, finder: SourceFinder) -> None:
         self.warnings: list[str] = []

@@ -65,7 +65,7 @@ class Location(NamedTuple):
 
 
 class SourceFinder:
-    """Serves the building of one catalog. It finds each source once."""
+    """Finds the sources of one dataset, each once. The dataset's `CatalogBasis` keeps it."""
 
     def __init__(self, dataset: DatasetDefinition, indexer: Indexer, lists: FileLists) -> None:
         self.indexer, self.lists = indexer, lists

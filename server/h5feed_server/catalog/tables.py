@@ -24,7 +24,7 @@ from h5feed_server.index.values import numbered
 
 
 class TableColumns:
-    """Serves the building of one catalog. It reads each CSV file once."""
+    """Makes the names and CSV columns of one catalog. It reads each CSV file once."""
 
     def __init__(self, finder: SourceFinder, fields: Iterable[FieldConfig]) -> None:
         self._finder, self._matches = finder, finder.matches

@@ -1,4 +1,8 @@
-"""Turns netCDF's packed numbers into their values, as the netCDF4 package does."""
+"""Turns netCDF's packed numbers into their values, with the netCDF4 package's arithmetic.
+
+Only `_FillValue` and `missing_value` mark what is missing. That package also masks what lies
+outside `valid_range`, and a type's default fill value; here those stay numbers.
+"""
 
 from typing import Any
 

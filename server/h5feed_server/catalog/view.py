@@ -35,7 +35,7 @@ _LEAST_ROOM = 1 << 30
 
 
 class ViewBuilder:
-    """Serves the building of one view. Only one may use a dataset's basis at a time."""
+    """Builds the catalog of one view. Only one builder may use a dataset's basis at a time."""
 
     def __init__(
         self, dataset: DatasetDefinition, base: Catalog, basis: CatalogBasis, memory: int
@@ -150,7 +150,7 @@ class ViewBuilder:
         return RowTest(field, content, given.condition, self._finder_for(given.name, given.field))
 
     def _finder_for(self, name: str, field: FieldConfig) -> SourceFinder:
-        """What is read under a client's own select is not kept, since there is no end to those."""
+        """Answers under a client's own select are not kept, since clients may send any number."""
         finder = self._basis.finder
         if field.select == self._fields[name].select:
             return finder

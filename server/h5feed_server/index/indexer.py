@@ -55,7 +55,7 @@ class ArrayQuestion(NamedTuple):
 
 
 class Indexer:
-    """Serves the loading of one dataset."""
+    """Holds the indexes of one dataset's files, and scans for what they lack."""
 
     def __init__(
         self, run: Runner = run_here, storage: IndexStorage | None = None, index_chunks: bool = True

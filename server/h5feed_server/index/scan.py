@@ -278,7 +278,7 @@ def _with_table(encoding: Encoding, indexed: bool) -> Encoding:
 
 
 def _is_offset(offset: int | None) -> bool:
-    """Behind a user block, HDF5 reports "no offset" as the block's last byte."""
+    """Behind a user block, HDF5 reports "no offset" as its last byte, which is at 2**n - 1."""
     return offset is not None and bool((offset + 1) & offset)
 
 

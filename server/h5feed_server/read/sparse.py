@@ -42,7 +42,7 @@ def read_sparse(
         read(part.source, boxes, Destination(bytes_of(values), values.dtype))
     _check_range(matrix, indices, runs, first)
     if not isinstance(place, CsrPlace):
-        _scatter(catalog, field, samples, runs, place, buffer, data, indices)
+        _scatter(field, samples, runs, place, buffer, data, indices)
 
 
 def _in_batch(
@@ -78,7 +78,6 @@ def _check_range(
 
 
 def _scatter(
-    catalog: Catalog,
     field: ResolvedField,
     samples: Samples,
     runs: StoredRuns,

@@ -50,14 +50,14 @@ def _in_threads(function: Callable[[J], R], jobs: Sequence[J]) -> list[R]:
             if errors:
                 return
 
-    helpers = []
+    others = []
     try:
         for _ in range(min(len(jobs), IN_FLIGHT) - 1):
-            helpers.append(_threads().submit(work))
+            others.append(_threads().submit(work))
     except RuntimeError:  # A limit on threads or on address space only makes this slower.
         pass
     work()
-    wait([helper for helper in helpers if not helper.cancel()])
+    wait([other for other in others if not other.cancel()])
     if errors:
         raise errors[min(errors)]
     return [results[number] for number in range(len(jobs))]

@@ -121,7 +121,7 @@ class RemoteStream(io.RawIOBase):
             elif kind in _INNER_NODES or (self._many_objects and kind == b"FHDB"):
                 found = _plausible_addresses(node[:1024] if kind != b"FHDB" else node, size)
             elif self._many_objects and (kind == b"OHDR" or node[:2] == b"\1\0"):
-                found = _header_children(node, size)
+                found = _header_children(node)
         return [address for address in found if 0 < address < size and address not in self._seen]
 
 
@@ -141,7 +141,7 @@ def _tree_children(node: bytes, size: int) -> list[int]:
     return []
 
 
-def _header_children(node: bytes, size: int) -> list[int]:
+def _header_children(node: bytes) -> list[int]:
     """The continuations of an object's header, and the roots of its trees."""
     if node[:4] == b"OHDR":
         flags = node[5]

@@ -22,7 +22,7 @@ def storage_waits() -> int:
 
 
 class Warmth:
-    """A worker's belief about one source. It starts cold, which is the safe guess.
+    """Whether one worker takes one source to be in the page cache. It starts as cold.
 
     Each time that a warm source turns out cold, it takes twice as many reads without a wait to
     count as warm again.

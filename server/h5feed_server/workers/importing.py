@@ -87,9 +87,8 @@ class _NotingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         self._modules.append(module)
         found = super().find_class(module, name)
-        if (
-            module.startswith("cloudpickle") and name == "subimport"
-        ):  # It stands for a whole module.
+        # cloudpickle writes a reference to a whole module as a call of `subimport`.
+        if module.startswith("cloudpickle") and name == "subimport":
             return self._import
         if module.startswith("cloudpickle") and name == "_make_function":
             return functools.partial(self._make_function, found)
