@@ -78,6 +78,14 @@ def test_raw_keeps_palette_indices_and_sixteen_bits(opened, tmp_path):
         assert_same(sample[name], values.repeat(2, 0).repeat(2, 1)[:, :, None])
 
 
+@pytest.mark.parametrize("color", ["gray", "rgb", "rgba"])
+def test_sixteen_bit_gray_keeps_its_high_byte_and_does_not_turn_white(opened, tmp_path, color):
+    depth = counting(4, 6, dtype="u2") * 2000
+    path = write(tmp_path / "deep.h5", jpeg=variable([saved(Image.fromarray(depth), "PNG")]))
+    pixels = opened(path, fields=image(color=color))[0]["image"]
+    assert_same(pixels[:, :, 0].copy(), (depth >> 8).astype(np.uint8))
+
+
 def test_images_of_differing_size_are_padded_with_a_pad_value(opened, path):
     batch = opened(path, fields=image(pad_value=7))[:2]
     assert batch["image_shape"].tolist() == [[20, 30, 3], [33, 21, 3]]

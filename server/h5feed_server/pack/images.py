@@ -15,11 +15,11 @@ import numpy as np
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable
 from h5feed_server.pack.target import Rows
+from h5feed_server.workers.images import MODES, in_mode
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".png", ".tif", ".tiff"}
 SUFFIXES |= {".pbm", ".pgm", ".pnm", ".ppm", ".webp"}
 Color = Literal["rgb", "gray", "rgba"]
-_MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
 # These are Pillow's names for what `decode` reads. An MPO file is a camera's JPEG with a preview.
 _DECODABLE = {"JPEG", "MPO", "PNG", "WEBP"}
 
@@ -46,12 +46,7 @@ class ImageFileReader:
                 # Outside TIFF, the mode "I" stands for unsigned 16-bit grey.
                 if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
                     raise ValueError("its pixels are signed or of 32 bits, with no 8-bit scale")
-                if image.mode.startswith("I"):
-                    # Pillow would clip 16-bit grey at 255, and make nearly all of it white.
-                    image = Image.fromarray((np.asarray(image) >> 8).astype("u1"))
-                if "transparency" in image.info:
-                    image = image.convert("RGBA")
-                image = image.convert(_MODES[self.color])
+                image = in_mode(image, MODES[self.color])
             if self.size:
                 image = ImageOps.fit(image, self.size[::-1], Image.Resampling.BICUBIC)
         return np.asarray(image).reshape(image.height, image.width, -1)

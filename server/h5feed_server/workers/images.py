@@ -13,9 +13,10 @@ from h5feed_protocol.text import printable
 from h5feed_server.catalog.model import ImageForm, ResolvedField
 
 MAX_PIXELS = 80_000_000
+MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
+"""Pillow's mode for each `color`."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP")
-_MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
 _RAW_TYPES = {"1": np.uint8, "I": np.uint16}
 _LEAVE_OUT = "or leave the sample out with the loader's indices"
 
@@ -70,18 +71,30 @@ class ImageDecoder:
             self._settings.LOAD_TRUNCATED_IMAGES = lenient
 
     def _converted(self, image: Any) -> NDArray[Any]:
-        size, mode = _resized(self._form, *image.size), _MODES.get(self._form.color)
+        size, mode = _resized(self._form, *image.size), MODES.get(self._form.color)
         if max(math.prod(image.size), math.prod(size)) > MAX_PIXELS:
             raise _too_large()
         image.load()
         if mode and image.mode != mode:
-            image = image.convert(mode)
+            image = in_mode(image, mode)
         if size != image.size:
             filters = self._pillow.Resampling
             image = image.resize(size, filters.BILINEAR if mode else filters.NEAREST)
         pixels = np.asarray(image)
         pixels = pixels.astype(_RAW_TYPES.get(image.mode, pixels.dtype), copy=False)
         return pixels if pixels.ndim == 3 else pixels[:, :, None]
+
+
+def in_mode(image: Any, mode: str) -> Any:
+    """A Pillow image in one of `MODES`. Of 16-bit gray, the high byte is kept."""
+    from PIL import Image
+
+    if image.mode.startswith("I"):
+        # Pillow would clip at 255, and make nearly all of the image white.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if mode != "RGBA" and "transparency" in image.info:
+        image = image.convert("RGBA")  # Pillow warns where a palette's alpha is dropped directly.
+    return image.convert(mode)
 
 
 def stacked_frames(frames: list[NDArray[Any]]) -> NDArray[Any]:
