@@ -54,6 +54,19 @@ def test_an_array_per_sample_becomes_stacked_arrays_even_inside_a_launch(pack, c
         assert file["name"].asstr()[23] == "n\u00b0 23"
 
 
+def test_nested_results_become_groups(pack, tmp_path):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file["x"] = SCANS
+    code = "def nest(sample, rng):\n    return {'obs': {'x': sample['x']}, 'n': sample['_index']}\n"
+    (tmp_path / "pack_nesting.py").write_text(code)
+    table = '[datasets.rows]\nfiles = "rows.h5"\ntransform = "pack_nesting:nest"\n'
+    (tmp_path / "feed.toml").write_text(table)
+    pack("feed.toml", "out.h5")
+    with h5py.File("out.h5") as file:
+        np.testing.assert_array_equal(file["obs"]["x"][:], SCANS, strict=True)
+        assert file["n"][:].tolist() == list(range(len(SCANS)))
+
+
 def test_windows_selections_and_transforms_are_applied(pack, config):
     pack(config, "out.h5", "--dataset", "doubled")
     windows = np.array([scan[row : row + 2, ::2] for scan in SCANS for row in (0, 1)], "f4")

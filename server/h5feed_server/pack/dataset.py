@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import h5feed
+from h5feed._nesting import flattened
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import counted, listing, printable, quoted, suggestion
 from h5feed_server.catalog.build import describe_dataset
@@ -20,8 +21,8 @@ from h5feed_server.pack.rows import budget
 from h5feed_server.pack.target import PackOutput, batch_rows
 from h5feed_server.plan.dataset import plan_dataset
 
-# Each item or transformed sample is work in Python, so batches of them are kept short enough for
-# all workers to get one and for the progress to move.
+# Each item, record or transformed sample is work in Python, so batches of them are kept short
+# enough for all workers to get one and for the progress to move.
 _MOST_ITEMS = 256
 
 
@@ -31,7 +32,8 @@ def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSu
     target.protect(file.name for file in planned.catalog.items.versions)
     wanted = sum(cost.wanted for cost in planned.costs)
     read = math.ceil(wanted / planned.catalog.samples)
-    most = _MOST_ITEMS if chosen.transform or chosen.config.sample == "item" else sys.maxsize
+    one_by_one = chosen.transform or chosen.config.has_records or chosen.config.sample == "item"
+    most = _MOST_ITEMS if one_by_one else sys.maxsize
     block = sum(blocks.largest for blocks in planned.blocks.values())
     memory = budget(block, read * min(batch_rows(read), most), target.memory)
     with (
@@ -58,7 +60,7 @@ def pack_dataset(config: Path, name: str | None, target: PackOutput) -> SourceSu
         for batch in h5feed.Loader(dataset, size, rank=0, world_size=1):
             written = len(writer)
             try:
-                writer.extend(batch)
+                writer.extend(flattened(batch))
             except ValueError as error:
                 raise DataError(f"{chosen.name}: {error}") from None
             target.advance((len(writer) - written) * width)
