@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
-FAULTS = ("stall", "stall-body", "reset", "short", "ignore-range")
+FAULTS = ("stall", "stall-body", "reset", "short", "ignore-range", "first-half", "whole-as-200")
 
 _PIECE = 256 << 10
 _CATCH_UP = 0.01
@@ -311,7 +311,10 @@ class _Handler(BaseHTTPRequestHandler):
             if start >= stop:
                 self._begin(416, 0, {"Content-Range": f"bytes */{size}"})
                 return
-            status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{size}"
+            if fault == "first-half":
+                stop = (start + stop + 1) // 2
+            if fault != "whole-as-200" or stop - start < size:
+                status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{size}"
         self._begin(status, stop - start, headers)
         if self.command == "HEAD":
             return
@@ -374,6 +377,8 @@ class HttpServer(contextlib.AbstractContextManager):
         - "reset": the connection is reset in place of an answer.
         - "short": the connection closes after half of the body.
         - "ignore-range": the answer is 200, with the whole file.
+        - "first-half": the answer holds half of the range, and says so.
+        - "whole-as-200": a range that covers the whole file is answered with 200.
         """
         if not isinstance(fault, int) and fault not in FAULTS:
             raise ValueError(f"{fault!r} is neither a status nor one of {FAULTS}")

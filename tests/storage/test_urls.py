@@ -214,6 +214,43 @@ def test_a_passing_fault_costs_only_time_in_the_scan_too(http, impatient, fault)
     assert sum(one.fault == fault for one in http.requests()) >= 3
 
 
+@pytest.mark.parametrize("answer", ["first-half", "whole-as-200"])
+@pytest.mark.parametrize("rows", [10, 5000])
+def test_every_answer_to_a_range_that_http_allows_is_read(tmp_path, answer, rows):
+    write(tmp_path / "f.h5", x=counting(rows))
+    with HttpServer(tmp_path) as server:
+        server.inject(answer, times=None)
+        version = services.version_of(server.url("f.h5"))
+        assert services.fetch(version, 0, version.size) == (tmp_path / "f.h5").read_bytes()
+        batch = whole(server.url("f.h5"))
+    assert np.array_equal(batch["x"], batch["_index"])
+
+
+def test_an_objects_name_is_taken_as_written_before_it_is_taken_for_a_glob(serve, tmp_path):
+    (tmp_path / "bucket").mkdir()
+    for name, rows in {"scan[1].h5": 3, "scan1.h5": 5, "scan2.h5": 7}.items():
+        write(tmp_path / "bucket" / name, x=counting(rows))
+    with S3Server(tmp_path / "bucket") as s3:
+        files = {"written": s3.url("scan[1].h5"), "glob": s3.url("scan[12].h5")}
+        files["older"] = s3.url("scan1.h5?versionId=7")
+        datasets = {name: {"files": url} for name, url in files.items()}
+        daemon = serve(datasets, env=s3.environment(), workers=1)
+        with daemon.connect("written") as written, daemon.connect("glob") as matched:
+            assert (written[:]["x"].tolist(), len(matched)) == ([0, 1, 2], 12)
+        with pytest.raises(ConfigError, match="no file matches"):
+            daemon.connect("older")
+
+
+def test_the_users_settings_for_the_s3_client_are_kept(monkeypatch):
+    fsspec, made = pytest.importorskip("fsspec"), {}
+    pytest.importorskip("s3fs")
+    own = {"s3": {"addressing_style": "virtual"}, "read_timeout": 99}
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": own})
+    monkeypatch.setattr(fsspec, "filesystem", lambda _, **options: made.update(options))
+    services._BucketService("s3")
+    assert made["config_kwargs"].items() > own.items()
+
+
 @pytest.mark.parametrize("after", [1, 2, 3])
 @pytest.mark.parametrize(
     ("fault", "cause"),

@@ -4,6 +4,7 @@ Faults that may pass are retried with back-off. No message here holds a credenti
 library's own text, which may quote the URL, is never passed on whole.
 """
 
+import contextlib
 import functools
 import glob
 import hashlib
@@ -13,7 +14,7 @@ import re
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from h5feed_protocol.errors import ConfigError, DataError
@@ -137,21 +138,22 @@ class _HttpService:
         return size, tag or f"untagged {hashlib.sha256(data).hexdigest()}"
 
     def fetch(self, version: FileVersion, start: int, stop: int) -> bytes:
-        data, size, tag = self._get(version.url, start, stop)
-        if size != version.size or (tag and tag != version.content):
-            raise _LastingFault(_REPLACED)
-        return data
+        parts = []
+        while start < stop:
+            data, size, tag = self._get(version.url, start, stop)
+            if size != version.size or (tag and tag != version.content):
+                raise _LastingFault(_REPLACED)
+            parts.append(data)
+            start += len(data)
+        return b"".join(parts)
 
     def _get(self, url: str, start: int, stop: int) -> tuple[bytes, int, str]:
+        """The bytes, the file's size and its tag. HTTP lets a server send only the first bytes."""
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         try:
             with self._session.get(url, headers=headers, stream=True, timeout=TIMEOUT) as answer:
-                _check_status(answer.status_code, start)
-                found = _CONTENT_RANGE.fullmatch(answer.headers.get("Content-Range", ""))
-                first, last, size = map(int, found.groups()) if found else (-1, -1, 0)
-                if (first, last + 1) != (start, min(stop, size)):
-                    raise _LastingFault("the server answers with another range than was asked for")
-                data = answer.raw.read(last + 1 - first)
+                length, size = _extent(answer.status_code, answer.headers, start, stop)
+                data = answer.raw.read(length)
                 tag = answer.headers.get("ETag") or answer.headers.get("Last-Modified", "")
         except self._requests.exceptions.SSLError as error:
             if "certificate" not in str(error).lower():  # A handshake can be cut like any answer.
@@ -163,14 +165,23 @@ class _HttpService:
             raise _LastingFault("that is not a valid URL; check it") from None
         except self._faults as error:
             raise _PassingFault(f"the connection fails ({type(error).__name__})") from None
-        if len(data) != last + 1 - first:
+        if len(data) != length:
             raise _PassingFault("the server's answers are cut short")
         return data, size, tag
 
 
-def _check_status(status: int, start: int) -> None:
+def _extent(status: int, headers: Mapping[str, str], start: int, stop: int) -> tuple[int, int]:
+    """How many bytes of the range an answer holds, and the size of the whole file."""
     if status == 206:
-        return
+        found = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
+        first, last, size = map(int, found.groups()) if found else (-1, -1, 0)
+        if not start == first <= last < min(stop, size):
+            raise _LastingFault("the server answers with another range than was asked for")
+        return last + 1 - first, size
+    # Where the range covers the whole file, a server that supports ranges may still answer 200.
+    length = headers.get("Content-Length", "")
+    if status == 200 and not start and length.isdecimal() and 0 < int(length) <= stop:
+        return int(length), int(length)
     if status in _PASSING_STATUSES or status >= 500:
         raise _PassingFault(f"the server answers {status}")
     reasons = {
@@ -190,18 +201,25 @@ class _BucketService:
     def __init__(self, scheme: str) -> None:
         _library(_PACKAGES[scheme])
         self._scheme = scheme
+        fsspec = _library("fsspec")
         options: dict[str, Any] = {}
         if scheme == "s3":
             timeouts = {"read_timeout": TIMEOUT, "connect_timeout": TIMEOUT}
-            options["config_kwargs"] = {"max_pool_connections": 2 * IN_FLIGHT, **timeouts}
+            # An argument replaces the whole table of that name in the user's config for fsspec.
+            users = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = {"max_pool_connections": 2 * IN_FLIGHT, **timeouts, **users}
         # The Hub's library reads a range through an open file, which would fetch 5 MiB beyond it.
         self._read_options = {"cache_type": "none"} if scheme == "hf" else {}
-        make = _library("fsspec").filesystem
-        self._system = self._call(make, scheme, use_listings_cache=False, **options)
+        self._system = self._call(fsspec.filesystem, scheme, use_listings_cache=False, **options)
         self._confirmed: dict[FileVersion, float] = {}
         self._locks: dict[FileVersion, threading.Lock] = {}
 
     def matching(self, pattern: str) -> list[str]:
+        """A name such as "scan[1].h5" means itself, where there is such an object."""
+        if "?" not in pattern:  # s3fs drops "?versionId=…", and would find the latest version.
+            with contextlib.suppress(_LastingFault):
+                self.describe(pattern)
+                return [pattern]
         found = self._call(self._system.glob, pattern, detail=True)
         return [f"{self._scheme}://{name}" for name in found if found[name]["type"] == "file"]
 
