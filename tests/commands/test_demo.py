@@ -11,15 +11,31 @@ import pytest
 
 import h5feed
 from h5feed_server.bench import demo
+from h5feed_server.bench.race import RaceResult, Rate
 from tests.daemons import H5FEED, has_ended, run, wait_for
 
 
-def test_the_demo_shows_both_sides_and_leaves_no_file(tmp_path):
-    done = run("demo", env=os.environ | {"TMPDIR": str(tmp_path), "WORLD_SIZE": "4"})
+def test_the_demo_times_three_readers_and_leaves_no_file(tmp_path):
+    settings = {"TMPDIR": str(tmp_path), "H5FEED_CACHE_DIR": str(tmp_path), "WORLD_SIZE": "4"}
+    done = run("demo", env=os.environ | settings)
 
     assert (done.returncode, done.stderr) == (0, "")
-    assert re.search(r"h5feed +[\d,]+ samples/s.*\n +h5py +[\d,]+ samples/s", done.stdout)
+    seconds = dict(re.findall(r"^  (h5\w+(?:, [a-z ]+?)?) +([\d.]+) s", done.stdout, re.MULTILINE))
+    assert list(seconds) == ["h5py, default settings", "h5py, all chunks cached", "h5feed"]
+    assert float(seconds["h5feed"]) < float(seconds["h5py, default settings"])
     assert not os.listdir(tmp_path)
+
+
+def test_its_chunks_are_those_that_h5py_chooses(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        array = file.create_dataset("x", (demo._SAMPLES, *demo._SHAPE), "f4", compression="gzip")
+        assert array.chunks == demo._CHUNKS
+        assert array.nbytes <= demo._WHOLE_CACHE
+
+
+def test_an_epoch_that_was_cut_short_is_marked_as_an_estimate():
+    row = demo._row("h5py", RaceResult(Rate(1024, 128.0), None))
+    assert " ".join(row.split()) == "h5py 32 s (estimated from 25% of it)"
 
 
 def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
@@ -51,7 +67,7 @@ def test_its_check_notices_one_wrong_value(tmp_path):
     labels = np.arange(2048)
     for name in ("served.h5", "other.h5"):
         with h5py.File(tmp_path / name, "w") as file:
-            file["label"] = labels
+            file["x"] = labels
         labels[1000] = 0
     with h5feed.open(tmp_path / "served.h5") as dataset, pytest.raises(h5feed.DataError) as caught:
         demo._check(dataset, tmp_path / "other.h5")

@@ -1,14 +1,17 @@
 """`h5feed demo`."""
 
 import contextlib
+import os
 
 from h5feed_server.commands.signals import exit_on_signals
 
 
 def demo() -> None:
-    """Serve a small file to two trainers, and show the rate beside plain h5py."""
+    """Time a full shuffle of a badly chunked file, beside h5py."""
     from h5feed_server.bench.demo import run
 
+    # A cache on disk would keep the blocks of a file that is about to be removed.
+    os.environ.pop("H5FEED_CACHE_DIR", None)
     with exit_on_signals(), contextlib.closing(run()) as lines:
         for line in lines:
             print(line, flush=True)
