@@ -1,3 +1,4 @@
+import itertools
 import re
 import signal
 import subprocess
@@ -7,9 +8,12 @@ import h5py
 import numpy as np
 import pytest
 
+import h5feed
+from h5feed_server.bench.fed import batches
 from h5feed_server.bench.race import RaceResult, Rate
 from h5feed_server.bench.report import comparison
 from tests.daemons import run
+from tests.docs.layouts import encoded, noise
 
 RATE = r"[\d,.]+ samples/s, [\d.]+ \w+/s"
 
@@ -42,6 +46,25 @@ def test_a_bare_file_of_unequal_arrays_gets_four_rates_and_is_only_read(folder):
     for side in ("h5feed", "h5py"):
         assert re.search(rf"{side} +{RATE} +{RATE}\n", done.stdout), done.stdout
     assert (folder / "data.h5").read_bytes() == before
+
+
+def test_images_to_decode_are_timed_without_h5py(folder):
+    with h5feed.Writer(folder / "photos.h5") as writer:
+        writer.extend({"image": [encoded(noise(n, (20, 30, 3), "u1")) for n in range(12)]})
+    done = run("bench", "photos.h5", "--workers", 1, cwd=folder)
+
+    assert done.returncode == 0, done.stderr
+    assert re.search(rf"h5feed +{RATE} +{RATE}\n\nOnly h5feed .* the key decode", done.stdout)
+    assert "ratio" not in done.stdout
+
+
+def test_a_sparse_batch_counts_its_samples_and_not_its_values(folder):
+    with h5py.File(folder / "cells.h5ad", "w") as file:
+        matrix = file.create_group("X")
+        matrix.attrs.update({"encoding-type": "csr_matrix", "shape": [10, 3]})
+        matrix.update(data=np.ones(30), indices=np.arange(30) % 3, indptr=np.arange(11) * 3)
+    with h5feed.open(folder / "cells.h5ad", fields={"x": {"path": "X", "sparse": True}}) as cells:
+        assert list(itertools.islice(batches(cells, 4, 0), 5)) == [4, 4, 2, 4, 4]
 
 
 def test_a_batch_that_never_comes_does_not_hold_the_command(folder):

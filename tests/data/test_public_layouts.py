@@ -9,7 +9,7 @@ import pytest
 import h5feed
 from h5feed import ConfigError, DataError
 from h5feed_protocol.messages import Definition
-from h5feed_server.bench.plain import check_comparable
+from h5feed_server.bench.plain import beyond_h5py
 from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.catalog.identity import identify
@@ -318,9 +318,8 @@ def test_what_has_no_meaning_is_refused_with_the_reason(episodes, keys, message)
         planned(episodes, **{"fields": {"x": "data/action"}} | keys)
 
 
-def test_bench_refuses_a_layout_that_h5py_would_not_read(episodes):
-    with pytest.raises(ConfigError, match="uses the key ragged, which plain h5py does not read"):
-        check_comparable(planned(episodes, fields={"x": RAGGED}).catalog)
+def test_bench_knows_a_layout_that_h5py_would_not_read(episodes):
+    assert beyond_h5py(planned(episodes, fields={"x": RAGGED}).catalog) == "the key ragged"
 
 
 def test_bounds_and_labels_are_saved_with_the_index(tmp_path, episodes):

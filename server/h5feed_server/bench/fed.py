@@ -1,20 +1,19 @@
 """h5feed's side of a race: a trainer that does nothing but take shuffled batches."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import h5feed
 
 
 def batches(dataset: h5feed.Dataset, size: int, seed: int) -> Iterator[int]:
     loader = h5feed.Loader(dataset, size, shuffle=True, seed=seed, rank=0, world_size=1)
-    return _sizes(loader)
 
+    def sizes() -> Iterator[int]:
+        # A batch does not show its size: its arrays may be nested, or those of a sparse matrix.
+        while True:
+            left = len(dataset)
+            for _ in loader:
+                yield min(size, left)
+                left -= size
 
-def _sizes(loader: h5feed.Loader) -> Iterator[int]:
-    while True:
-        for batch in loader:
-            column: Any = batch
-            while isinstance(column, dict):  # A transform may nest its results.
-                column = next(iter(column.values()))
-            yield len(column)
+    return sizes()

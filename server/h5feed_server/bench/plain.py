@@ -12,7 +12,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Order, Plan
 from h5feed_protocol.permutation import Indices
@@ -33,8 +32,8 @@ _KEPT_WHOLE = 1 << 20
 _LAYOUT_KEYS = {"ragged", "per_item", "rows", "name", "csv", "categorical", "unpack", "decode"}
 
 
-def check_comparable(catalog: Catalog) -> None:
-    """Raises ConfigError for a layout that a few lines of h5py would not read."""
+def beyond_h5py(catalog: Catalog) -> str | None:
+    """Names what the dataset uses that a few lines of h5py would not read, if there is any."""
     config, fields = catalog.config, catalog.config.fields or {}
     keys = ["segments"] * bool(config.segments) + ["item_axis"] * (config.item_axis is not None)
     keys += ["window_across"] * config.window_across
@@ -47,11 +46,7 @@ def check_comparable(catalog: Catalog) -> None:
         )
         keys += ["opaque values of several sizes"] * catalog.sources[field.source].opaque
         keys += ["a categorical"] * (field.categories is not None)
-    if keys:
-        raise ConfigError(
-            f"{catalog.name} uses {keys[0]}, which plain h5py does not read, so there is nothing "
-            "to compare with; time an epoch of h5feed.Loader instead, or bench a config without it"
-        )
+    return next(iter(keys), None)
 
 
 class PlainReader:

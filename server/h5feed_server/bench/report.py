@@ -7,9 +7,9 @@ from h5feed_server.bench.race import RaceResult, Rate
 
 
 def comparison(
-    fed: RaceResult, plain: RaceResult, epoch: int, sample_bytes: float
+    fed: RaceResult, plain: RaceResult | None, epoch: int, sample_bytes: float
 ) -> Iterator[str]:
-    """`epoch` is the samples that all of a side's processes read in one."""
+    """`epoch` is the samples that all of a side's processes read in one. `plain` may be missing."""
 
     def cell(rate: Rate | None) -> str:
         if rate is None:
@@ -24,15 +24,14 @@ def comparison(
             return "-"
         return f"{_figure(ours.per_second / theirs.per_second)}x"
 
-    rows = [
-        ("", "first epoch", "later epochs"),
-        ("h5feed", *map(cell, fed)),
-        ("h5py", *map(cell, plain)),
-        ("ratio", *map(ratio, fed, plain)),
-    ]
+    sides = {"h5feed": fed} | ({"h5py": plain} if plain else {})
+    rows = [("", "first epoch", "later epochs")]
+    rows += [(name, cell(side.first), cell(side.later)) for name, side in sides.items()]
+    if plain:
+        rows.append(("ratio", ratio(fed.first, plain.first), ratio(fed.later, plain.later)))
     width = max(len(first) for _, first, _ in rows)
     yield from (f"  {name:<8}{first:<{width}}   {later}" for name, first, later in rows)
-    for name, result in (("h5feed", fed), ("h5py", plain)):
+    for name, result in sides.items():
         if result.later is None:
             done = f"{result.first.samples:,} of the first epoch's {epoch:,} samples"
             yield f"  {name} read {done} in the time allowed; --seconds gives it more."

@@ -11,11 +11,6 @@ from h5feed_protocol.limits import MAX_BATCH
 from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server.commands.signals import exit_on_signals
 
-_METHOD = """
-h5py makes the same kind of batches in as many processes as h5feed has workers, with open
-handles and 8 MiB of chunk cache an array. It runs second, so the page cache can only help it,
-and it sends its batches to no trainer."""
-
 
 @exit_on_signals()
 def bench(
@@ -65,6 +60,5 @@ def bench(
     ) as lines:
         for line in lines:
             print(line, flush=True)
-    print(_METHOD)
     if datasets and dataset is None:
         print(f"With --dataset, this also times {listing(datasets)}.")
