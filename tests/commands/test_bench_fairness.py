@@ -102,3 +102,15 @@ def test_h5py_reads_each_sample_of_its_share_once_an_epoch(daemon, monkeypatch):
         sizes = batches(catalog_of(daemon, "rows"), 4, 0, start, start + 6)
         assert [next(sizes) for _ in range(3)] == [1, 2, 3]
     assert sorted(read) == list(range(12)) != read
+
+
+def test_chunks_that_overflow_the_cache_are_read_once_for_a_batch(tmp_path, monkeypatch):
+    values = np.arange(600 * 4096, dtype="f4").reshape(600, 4096)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(600, 64), compression=1)
+    reader = PlainReader(describe_dataset(load([tmp_path / "a.h5"], serving=False).datasets["a"]))
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *key: reads.append(key) or read(*key))
+
+    np.testing.assert_array_equal(reader.batch(np.array([3, 70, 599]))["x"], values[[3, 70, 599]])
+    assert len(reads) == 1

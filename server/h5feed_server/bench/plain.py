@@ -81,8 +81,8 @@ class PlainReader:
         return self._transformer.describe(self._read(first), first)
 
     @functools.cached_property
-    def _contiguous(self) -> dict[int, h5py.Dataset]:
-        """The arrays from which one indexed read gives a batch. On chunks that is very slow."""
+    def _read_by_batch(self) -> dict[int, h5py.Dataset]:
+        """The arrays for which one indexed read of a batch is quicker than a read a sample."""
         config = self._catalog.config
         if len(self._catalog.items) > 1 or config.window or config.crop:
             return {}
@@ -91,7 +91,11 @@ class PlainReader:
             for number, field in enumerate(self._catalog.fields)
             if field.row_axis == 0 and is_uncut(config, field)
         }
-        return {number: array for number, array in arrays.items() if not array.chunks}
+        return {
+            number: array
+            for number, array in arrays.items()
+            if not array.chunks or _overflows_chunk_cache(array)
+        }
 
     def _read(self, samples: Samples) -> dict[str, Any]:
         catalog, count = self._catalog, len(samples)
@@ -99,8 +103,8 @@ class PlainReader:
         origins = np.transpose(samples.origin).tolist() if samples.origin else [[]] * count
         batch: dict[str, Any] = {}
         for number, field in enumerate(catalog.fields):
-            if number in self._contiguous:
-                batch[field.name] = np.asarray(self._contiguous[number][rows], field.dtype)
+            if number in self._read_by_batch:
+                batch[field.name] = np.asarray(self._read_by_batch[number][rows], field.dtype)
                 continue
             places = zip(
                 broadcast(samples.item, count).tolist(), rows.tolist(), origins, strict=True
@@ -131,6 +135,13 @@ class PlainReader:
         stored = h5py.Dataset(h5py.h5d.open(file.id, encode(path), access), readonly=True)
         static = fields and fields[field.name].static
         return stored[...] if static and stored.nbytes <= _KEPT_WHOLE else stored
+
+
+def _overflows_chunk_cache(array: h5py.Dataset) -> bool:
+    """Whether samples that share chunks would each decode them again, if read one by one."""
+    rows = array.chunks[0]
+    filtered = array.id.get_create_plist().get_nfilters()
+    return bool(filtered and rows > 1 and rows * array.nbytes > _CHUNK_CACHE * len(array))
 
 
 @functools.cache
