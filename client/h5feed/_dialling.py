@@ -168,5 +168,5 @@ def unavailable(target: DaemonTarget, reasons: Mapping[Address, Exception]) -> S
         return ServerUnavailable(f"the private server fails at {found}; see its output")
     return ServerUnavailable(
         f"no daemon answered within {target.timeout:g} s at {found}; start one with `h5feed serve "
-        "CONFIG.toml`, or read the file without one through h5feed.open"
+        "CONFIG.toml`, give the address of one that runs, or use h5feed.open, which needs none"
     )

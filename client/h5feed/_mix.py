@@ -103,7 +103,7 @@ def _traits(*pair: FieldInfo) -> dict[tuple[str, str], list[object]]:
     varying = all(one.listed or one.padding for one in pair)
     padded = "give it the same pad_value in both"
     return {
-        ("categories", "store the same categories in the same order, or leave the field out"): [
+        ("categories", "give the field one list in both, as in categorical = [...], or drop it"): [
             one.categories for one in pair
         ],
         ("type", "give it one dtype, with view(fields=…)"): list(types),

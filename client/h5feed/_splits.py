@@ -72,7 +72,7 @@ def split(labels: NDArray[Any], fractions: list[Fraction], seed: int, by: str) -
             raise ValueError(
                 f"the part of {float(fractions[number]):.4g} would be empty: by {quoted(by)}, the "
                 f"{counted(len(labels), 'sample')} form {counted(len(sizes), 'group')}, and the "
-                f"smallest holds {sizes.min() / len(labels):.4g} of them; take fewer parts or "
+                f"smallest holds {sizes.min():,} of them; take fewer parts or "
                 "larger fractions, or split by something finer"
             )
         part_of[order[members]] = number

@@ -150,7 +150,7 @@ def _crop_extents(
     if not cropped:
         raise ConfigError(
             f"crop {list(config.crop)} cuts no field: none has samples of {len(config.crop)} "
-            'axes; for whole volumes, set sample = "item"'
+            'axes; for whole volumes set sample = "item", and for image files decode = "image"'
         )
     _, first, common = cropped[0]
     for field, source, extents in cropped:

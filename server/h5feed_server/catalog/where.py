@@ -156,7 +156,7 @@ def _meets(name: str, values: Values, condition: Condition) -> Mask:
         holds = f"labels such as {listing(labels or (), 3)}, never codes" if text else "numbers"
         raise ConfigError(
             f"where compares {quoted(name)} with {_shown(condition)}, but it takes {holds}; "
-            f"write the values {'in' if text else 'without'} quotes"
+            f"write the values {'in quotes' if text else 'without quotes, or give min and max'}"
         )
     if labels is None:
         return _numbers_meet(values.data, condition)
