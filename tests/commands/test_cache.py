@@ -10,7 +10,7 @@ import pytest
 import h5feed
 from h5feed._dialling import daemon_status
 from tests.daemons import run
-from tests.docs.layouts import noise, write
+from tests.docs.layouts import encoded, noise, write
 from tests.storage.servers import HttpServer
 
 TOKEN = "s3cr3t"
@@ -130,3 +130,9 @@ def test_clear_follows_no_link_that_stands_in_for_its_folder(tmp_path):
     done = run("cache", "clear", "--cache-dir", ".")
     assert (done.returncode, kept.exists()) == (1, True)
     assert "not a folder of your own" in done.stderr
+
+
+def test_a_fill_says_that_images_are_still_to_be_decoded(tmp_path):
+    write(tmp_path / "a.h5", {"x": np.array([encoded(noise(0, (8, 8, 3), "u1"))] * 4)})
+    table = "[datasets.a]\nfiles = 'a.h5'\nfields.x = { path = 'x', decode = 'image' }"
+    assert "decode and prepare are added in the first epoch" in filled(tmp_path, table).stdout

@@ -142,6 +142,21 @@ def test_a_url_that_memory_cannot_hold_is_advised_a_cache_dir(tmp_path):
         assert inspected(tmp_path, http.url("a.h5"), server, keys)[1] == ""
 
 
+def test_variable_length_values_at_a_url_are_advised_a_cache_dir(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        rows = file.create_dataset("jpeg", (80,), h5py.vlen_dtype("u1"))
+        for row in range(80):
+            rows[row] = np.zeros(MIB, "u1")
+        file["label"] = np.arange(80)
+    assert inspected(tmp_path, "a.h5")[1] == ""
+    with HttpServer(tmp_path, process=True) as http:
+        _, advice, text = inspected(tmp_path, http.url("a.h5"))
+        assert "about 80 MiB, are fetched from the URL whenever" in advice
+        assert "the arrays of fixed size read once" in text
+        assert inspected(tmp_path, http.url("a.h5"), "cache_dir = 'cache'")[1] == ""
+    (tmp_path / "a.h5").unlink()
+
+
 def test_figures_from_some_items_of_a_url_agree_with_those_from_all(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name in ("actions", "states"):

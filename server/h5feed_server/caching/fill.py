@@ -190,10 +190,15 @@ def _has_room(cache: CacheFolder) -> bool:
 
 
 def _summary(outcome: FillOutcome) -> str:
-    kept = [f"{size(outcome.wanted)} of blocks"] if outcome.wanted else []
+    kept = ["its indexes"]
     kept += ["its variable-length values"] if outcome.variable_fields else []
-    rest = f" and {' and '.join(kept)}" if kept else "; its data is read in place"
-    return f"{printable(outcome.name)}: the cache has its indexes{rest}."
+    kept += [f"{size(outcome.wanted)} of blocks"] if outcome.wanted else []
+    *others, last = kept
+    said = f"{', '.join(others)} and {last}" if others else f"{last}; its data is read in place"
+    catalog = outcome.version.plan.catalog if outcome.version else None
+    if catalog and (catalog.config.prepare or any(one.image for one in catalog.fields)):
+        said += ". The results of decode and prepare are added in the first epoch"
+    return f"{printable(outcome.name)}: the cache has {said}."
 
 
 def _errors(outcomes: list[FillOutcome], cache: CacheFolder) -> Iterator[str]:

@@ -95,7 +95,7 @@ def _resources(status: DaemonStatus) -> Iterator[str]:
     yield f"cache    {size(memory.blocks)}" + ("" if hit_rate is None else f", {hit_rate:.0%} hits")
     cache, storage = status.cache, status.storage
     if cache.disk_hits or cache.disk_misses:
-        yield f"disk     {cache.disk_hits:,} blocks found in cache_dir, {cache.disk_misses:,} not"
+        yield f"disk     {cache.disk_hits:,} hits and {cache.disk_misses:,} misses in cache_dir"
     if storage.requests:
         yield (
             f"fetched  {size(storage.fetched_bytes)} in {storage.requests:,} requests, "

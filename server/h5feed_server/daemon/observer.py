@@ -29,8 +29,8 @@ _ADVICE: dict[status.Cause, str] = {
     "network": "The network limits the rate: run a daemon on the trainer's host, send less with "
     "select or dtype, or raise prefetch.",
     "dispatcher": "The dispatcher limits the rate: use larger batches, or a second daemon.",
-    "prefetch": "Too few batches are asked for at a time: raise the loader's prefetch or batch "
-    "size, or use a Loader in place of direct access.",
+    "prefetch": "Trainers wait though the workers have time: raise prefetch or the batch size, "
+    "use a Loader in place of ds[...], or free cores that other programs take.",
 }
 
 _SMALL_READS = (

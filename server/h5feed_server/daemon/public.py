@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from h5feed_protocol import addresses
 from h5feed_protocol.addresses import Local, Remote
 from h5feed_protocol.errors import Error
-from h5feed_protocol.text import listing, printable, size
+from h5feed_protocol.text import counted, listing, printable, size
 from h5feed_server.config.model import Config
 from h5feed_server.daemon.access import check_access
 from h5feed_server.daemon.claim import claim
@@ -69,7 +69,7 @@ def _ready(dispatcher: "Dispatcher", config: Config) -> None:
         raise next(one.error for one in named.values() if one.error)
     server = config.server
     dispatcher.observe()
-    log.info("%d workers, and up to %s of memory", server.workers, size(server.memory))
+    log.info("%s, and up to %s of memory", counted(server.workers, "worker"), size(server.memory))
     for address in dispatcher.addresses:
         guard = "token, encrypted" if server.encrypt else "token" if server.token_file else "open"
         guard = guard if isinstance(address, Remote) else f"mode {server.socket_mode:03o}"

@@ -29,6 +29,7 @@ def advice_on(planned: DatasetPlan, figures: DatasetFigures, limits: PlanningLim
         *_on_mixing(planned, figures),
         *_on_memory(planned, figures, limits),
         *_on_small_reads(planned, figures, limits),
+        *_on_remote_values(planned, figures, limits),
         *_on_storage(figures),
     ]
     return [f"{one[0].upper()}{one[1:]}." for one in said]
@@ -130,6 +131,19 @@ def _on_small_reads(
         f'reads will limit the rate; set shuffle_plan = "blocks"{smaller}, so that storage sees '
         "only large ones"
     )
+
+
+def _on_remote_values(
+    planned: DatasetPlan, figures: DatasetFigures, limits: PlanningLimits
+) -> Iterator[str]:
+    """Variable-length values, such as JPEG files, have no blocks for `memory` to keep."""
+    stored = figures.memory.variable * figures.samples
+    remote = any(file.url for file in planned.catalog.items.versions)
+    if remote and stored > _SOON_READ and not limits.disk:
+        yield (
+            f"the variable-length values, about {size(stored)}, are fetched from the URL whenever "
+            f"they are read; to fetch them once, set a cache_dir with {disk_for(stored)} free"
+        )
 
 
 def _batch(figures: DatasetFigures) -> int:

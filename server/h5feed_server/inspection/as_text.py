@@ -14,6 +14,9 @@ from h5feed_server.plan.shuffle import memory_for
 
 _WIDTH, _MOST_ROWS, _MOST_LINES, _WIDEST_COLUMN = 100, 16, 120, 56
 _BATCH = 64
+_HOW_TO_USE = """\
+# Save this as feed.toml, and run: h5feed serve feed.toml
+# Or, with no daemon, pass a dataset's keys to h5feed.open as arguments."""
 _PLAINER_READ_PATHS = {"held in the catalog": "read once at the start"}
 
 Row = Sequence[str]
@@ -25,7 +28,7 @@ def as_text(report: InspectionReport) -> str:
     parts += [_wrapped(f"{one[0].upper()}{one[1:]}.", "", "") for one in report.remarks]
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
     if report.config:
-        text += f"\n\n# Save this as feed.toml, and run: h5feed serve feed.toml\n{report.config}"
+        text += f"\n\n{_HOW_TO_USE}\n{report.config}"
     return text.rstrip("\n")
 
 
@@ -129,7 +132,7 @@ def _cost(figures: DatasetFigures) -> str:
     alone, planned = times(figures.decoded_per_byte), times(figures.plan.decoded_per_byte)
     if alone == planned:
         return f"A shuffled read decodes {alone} the bytes that it wants."
-    return f"A sample read by itself decodes {alone} its bytes; under the plan, {planned}."
+    return f"Reading one sample alone decodes {alone} its bytes. With the plan below, {planned}."
 
 
 def _plan(figures: DatasetFigures) -> str:
@@ -139,7 +142,8 @@ def _plan(figures: DatasetFigures) -> str:
     if plan.kind == "cached":
         done = "decoded" if figures.decoded_bytes else "read"
         tier = "cache_dir" if figures.memory.window_on_disk else "memory"
-        return f"A full shuffle, with the data {done} once and kept in {tier}."
+        data = "the arrays of fixed size" if figures.memory.variable else "the data"
+        return f"A full shuffle, with {data} {done} once and kept in {tier}."
     return (
         f"Shuffle windows, each mixing up to {plan.groups_per_window:,} of {plan.groups:,} groups "
         f"of consecutive samples: about {counted(plan.samples_per_window, 'sample')}."
