@@ -54,7 +54,7 @@ class MixFeed:
                 return mixed.step, piece.values
         batch = self._joiner.join(pieces, mixed.step.samples)
         if self._meta:
-            batch["_dataset"] = mixed.owners.copy()
+            batch.setdefault("_dataset", mixed.owners.copy())  # A field of that name wins.
         return mixed.step, batch
 
     def poll(self, at: Cursor, source: MixSource) -> bool:

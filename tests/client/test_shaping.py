@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
+import h5feed
 from h5feed import ConfigError, DataError, Loader, StateError, mix
 from h5feed._feeds import LookAhead
 from h5feed._pace import Pace
@@ -178,6 +179,14 @@ def test_a_mix_without_weights_gives_each_sample_once(data):
     batches = list(Loader(both, 8, shuffle=True, meta=True))
     assert sorted(order(batches)) == every != order(batches)
     assert (column(batches, "_index") + 1000 * column(batches, "_dataset") == order(batches)).all()
+
+
+def test_a_field_named_like_a_mixs_own_entry_keeps_its_values(tmp_path):
+    with h5py.File(tmp_path / "own.h5", "w") as file:
+        file["_dataset"] = np.arange(10, 16)
+    with h5feed.open(tmp_path / "own.h5", workers=1) as own:
+        batches = list(Loader(mix([own, own]), 4, meta=True))
+    assert column(batches, "_dataset").tolist() == [*range(10, 16)] * 2
 
 
 def test_a_dataset_gives_its_share_and_repeats_nothing_before_all_has_come(data):

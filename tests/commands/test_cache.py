@@ -2,6 +2,8 @@
 
 import os
 import re
+import signal
+import subprocess
 
 import h5py
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 
 import h5feed
 from h5feed._dialling import daemon_status
-from tests.daemons import run
+from tests.daemons import H5FEED, run, wait_for
 from tests.docs.layouts import encoded, noise, write
 from tests.storage.servers import HttpServer
 
@@ -136,3 +138,21 @@ def test_a_fill_says_that_images_are_still_to_be_decoded(tmp_path):
     write(tmp_path / "a.h5", {"x": np.array([encoded(noise(0, (8, 8, 3), "u1"))] * 4)})
     table = "[datasets.a]\nfiles = 'a.h5'\nfields.x = { path = 'x', decode = 'image' }"
     assert "decode and prepare are added in the first epoch" in filled(tmp_path, table).stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_fill_with_the_usual_status(tmp_path, number):
+    write(tmp_path / "a.h5", {"x": noise(0, (4, 4))})
+    (tmp_path / "slow.py").write_text(
+        "import time\nopen('began', 'w').close()\ntime.sleep(100)\ndef f(sample): ...\n"
+    )
+    (tmp_path / "feed.toml").write_text(
+        "[server]\nworkers = 1\ncache_dir = 'cache'\n[datasets.a]\nfiles = 'a.h5'\n"
+        "prepare = 'slow:f'"
+    )
+    command = [*H5FEED, "cache", "fill", "feed.toml"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as fill:
+        wait_for((tmp_path / "began").exists)
+        fill.send_signal(number)
+        assert "Traceback" not in fill.communicate(timeout=30)[1]
+    assert fill.returncode == 128 + number

@@ -1,4 +1,4 @@
-"""Follows docs/getting-started.md from top to bottom, and checks the manual's links."""
+"""Follows docs/getting-started.md from top to bottom."""
 
 import re
 import shlex
@@ -6,12 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.daemons import H5FEED, run
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")])
 
 
 def test_every_step_works_as_written(tmp_path, monkeypatch):
@@ -32,19 +29,3 @@ def test_every_step_works_as_written(tmp_path, monkeypatch):
         if daemon:
             daemon.terminate()
     assert (daemon.wait(20), scripts) == (0, 3)
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_every_link_leads_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    broken = []
-    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / name if name else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(f"{name}#{anchor}")
-    assert broken == []

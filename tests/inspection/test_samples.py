@@ -202,6 +202,15 @@ def test_a_matrix_by_column_is_left_out_with_the_remedy(tmp_path):
     assert '"/X", which is a sparse matrix stored by column; write it again with .tocsr()' in said
 
 
+def test_a_matrix_with_a_shape_and_no_barcodes_is_not_taken_for_10x(tmp_path):
+    parts = {"data": [1.0, 2.0], "indices": [0, 1], "indptr": [0, 1, 2], "shape": [2, 2]}
+    arrays = {f"m/{name}": np.array(values) for name, values in parts.items()}
+    write(tmp_path / "a.h5", arrays | {"x": noise(0, (2, 6))})
+    tables, said = proposal(tmp_path)
+    assert "m" not in tables["a"]["fields"]
+    assert "neither AnnData's form nor that of 10x Genomics" in said
+
+
 class PickleTrap:
     """Makes a file if it is ever unpickled."""
 

@@ -21,7 +21,7 @@ from h5feed_server.columns import Column, broadcast, collapse, distinct, pick
 from h5feed_server.names import Names
 from h5feed_server.plan.samples import Samples, within_items
 
-FORMAT = 1
+FORMAT = 2
 """Raise it whenever a record's bytes, or their place in a cache file, change."""
 
 

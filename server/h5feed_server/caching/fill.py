@@ -5,7 +5,6 @@ Nothing listens, and no transform is imported or run.
 
 import contextlib
 import functools
-import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -68,8 +67,6 @@ def fill(config: Config, progress: Progress) -> tuple[list[str], list[str]]:
     cache = _usable_cache(server)
     datasets = {name: _without_transform(one) for name, one in config.datasets.items()}
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.getsignal(number))
         dispatcher = Dispatcher(stack, server, [], spawn_all(server.workers))
         outcomes = _BlockFiller(dispatcher, progress).run(datasets)
     # The versions are still held, so that no dataset evicts what another has just stored.
@@ -93,9 +90,7 @@ class _BlockFiller:
 
     def run(self, datasets: dict[str, DatasetDefinition]) -> list[FillOutcome]:
         self._dispatcher.registry.load(datasets, lambda *_: None, self._start)
-        self._dispatcher.run()
-        if not self._finished:
-            raise KeyboardInterrupt  # Nothing but a signal ends the run early.
+        self._dispatcher.run_job()
         return self._outcomes
 
     @property

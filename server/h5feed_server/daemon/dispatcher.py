@@ -31,6 +31,7 @@ TICK = 0.25
 _DESCRIPTORS_OF_A_CLIENT = 4
 _CALLERS = 64
 """Connections beyond the limit that are let in, so that they can be told of it."""
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Dispatcher:
@@ -96,8 +97,27 @@ class Dispatcher:
         self._stopping = True
 
     def run(self, each_tick: Callable[[], None] = lambda: None) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
+        """Serves until `stop` is called, or SIGTERM or SIGINT arrives."""
+        for number in _STOP_SIGNALS:
             self.on_signal(number, self.stop)
+        self._serve(each_tick)
+
+    def run_job(self) -> None:
+        """Serves until `stop` is called. A signal ends the command, as it would anywhere else."""
+        caught: list[int] = []
+
+        def interrupt(number: int, _frame: object) -> None:
+            caught.append(number)
+            self.loop.post(self.stop)
+
+        with contextlib.ExitStack() as restore:
+            for number in _STOP_SIGNALS:
+                restore.callback(signal.signal, number, signal.signal(number, interrupt))
+            self._serve(lambda: None)
+        if caught:
+            raise KeyboardInterrupt if caught[0] == signal.SIGINT else SystemExit(128 + caught[0])
+
+    def _serve(self, each_tick: Callable[[], None]) -> None:
         turn, dispatch, ticked = self.loop.turn, self.engine.dispatch, time.monotonic()
         while not self._stopping:
             if (elapsed := time.monotonic() - ticked) >= TICK:

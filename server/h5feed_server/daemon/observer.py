@@ -21,9 +21,10 @@ _ADVICE: dict[status.Cause, str] = {
     "trainers": "The trainers limit the rate: batches are ready before they are asked for.",
     "disk": "Storage limits the rate: give the daemon a cache_dir on a local disk, or use faster "
     "storage or more RAM for the page cache.",
-    "decoding": "Decoding limits the rate: add workers, raise memory so that decoded blocks "
-    "stay, or rewrite the data with `h5feed pack`.",
-    "transform": "The transform limits the rate: add workers, or move work from it to the GPU.",
+    "decoding": "Decoding limits the rate: add workers, raise memory or set a cache_dir so that "
+    "what was decoded stays, or rewrite the data with `h5feed pack`.",
+    "transform": "The transform limits the rate: add workers, move what is the same in every epoch "
+    "to prepare, or move work to the GPU.",
     "copying": "Copying limits the rate: add workers, or read less with fields, select or dtype.",
     "memory": "The memory budget limits the rate: raise memory, or lower shuffle_buffer.",
     "network": "The network limits the rate: run a daemon on the trainer's host, send less with "

@@ -9,9 +9,9 @@ import math
 import posixpath
 import re
 
+from h5feed_server.index.outlines import NON_COORDINATE
 from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode
 
-_NETCDF_PREFIX = "_nc4_non_coord_"
 _PANDAS_LABELS = re.compile(r"axis[0-9].*|block[0-9]+_items.*|index(_.*)?|meta")
 _ROW_NAMES = "holds the names of the rows; name it in fields to get them as text"
 _ANNDATA_OTHERS = {
@@ -40,10 +40,10 @@ def _rewritten(group: GroupNode, omitted: dict[str, str]) -> GroupNode:
             gone.add(member.name)
         elif isinstance(member, GroupNode):
             members.append(_as_array(member, omitted) or _rewritten(member, omitted))
-        elif member.name.startswith(_NETCDF_PREFIX):
-            path = posixpath.join(group.path, member.name.removeprefix(_NETCDF_PREFIX))
+        elif member.name.startswith(NON_COORDINATE):
+            path = posixpath.join(group.path, member.name.removeprefix(NON_COORDINATE))
             members.append(dataclasses.replace(member, path=path))
-        elif f"{_NETCDF_PREFIX}{member.name}" not in group.names:
+        elif f"{NON_COORDINATE}{member.name}" not in group.names:
             members.append(member)
     names = tuple(name for name in group.names if name not in gone)
     count = group.count - len(group.members) + len(members)
@@ -91,7 +91,7 @@ def _is_sparse(group: GroupNode) -> bool:
 
 def _sparse_format(group: GroupNode) -> str:
     stated = group.marks.get("encoding-type") or group.marks.get("h5sparse_format")
-    return str(stated or ("10x" if "shape" in group.names else ""))
+    return str(stated or ("10x" if {"shape", "barcodes"} <= set(group.names) else ""))
 
 
 def _as_array(group: GroupNode, omitted: dict[str, str]) -> ArrayNode | None:

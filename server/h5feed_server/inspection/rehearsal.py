@@ -7,7 +7,6 @@ this process, and for datasets of many items.
 import contextlib
 import glob
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,14 +47,12 @@ def _in_workers(dataset: DatasetDefinition, server: Server, count: int) -> Check
         stack.enter_context(_output_to_stderr())
         workers = spawn_all(count)
         dispatcher = Dispatcher(stack, msgspec.structs.replace(server, listen=()), [], workers)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.getsignal(number))
-
         dispatcher.registry.load({dataset.name: dataset}, lambda *_: None, dispatcher.stop)
-        dispatcher.run()
+        dispatcher.run_job()
     named = dispatcher.registry.named[dataset.name]
-    if not named.version:
-        raise named.error or KeyboardInterrupt  # Nothing but a signal ends the run early.
+    if named.error:
+        raise named.error
+    assert named.version
     results = named.version.opened.fields if dataset.transform or dataset.prepare else None
     return CheckedDataset(named.version.plan.catalog, results)
 
