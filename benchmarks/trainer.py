@@ -15,6 +15,8 @@ Batch = Mapping[str, Any]
 Stream = Iterator[Batch]
 SetUp = Callable[[], contextlib.AbstractContextManager[Stream]]
 
+WARM_UP = 2.0
+
 
 def look(batch: Batch) -> int:
     """Touch each sample of the field `x`, and count them."""
@@ -44,6 +46,20 @@ def rate(stream: Stream, seconds: float, step: float = 0) -> float:
     look(next(stream))  # The first batch may start processes.
     _consume(stream, seconds / 3, step)
     return _consume(stream, seconds, step)
+
+
+def warmed_up(loader: Iterable[Batch], seconds: float) -> Stream:
+    """An endless stream, after one whole pass and `seconds` more.
+
+    A pass over warm data can take a fifth of a second. That is over before the loader has settled
+    on its bundles, and before each worker has mapped all of the data.
+    """
+    for _ in loader:
+        pass
+    stream, start = endless(loader), time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        next(stream)
+    return stream
 
 
 def epoch_rate(loader: Iterable[Batch]) -> float:

@@ -17,10 +17,10 @@ from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case, ratio
 from benchmarks.peers import bare, dataloader, grain, spdl
 from benchmarks.peers.readers import CachedRows, Rows, RowsInMemory
-from benchmarks.trainer import SetUp, best, endless, epoch_rate, rate
+from benchmarks.trainer import WARM_UP, SetUp, best, epoch_rate, rate, warmed_up
 
 TRIAL = 0.25
-RUN = 0.5
+RUN = 0.8
 OF_LIMIT = 0.85
 IN_RAM = "DataLoader, array in RAM"
 CACHED = "DataLoader, all chunks cached"
@@ -52,8 +52,7 @@ def _race(
             notes[name], streams[name] = running.enter_context(best(set_ups, bench.seconds(TRIAL)))
         daemon = running.enter_context(serve(stack.config(bench)))
         loader = running.enter_context(daemon.shuffled(stack.batch_size))
-        epoch_rate(loader)
-        streams = {"h5feed": endless(loader)} | streams
+        streams = {"h5feed": warmed_up(loader, bench.seconds(WARM_UP))} | streams
         steady = {
             name: functools.partial(rate, stream, bench.seconds(RUN))
             for name, stream in streams.items()
@@ -128,8 +127,8 @@ def gzip_rows(bench: Bench) -> Iterator[Figure]:
     }
     rates = _race(bench, stack, peers, others)
     yield from rates.values()
-    yield _over(rates, first, "DataLoader", 2.6)
-    yield _over(rates, first, "bare inflate", OF_LIMIT)
+    yield _over(rates, first, "DataLoader")
+    yield _over(rates, first, "bare inflate")
     yield _over(rates, later, "DataLoader", 20)
     yield _over(rates, later, "bare gather", 0.7)
     yield _over(rates, later, CACHED)

@@ -14,7 +14,7 @@ from benchmarks import data, layouts, pagecache, usage
 from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case, ratio
 from benchmarks.peers import dataloader, readers
-from benchmarks.trainer import best, endless, epoch_labels, epoch_rate, rate
+from benchmarks.trainer import WARM_UP, best, epoch_labels, epoch_rate, rate, warmed_up
 
 TRIAL = 0.4
 RUN = 0.8
@@ -36,9 +36,8 @@ def _race(
             loader = running.enter_context(daemon.shuffled(batch_size))
             if len(loader) != math.ceil(len(reader) / batch_size):
                 raise AssertionError(f"{name} and the DataLoader do not have the same job")
-            epoch_rate(loader)
+            streams[name] = warmed_up(loader, bench.seconds(WARM_UP))
             usage.await_idle(daemon.pid)  # It decodes the chunks that no crop has touched yet.
-            streams[name] = endless(loader)
         seconds = bench.seconds(RUN)
         rates = bench.race({n: functools.partial(rate, s, seconds) for n, s in streams.items()})
     yield Figure("DataLoader", rates["DataLoader"], "samples/s", note=set_up)

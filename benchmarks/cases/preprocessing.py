@@ -16,7 +16,7 @@ from benchmarks.harness import Bench, Figure, Unavailable, case, ratio, timed
 from benchmarks.peers import dataloader
 from benchmarks.photos import photos
 from benchmarks.processes import Start, together
-from benchmarks.trainer import best, endless, epoch_labels, rate
+from benchmarks.trainer import WARM_UP, best, endless, epoch_labels, rate, warmed_up
 
 PHOTOS, BATCH = 4000, 64
 TRIAL = 0.8
@@ -131,8 +131,8 @@ def identity_transform(bench: Bench) -> Iterator[Figure]:
             config = stack.config(bench) | keys
             daemon = running.enter_context(serve(config, code=Path(preprocess.__file__)))
             loader = running.enter_context(daemon.shuffled(stack.batch_size))
-            epoch_labels(loader, stack.rows)
-            contenders[name] = functools.partial(rate, endless(loader), bench.seconds(RUN))
+            stream = warmed_up(loader, bench.seconds(WARM_UP))
+            contenders[name] = functools.partial(rate, stream, bench.seconds(RUN))
         rates = bench.race(contenders)
     yield Figure("without a transform", rates["without"], "samples/s")
     yield Figure("with the identity", rates["with"], "samples/s")

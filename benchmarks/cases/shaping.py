@@ -14,7 +14,7 @@ from benchmarks import data, layouts
 from benchmarks.daemon import Daemon, serve
 from benchmarks.harness import Bench, Figure, case, ratio, timed
 from benchmarks.processes import Start, together
-from benchmarks.trainer import endless, epoch_rate, rate
+from benchmarks.trainer import WARM_UP, epoch_rate, rate, warmed_up
 
 RUN = 1.0
 CROPS = (24, 32, 48, 64)
@@ -46,8 +46,8 @@ def subsets(bench: Bench) -> Iterator[Figure]:
         }
         contenders = {}
         for name, one in loaders.items():
-            epoch_rate(running.enter_context(one))
-            contenders[name] = functools.partial(rate, endless(one), bench.seconds(RUN))
+            stream = warmed_up(running.enter_context(one), bench.seconds(WARM_UP))
+            contenders[name] = functools.partial(rate, stream, bench.seconds(RUN))
         rates = bench.race(contenders)
     yield Figure("plain", plain := rates.pop("plain"), "samples/s")
     for name, seen in rates.items():

@@ -11,7 +11,7 @@ from benchmarks.budget import MIB, Budget
 from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case, ratio
 from benchmarks.peers import scdataset
-from benchmarks.trainer import Stream, best, endless, epoch_rate, rate
+from benchmarks.trainer import WARM_UP, Stream, best, epoch_rate, rate, warmed_up
 
 TRIAL, RUN, PEER_RUN = 1.2, 1.0, 2.0
 
@@ -59,9 +59,8 @@ def sparse(bench: Bench) -> Iterator[Figure]:
                 config = {"files": path, "fields": {"x": {"path": "X", "sparse": as_csr}}}
                 daemon = running.enter_context(serve(config, memory="2GiB"))
                 loader = running.enter_context(daemon.shuffled(cells.BATCH_SIZE))
-                for _ in loader:
-                    pass
-                stream = _first_values(endless(loader)) if as_csr else endless(loader)
+                stream = warmed_up(loader, bench.seconds(WARM_UP))
+                stream = _first_values(stream) if as_csr else stream
                 ours[name] = functools.partial(rate, stream, bench.seconds(RUN)), target
             yield from _race(bench, row, path, ours)
 
