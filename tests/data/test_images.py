@@ -1,5 +1,7 @@
 """`decode` gives Pillow's pixels, however the bytes are stored and whether or not they are kept."""
 
+import io
+import itertools
 import os
 import struct
 import zlib
@@ -48,6 +50,21 @@ def test_every_way_of_storing_the_bytes_gives_pillows_pixels(opened, tmp_path, f
         assert_same(
             dataset[[5, 0, 2, 2, 1, 3, 4]]["image"], [PIXELS[n] for n in (5, 0, 2, 2, 1, 3, 4)]
         )
+
+
+def test_every_kind_of_jpeg_gives_pillows_pixels(opened, tmp_path):
+    rng, images = np.random.default_rng(0), []
+    for mode, subsampling, progressive in itertools.product(
+        ["RGB", "L", "CMYK"], range(3), [False, True]
+    ):
+        for height, width in [(1, 1), (2, 3), *rng.integers(4, 70, (4, 2))]:
+            picture = Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8))
+            file, options = io.BytesIO(), {"subsampling": subsampling, "progressive": progressive}
+            picture.convert(mode).save(file, "JPEG", quality=int(rng.integers(1, 101)), **options)
+            # Some cameras leave bytes after the image's end.
+            images.append(file.getvalue() + b"more" * int(rng.integers(2)))
+    dataset = opened(write(tmp_path / "kinds.h5", jpeg=variable(images)), fields=image())
+    assert_same(dataset[:]["image"], list(map(pillows, images)))
 
 
 @pytest.mark.parametrize(("color", "mode"), [("gray", "L"), ("rgba", "RGBA")])

@@ -1,5 +1,10 @@
-"""Turns a field's encoded bytes into pixels, with Pillow."""
+"""Turns a field's encoded bytes into Pillow's pixels.
 
+Pillow spends a quarter of a JPEG's time on moving its pixels into an array. So the usual JPEG goes
+through simplejpeg, which has the same decoder, libjpeg-turbo, write straight into one.
+"""
+
+import contextlib
 import io
 import math
 from types import ModuleType
@@ -17,6 +22,7 @@ MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
 """Pillow's mode for each `color`."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP")
+_JPEG_START = b"\xff\xd8\xff"
 _RAW_TYPES = {"1": np.uint8, "I": np.uint16}
 _LEAVE_OUT = "or leave the sample out with the loader's indices"
 
@@ -32,12 +38,15 @@ class ImageDecoder:
         assert field.image
         self._dtype, self._form = field.dtype, field.image
         try:
+            import simplejpeg
             from PIL import Image, ImageFile
         except ImportError:
             raise ConfigError(
-                'decode needs Pillow; install it for the server with pip install "h5feed[images]"'
+                "decode needs Pillow and simplejpeg; install them for the server with "
+                'pip install "h5feed[images]"'
             ) from None
         self._pillow: ModuleType = Image
+        self._simplejpeg: ModuleType = simplejpeg
         self._settings: Any = ImageFile
 
     def pixels(self, value: Any) -> NDArray[Any]:
@@ -55,6 +64,8 @@ class ImageDecoder:
             data = data.rstrip(b"\0")
         if not data:
             raise BadImage(f"is empty; restore the file, {_LEAVE_OUT}")
+        if (pixels := self._usual_jpeg(data)) is not None:
+            return pixels
         # A user's module may have told Pillow to fill in what is missing.
         lenient, self._settings.LOAD_TRUNCATED_IMAGES = self._settings.LOAD_TRUNCATED_IMAGES, False
         try:
@@ -69,6 +80,17 @@ class ImageDecoder:
             raise BadImage(f"is damaged: {printable(error)}; restore it, {_LEAVE_OUT}") from None
         finally:
             self._settings.LOAD_TRUNCATED_IMAGES = lenient
+
+    def _usual_jpeg(self, data: bytes) -> NDArray[Any] | None:
+        """None for what needs Pillow: other formats and colours, `resize`, and any irregularity."""
+        if self._form.color != "rgb" or self._form.resize or not data.startswith(_JPEG_START):
+            return None
+        with contextlib.suppress(ValueError, KeyError):
+            height, width, colors, _ = self._simplejpeg.decode_jpeg_header(data)
+            if colors in ("YCbCr", "Gray") and height * width <= MAX_PIXELS:
+                pixels: NDArray[Any] = self._simplejpeg.decode_jpeg(data)
+                return pixels
+        return None
 
     def _converted(self, image: Any) -> NDArray[Any]:
         size, mode = _resized(self._form, *image.size), MODES.get(self._form.color)
