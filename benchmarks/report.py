@@ -3,15 +3,57 @@
 import argparse
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure as Canvas
 
 from benchmarks import results
-from benchmarks.harness import HEADLINE, Figure
+from benchmarks.harness import Figure
 
 Entry = Mapping[str, Any]
-OURS, LIMIT, PEER = "#1f6fb2", "#cfe0ef", "#9a9a9a"
+FASTER, SLOWER = "#1f6fb2", "#9a9a9a"
+
+
+class Bar(NamedTuple):
+    """One bar of the headline chart: the ratio of two figures of one case."""
+
+    label: str
+    case: str
+    ours: str = "h5feed"
+    peer: str = "DataLoader"
+
+
+BARS = [
+    Bar("Images", "images"),
+    Bar("A table of small rows", "table"),
+    Bar("gzip rows, later epochs", "gzip-rows"),
+    Bar("gzip rows, first epoch", "gzip-rows", "h5feed, first epoch"),
+    Bar(
+        "Automatic gzip chunks",
+        "auto-chunks",
+        "h5feed, shuffled epoch",
+        "h5py, consecutive, 1 GiB cache a field",
+    ),
+    Bar(
+        "Images from a URL, first epoch",
+        "url-peers",
+        "images: h5feed",
+        "images: DataLoader, after a download",
+    ),
+    Bar(
+        "A table from a URL, first epoch",
+        "url-peers",
+        "table: h5feed",
+        "table: DataLoader, after a download",
+    ),
+    Bar("Images on a slow mount, first epoch", "mount", "images: h5feed", "images: DataLoader"),
+    Bar("JPEG, resized and kept", "jpeg-resized", "kept: later epochs"),
+    Bar("JPEG with augmentation, kept", "jpeg", "kept: later epochs"),
+    Bar("JPEG with augmentation, while being kept", "jpeg", "kept: first epoch"),
+    Bar("JPEG with augmentation, no room to keep", "jpeg", "no-room: later epochs"),
+    Bar("Sparse gzip rows, as dense batches", "sparse", "gzip: h5feed", "gzip: scDataset"),
+    Bar("Sparse gzip rows, as CSR", "sparse", "gzip: h5feed, sparse", "gzip: scDataset"),
+]
 
 
 def _figures(entry: Entry) -> list[Figure]:
@@ -44,20 +86,27 @@ def markdown(entries: Mapping[str, Entry]) -> Iterator[str]:
 
 
 def headline_chart(entries: Mapping[str, Entry]) -> Canvas:
-    canvas = Canvas(figsize=(10, 6), layout="constrained")
-    canvas.suptitle("Shuffled samples a second, as a multiple of the best DataLoader over h5py")
-    for name, axes in zip(HEADLINE, canvas.subplots(2, 2).flat, strict=True):
-        figures = _figures(entries[name])
-        rates = {figure.name: figure.value for figure in figures if figure.unit == "samples/s"}
-        names = sorted(rates, key=rates.__getitem__)
-        multiples = [rates[name] / rates["DataLoader"] for name in names]
-        colours = [OURS if "h5feed" in n else LIMIT if "bare" in n else PEER for n in names]
-        labels = [f"{name} (limit)" if "bare" in name else name for name in names]
-        axes.bar_label(axes.barh(labels, multiples, color=colours), fmt="%.1f", padding=3)
-        axes.set_title(f"{name}: 1 is {rates['DataLoader']:,.0f} a second", loc="left", size=10)
-        axes.set(xticks=[], xlim=(0, max(multiples) * 1.15))
-        axes.tick_params(length=0)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    multiples = []
+    for bar in BARS:
+        rates = {figure.name: figure.value for figure in _figures(entries[bar.case])}
+        multiples.append(rates[bar.ours] / rates[bar.peer])
+    canvas = Canvas(figsize=(8, 4.6), layout="constrained")
+    canvas.suptitle("Shuffled samples a second, as a multiple of the peer's")
+    axes = canvas.subplots()
+    # On a logarithmic axis a bar has no natural start, so each grows from 1, the peer's rate.
+    bars = axes.barh(
+        [bar.label for bar in BARS],
+        [multiple - 1 for multiple in multiples],
+        left=1,
+        color=[FASTER if multiple > 1 else SLOWER for multiple in multiples],
+    )
+    axes.bar_label(bars, [f"{multiple:.2g}x" for multiple in multiples], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(min(multiples) / 1.8, max(multiples) * 1.6))
+    axes.invert_yaxis()
+    axes.xaxis.set_visible(False)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
     return canvas
 
 
@@ -82,7 +131,7 @@ def main() -> None:
         parser.error(f"no results in {arguments.file}")
 
     charts = {}
-    if entries.keys() >= set(HEADLINE):
+    if entries.keys() >= {bar.case for bar in BARS}:
         charts["headline"] = headline_chart(entries)
     if "mixing" in entries:
         charts["mixing"] = mixing_plot(entries["mixing"])

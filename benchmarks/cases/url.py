@@ -27,7 +27,7 @@ from tests.storage.servers import HttpServer
 LINK = {"latency": 0.02, "bandwidth": 250e6}
 STACKS = {stack.name: stack for stack in (data.IMAGES, data.TABLE, data.GZIP_ROWS)}
 THREADS, RANGE = 8, 8 << 20
-PEER_RUN = 4
+PEER_RUN, LONGEST_EPOCH = 4, 15
 PROBES = 0.001
 """The share of a file that may be fetched to learn its version. That is not counted as data."""
 
@@ -158,7 +158,7 @@ def _litdata(bench: Bench, stack: data.Stack) -> Iterator[Figure]:
     yield Figure(f"{stack.name}: LitData's conversion", seconds, "s", note=note)
     rates = {
         workers: litdata.rate(
-            bench, folder, LINK, stack.batch_size, workers, bench.seconds(PEER_RUN)
+            bench, folder, LINK, stack.batch_size, workers, bench.seconds(LONGEST_EPOCH)
         )
         for workers in (WORKERS, 2 * WORKERS)
     }
@@ -173,8 +173,8 @@ def url_peers(bench: Bench) -> Iterator[Figure]:
         peers = [*_dataloaders(bench, stack, config["files"]), *_litdata(bench, stack)]
         yield from peers
         with serve(config) as daemon:
-            rate = _epoch_rate(daemon, stack)
-        yield Figure(f"{stack.name}: h5feed", rate, "samples/s")
+            rate = stack.rows / (daemon.start_seconds + stack.rows / _epoch_rate(daemon, stack))
+        yield Figure(f"{stack.name}: h5feed", rate, "samples/s", note="start-up included")
         for peer in ("DataLoader", "LitData"):
             if rates := [one.value for one in peers if peer in one.name and one.unit != "s"]:
                 yield ratio(f"{stack.name}: h5feed over the best {peer}", rate, max(rates))

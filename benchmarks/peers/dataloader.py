@@ -61,10 +61,11 @@ def early(
 
     With `steady`, the clock starts once every worker has given a batch.
     """
-    import torch.utils.data  # noqa: F401  (Every job would otherwise import it anew.)
+    import torch.utils.data  # Every job would otherwise import it anew.
 
     def job(_: Start) -> float:
         warnings.simplefilter("ignore")  # There are more workers than cores on purpose.
+        torch.set_num_threads(1)  # OpenMP does not survive a fork, and would hang.
         batches = iter(build(reader, batch_size, workers, by_batch))
         list(itertools.islice(batches, min(workers, len(batches) // 2) if steady else 0))
         rate = early_rate(batches, seconds, workers)

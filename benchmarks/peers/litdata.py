@@ -7,7 +7,6 @@ network namespace that has nothing but loopback, with a server of their own.
 
 import functools
 import importlib.util
-import itertools
 import json
 import os
 import shutil
@@ -67,7 +66,7 @@ def rate(
     workers: int,
     seconds: float,
 ) -> float:
-    """Samples a second in a first, shuffled epoch, for at most `seconds` once its workers run."""
+    """Samples a second in a first, shuffled epoch, for at most `seconds`, start-up included."""
     return _isolated(bench, "stream", folder, link, batch_size, workers, seconds)
 
 
@@ -128,10 +127,8 @@ def _stream(
             f"s3://{BUCKET}/copy", str(cache), shuffle=True, max_pre_download=4, batch_decode="all"
         )
         loader = litdata.StreamingDataLoader(dataset, batch_size=batch_size, num_workers=workers)
-        # As h5feed's start-up is left out, so is that of these workers and their S3 clients.
-        batches = (batch for batch in loader)
-        list(itertools.islice(batches, min(workers, len(loader) // 2)))
-        return early_rate(batches, seconds, workers)
+        # A clock that began at the first batch would miss the chunks that were fetched ahead.
+        return early_rate(loader, seconds, workers)
 
 
 if __name__ == "__main__":
