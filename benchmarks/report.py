@@ -91,7 +91,7 @@ def headline_chart(entries: Mapping[str, Entry]) -> Canvas:
         rates = {figure.name: figure.value for figure in _figures(entries[bar.case])}
         multiples.append(rates[bar.ours] / rates[bar.peer])
     canvas = Canvas(figsize=(8, 4.6), layout="constrained")
-    canvas.suptitle("Shuffled samples a second, as a multiple of the peer's")
+    canvas.suptitle("Shuffled samples a second, as a multiple of the peer's (logarithmic)")
     axes = canvas.subplots()
     # On a logarithmic axis a bar has no natural start, so each grows from 1, the peer's rate.
     bars = axes.barh(
