@@ -171,3 +171,14 @@ def test_figures_from_some_items_of_a_url_agree_with_those_from_all(tmp_path):
     assert (some.estimated, whole.plan.kind) == (True, "windows")
     assert (some.plan, some.memory.cache) == (whole.plan, whole.memory.cache)
     assert some.memory.window == pytest.approx(whole.memory.window, rel=0.01)
+
+
+def test_the_size_of_values_behind_a_url_is_estimated_from_few_requests(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        values = file.create_dataset("x", (400,), h5py.vlen_dtype("i4"))
+        for row in range(400):
+            values[row] = np.full(10_000, row)
+    with HttpServer(tmp_path, process=True) as http:
+        report = report_on([http.url("a.h5")])
+        assert http.counts().requests < 50
+    assert report.datasets[0].figures.memory.variable == 40_000

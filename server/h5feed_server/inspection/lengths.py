@@ -14,7 +14,8 @@ from h5feed_server.columns import pick, product
 from h5feed_server.names import encode
 from h5feed_server.store import hdf5
 
-_DRAWS = 256
+_DRAWS, _DRAWS_FROM_URLS = 256, 16
+"""Behind a URL, each draw waits for two round trips."""
 _ENOUGH_BYTES = 64 << 20
 """A field's draws end once they have read this much."""
 
@@ -32,7 +33,8 @@ def _sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
         yield len(source.texts.data) // len(source.texts)
         return
     # The draws are random, since evenly spread ones could fall in step with a pattern in the data.
-    items = catalog.bounds.searchsorted(rng.integers(catalog.samples, size=_DRAWS), "right") - 1
+    count = _DRAWS_FROM_URLS if any(file.url for file in catalog.items.versions) else _DRAWS
+    items = catalog.bounds.searchsorted(rng.integers(catalog.samples, size=count), "right") - 1
     elements, read = product(field.shape), 0
     for item, draws in itertools.groupby(items.tolist()):
         array = catalog.items.array_of(source, item)
