@@ -74,6 +74,10 @@ class Loader(h5feed.Loader):
         """Only for Accelerate's `skip_first_batches`."""
         return functools.partial(_samplers.collate, self)
 
+    @property
+    def prefetch_factor(self) -> None:
+        """Only for `skip_first_batches`, whose default a DataLoader without workers refuses."""
+
     def _set_up_feed(self, queues: list[RequestQueue]) -> None:
         super()._set_up_feed(queues)
         if self._device.type == "cuda":
