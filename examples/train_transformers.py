@@ -16,6 +16,18 @@ def inputs(batch):
     return {"pixel_values": batch["images"][:, None] / 128 - 1, "labels": batch["labels"]}
 
 
+class Classifier(torch.nn.Module):
+    """The smallest model that a Trainer takes: it is given a batch's keys, and returns a loss."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(16 * 16, 10)
+
+    def forward(self, pixel_values, labels):
+        logits = self.linear(pixel_values.flatten(1))
+        return {"loss": torch.nn.functional.cross_entropy(logits, labels)}
+
+
 class Trainer(transformers.Trainer):
     def get_train_dataloader(self):
         train = h5feed.open("patterns.h5", items="/train")
@@ -24,27 +36,17 @@ class Trainer(transformers.Trainer):
 
 
 torch.manual_seed(0)
-config = transformers.ViTConfig(
-    image_size=16,
-    patch_size=16,
-    num_channels=1,
-    hidden_size=64,
-    intermediate_size=64,
-    num_hidden_layers=1,
-    num_attention_heads=2,
-    num_labels=10,
-)
 arguments = transformers.TrainingArguments(
     "checkpoints",
     per_device_train_batch_size=64,
     num_train_epochs=3,
-    learning_rate=0.003,
+    learning_rate=0.03,
     save_steps=40,
     logging_strategy="epoch",
     report_to="none",
     disable_tqdm=True,
 )
-trainer = Trainer(transformers.ViTForImageClassification(config), arguments)
+trainer = Trainer(Classifier(), arguments)
 trainer.train(resume_from_checkpoint=sys.argv[1] if len(sys.argv) > 1 else None)
 
 for entry in trainer.state.log_history[:-1]:
