@@ -12,7 +12,10 @@ from tests.daemons import CORPUS
 from tests.data.inprocess import planned
 from tests.data.oracle import Oracle, assert_same, read
 
-pytestmark = pytest.mark.skipif(not CORPUS.is_dir(), reason=f"there is no corpus in {CORPUS}")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CORPUS.is_dir(), reason=f"there is no corpus in {CORPUS}"),
+]
 
 FILES = {path.name: path for path in sorted(CORPUS.glob("*/*/*")) if h5py.is_hdf5(path)}
 REFUSED = {
