@@ -70,6 +70,8 @@ class FieldResolver:
         cropped = dict(zip(crop_axes, dataset.crop or (), strict=False))
         encoding, runs = self._source.encodings[0], self._runs(axes, crop_axes)
         axes = [axis for axis in axes if axis != _RUN]
+        upright = config.upright and config.color != "raw"
+        image = ImageForm(config.color, config.resize, upright, config.bits)
         field = ResolvedField(
             name=name,
             source=number_of(self._source),
@@ -90,7 +92,7 @@ class FieldResolver:
             members=members,
             unpacking=content.unpacking,
             categories=content.categories,
-            image=ImageForm(config.color, config.resize) if config.decode else None,
+            image=image if config.decode else None,
         )
         if field.image:
             self._check_encoded(field)

@@ -141,6 +141,10 @@ class ImageForm(msgspec.Struct, frozen=True):
 
     color: Color
     resize: int | tuple[int, int] | None
+    upright: bool
+    """Whether the EXIF orientation is applied."""
+    bits: int | None
+    """The bits that a 16-bit image uses, of which the highest eight are kept."""
 
 
 class ResolvedField(msgspec.Struct, frozen=True):

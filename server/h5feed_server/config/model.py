@@ -54,6 +54,8 @@ class FieldConfig(msgspec.Struct, frozen=True):
     decode: Literal["image"] | None = None
     color: Color = "rgb"
     resize: int | tuple[int, int] | None = None
+    upright: bool = True
+    bits: Annotated[int, msgspec.Meta(ge=8, le=16)] | None = None
 
     def __post_init__(self) -> None:
         if self.select is not None:
@@ -85,8 +87,12 @@ class FieldConfig(msgspec.Struct, frozen=True):
                     "on" in self.given and not self.key
                 ),
                 "a csv must be a local file; download it": self.csv and "://" in self.csv,
-                'color and resize belong to images; add decode = "image", or remove them': (
-                    not self.decode and {"color", "resize"} & self.given
+                'color, resize, upright and bits belong to images; add decode = "image", or '
+                "remove them": (
+                    not self.decode and {"color", "resize", "upright", "bits"} & self.given
+                ),
+                'color = "raw" keeps every bit of an image; remove bits': (
+                    self.color == "raw" and self.bits
                 ),
                 "categorical lists a category twice": len(set(listed)) < len(listed),
                 "a list of columns is stacked as numbers; give each column a field of its own": (
