@@ -72,7 +72,9 @@ class Upload:
         """A fork takes a slot's pin away, and this list keeps it until the copy ends."""
         self._sources = batch
         self._tensors: list[torch.Tensor] = []
-        with torch.cuda.stream(copying):
+        # Leaving a stream selects the device from before, which would make a context on GPU 0.
+        # Leaving a device makes none, so the device is entered first.
+        with torch.cuda.device(self._device), torch.cuda.stream(copying):
             self._batch = tensors_of(batch, self._copy)
         self._copied = copying.record_event()
 

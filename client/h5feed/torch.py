@@ -46,12 +46,13 @@ class Loader(h5feed.Loader):
             self._device = torch.device("cpu" if device is None else device)
         except RuntimeError as error:
             raise ValueError(f"device={device!r} is no device: {error}") from None
-        if self._device.type == "cuda" and not torch.cuda.is_available():
+        # Unlike `is_available`, `device_count` does not start CUDA, so a later fork can use it.
+        if self._device.type == "cuda" and not torch.cuda.device_count():
             raise ValueError(f"device={device!r}, but PyTorch finds no GPU; leave device out")
         self._pinner = _cuda.Pinner()
         self._pins = bool(pin_memory) and self._device.type == "cpu"
         super().__init__(dataset, batch_size, **options)  # type: ignore[arg-type]
-        if self._pins and not torch.cuda.is_available():
+        if self._pins and not torch.cuda.device_count():
             self._pinner.give_up("PyTorch finds no GPU")
 
     def close(self) -> None:

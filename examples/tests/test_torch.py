@@ -1,6 +1,7 @@
 import pickle
 import subprocess
 import sys
+import types
 import weakref
 
 import h5py
@@ -173,6 +174,42 @@ def test_a_framework_is_loaded_on_first_use(framework):
         f"h5feed.{framework}.Loader"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("option", [{"device": "cuda"}, {"pin_memory": True}])
+def test_making_a_loader_does_not_start_cuda(numbered, monkeypatch, option):
+    """PyTorch is told that it has a GPU. Asking CUDA itself for the count spoils later forks."""
+    asked = []
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: asked.append(1) or 1, False)
+    monkeypatch.setattr(torch.cuda, "_device_count_nvml", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "_cached_device_count", None)
+    monkeypatch.setattr(torch.cuda, "_initialized", False)
+    h5feed.torch.Loader(numbered, **option).close()
+    assert not asked
+
+
+def test_a_copy_to_the_second_gpu_never_selects_the_first(monkeypatch):
+    """PyTorch's own context managers run, over a model of the native calls that they make."""
+    current, with_context = [0], set()
+
+    def select(index, makes_context=True):
+        with_context.update([index] if makes_context else [])
+        before, current[0] = current[0], index
+        return before
+
+    def stream(device=None):
+        device = device or torch.device("cuda", current[0])
+        return types.SimpleNamespace(device=device, record_event=lambda: None)
+
+    monkeypatch.setattr(torch.cuda, "_exchange_device", select)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", lambda index: select(index, False))
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: select(stream.device.index))
+    monkeypatch.setattr(torch.cuda, "current_stream", stream)
+    monkeypatch.setattr(torch._utils, "_get_current_device_index", lambda: current[0])
+    monkeypatch.setattr(_cuda, "_side_stream", stream)
+    _cuda.Upload(torch.device("cuda:1"), _cuda.Pinner(), {})
+    assert (with_context, current) == ({1}, [0])
 
 
 @needs_gpu
