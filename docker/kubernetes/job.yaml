@@ -25,6 +25,8 @@ spec:
       subdomain: train
       restartPolicy: Never
       automountServiceAccountToken: false
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       securityContext:
         supplementalGroups: [10001] # The socket admits this group.
       containers:

@@ -133,6 +133,8 @@ spec:
       subdomain: pool-train
       restartPolicy: Never
       automountServiceAccountToken: false
+      tolerations:
+        - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
       containers:
         - name: trainer
           image: registry.example.com/trainer:1.0
