@@ -7,7 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_USER_IN_URL = re.compile(r"(?<=://)[^/\s]*@")
+_USER_IN_URL = re.compile(r"(?<=://)(?!(?<=az://)[a-z0-9$-]+@[^/\s@]+/)[^/\s]*@")
+"""In "az://container@account/", what stands before the "@" is no user."""
 _QUERY_IN_URL = re.compile(r"(https?:/[^\s?]*|://[^\s?]*(?=\?[\w-]+=))\?[^\s\"'`]+", re.IGNORECASE)
 
 
