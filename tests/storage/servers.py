@@ -26,7 +26,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 LOOPBACK = "127.0.0.1"
-FAULTS = ("stall", "stall-body", "reset", "short", "ignore-range", "first-half", "whole-as-200")
+FAULTS = (
+    *("stall", "stall-body", "drip-headers", "drip-body", "reset", "short", "ignore-range"),
+    *("first-half", "whole-as-200", "aligned", "unknown-size", "capital-unit", "weak", "headers"),
+)
 
 _PIECE = 256 << 10
 _CATCH_UP = 0.01
@@ -48,6 +51,9 @@ class Request(NamedTuple):
     path: str
     range: str | None
     fault: str | int | None
+    authorization: str | None
+    time: float
+    """By `time.monotonic`."""
 
 
 class Throttle:
@@ -138,6 +144,7 @@ class _Injection:
     path: str
     method: str | None
     seconds: float
+    headers: dict[str, str | None]
     seen: int = 0
 
     def strikes(self, method, path):
@@ -156,9 +163,9 @@ class _Listener(ThreadingHTTPServer):
 
     request_queue_size = 1024
 
-    def __init__(self, folder, latency, bandwidth, token, etags):
+    def __init__(self, folder, latency, bandwidth, token, validators):
         super().__init__((LOOPBACK, 0), _Handler)
-        self.folder, self.token, self.etags = Path(folder), token, etags
+        self.folder, self.token, self.validators = Path(folder), token, validators
         self.throttle = Throttle(latency, bandwidth)
         self.closing = threading.Event()
         self._lock = threading.Lock()
@@ -184,11 +191,12 @@ class _Listener(ThreadingHTTPServer):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(request, client_address)
 
-    def admit(self, method, path, wanted):
+    def admit(self, method, path, headers):
         """Logs a request, and gives the injection that strikes it, if any."""
         with self._lock:
             struck = next((one for one in self._injections if one.strikes(method, path)), None)
-            self._log.append(Request(method, path, wanted, struck and struck.fault))
+            facts = struck and struck.fault, headers["Authorization"], time.monotonic()
+            self._log.append(Request(method, path, headers["Range"], *facts))
         return struck
 
     def call(self, method, *arguments):
@@ -212,6 +220,9 @@ class _Listener(ThreadingHTTPServer):
     def inject(self, *arguments):
         with self._lock:
             self._injections.append(_Injection(*arguments))
+
+    def set_token(self, token):
+        self.token = token
 
     def heal(self):
         with self._lock:
@@ -239,13 +250,21 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, _, query = self.path.partition("?")
         path = urllib.parse.unquote(path)
-        struck = self.server.admit(self.command, path, self.headers["Range"])
-        fault = struck and struck.fault
-        tokens = urllib.parse.parse_qs(query).get("token")
+        struck = self.server.admit(self.command, path, self.headers)
+        fault, query = struck and struck.fault, dict(urllib.parse.parse_qsl(query))
+        self._changed_headers = struck.headers if struck else {}
+        if version := query.get("versionId"):  # As in S3. That version is the file "name@version".
+            path, self._changed_headers = (
+                f"{path}@{version}",
+                {"x-amz-version-id": version} | self._changed_headers,
+            )
         target = self.server.folder / path.lstrip("/")
         with self.server.throttle.request():
             if fault == "stall":
                 self._stall(struck.seconds)
+            elif fault == "drip-headers":
+                self.wfile.write(b"HTTP/1.1 206 Partial Content\r\nX-Slow: ")
+                self._drip()
             elif fault == "reset":
                 # Closing without lingering sends a reset.
                 self.request.setsockopt(
@@ -254,7 +273,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.close_connection = True
             elif isinstance(fault, int):
                 self._begin(fault, 0)
-            elif self.server.token and tokens != [self.server.token]:
+            elif self.server.token and query.get("token") != self.server.token:
                 self._begin(403, 0)
             elif ".." in target.parts[len(self.server.folder.parts) :] or not target.exists():
                 self._begin(404, 0)
@@ -270,10 +289,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.closing.wait(seconds)
         self.close_connection = True
 
+    def _drip(self):
+        while not self.server.closing.wait(0.05):
+            self.wfile.write(b"x")
+        self.close_connection = True
+
     def _begin(self, status, length, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": length, **dict(headers)}.items():
-            self.send_header(name, str(value))
+        self.send_response_only(status)
+        usual = {"Date": self.date_time_string(), "Content-Length": length, **dict(headers)}
+        for name, value in (usual | self._changed_headers).items():
+            if value is not None:
+                self.send_header(name, str(value))
         self.end_headers()
 
     def _send_listing(self, folder, path):
@@ -290,13 +316,15 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, file, struck):
         stat, fault = os.fstat(file.fileno()), struck and struck.fault
         size, etag = stat.st_size, f'"{stat.st_ino:x}-{stat.st_size:x}-{stat.st_mtime_ns:x}"'
+        is_page = file.name.endswith(".html")
         headers = {
             "Accept-Ranges": "bytes",
-            "Content-Type": "application/octet-stream",
-            "Last-Modified": email.utils.formatdate(stat.st_mtime, usegmt=True),
+            "Content-Type": "text/html" if is_page else "application/octet-stream",
         }
-        if self.server.etags:
-            headers["ETag"] = etag
+        if "Last-Modified" in self.server.validators:
+            headers["Last-Modified"] = email.utils.formatdate(stat.st_mtime, usegmt=True)
+        if "ETag" in self.server.validators:
+            headers["ETag"] = "W/" * (fault == "weak") + etag
             if not {"*", etag} & set(re.split(r"\s*,\s*", self.headers.get("If-Match", "*"))):
                 self._begin(412, 0)
                 return
@@ -313,10 +341,17 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             if fault == "first-half":
                 stop = (start + stop + 1) // 2
+            if fault == "aligned":
+                start, stop = start - start % 5000, min(stop + -stop % 5000, size)
             if fault != "whole-as-200" or stop - start < size:
-                status, headers["Content-Range"] = 206, f"bytes {start}-{stop - 1}/{size}"
+                unit = "Bytes" if fault == "capital-unit" else "bytes"
+                total = "*" if fault == "unknown-size" else size
+                status, headers["Content-Range"] = 206, f"{unit} {start}-{stop - 1}/{total}"
         self._begin(status, stop - start, headers)
         if self.command == "HEAD":
+            return
+        if fault == "drip-body":
+            self._drip()
             return
 
         if fault in ("short", "stall-body"):
@@ -336,12 +371,22 @@ class HttpServer(contextlib.AbstractContextManager):
 
     `latency` is in seconds a request, and `bandwidth` in bytes a second over all connections. With
     a `token`, requests without `?token=…` get 403. With `process`, the server has an interpreter of
-    its own, which suits timings and callers that fork or that hold h5py's lock.
+    its own, which suits timings and callers that fork or that hold h5py's lock. `validators` are
+    the headers in which it gives a file's version.
     """
 
-    def __init__(self, folder, *, latency=0, bandwidth=None, token=None, etags=True, process=False):
+    def __init__(
+        self,
+        folder,
+        *,
+        latency=0,
+        bandwidth=None,
+        token=None,
+        validators=("ETag", "Last-Modified"),
+        process=False,
+    ):
         self.folder, self.token = Path(folder).resolve(), token
-        arguments = self.folder, latency, bandwidth, token, etags
+        arguments = self.folder, latency, bandwidth, token, validators
         self._server = Subprocess(__name__, *arguments) if process else _Listener(*arguments)
         self.address = f"http://{LOOPBACK}:{self._server.call('port')}"
 
@@ -366,7 +411,12 @@ class HttpServer(contextlib.AbstractContextManager):
         """Forgets the counts and the requests so far."""
         self._server.call("reset")
 
-    def inject(self, fault, *, times=1, every=1, path="", method=None, seconds=3600):
+    def change_token(self, token):
+        """Lets the URLs with the earlier token expire."""
+        self.token = token
+        self._server.call("set_token", token)
+
+    def inject(self, fault, *, times=1, every=1, path="", method=None, seconds=3600, headers=()):
         """Spoils every `every`-th request, `times` times, or with None until `heal`.
 
         Only requests whose path contains `path`, and that use `method`, count. `fault` is a status,
@@ -374,15 +424,22 @@ class HttpServer(contextlib.AbstractContextManager):
 
         - "stall": no answer for `seconds`, and then the connection closes.
         - "stall-body": the same after half of the body.
+        - "drip-headers", "drip-body": that part comes one byte at a time, and never ends.
         - "reset": the connection is reset in place of an answer.
         - "short": the connection closes after half of the body.
         - "ignore-range": the answer is 200, with the whole file.
         - "first-half": the answer holds half of the range, and says so.
         - "whole-as-200": a range that covers the whole file is answered with 200.
+        - "aligned": the answer holds more than the range at both ends, and says so.
+        - "unknown-size", "capital-unit": Content-Range has "*" for the size, or says "Bytes".
+        - "weak": the ETag is marked as weak.
+        - "headers": nothing but `headers` differs.
+
+        `headers` are set in the answer, or with None left out.
         """
         if not isinstance(fault, int) and fault not in FAULTS:
             raise ValueError(f"{fault!r} is neither a status nor one of {FAULTS}")
-        self._server.call("inject", fault, times, every, path, method, seconds)
+        self._server.call("inject", fault, times, every, path, method, seconds, dict(headers))
 
     def heal(self):
         """Withdraws every fault that is still to come."""

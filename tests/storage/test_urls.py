@@ -6,7 +6,6 @@ import shutil
 import socket
 import sys
 import threading
-import types
 import weakref
 
 import h5py
@@ -16,7 +15,7 @@ import pytest
 import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable
-from h5feed_server.store import services
+from h5feed_server.store import buckets, services, web
 from h5feed_server.store.remote import PAGE, RemoteFile
 from h5feed_server.store.versions import shown
 from tests.daemons import run, wait_for
@@ -54,12 +53,6 @@ def folder(tmp_path_factory):
 def http(folder):
     with HttpServer(folder, token=TOKEN) as server:
         yield server
-
-
-@pytest.fixture
-def impatient(monkeypatch):
-    monkeypatch.setattr(services, "TIMEOUT", 0.3)
-    monkeypatch.setattr(services, "_FIRST_PAUSE", 0.001)
 
 
 def check_rows(batch, *numbers):
@@ -214,14 +207,18 @@ def test_a_passing_fault_costs_only_time_in_the_scan_too(http, impatient, fault)
     assert sum(one.fault == fault for one in http.requests()) >= 3
 
 
-@pytest.mark.parametrize("answer", ["first-half", "whole-as-200"])
+@pytest.mark.parametrize(
+    "answer", ["first-half", "whole-as-200", "aligned", "unknown-size", "capital-unit"]
+)
 @pytest.mark.parametrize("rows", [10, 5000])
 def test_every_answer_to_a_range_that_http_allows_is_read(tmp_path, answer, rows):
     write(tmp_path / "f.h5", x=counting(rows))
     with HttpServer(tmp_path) as server:
         server.inject(answer, times=None)
         version = services.version_of(server.url("f.h5"))
-        assert services.fetch(version, 0, version.size) == (tmp_path / "f.h5").read_bytes()
+        for start in (0, 99):
+            fetched = services.fetch(version, start, version.size)
+            assert fetched == (tmp_path / "f.h5").read_bytes()[start:]
         batch = whole(server.url("f.h5"))
     assert np.array_equal(batch["x"], batch["_index"])
 
@@ -232,23 +229,19 @@ def test_an_objects_name_is_taken_as_written_before_it_is_taken_for_a_glob(serve
         write(tmp_path / "bucket" / name, x=counting(rows))
     with S3Server(tmp_path / "bucket") as s3:
         files = {"written": s3.url("scan[1].h5"), "glob": s3.url("scan[12].h5")}
-        files["older"] = s3.url("scan1.h5?versionId=7")
         datasets = {name: {"files": url} for name, url in files.items()}
         daemon = serve(datasets, env=s3.environment(), workers=1)
         with daemon.connect("written") as written, daemon.connect("glob") as matched:
             assert (written[:]["x"].tolist(), len(matched)) == ([0, 1, 2], 12)
-        with pytest.raises(ConfigError, match="no file matches"):
-            daemon.connect("older")
 
 
 def test_the_users_settings_for_the_s3_client_are_kept(monkeypatch):
-    fsspec, made = pytest.importorskip("fsspec"), {}
+    fsspec = pytest.importorskip("fsspec")
     pytest.importorskip("s3fs")
     own = {"s3": {"addressing_style": "virtual"}, "read_timeout": 99}
     monkeypatch.setitem(fsspec.config.conf, "s3", {"config_kwargs": own})
-    monkeypatch.setattr(fsspec, "filesystem", lambda _, **options: made.update(options))
-    services._BucketService("s3")
-    assert made["config_kwargs"].items() > own.items()
+    system = buckets.BucketService("s3://bucket/", False)._connect(anonymous=True)
+    assert system.config_kwargs.items() > own.items()
 
 
 @pytest.mark.parametrize("after", [1, 2, 3])
@@ -259,7 +252,7 @@ def test_the_users_settings_for_the_s3_client_are_kept(monkeypatch):
 def test_a_lasting_fault_is_named_wherever_the_scan_meets_it(
     http, monkeypatch, fault, cause, after
 ):
-    fetch, calls = services._HttpService._get, []
+    fetch, calls = web.HttpService._get, []
 
     def failing_later(*arguments):
         calls.append(1)
@@ -267,7 +260,7 @@ def test_a_lasting_fault_is_named_wherever_the_scan_meets_it(
             http.inject(fault, times=None)
         return fetch(*arguments)
 
-    monkeypatch.setattr(services._HttpService, "_get", failing_later)
+    monkeypatch.setattr(web.HttpService, "_get", failing_later)
     with pytest.raises((ConfigError, DataError), match=cause) as caught:
         whole(http.url("items.h5"), **ITEMS)
     message = str(caught.value)
@@ -322,16 +315,6 @@ def test_a_cut_tls_handshake_is_tried_again_and_not_blamed_on_the_certificate(mo
             services.version_of(f"https://127.0.0.1:{listener.getsockname()[1]}/f.h5")
 
 
-@pytest.mark.parametrize(
-    "facts",
-    [{"code": 401}, {"status_code": 403}, {"response": types.SimpleNamespace(status_code=401)}],
-)
-def test_the_refusals_of_other_clouds_are_recognised_by_their_status(facts):
-    assert services._is_refusal(type("HttpError", (Exception,), facts)())
-    assert services._is_refusal(OSError("Forbidden: b/bucket/o"))
-    assert not services._is_refusal(type("HttpError", (Exception,), {"code": 503})())
-
-
 def test_a_wildcard_in_a_buckets_url_is_shown_and_a_secret_is_not():
     assert shown("s3://bucket/part-?.h5") == "s3://bucket/part-?.h5"
     assert shown("az://box/f.h5?sv=2024&sig=secret") == "az://box/f.h5"
@@ -341,8 +324,16 @@ def test_a_wildcard_in_a_buckets_url_is_shown_and_a_secret_is_not():
     assert shown("http://127.0.0.1:80/repo@main/f.h5") == "http://127.0.0.1:80/repo@main/f.h5"
 
 
+def test_a_container_and_a_chosen_version_are_no_secrets():
+    url = "az://box@account.blob.core.windows.net/f.h5"
+    assert printable(shown(f"{url}?sig=secret")) == url
+    assert shown("s3://bucket/f.h5?versionId=7") == "s3://bucket/f.h5?versionId=7"
+    for secret in ("az://me:secret@box/f.h5", "s3://b/f.h5?versionId=7&X-Amz-Signature=secret"):
+        assert "secret" not in shown(secret) + printable(secret)
+
+
 def test_the_missing_extra_is_named(http, monkeypatch):
     monkeypatch.setitem(sys.modules, "requests", None)
-    monkeypatch.setattr(services, "_http", services._HttpService)
+    monkeypatch.setattr(services, "_web", services._web.__wrapped__)
     with pytest.raises(ConfigError, match=r"pip install 'h5feed\[remote\]'"):
         planned(http.url("items.h5"))
