@@ -22,6 +22,7 @@ from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
 from h5feed_server import memory
 from h5feed_server.config.limits import process_limits
+from h5feed_server.store import notes, retries
 from h5feed_server.workers import tasks
 from h5feed_server.workers.process import Process, spawn
 from h5feed_server.workers.tasks import Death
@@ -148,6 +149,7 @@ class Pool:
             try:
                 progress = memory.view(descriptor, 8)
                 self._send(worker, tasks.Learn(0, tasks.SharedProgress()), descriptor)
+                self._send(worker, tasks.Learn(0, tasks.SharedNotes()), notes.descriptor)
                 worker.progress = progress
             finally:
                 os.close(descriptor)
@@ -176,8 +178,9 @@ class Pool:
     def tick(self, seconds: float) -> None:
         """Kills workers that are frozen or silent. `seconds` has passed while the daemon ran."""
         self._fill_up()
+        silence = 0.0 if retries.is_waiting() else seconds  # A service's pause is no hang.
         for worker in list(self._workers):
-            worker.silent = worker.silent + seconds if worker.assigned or not worker.ready else 0.0
+            worker.silent = worker.silent + silence if worker.assigned or not worker.ready else 0.0
             pid, status = os.waitpid(worker.child.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if pid and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
                 worker.child.returncode = os.waitstatus_to_exitcode(status)

@@ -29,6 +29,10 @@ class SharedProgress(msgspec.Struct, frozen=True):
     """Comes with the memory in which a worker notes the sample that it is transforming."""
 
 
+class SharedNotes(msgspec.Struct, frozen=True):
+    """Comes with the memory of `store.notes`."""
+
+
 class SharedArena(msgspec.Struct, frozen=True):
     """Comes with the memory in which blocks lie, and has the settings for reading."""
 
@@ -84,6 +88,7 @@ class SharedSlot(msgspec.Struct, frozen=True):
 
 Description = (
     SharedProgress
+    | SharedNotes
     | SharedArena
     | SharedAddresses
     | SharedDataset

@@ -26,7 +26,7 @@ from h5feed_server.columns import pick
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.read.dataset import DatasetReader
 from h5feed_server.read.source import Handles
-from h5feed_server.store import hdf5
+from h5feed_server.store import hdf5, notes
 from h5feed_server.store.files import OpenFiles
 from h5feed_server.store.hdf5_handles import Hdf5Handles
 from h5feed_server.usage import meter
@@ -78,6 +78,8 @@ class Worker:
             return self._stages(shared)
         descriptor = self._pipe.descriptors.popleft()
         os.set_inheritable(descriptor, False)
+        if isinstance(shared, tasks.SharedNotes):
+            return notes.adopt(descriptor)
         if isinstance(shared, tasks.SharedAddresses):
             self._addresses_descriptor = descriptor
             return None
