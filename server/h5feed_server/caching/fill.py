@@ -103,6 +103,14 @@ class _BlockFiller:
             self._outcomes.append(outcome := FillOutcome(name, named.version, named.error))
             if not named.version:
                 continue
+            if unversioned := [
+                file for file in named.version.plan.catalog.items.versions if file.nonce
+            ]:
+                outcome.error = ConfigError(
+                    f"{name}: the server of {printable(unversioned[0].name)} gives it no version, "
+                    "so a later run could use nothing of it; have it send an ETag, or download it"
+                )
+                continue
             for task, count in fill_tasks(named.version.plan, named.version.shared.number):
                 work = CatalogWork(task, queue, Future(), f"{name}: filling the cache")
                 outcome.wanted += count
