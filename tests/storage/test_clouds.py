@@ -197,7 +197,8 @@ services.version_of(sys.argv[1])
 def test_a_buckets_client_waits_out_a_pause_and_names_a_refusal(host, server, scheme):
     server.inject(503, path="f.h5", headers={"Retry-After": "2"})
     server.inject(401 if scheme == "gs" else 403, times=None)
-    assert "f.h5: access is refused" in look_up(host, server, scheme)
+    said = look_up(host, server, scheme)
+    assert "asks for a pause of 2 s" in said and "f.h5: access is refused" in said
     asked, following, *_ = [request for request in server.requests() if "f.h5" in request.path]
     assert following.time - asked.time >= 2
 
