@@ -14,7 +14,7 @@ from PIL import Image
 import h5feed
 from tests.data.files import counting, epoch, write
 from tests.data.oracle import assert_same
-from tests.data.pictures import SIZES, encoded, padded, pillows, saved, variable
+from tests.data.pictures import SIZES, deep, encoded, exif, padded, pillows, png, saved, variable
 
 KINDS = ["JPEG", "PNG", "WEBP"]
 IMAGES = [encoded(*size, at, KINDS[at % 3]) for at, size in enumerate(SIZES)]
@@ -95,12 +95,71 @@ def test_raw_keeps_palette_indices_and_sixteen_bits(opened, tmp_path):
         assert_same(sample[name], values.repeat(2, 0).repeat(2, 1)[:, :, None])
 
 
-@pytest.mark.parametrize("color", ["gray", "rgb", "rgba"])
-def test_sixteen_bit_gray_keeps_its_high_byte_and_does_not_turn_white(opened, tmp_path, color):
-    depth = counting(4, 6, dtype="u2") * 2000
-    path = write(tmp_path / "deep.h5", jpeg=variable([saved(Image.fromarray(depth), "PNG")]))
-    pixels = opened(path, fields=image(color=color))[0]["image"]
-    assert_same(pixels[:, :, 0].copy(), (depth >> 8).astype(np.uint8))
+PHOTO = Image.fromarray(PIXELS[0])
+
+
+def test_every_orientation_is_turned_upright_before_the_resize(opened, tmp_path):
+    images = [
+        saved(PHOTO, kind, exif=exif(orientation, order))
+        for kind, orientation, order in itertools.product(KINDS, range(10), "<>")
+    ]
+    xmp = b'http://ns.adobe.com/xap/1.0/\0<x tiff:Orientation="6"/>'
+    jpeg, sideways = IMAGES[0], saved(PHOTO, "JPEG", exif=exif(6))
+    images.append(jpeg[:2] + b"\xff\xe1" + struct.pack(">H", len(xmp) + 2) + xmp + jpeg[2:])
+    images.append(sideways[:2] + b"\xff" + sideways[2:])  # A marker may follow a fill byte.
+    path = write(tmp_path / "turned.h5", jpeg=variable(images))
+    assert {pillows(data).shape for data in images} == {(20, 30, 3), (30, 20, 3)}
+    assert_same(opened(path, fields=image())[:]["image"], list(map(pillows, images)))
+    resized = opened(path, fields=image(resize=[8, 12]))[:]["image"]
+    assert_same(resized, np.stack([pillows(data, size=(12, 8)) for data in images]))
+    stored = [np.asarray(Image.open(io.BytesIO(data))) for data in images]
+    for keys in {"upright": False}, {"color": "raw"}:
+        assert_same(opened(path, fields=image(**keys))[:]["image"], stored)
+
+
+def test_broken_exif_and_a_phones_preview_do_not_cost_the_photo(opened, tmp_path):
+    images = [saved(PHOTO, kind, exif=b"Exif\0\0nonsense\x01\x12\0") for kind in KINDS]
+    expected = [np.asarray(Image.open(io.BytesIO(data))) for data in images]
+    images.append(saved(PHOTO, "MPO", save_all=True, append_images=[PHOTO], exif=exif(8)))
+    dataset = opened(write(tmp_path / "odd.h5", jpeg=variable(images)), fields=image())
+    assert_same(dataset[:]["image"], [*expected, pillows(images[-1])])
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_a_deep_image_is_refused_with_advice_that_works(opened, tmp_path, channels):
+    values, colors = deep(channels), 1 if channels < 3 else 3
+    values[:, :, colors:] *= 16  # Opacity spans all 16 bits.
+    path = write(tmp_path / "deep.h5", jpeg=variable([png(values), IMAGES[1]]))
+    for keys in {}, {"color": "gray"}, {"bits": 11}:
+        with pytest.raises(h5feed.DataError, match=r'up to 4095.*color = "raw".*bits = 12'):
+            opened(path, fields=image(**keys))[0]
+    assert_same(opened(path, fields=image(color="raw"))[0]["image"], values)
+    doubled = opened(path, fields=image(color="raw", resize=12))[0]["image"]
+    assert_same(doubled, values.repeat(2, 0).repeat(2, 1))
+    expected = np.full((6, 8, 4), 255, "u1")
+    expected[:, :, :3] = values[:, :, :colors] >> 4
+    if channels > colors:
+        expected[:, :, 3] = values[:, :, -1] >> 8
+    batch = opened(path, fields=image(color="rgba", bits=12))[:]["image"]
+    assert_same(batch, [expected, pillows(IMAGES[1], "RGBA")])
+
+
+def test_raw_keeps_the_classes_of_a_mask_of_few_bits(opened, tmp_path):
+    masks = {bits: counting(4, 8, 1, dtype="u1") % (1 << bits) for bits in (1, 2, 4)}
+    path = write(tmp_path / "masks.h5", jpeg=variable(list(map(png, masks.values(), masks))))
+    assert_same(opened(path, fields=image(color="raw"))[:]["image"], list(masks.values()))
+
+
+def test_an_animation_and_a_picture_in_the_transparency_alone_are_refused(opened, tmp_path):
+    frames = {"save_all": True, "append_images": [PHOTO.rotate(180)]}
+    glyph = PIXELS[0][:, :, :1] * np.array([0, 0, 0, 1], "u1")
+    images = [saved(PHOTO, kind, **frames) for kind in ("PNG", "WEBP")]
+    path = write(tmp_path / "a.h5", jpeg=variable([*images, saved(Image.fromarray(glyph), "PNG")]))
+    dataset = opened(path, fields=image())
+    for index, cause in enumerate(["of 2 frames", "of 2 frames", 'color = "rgba"']):
+        with pytest.raises(h5feed.DataError, match=cause):
+            dataset[index]
+    assert_same(opened(path, fields=image(color="rgba"))[2]["image"], glyph)
 
 
 def test_images_of_differing_size_are_padded_with_a_pad_value(opened, path):

@@ -5,9 +5,11 @@ import sys
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 import h5feed
 from h5feed_server.commands.app import app
+from tests.data.pictures import deep, exif, pillows, png, saved
 from tests.docs.layouts import decoded, encoded, noise, write
 from tests.inspection.test_samples import proposal
 
@@ -55,6 +57,14 @@ CONTENTS = {
     "xray": (MASKS, np.expand_dims(MASKS, -1)),
     "sizes": (FLAT, [np.full((224, 224, 3), one[0, 0]) for one in FLAT]),
 }
+SIDEWAYS = [saved(Image.fromarray(picture), "JPEG", exif=exif(6)) for picture in PICTURES]
+PALETTES = [saved(Image.fromarray(mask).convert("P"), "PNG") for mask in MASKS]
+# By the name of the field: the files, and the samples expected.
+FILES = {
+    "photo": (SIDEWAYS, list(map(pillows, SIDEWAYS))),
+    "flow": ([png(deep(3))] * 12, [deep(3)] * 12),
+    "annotation": (PALETTES, np.expand_dims(MASKS, -1)),
+}
 
 
 @pytest.fixture(scope="module")
@@ -70,10 +80,14 @@ def served(serve_module, tmp_path_factory):
         folder = tmp_path_factory.mktemp("content")
         variable_rows(folder / "a.h5", [encoded(one, "PNG") for one in pictures], name)
         [tables[name]] = proposal(folder)[0].values()
+    for name, (files, expected[name]) in FILES.items():
+        folder = tmp_path_factory.mktemp("files")
+        variable_rows(folder / "a.h5", files, name)
+        [tables[name]] = proposal(folder)[0].values()
     return serve_module(tables), expected
 
 
-@pytest.mark.parametrize("name", [*(store.__name__ for store in STORES), *CONTENTS])
+@pytest.mark.parametrize("name", [*(store.__name__ for store in STORES), *CONTENTS, *FILES])
 def test_the_proposal_gives_one_array_of_pixels(served, name):
     daemon, expected = served
     with daemon.connect(name) as dataset:

@@ -26,6 +26,14 @@ class ColorChoice(enum.StrEnum):
     RGB = "rgb"
     GRAY = "gray"
     RGBA = "rgba"
+    RAW = "raw"
+
+
+class PagesChoice(enum.StrEnum):
+    """The values of `--pages`."""
+
+    FIRST = "first"
+    ALL = "all"
 
 
 def pack(
@@ -58,8 +66,24 @@ def pack(
         ),
     ] = None,
     color: Annotated[
-        ColorChoice, typer.Option(case_sensitive=False, help="The channels that every image gets.")
-    ] = ColorChoice.RGB,
+        ColorChoice | None,
+        typer.Option(
+            case_sensitive=False,
+            help="The channels that every image gets. raw keeps the values of masks and depth.",
+            show_default="rgb",
+        ),
+    ] = None,
+    bits: Annotated[
+        int | None,
+        typer.Option(
+            min=8, max=16, metavar="N", help="Keep the highest 8 of the N bits of deeper images."
+        ),
+    ] = None,
+    upright: Annotated[bool, typer.Option(help="Turn images as their EXIF tag says.")] = True,
+    pages: Annotated[
+        PagesChoice | None,
+        typer.Option(case_sensitive=False, help="Which of a file's pages or frames are samples."),
+    ] = None,
     encoded: Annotated[
         bool, typer.Option("--encoded", help="Keep JPEG, PNG and WebP files' bytes, not pixels.")
     ] = False,
@@ -85,7 +109,15 @@ def pack(
         raise typer.BadParameter("OUT.h5 must be a path; pack to a disk, and upload the result")
     if level is not None and compression is CompressionChoice.NONE:
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
-    decoder = ImageFileReader(None if resize is None else _image_size(resize), color.value)
+    if bits and color is ColorChoice.RAW:
+        raise typer.BadParameter("--color raw keeps every bit; leave it out", param_hint="--bits")
+    decoder = ImageFileReader(
+        size=None if resize is None else _image_size(resize),
+        color=color.value if color else None,
+        bits=bits,
+        upright=upright,
+        pages=pages.value if pages else None,
+    )
     with exit_on_signals(), progress_bar() as progress:
         target = PackOutput(
             Path(output),

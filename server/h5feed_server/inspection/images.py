@@ -2,16 +2,16 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from h5feed_protocol.text import quoted
 from h5feed_server.inspection import words
+from h5feed_server.workers.pixels import orientation_of, pixel_type
 
 _SIGNATURES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n": "PNG"}
 _COMMON_SIZE = [224, 224]
-# These are Pillow's names for 16-bit grey, and for the other images of one channel.
-_DEEP_MODES = {"I", "I;16", "I;16B"}
+# These are Pillow's names for the 8-bit images of one channel.
 _FLAT_MODES = {"1", "L", "P"}
 
 
@@ -19,7 +19,10 @@ class ImageHeader(NamedTuple):
     """What the start of an image file says."""
 
     size: tuple[int, int]
+    """The width and the height as stored."""
     mode: str
+    is_deep: bool
+    is_sideways: bool
 
 
 class ProposedDecoding(NamedTuple):
@@ -35,6 +38,13 @@ def image_format(data: bytes) -> str | None:
     return next((name for start, name in _SIGNATURES.items() if data.startswith(start)), None)
 
 
+def look_like_masks(name: str, modes: Set[str]) -> bool:
+    """Whether images of these modes, under this name, more likely hold classes than colours."""
+    if modes == {"P"} and not words.says(name, words.PICTURES | {"images", "photos"}):
+        return True
+    return modes <= _FLAT_MODES and words.says(name, words.LABELS)
+
+
 def propose_decoding(name: str, files: Sequence[bytes]) -> ProposedDecoding:
     """`files` are some of the field's values, of which the first looks like an image file."""
     holds = f"{quoted(name)} holds {image_format(files[0])} files"
@@ -48,12 +58,15 @@ def propose_decoding(name: str, files: Sequence[bytes]) -> ProposedDecoding:
     keys: dict[str, Any] = {"decode": "image"}
     sentences = [f"{holds}; for their bytes, remove decode."]
     modes = {header.mode for header in headers}
-    if modes <= _DEEP_MODES or (modes <= _FLAT_MODES and words.says(name, words.LABELS)):
+    if all(header.is_deep for header in headers) or look_like_masks(name, modes):
         keys["color"] = "raw"
         sentences.append('They are taken for masks or depth, whose values color = "raw" keeps.')
     elif modes == {"L"}:
         keys["color"] = "gray"
-    [(width, height), *others] = {header.size for header in headers}
+    upright = keys.get("color") != "raw"
+    [(width, height), *others] = {
+        header.size[::-1] if upright and header.is_sideways else header.size for header in headers
+    }
     if others:
         keys["resize"] = _COMMON_SIZE
         sentences.append(
@@ -72,8 +85,9 @@ def _header(data: bytes) -> ImageHeader | None:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
-            Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "WEBP")) as image,
+            Image.open(file := io.BytesIO(data), formats=("JPEG", "PNG", "WEBP")) as image,
         ):
-            return ImageHeader(image.size, image.mode)
+            is_deep = pixel_type(image, file).is_deep
+            return ImageHeader(image.size, image.mode, is_deep, orientation_of(image) >= 5)
     except Exception:  # Pillow's parsers raise nearly every kind.
         return None

@@ -39,6 +39,11 @@ class _FolderListing:
     arrays: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
 
+    @property
+    def has_images(self) -> bool:
+        """Whether the samples are images. A few previews beside many arrays are not."""
+        return len(self.images) >= max(len(self.arrays), 1)
+
     def add(self, folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> None:
         real = os.path.realpath(folder)
         if real in above:  # A link leads back up.
@@ -68,16 +73,20 @@ def pack_folder(
 ) -> SourceSummary:
     found = _FolderListing()
     found.add(str(folder))
-    read: Callable[[Path], Rows]
-    if found.images:
+    read: Callable[[Path], list[Rows]]
+    if found.has_images:
         name, paths, strays = "image", found.images, found.arrays + found.others
         read = images.encoded_image if encoded else decoder
         remedy = "give all one size with --resize, as in --resize 256, or pass --encoded"
+        if decoder.color == "raw":
+            remedy = "give all one size with --resize, and convert those with other channels"
+        if not encoded:
+            decoder.refuse_masks_as_colors(folder, paths)
     elif found.arrays:
         if encoded or decoder != images.ImageFileReader():
-            flags = "--encoded is" if encoded else "--resize and --color are"
-            raise ConfigError(f"{flags} for images; {printable(folder)} has none")
-        name, paths, strays, read = "data", found.arrays, found.others, map_npy
+            flags = "--encoded is" if encoded else f"{images.IMAGE_OPTIONS} are"
+            raise ConfigError(f"{flags} for images; {printable(folder)} holds .npy files")
+        name, paths, strays, read = "data", found.arrays, found.images + found.others, _array
         remedy = "if each file is a whole array and not a sample, name the files themselves"
     else:
         raise ConfigError(
@@ -92,44 +101,51 @@ def pack_folder(
     labels = {f"{one}/": label for label, one in enumerate(classes)}
     unreadable: list[str] = []
     shape: tuple[int, ...] | None = None
+    all_pages = decoder.pages == "all"
+    # A file of many pages may take gigabytes once it is decoded.
+    ahead = 1 if all_pages else 4 * usable_cores()
     with (
-        target.writer(None if skip_unreadable else len(paths)) as writer,
-        contextlib.closing(_ahead(read, folder, paths)) as results,
+        target.writer(None if skip_unreadable or all_pages else len(paths)) as writer,
+        contextlib.closing(_read_ahead(read, folder, paths, ahead)) as results,
     ):
         if classes:
             writer.file.attrs["classes"] = np.array(list(map(encode, classes)), h5py.string_dtype())
         for path, result in zip(paths, results, strict=True):
             try:
-                values = result.result()
+                pages = result.result()
             except DataError as error:
                 if not skip_unreadable:
                     raise DataError(f"{error}; replace it, or pass --skip-unreadable") from None
                 unreadable.append(path)
                 continue
+            size = sum(values.nbytes for values in pages)
             if shape is None:
-                shape = values.shape
+                shape = pages[0].shape
                 if not encoded:
-                    target.expect((len(paths) - len(unreadable)) * values.nbytes)
-            if values.shape != shape and not encoded:
-                raise DataError(
-                    f"{quoted(path)} has the shape {values.shape} but the files before it have "
-                    f"{shape}; {remedy}"
-                )
-            stored = values.tobytes() if encoded else values
-            sample: dict[str, object] = {name: stored, "file": path}
-            if classes:
-                sample["label"] = labels.get(path[: path.find("/") + 1], _NO_LABEL)
-            try:
-                writer.append(sample)
-            except ValueError as error:
-                raise DataError(f"cannot pack {quoted(path)}: {error}") from None
-            target.advance(values.nbytes)
+                    target.expect((len(paths) - len(unreadable) - 1) * pages[0].nbytes + size)
+            for page, values in enumerate(pages):
+                if values.shape != shape and not encoded:
+                    raise DataError(
+                        f"{quoted(path)} has the shape {values.shape} but the samples before it "
+                        f"have {shape}; {remedy}"
+                    )
+                stored = values.tobytes() if encoded else values
+                sample: dict[str, object] = {name: stored, "file": path}
+                if all_pages:
+                    sample["page"] = page
+                if classes:
+                    sample["label"] = labels.get(path[: path.find("/") + 1], _NO_LABEL)
+                try:
+                    writer.append(sample)
+                except ValueError as error:
+                    raise DataError(f"cannot pack {quoted(path)}: {error}") from None
+            target.advance(size)
         if shape is None:
             raise DataError(
                 f"no file in {printable(folder)} can be read; see why without --skip-unreadable"
             )
     loose = [path for path in paths if "/" not in path] if classes else []
-    verb = "opens and decodes" if found.images else "opens"
+    verb = "opens and decodes" if found.has_images else "opens"
     notes = list(_notes(classes, loose, strays, unreadable))
     before = f"{verb} {counted(len(paths), 'file')}"
     if encoded:
@@ -145,23 +161,21 @@ def _stored_size(folder: Path, paths: Sequence[str]) -> int:
     return total
 
 
-def _ahead(
-    read: Callable[[Path], Rows], folder: Path, paths: Sequence[str]
-) -> Generator[Future[Rows], None, None]:
+def _array(path: Path) -> list[Rows]:
+    images.check_plain_file(path)
+    return [map_npy(path)]
+
+
+def _read_ahead(
+    read: Callable[[Path], list[Rows]], folder: Path, paths: Sequence[str], ahead: int
+) -> Generator[Future[list[Rows]], None, None]:
     """The files in order, with the next few being read meanwhile. Pillow releases the GIL."""
-
-    def read_file(path: Path) -> Rows:
-        if not path.is_file():  # Opening a named pipe would wait for ever.
-            raise DataError(f"cannot read {printable(path)}: it is a broken link or no plain file")
-        return read(path)
-
-    cores = usable_cores()
-    pool = ThreadPoolExecutor(cores, "h5feed-decode")
-    started: deque[Future[Rows]] = deque()
+    pool = ThreadPoolExecutor(usable_cores(), "h5feed-decode")
+    started: deque[Future[list[Rows]]] = deque()
     try:
         for path in paths:
-            started.append(pool.submit(read_file, folder / path))
-            if len(started) > 4 * cores:
+            started.append(pool.submit(read, folder / path))
+            if len(started) > ahead:
                 yield started.popleft()
         yield from started
     finally:

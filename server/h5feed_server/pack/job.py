@@ -12,7 +12,7 @@ from h5feed_server.config.load import is_config
 from h5feed_server.pack.dataset import pack_dataset
 from h5feed_server.pack.folder import pack_folder
 from h5feed_server.pack.hdf5_file import pack_hdf5
-from h5feed_server.pack.images import ImageFileReader
+from h5feed_server.pack.images import IMAGE_OPTIONS, ImageFileReader
 from h5feed_server.pack.npy_files import is_npy, pack_npy
 from h5feed_server.pack.report import summary
 from h5feed_server.pack.target import PackOutput
@@ -36,13 +36,13 @@ def run(
     began = time.perf_counter()
     is_folder = not urls and sources[0].is_dir()
     if not is_folder and (decoder != ImageFileReader() or skip_unreadable):
-        raise ConfigError("--resize, --color and --skip-unreadable need a folder as the source")
+        raise ConfigError(f"--skip-unreadable, {IMAGE_OPTIONS} need a folder as the source")
     if encoded and not is_folder:
         raise ConfigError("--encoded needs a folder of images as the source")
     if encoded and decoder != ImageFileReader():
         raise ConfigError(
-            "--encoded keeps each file as it is; leave out --resize and --color, and set resize "
-            "and color on the field in the config that you train from"
+            f"--encoded keeps each file as it is; leave out {IMAGE_OPTIONS}, and set resize, "
+            "color, bits and upright on the field in the config that you train from"
         )
     if dataset is not None and not is_config(locations[0]):
         raise ConfigError("--dataset needs a .toml config as the source")

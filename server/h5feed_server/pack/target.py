@@ -82,7 +82,7 @@ class PackOutput:
 
     def advance(self, count: int) -> None:
         self._done += count
-        self.progress(self._done, self._total)
+        self.progress(self._done, max(self._done, self._total))
 
     def tracked(self, batches: Iterable[Rows]) -> Iterator[Rows]:
         for rows in batches:

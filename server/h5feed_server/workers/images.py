@@ -7,6 +7,7 @@ through simplejpeg, which has the same decoder, libjpeg-turbo, write straight in
 import contextlib
 import io
 import math
+import re
 from types import ModuleType
 from typing import Any
 
@@ -16,14 +17,19 @@ from numpy.typing import NDArray
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
 from h5feed_server.catalog.model import ImageForm, ResolvedField
+from h5feed_server.workers.pixels import LossyImage, page_numbers, pixels_of
 
 MAX_PIXELS = 80_000_000
-MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA"}
-"""Pillow's mode for each `color`."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP")
 _JPEG_START = b"\xff\xd8\xff"
-_RAW_TYPES = {"1": np.uint8, "I": np.uint16}
+_JPEG_SCAN, _JPEG_METADATA = 0xDA, 0xE1
+_ORIENTATIONS = (
+    re.compile(rb"\x01\x12\x00(?!\x03\0\0\0\x01\0\x01)"),
+    re.compile(rb"\x12\x01(?!\x03\0\x01\0\0\0\x01\0)[\x01-\x0d]\0"),
+    re.compile(rb'tiff:Orientation(?!="1|>[^0-9]|>1)'),
+)
+"""What may be an orientation other than upright: in EXIF of either byte order, and in XMP."""
 _LEAVE_OUT = "or leave the sample out with the loader's indices"
 
 
@@ -69,7 +75,9 @@ class ImageDecoder:
         # A user's module may have told Pillow to fill in what is missing.
         lenient, self._settings.LOAD_TRUNCATED_IMAGES = self._settings.LOAD_TRUNCATED_IMAGES, False
         try:
-            return self._converted(self._pillow.open(io.BytesIO(data), formats=_FORMATS))
+            return self._through_pillow(io.BytesIO(data))
+        except LossyImage as error:
+            raise BadImage(str(error)) from None
         except (BadImage, MemoryError):
             raise
         except self._pillow.DecompressionBombError:
@@ -82,8 +90,10 @@ class ImageDecoder:
             self._settings.LOAD_TRUNCATED_IMAGES = lenient
 
     def _usual_jpeg(self, data: bytes) -> NDArray[Any] | None:
-        """None for what needs Pillow: other formats and colours, `resize`, and any irregularity."""
+        """None for what needs Pillow: other formats and colours, resizing, turning and damage."""
         if self._form.color != "rgb" or self._form.resize or not data.startswith(_JPEG_START):
+            return None
+        if self._form.upright and _may_need_turning(data):
             return None
         with contextlib.suppress(ValueError, KeyError):
             height, width, colors, _ = self._simplejpeg.decode_jpeg_header(data)
@@ -92,31 +102,35 @@ class ImageDecoder:
                 return pixels
         return None
 
-    def _converted(self, image: Any) -> NDArray[Any]:
-        size, mode = _resized(self._form, *image.size), MODES.get(self._form.color)
-        if max(math.prod(image.size), math.prod(size)) > MAX_PIXELS:
+    def _through_pillow(self, file: io.BytesIO) -> NDArray[Any]:
+        image, form = self._pillow.open(file, formats=_FORMATS), self._form
+        if max(math.prod(image.size), math.prod(_resized(form, *image.size))) > MAX_PIXELS:
             raise _too_large()
-        image.load()
-        if mode and image.mode != mode:
-            image = in_mode(image, mode)
-        if size != image.size:
-            filters = self._pillow.Resampling
-            image = image.resize(size, filters.BILINEAR if mode else filters.NEAREST)
-        pixels = np.asarray(image)
-        pixels = pixels.astype(_RAW_TYPES.get(image.mode, pixels.dtype), copy=False)
-        return pixels if pixels.ndim == 3 else pixels[:, :, None]
+        if (frames := len(page_numbers(image))) > 1:
+            raise BadImage(
+                f"is an animation of {frames} frames, and decode gives one image; remove decode "
+                f"and read the frames that you want in prepare, {_LEAVE_OUT}"
+            )
+        filters = self._pillow.Resampling
+        method = filters.NEAREST if form.color == "raw" else filters.BILINEAR
+        return pixels_of(
+            image, file, form, lambda picture: picture.resize(_resized(form, *picture.size), method)
+        )
 
 
-def in_mode(image: Any, mode: str) -> Any:
-    """A Pillow image in one of `MODES`. Of 16-bit gray, the high byte is kept."""
-    from PIL import Image
-
-    if image.mode.startswith("I"):
-        # Pillow would clip at 255, and make nearly all of the image white.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if mode != "RGBA" and "transparency" in image.info:
-        image = image.convert("RGBA")  # Pillow warns where a palette's alpha is dropped directly.
-    return image.convert(mode)
+def _may_need_turning(jpeg: bytes) -> bool:
+    """Looks for an orientation in a JPEG's header, in far less time than Pillow takes to parse."""
+    start = 2
+    while len(head := jpeg[start : start + 4]) == 4 and head[0] == 0xFF != head[1]:
+        if head[1] == _JPEG_SCAN:
+            return False
+        stop = start + 2 + int.from_bytes(head[2:])
+        if head[1] == _JPEG_METADATA and any(
+            tag.search(jpeg, start, stop) for tag in _ORIENTATIONS
+        ):
+            return True
+        start = stop
+    return True
 
 
 def stacked_frames(frames: list[NDArray[Any]]) -> NDArray[Any]:
