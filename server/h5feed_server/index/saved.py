@@ -18,7 +18,7 @@ from h5feed_server.index.model import ArrayTable
 from h5feed_server.names import decode
 from h5feed_server.store.versions import FileVersion
 
-FORMAT = 1
+FORMAT = 2
 """Raise it whenever a scan's results, or what they mean, change."""
 
 _CHECKSUM = 4
