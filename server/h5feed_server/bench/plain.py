@@ -45,7 +45,9 @@ def beyond_h5py(catalog: Catalog) -> str | None:
             field.members
         )
         keys += ["opaque values of several sizes"] * catalog.sources[field.source].opaque
-        keys += ["a categorical"] * (field.categories is not None)
+        # The codes of a single array are served as they are stored.
+        several = catalog.sources[field.source].size > 1
+        keys += ["a categorical"] * (field.categories is not None and several)
     return next(iter(keys), None)
 
 
