@@ -6,7 +6,9 @@ Where there are too many items to catalog quickly, the figures are estimated fro
 import contextlib
 import dataclasses
 import glob
-from collections.abc import Iterator, Sequence
+import itertools
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,12 @@ from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Definition
 from h5feed_protocol.text import listing, quoted
 from h5feed_server.catalog.build import describe_dataset
+from h5feed_server.catalog.content_finder import ContentFinder
+from h5feed_server.catalog.finder import SourceFinder, files_of
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.load import defined
-from h5feed_server.config.model import DatasetDefinition
+from h5feed_server.config.model import DatasetDefinition, FieldConfig, Label
+from h5feed_server.index.indexer import Indexer
 from h5feed_server.inspection.conventions import as_served
 from h5feed_server.inspection.families import FileFamily, families_of, files_key
 from h5feed_server.inspection.fields import FieldChooser, spelled
@@ -38,6 +43,9 @@ _MOST_COUNTED = 20_000
 _SECRETS_LEFT_OUT = (
     "A URL's query, user and password are never shown: add them back to files, or it may not open."
 )
+
+SharedKeys = Mapping[str, Fields]
+"""For each dataset, the keys that give its fields the categories of the other datasets."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +72,62 @@ def proposed_datasets(paths: Sequence[str | Path]) -> list[DatasetDefinition]:
 
 def propose(families: Sequence[FileFamily]) -> tuple[list[Proposal], list[str]]:
     """The proposals, and remarks on what got none."""
+    proposals, remarks = _propose_all(families, {})
+    shared = _shared_categories(proposals)
+    return _propose_all(families, shared) if shared else (proposals, remarks)
+
+
+def _shared_categories(proposals: Sequence[Proposal]) -> SharedKeys:
+    """One list for all datasets with the same categorical field, so that a code has one meaning."""
+    tables: dict[str, dict[str, FieldConfig]] = {}
+    datasets = {proposal.dataset.name: proposal.dataset for proposal in proposals}
+    for proposal in proposals:
+        dataset = proposal.dataset
+        for field in proposal.catalog.fields:
+            if field.categories is not None:
+                table = (dataset.config.fields or {}).get(field.name, FieldConfig(field.name))
+                tables.setdefault(field.name, {})[dataset.name] = table
+    shared: dict[str, Fields] = {}
+    for name, users in tables.items() if len(datasets) > 1 else ():
+        lists = [_all_categories(datasets[user], table) for user, table in users.items()]
+        # The training split is the first, so the others cannot shift its codes.
+        union = list(dict.fromkeys(itertools.chain(*lists)))
+        keys: Fields = {user: {"categorical": union} for user in users}
+        by_group = any(table.name for table in users.values())
+        for other in proposals if by_group else ():
+            # A split with one class has no series of groups by which to recognise a label.
+            group = posixpath.basename(posixpath.dirname(other.dataset.config.items[0]))
+            if group in union and all(field.name != name for field in other.catalog.fields):
+                keys[other.dataset.name] = {"name": "parent", "categorical": union}
+        # Categories that every file stores alike, which may be thousands, need no list.
+        if len(keys) > 1 and (by_group or len(set(lists)) > 1):
+            for user in keys:
+                shared.setdefault(user, {})[name] = keys[user]
+    return shared
+
+
+def _all_categories(dataset: DatasetDefinition, field: FieldConfig) -> tuple[Label, ...]:
+    """From every file and item, since a proposal's catalog may have only some of them."""
+    finder = SourceFinder(dataset, Indexer(index_chunks=False), files_of(dataset))
+    return ContentFinder(finder).named({"": field})[""].categories or ()
+
+
+def _propose_all(
+    families: Sequence[FileFamily], shared: SharedKeys
+) -> tuple[list[Proposal], list[str]]:
     proposals: dict[str, Proposal] = {}
     remarks = []
     for family in sorted(
         families, key=lambda family: not split_of(family.name).startswith("train")
     ):
         with hdf5.open_file(family.files[0], many_objects=True) as file:
-            remarks += _propose_for(family, ValueReader(file), proposals)
+            remarks += _propose_for(family, ValueReader(file), shared, proposals)
     return list(proposals.values()), remarks
 
 
-def _propose_for(stored: FileFamily, reader: ValueReader, taken: dict[str, Proposal]) -> list[str]:
+def _propose_for(
+    stored: FileFamily, reader: ValueReader, shared: SharedKeys, taken: dict[str, Proposal]
+) -> list[str]:
     """Adds one family's proposals to those that are taken, and gives the remarks."""
     served = {file: as_served(tree) for file, tree in stored.trees.items()}
     family = dataclasses.replace(stored, trees={file: tree for file, (tree, _) in served.items()})
@@ -87,7 +140,7 @@ def _propose_for(stored: FileFamily, reader: ValueReader, taken: dict[str, Propo
     for layout in layouts:
         name = next(one for one in _names(family, layout, len(layouts)) if one not in taken)
         try:
-            taken[name] = _proposal(name, family, layout, reader)
+            taken[name] = _proposal(name, family, layout, reader, shared)
         except Error as error:
             remarks.append(f"{quoted(name)} looks like {layout.kind}, but {error}")
         else:
@@ -118,7 +171,9 @@ def _names(family: FileFamily, layout: LayoutGuess, layouts: int) -> Iterator[st
         name += "_"
 
 
-def _proposal(name: str, family: FileFamily, layout: LayoutGuess, reader: ValueReader) -> Proposal:
+def _proposal(
+    name: str, family: FileFamily, layout: LayoutGuess, reader: ValueReader, shared: SharedKeys
+) -> Proposal:
     chooser = FieldChooser(family, layout, reader)
     stored = chooser.stored()
     if not stored:
@@ -127,6 +182,9 @@ def _proposal(name: str, family: FileFamily, layout: LayoutGuess, reader: ValueR
 
     def tried(added: Sequence[AddedFields]) -> Proposal:
         fields = stored | {name: table for one in added for name, table in one.fields.items()}
+        for field, further in shared.get(name, {}).items():
+            if field in fields or "name" in further:
+                fields[field] = fields.get(field, {}) | further
         keys = _keys(family.files, layout, fields, chooser.are_default(fields))
         public = _without_secrets(keys)
         table = table_text(name, public)
