@@ -37,6 +37,7 @@ def config(tmp_path_factory):
     with h5py.File(folder / "ragged.h5", "w") as file:
         file["a"], file["b"] = np.zeros(2), np.zeros(3)
     code = "def scale(sample, rng, by):\n    return {'x': by * sample['x']}\n"
+    code += "def jitter(sample, rng):\n    return {'x': sample['x'] + rng.random()}\n"
     (folder / "pack_scaling.py").write_text(code)
     (folder / "feed.toml").write_text(CONFIG)
     return folder / "feed.toml"
@@ -98,20 +99,14 @@ def test_the_summary_gives_the_cost_of_the_datasets_own_samples(pack, tmp_path):
     assert "3.125 MiB for 160 KiB of samples (20x), from 1 item" in pack("feed.toml", "out.h5")
 
 
-@pytest.mark.parametrize(
-    ("keys", "frozen"),
-    [
-        ("", []),
-        ("crop = [50]\ncrop_stride = [50]", []),
-        ("crop = [50]", ["The random crops are"]),
-        ("transform = 'pack_scaling:scale'\ntransform_args.by = 2", ["The transform is"]),
-    ],
-)
-def test_the_summary_says_what_was_frozen(pack, config, keys, frozen):
+@pytest.mark.parametrize("keys", ["crop = [50]", "transform = 'pack_scaling:jitter'"])
+def test_what_is_random_is_refused_until_the_user_freezes_it(pack, refusal, config, keys):
     table = "[datasets.a]\nfiles = 'parts/0.h5'\nfields.x = 'scan_0'\n"
     (other := config.with_name("other.toml")).write_text(table + keys)
-    lines = pack(other, "out.h5").splitlines()
-    assert [line.partition(" frozen")[0] for line in lines if "frozen" in line] == frozen
+    assert "--freeze" in refusal(other, "out.h5")
+    pack(other, "out.h5", "--freeze")
+    with h5py.File("out.h5") as file:
+        assert len(file["x"]) == 3
 
 
 @pytest.mark.parametrize(("count", "end"), [(13, "  /x12  "), (14, "  and 2 more")])

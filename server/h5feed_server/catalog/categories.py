@@ -15,13 +15,15 @@ from h5feed_server.index.outlines import ObjectKind
 from h5feed_server.names import decode
 
 
-def stored_categorical(finder: SourceFinder, location: Location) -> Values:
-    """An AnnData categorical, labelled by what all files store alike or by their sorted union."""
-    codes = location.member("codes")
+def stored_categorical(finder: SourceFinder, location: Location, codes: Location) -> Values:
+    """Stored codes, labelled by the categories that all files store alike or by their union."""
     source, values = finder.source(codes), finder.values(codes)
     lists = [tuple(map(_label, outline.categories)) for outline in finder.outlines(location)]
-    if values.data.dtype.kind not in "iu" or values.labels is not None:
+    # `pack` writes codes in the type that their field had, which may be a float or a bool.
+    if values.labels is not None or (values.data.dtype.kind == "f" and (values.data % 1).any()):
         raise ConfigError(f"{finder.matches.place(source, 0)} must hold integers; write it again")
+    if values.data.dtype.kind != "i":
+        values = values._replace(data=values.data.astype(np.int64))
     counts = np.array(list(map(len, lists)))
     wrong = (values.data < -1) | (values.data >= np.repeat(counts, values.sizes))
     if wrong.any():

@@ -40,9 +40,16 @@ class ContentFinder:
         self._finder, self._matches = finder, finder.matches
 
     def inferred(self, fields: Mapping[str, FieldConfig]) -> dict[str, Content]:
-        """Of fields that are known to be arrays, and are served as they are."""
-        self._finder.find(map(Location.of, fields.values()))
-        return {name: self._of_arrays(one, Location.of(one)) for name, one in fields.items()}
+        """Of fields that are known to be arrays. Only codes are not served as they lie."""
+        locations = {name: Location.of(config) for name, config in fields.items()}
+        self._finder.find(locations.values())
+        outlines = self._finder.identify(list(locations.values()))
+        return {
+            name: self._stored(name, config, locations[name], outline.kind)
+            if outline.kind is ObjectKind.CODES
+            else self._of_arrays(config, locations[name])
+            for (name, config), (_, outline) in zip(fields.items(), outlines, strict=True)
+        }
 
     def named(self, fields: Mapping[str, FieldConfig]) -> dict[str, Content]:
         """A glob gives a field for each of its matches."""
@@ -107,11 +114,13 @@ class ContentFinder:
     ) -> Content:
         if kind in _MATRICES:
             return matrices.sparse_content(self._finder, config, location)
-        if kind is ObjectKind.CATEGORICAL:
-            source = self._finder.source(location.member("codes"))
+        if kind in (ObjectKind.CATEGORICAL, ObjectKind.CODES):
+            codes = location if kind is ObjectKind.CODES else location.member("codes")
+            source = self._finder.source(codes)
             self._refuse(config, source, kind, "sparse", "unpack", "column")
-            values = categories.stored_categorical(self._finder, location)
-            return self._with_runs(self._of_codes(name, config, source, values))
+            values = categories.stored_categorical(self._finder, location, codes)
+            default = source.encodings[0].dtype.name if kind is ObjectKind.CODES else "int64"
+            return self._with_runs(self._of_codes(name, config, source, values, default))
         content = self._of_arrays(config, location)
         self._refuse(config, content.source, ObjectKind.ARRAY, "sparse")
         if kind is ObjectKind.DIMENSION:
@@ -157,18 +166,20 @@ class ContentFinder:
         shape = [self._matches.per_item(source, extent) for extent in source.shape]
         return Content(config, source, dtype, (*shape, *inner), location)
 
-    def _of_codes(self, name: str, config: FieldConfig, like: Source, values: Values) -> Content:
+    def _of_codes(
+        self, name: str, config: FieldConfig, like: Source, values: Values, default: str = "int64"
+    ) -> Content:
         labels = values.labels or ()
         if isinstance(config.categorical, tuple):
             labels = config.categorical
             self.warnings += categories.unlisted(name, values, labels)
         values = categories.relabelled(values, labels)
-        dtype = np.dtype(config.dtype if config.dtype not in (None, "str") else np.int64)
+        dtype = np.dtype(config.dtype if config.dtype not in (None, "str") else default)
         extremes = np.array([values.data.min(initial=0), max(len(labels) - 1, 0)])
         if (extremes.astype(dtype) != extremes).any():
             raise ConfigError(
                 f"the codes of {quoted(name)} run from {extremes[0]} to {extremes[1]}, which "
-                f"{dtype} cannot hold; remove dtype"
+                f'{dtype} cannot hold; remove dtype, or set it to "int64"'
             )
         source = held_source(values, like.path, like.attr, like.opened, text=False)
         shape = tuple(self._matches.per_item(source, extent) for extent in source.shape)

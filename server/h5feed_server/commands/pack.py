@@ -58,6 +58,17 @@ def pack(
     dataset: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which of a config's datasets.")
     ] = None,
+    freeze: Annotated[
+        bool, typer.Option("--freeze", help="Keep one epoch of random crops and transforms.")
+    ] = False,
+    classes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAMES",
+            help="The subfolders by label: cat,dog, or a file with a name on each line.",
+            show_default="those of the folder and of the splits beside it",
+        ),
+    ] = None,
     resize: Annotated[
         str | None,
         typer.Option(
@@ -135,8 +146,21 @@ def pack(
             decoder=decoder,
             encoded=encoded,
             skip_unreadable=skip_unreadable,
+            classes=None if classes is None else _class_names(classes),
+            freeze=freeze,
         )
     print(*lines, sep="\n")
+
+
+def _class_names(text: str) -> list[str]:
+    if os.path.isfile(text):
+        entries = Path(text).read_text("utf-8-sig", "surrogateescape").splitlines()
+    else:
+        entries = text.split(",")
+    names = [entry.strip() for entry in entries if entry.strip()]
+    if not names or len(set(names)) < len(names):
+        raise typer.BadParameter("name each class once, as in cat,dog", param_hint="--classes")
+    return names
 
 
 def _image_size(text: str) -> tuple[int, int]:

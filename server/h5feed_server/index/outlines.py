@@ -1,4 +1,4 @@
-"""Recognises what AnnData, 10x Genomics and netCDF mean by a group or an array."""
+"""Recognises what AnnData, 10x Genomics, netCDF and `h5feed pack` mean by a group or an array."""
 
 import enum
 import glob
@@ -20,6 +20,8 @@ from h5feed_server.store.hdf5 import Handle
 
 NON_COORDINATE = "_nc4_non_coord_"
 """netCDF puts this before the name of a variable whose own name a dimension has taken."""
+CATEGORIES = "h5feed_categories"
+"""The attribute that says what an array's codes stand for. No other program's has this name."""
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 
 
@@ -33,6 +35,7 @@ class ObjectKind(enum.Enum):
     CSC = "a CSC matrix"
     TENX = "a 10x matrix"
     CATEGORICAL = "a categorical"
+    CODES = "an array of category codes"
     DIMENSION = "a netCDF dimension without values"
     DISPLACED = "a netCDF dimension whose variable has another name"
 
@@ -80,6 +83,8 @@ def _kind(file: QueriedFile, path: str) -> ObjectKind:
         return ObjectKind.ABSENT
     found = file.open(path)
     if isinstance(found, h5py.h5d.DatasetID):
+        if h5py.h5a.exists(found, encode(CATEGORIES)):
+            return ObjectKind.CODES
         if not text_attribute(found, "NAME").startswith(_PLACEHOLDER):
             return ObjectKind.ARRAY
         displaced = lookup(file.file.id, displaced_path(path)) is not None
@@ -109,6 +114,8 @@ def _detailed(file: QueriedFile, path: str) -> Outline:
     found, kind = file.open(path), _kind(file, path)
     if kind is ObjectKind.CATEGORICAL:
         return Outline(kind, categories=_listed(file, f"{path}/categories"))
+    if kind is ObjectKind.CODES:
+        return Outline(kind, categories=_plain_values(h5py.HLObject(found).attrs[CATEGORIES]))
     if kind is ObjectKind.ARRAY:
         return Outline(kind, genes=_genes(file, _var_index(file, path)))
     if kind is ObjectKind.TENX:
@@ -152,7 +159,12 @@ def _listed(file: QueriedFile, path: str) -> list[Any]:
         return [categories[code] for code in _listed(file, f"{path}/codes")]
     if isinstance(file.open(path), h5py.h5g.GroupID):
         path += "/values"
-    values: list[Any] = np.ravel(file.array(path)[...]).tolist()
+    return _plain_values(file.array(path)[...])
+
+
+def _plain_values(stored: Any) -> list[Any]:
+    listed = np.ravel(stored).tolist()
+    values = [encode(value) if isinstance(value, str) else value for value in listed]
     if not all(isinstance(value, bytes | int | float) for value in values):
         raise Unservable("holds neither real numbers nor text; write it again")
     return values

@@ -1,6 +1,7 @@
 """A folder as the source: each image or .npy file is a sample, labelled by its first subfolder.
 
-The order and the labels follow from the names alone, so every host packs a folder alike.
+The order and the labels follow from the names alone, so every host packs a folder alike. Splits
+that lie side by side number their classes by one list.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import h5py
 import numpy as np
@@ -17,11 +19,12 @@ import numpy as np
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import counted, listing, printable, quoted
 from h5feed_server.config.host import usable_cores
+from h5feed_server.inspection.words import split_of
 from h5feed_server.names import encode, natural
 from h5feed_server.pack import images
 from h5feed_server.pack.npy_files import is_npy, map_npy
 from h5feed_server.pack.report import SourceSummary
-from h5feed_server.pack.target import PackOutput, Rows
+from h5feed_server.pack.target import PackOutput, Rows, write_categories
 
 _NO_LABEL = -1
 _ENCODED_COST = "reads one file, and decodes the images that the cache does not hold"
@@ -44,10 +47,16 @@ class _FolderListing:
         """Whether the samples are images. A few previews beside many arrays are not."""
         return len(self.images) >= max(len(self.arrays), 1)
 
-    def add(self, folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> None:
+    @property
+    def classes(self) -> list[str]:
+        # Plain sorting gives the numbers that torchvision and Keras give the same folder.
+        paths = self.images if self.has_images else self.arrays
+        return sorted({path.partition("/")[0] for path in paths if "/" in path})
+
+    def add(self, folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Self:
         real = os.path.realpath(folder)
         if real in above:  # A link leads back up.
-            return
+            return self
         with os.scandir(folder) as scan:
             is_folder = {entry.name: entry.is_dir() for entry in scan}
         for name in sorted(is_folder, key=natural):
@@ -61,18 +70,19 @@ class _FolderListing:
                 self.images.append(path)
             else:
                 (self.arrays if is_npy(name) else self.others).append(path)
+        return self
 
 
 def pack_folder(
     folder: Path,
     target: PackOutput,
     decoder: images.ImageFileReader,
+    listed: Sequence[str] | None,
     *,
     encoded: bool,
     skip_unreadable: bool,
 ) -> SourceSummary:
-    found = _FolderListing()
-    found.add(str(folder))
+    found = _FolderListing().add(str(folder))
     read: Callable[[Path], list[Rows]]
     if found.has_images:
         name, paths, strays = "image", found.images, found.arrays + found.others
@@ -94,11 +104,10 @@ def pack_folder(
             "a folder of HDF5 files in a config"
         )
     target.protect(folder / path for path in paths)
-    # Plain sorting, which gives the numbers that torchvision and Keras give the same folder.
-    classes = sorted({path.partition("/")[0] for path in paths if "/" in path})
+    classes = _all_classes(folder, found.classes, listed)
     if encoded:
         target.expect(_stored_size(folder, paths), compressible=False)
-    labels = {f"{one}/": label for label, one in enumerate(classes)}
+    labels = {f"{subfolder}/": label for label, subfolder in enumerate(classes)}
     unreadable: list[str] = []
     shape: tuple[int, ...] | None = None
     all_pages = decoder.pages == "all"
@@ -108,8 +117,6 @@ def pack_folder(
         target.writer(None if skip_unreadable or all_pages else len(paths)) as writer,
         contextlib.closing(_read_ahead(read, folder, paths, ahead)) as results,
     ):
-        if classes:
-            writer.file.attrs["classes"] = np.array(list(map(encode, classes)), h5py.string_dtype())
         for path, result in zip(paths, results, strict=True):
             try:
                 pages = result.result()
@@ -144,6 +151,9 @@ def pack_folder(
             raise DataError(
                 f"no file in {printable(folder)} can be read; see why without --skip-unreadable"
             )
+        if classes:
+            write_categories(writer, "label", classes)
+            writer.file.attrs["classes"] = np.array(list(map(encode, classes)), h5py.string_dtype())
     loose = [path for path in paths if "/" not in path] if classes else []
     verb = "opens and decodes" if found.has_images else "opens"
     notes = list(_notes(classes, loose, strays, unreadable))
@@ -151,6 +161,56 @@ def pack_folder(
     if encoded:
         return SourceSummary(before, notes, _ENCODED_HINT, after=_ENCODED_COST)
     return SourceSummary(before, notes)
+
+
+def _all_classes(folder: Path, own: list[str], listed: Sequence[str] | None) -> list[str]:
+    """The classes by label. The training split's come first, so no other split can shift them."""
+    if listed:
+        if unlisted := sorted(set(own).difference(listed)):
+            raise ConfigError(
+                f"--classes lacks {listing(unlisted)} of {printable(folder)}; name every "
+                "subfolder, as in --classes cat,dog, or give a file with a name on each line"
+            )
+        return list(listed)
+    if len(own) > 1 and all(map(split_of, own)) and any(map(_is_training, own)):
+        raise ConfigError(
+            f"the subfolders {listing(own)} of {printable(folder)} look like splits, and would "
+            "become the labels; pack each by itself, or if they are classes, pass --classes "
+            + printable(",".join(own))
+        )
+    classes: list[str] = []
+    for split in _splits_beside(Path(os.path.abspath(folder))) if own else ():
+        try:
+            classes += own if split.samefile(folder) else _FolderListing().add(str(split)).classes
+        except OSError as error:
+            raise ConfigError(
+                f"cannot list the classes of {printable(split)}, which all splits share: "
+                f"{error.strerror}; name the classes with --classes"
+            ) from None
+    return list(dict.fromkeys(classes + own))
+
+
+def _splits_beside(folder: Path) -> list[Path]:
+    """The folders whose paths differ from this one's only by the split. Training comes first."""
+
+    def rest(name: str) -> str:
+        return name.lower().replace(split_of(name), "", 1)
+
+    for split in filter(lambda path: split_of(path.name), (folder, folder.parent)):
+        names = [path.name for path in split.parent.glob("*") if split_of(path.name)]
+        names.sort(key=lambda name: (not _is_training(name), name))
+        paths = [
+            split.with_name(name) / folder.relative_to(split)
+            for name in names
+            if rest(name) == rest(split.name)
+        ]
+        if len(found := list(filter(Path.is_dir, paths))) > 1:
+            return found
+    return []
+
+
+def _is_training(name: str) -> bool:
+    return split_of(name).startswith("train")
 
 
 def _stored_size(folder: Path, paths: Sequence[str]) -> int:

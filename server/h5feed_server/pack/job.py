@@ -28,6 +28,8 @@ def run(
     decoder: ImageFileReader,
     encoded: bool,
     skip_unreadable: bool,
+    classes: Sequence[str] | None,
+    freeze: bool,
 ) -> list[str]:
     """Pack the sources, and return the lines of the summary."""
     urls = [str(one) for one in locations if is_url(str(one))]
@@ -35,8 +37,10 @@ def run(
     _check_paths(sources, target)
     began = time.perf_counter()
     is_folder = not urls and sources[0].is_dir()
-    if not is_folder and (decoder != ImageFileReader() or skip_unreadable):
-        raise ConfigError(f"--skip-unreadable, {IMAGE_OPTIONS} need a folder as the source")
+    if not is_folder and (decoder != ImageFileReader() or skip_unreadable or classes):
+        raise ConfigError(
+            f"--classes, --skip-unreadable, {IMAGE_OPTIONS} need a folder as the source"
+        )
     if encoded and not is_folder:
         raise ConfigError("--encoded needs a folder of images as the source")
     if encoded and decoder != ImageFileReader():
@@ -44,8 +48,10 @@ def run(
             f"--encoded keeps each file as it is; leave out {IMAGE_OPTIONS}, and set resize, "
             "color, bits and upright on the field in the config that you train from"
         )
-    if dataset is not None and not is_config(locations[0]):
-        raise ConfigError("--dataset needs a .toml config as the source")
+    if (dataset is not None or freeze) and not is_config(locations[0]):
+        raise ConfigError(
+            f"{'--freeze' if freeze else '--dataset'} needs a .toml config as the source"
+        )
     if not urls and all(is_npy(path) and not path.is_dir() for path in sources):
         report = pack_npy(sources, target)
     elif len(locations) > 1:
@@ -57,10 +63,10 @@ def run(
         report = pack_url(urls[0], target)
     elif (source := sources[0]).is_dir():
         report = pack_folder(
-            source, target, decoder, encoded=encoded, skip_unreadable=skip_unreadable
+            source, target, decoder, classes, encoded=encoded, skip_unreadable=skip_unreadable
         )
     elif is_config(source):
-        report = pack_dataset(source, dataset, target)
+        report = pack_dataset(source, dataset, target, freeze)
     elif h5py.is_hdf5(source):
         report = pack_hdf5(source, target)
     else:

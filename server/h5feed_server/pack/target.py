@@ -3,16 +3,21 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import h5py
+import numpy as np
 from numpy.typing import NDArray
 
 import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, size
+from h5feed_server.config.model import Label
+from h5feed_server.index.outlines import CATEGORIES
+from h5feed_server.names import encode
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.local import ChangeDetector
 from h5feed_server.store.versions import FileVersion
@@ -26,6 +31,14 @@ _BATCH_ROWS = 1 << 20
 def batch_rows(row_bytes: int) -> int:
     """How many rows of this size to move at a time."""
     return max(1, min(_BATCH_BYTES // max(row_bytes, 1), _BATCH_ROWS))
+
+
+def write_categories(writer: h5feed.Writer, name: str, categories: Sequence[Label]) -> None:
+    """Says what a field's codes stand for. In a writer's files, an attribute may exceed 64 KiB."""
+    stored = np.array(categories)
+    if stored.dtype.kind == "U":
+        stored = np.array([encode(str(label)) for label in categories], h5py.string_dtype())
+    writer.file[encode(name)].attrs[CATEGORIES] = stored
 
 
 @dataclass
