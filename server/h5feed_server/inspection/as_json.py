@@ -33,5 +33,5 @@ def _node(node: TreeNode) -> dict[str, Any]:
     if isinstance(node, ArrayNode):
         form = {"kind": "array", "shape": node.shape, "dtype": type_name(node.dtype)}
         stored = {"storage": node.storage, "chunks": node.chunks, "filters": node.filters}
-        return every | form | stored
+        return every | form | stored | {"unwritten": node.unwritten}
     return every

@@ -10,6 +10,7 @@ from h5feed_server.inspection.figures import DatasetFigures, FieldDescription, F
 from h5feed_server.inspection.report import DatasetReport, FileReport, InspectionReport
 from h5feed_server.inspection.series import series_in
 from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, type_name
+from h5feed_server.inspection.unwritten import percent
 from h5feed_server.plan.shuffle import memory_for
 
 _WIDTH, _MOST_ROWS, _MOST_LINES, _WIDEST_COLUMN = 100, 16, 120, 56
@@ -80,6 +81,10 @@ def _row(node: TreeNode, indent: str) -> Row:
 def _details(node: TreeNode, indent: str) -> Iterator[Row]:
     if node.problem and isinstance(node, ArrayNode | GroupNode):
         yield [f"{indent}! {node.problem}"]
+    if isinstance(node, ArrayNode) and node.unwritten and not node.is_bare_dimension:
+        yield [
+            f"{indent}! {percent(node.unwritten)} was never written, and reads as the fill value"
+        ]
     if isinstance(node, ArrayNode) and node.dtype.names:
         yield [f"{indent}columns {listing(node.dtype.names, 4)}"]
     if node.labels:

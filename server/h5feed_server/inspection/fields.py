@@ -221,7 +221,7 @@ class FieldChooser:
     def _why_left_out(self, array: ArrayNode, in_all: bool) -> str:
         if array.problem:
             return array.problem
-        if array.unwritten:
+        if array.is_bare_dimension:
             return "is a dimension without values"
         if not in_all:
             return "is not in every item" if array.size else "is empty"

@@ -19,6 +19,7 @@ from h5feed_server.inspection.rehearsal import rehearse
 from h5feed_server.inspection.resources import PlanningLimits
 from h5feed_server.inspection.survey import survey
 from h5feed_server.inspection.tree import GroupNode
+from h5feed_server.inspection.unwritten import unwritten_remarks
 from h5feed_server.store.finding import find_files, version_of
 from h5feed_server.store.versions import shown
 
@@ -88,9 +89,12 @@ def _on_files(paths: Sequence[str | Path]) -> InspectionReport:
             '{ csv = "FILE", key = "NAME", column = "NAME" }'
         )
     report = InspectionReport(config="\n".join(map(_annotated, proposals)) or None, remarks=remarks)
+    trees: dict[str, GroupNode] = {}
     for family in families:
-        for one in (family, *family.partners.values(), *family.constants):
-            report.files.append(FileReport.of(one.files, one.tree))
+        for member in (family, *family.partners.values(), *family.constants):
+            report.files.append(FileReport.of(member.files, member.tree))
+            trees |= member.trees
+    report.remarks += unwritten_remarks(trees)
     for proposal in proposals:
         planned = limits.plan(proposal.catalog)
         figures = figures_of(planned, proposal.files, proposal.items, limits)
@@ -133,4 +137,5 @@ def _on_config(config: Config) -> InspectionReport:
         advice = advice_on(planned, figures, limits)
         function = "The transform" if dataset.transform else "The prepare function"
         report.datasets.append(DatasetReport(name, None, figures, transformed, advice, function))
+    report.remarks += unwritten_remarks({file.path: file.tree for file in report.files})
     return report

@@ -113,10 +113,10 @@ def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     axes = {
         array: array.scales.index(scale)
         for array in arrays
-        if scale in array.scales and not array.unwritten
+        if scale in array.scales and not array.is_bare_dimension
     }
     notes = [f"A sample is one step along {quoted(posixpath.basename(scale))}."]
-    if fixed := [one.name for one in arrays if one not in axes and not one.unwritten]:
+    if fixed := [one.name for one in arrays if one not in axes and not one.is_bare_dimension]:
         notes.append(f"To give each sample {listing(fixed, 4)}, add fields with static = true.")
     return RowArrays("rows along a dimension scale", axes or {main: 0}, notes=notes)
 

@@ -1,4 +1,4 @@
-"""Reads a file's structure into a tree, in a time that does not grow with the file.
+"""Reads a file's structure into a tree, opening a bounded number of its objects.
 
 Whatever is wrong with one object becomes its `problem`, and the survey goes on.
 """
@@ -20,12 +20,13 @@ from h5feed_server.index.encodings import Unservable, encoding_of
 from h5feed_server.index.model import place
 from h5feed_server.inspection.series import outline
 from h5feed_server.inspection.tree import ArrayNode, GroupNode, TreeNode, some_of
+from h5feed_server.inspection.unwritten import unwritten_share
 from h5feed_server.inspection.words import is_numbered, without_numbers
 from h5feed_server.names import decode, encode, natural
 from h5feed_server.store import hdf5
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.hdf5 import Handle
-from h5feed_server.store.versions import shown
+from h5feed_server.store.versions import is_url, shown
 
 _MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
 _WHOLE_UP_TO, _SAMPLE = 512, 24
@@ -128,7 +129,7 @@ class _Survey:
                 _filter_name(number, values, name) for number, _, values, name in filters
             ),
             scales=_scales(array, facts["path"], facts["attributes"]),
-            unwritten="REFERENCE_LIST" in facts["attributes"] and not array.get_storage_size(),
+            unwritten=unwritten_share(array, creation, is_url(self._file)),
         )
         try:
             encoding = encoding_of(array, creation)

@@ -58,14 +58,19 @@ class ArrayNode(TreeNode):
     filters: tuple[str, ...]
     scales: tuple[str | None, ...] = ()
     """For each axis, the path of its dimension scale. A scale lists its own path."""
-    unwritten: bool = False
-    """Whether it is a scale without values, as netCDF makes for a bare dimension."""
+    unwritten: float | None = 0.0
+    """The share of its elements that were never written. None where they were not counted."""
     stands_for: str = ""
     """What the group is that `conventions` has replaced by this array, if it has."""
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_bare_dimension(self) -> bool:
+        """Whether it is a scale without values, as netCDF makes for a dimension."""
+        return "REFERENCE_LIST" in self.attributes and self.unwritten == 1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
