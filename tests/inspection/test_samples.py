@@ -179,6 +179,15 @@ def test_a_missing_mask_is_named_and_the_labels_are_kept(tmp_path):
     assert "is paired" not in said
 
 
+def test_rows_are_not_paired_with_items_whose_names_give_no_order(tmp_path):
+    names = [f"{word}_{number}" for word in ("zebra", "ant") for number in range(100, 104)]
+    arrays = {f"images/{name}": noise(0, (6, 6)) for name in names}
+    write(tmp_path / "a.h5", arrays | {"labels": np.arange(8)})
+    tables, said = proposal(tmp_path)
+    assert (tables["a"]["items"], tables["a"].get("fields")) == ("/images/*", None)
+    assert 'Left out: "/labels"' in said
+
+
 def test_keys_that_count_the_items_are_proposed_also_for_too_many_to_check(tmp_path):
     names = [b"%d" % number for number in range(12_000)]
     arrays = {"images/0": noise(0, (6, 6)), "labels": np.arange(12_000), "mask/train": names[::2]}

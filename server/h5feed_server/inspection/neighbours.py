@@ -57,6 +57,11 @@ def _item_names(root: GroupNode, layout: LayoutGuess) -> set[str]:
     return set(fnmatch.filter(names, pattern))
 
 
+def _have_an_order(root: GroupNode, layout: LayoutGuess) -> bool:
+    """Whether the items' names differ only in their numbers."""
+    return len({words.without_numbers(item.path) for item in layout.examples(root)[0]}) == 1
+
+
 def add_neighbours(
     root: GroupNode, layout: LayoutGuess, outside: Sequence[ArrayNode], reader: ValueReader
 ) -> list[LayoutGuess]:
@@ -78,7 +83,14 @@ def add_neighbours(
         # A mean image may be as high as there are images.
         if len(array.shape) <= 2 or says(array.path, words.LABELS)
     ]
-    if beside:
+    if beside and not _have_an_order(root, layout):
+        layout.notes.append(
+            f"Left out: {listing([array.path for array in beside], 3)}, with a row for each item, "
+            "since the items' names do not tell which. Join by name from a CSV file with csv, key "
+            "and column, or if the rows follow the sorted names, add a field with per_item = true."
+        )
+        layout.used.update(array.path for array in beside)
+    elif beside:
         fields = {without_split(one.name): {"path": one.path, "per_item": True} for one in beside}
         paths = [str(table["path"]) for table in fields.values()]
         note = (
