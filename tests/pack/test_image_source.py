@@ -222,6 +222,7 @@ def test_each_page_of_a_stack_keeps_its_depth(pack):
 def test_a_stack_whose_pages_only_imagej_counts_is_not_taken_for_one_image(refusal):
     save("in/a.tif", description="ImageJ=1.54f\nimages=900\nslices=900\n")
     assert "has 900 pages" in refusal("in", "out.h5")
+    assert "cannot find" in refusal("in", "out.h5", "--pages", "all", "--skip-unreadable")
 
 
 def test_previews_and_transparency_masks_are_no_pages(pack):

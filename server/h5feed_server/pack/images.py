@@ -20,7 +20,7 @@ from h5feed_server.inspection.images import look_like_masks
 from h5feed_server.inspection.tree import some_of
 from h5feed_server.inspection.words import split_of
 from h5feed_server.pack.target import Rows
-from h5feed_server.workers.pixels import LossyImage, PillowImage, page_numbers, pixels_of
+from h5feed_server.workers.pixels import AS_ARRAY, LossyImage, PillowImage, page_numbers, pixels_of
 
 SUFFIXES = {".apng", ".avif", ".bmp", ".gif", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"}
 SUFFIXES |= {".mpo", ".pbm", ".pfm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff"}
@@ -83,8 +83,10 @@ class ImageFileReader:
         from PIL import Image, ImageOps
 
         raw, (height, width) = self.color == "raw", self.size or (0, 0)
-        if number:
+        try:
             image.seek(number)
+        except EOFError:
+            raise LossyImage(f"has pages that Pillow cannot find; {AS_ARRAY}") from None
         if self.size and not raw:
             # JPEG decodes several times faster at a reduced scale. Twice the size is left,
             # whichever way the image is turned, for the better filter to work on.

@@ -39,7 +39,7 @@ _LOW_BYTE_MODES = {"LA;16B": "RGBA"} | {
 _NATIVE_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 """libtiff puts these values in native order, and Pillow would swap their bytes once more."""
 
-_AS_ARRAY = "read it with a library for its format, and save it as a 16-bit PNG or an array"
+AS_ARRAY = "read it with a library for its format, and save it as a 16-bit PNG or an array"
 
 
 class LossyImage(Exception):
@@ -81,7 +81,7 @@ def page_numbers(image: PillowImage) -> list[int]:
             if not is_extra and tags.get(_OLD_SUBFILE_TYPE) != _OLD_REDUCED:
                 pages.append(number)
     if has_sub_images and not pages:
-        raise LossyImage(f"has a thumbnail where Pillow looks for the picture; {_AS_ARRAY}")
+        raise LossyImage(f"has a thumbnail where Pillow looks for the picture; {AS_ARRAY}")
     return list(range(int(stack[1]))) if stack and len(pages) == 1 else pages or [0]
 
 
@@ -161,7 +161,7 @@ def _prepare_tiff(image: PillowImage, form: ImageForm) -> None:
     stored, read = image.tag_v2.get(_CHANNELS, 1), len(image.getbands())
     # What lies beside red, green and blue is no part of the colours that were asked for.
     if stored > read and (form.color == "raw" or read == 1):
-        raise LossyImage(f"has {stored} channels, of which Pillow reads {read}; {_AS_ARRAY}")
+        raise LossyImage(f"has {stored} channels, of which Pillow reads {read}; {AS_ARRAY}")
 
 
 def _stored_values(
@@ -211,7 +211,7 @@ def _both_bytes(image: PillowImage, file: IO[bytes], stored: PixelType) -> NDArr
             f"use bits = {stored.bits} for the highest eight, or " if image.format == "AVIF" else ""
         )
         raise LossyImage(
-            f"has {stored.bits}-bit pixels, which Pillow cuts short; {other}{_AS_ARRAY}"
+            f"has {stored.bits}-bit pixels, which Pillow cuts short; {other}{AS_ARRAY}"
         )
     values: NDArray[Any] = np.asarray(image, np.uint16) << 8 | np.asarray(again)
     return values[:, :, 1::2] if raw_mode == "LA;16B" else values
