@@ -46,6 +46,7 @@ def test_a_split_that_lacks_a_class_has_the_codes_of_the_training_split(tmp_path
         assert val[len(val) - 1][name] == train[len(train) - 1][name] == 2
 
 
+@pytest.mark.slow
 def test_the_list_has_the_classes_that_were_not_looked_at(tmp_path):
     classes = [f"n{number:03}" for number in range(60)]
     with h5py.File(tmp_path / "a.h5", "w") as file:

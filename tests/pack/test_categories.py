@@ -51,6 +51,7 @@ def test_a_packed_config_is_served_with_the_same_codes_and_categories(pack):
             assert repr(packed) == repr(categories)
 
 
+@pytest.mark.slow
 def test_values_that_are_no_codes_do_not_get_the_categories(refusal):
     write("in.h5", label=["cat", "dog"])
     Path("pack_shifting.py").write_text("def up(s, rng):\n    return {'label': s['label'] + 1}")

@@ -99,6 +99,7 @@ def test_the_summary_gives_the_cost_of_the_datasets_own_samples(pack, tmp_path):
     assert "3.125 MiB for 160 KiB of samples (20x), from 1 item" in pack("feed.toml", "out.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", ["crop = [50]", "transform = 'pack_scaling:jitter'"])
 def test_what_is_random_is_refused_until_the_user_freezes_it(pack, refusal, config, keys):
     table = "[datasets.a]\nfiles = 'parts/0.h5'\nfields.x = 'scan_0'\n"
