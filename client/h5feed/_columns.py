@@ -18,6 +18,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted, size
 
 Place = Literal["file", "item", "row"]
+_Fact = Place | Literal["span", "shape"]
 
 _BYTES_OF_A_READ = 256 << 10
 _READS_AHEAD = 4
@@ -63,11 +64,20 @@ def shapes_of(connector: Connector, name: object, indices: Indices | None) -> In
 
 def places_of(connector: Connector, place: Place, indices: Indices | None) -> Indices:
     """Each sample's file or item by its number, or its first row in that item."""
+    return _facts_of(connector, place, 1, indices)[:, 0]
+
+
+def spans_of(connector: Connector, indices: Indices | None) -> Indices:
+    """Each sample's range of rows. Samples whose ranges do not meet share no stored value."""
+    return _facts_of(connector, "span", 2, indices)
+
+
+def _facts_of(connector: Connector, fact: _Fact, width: int, indices: Indices | None) -> Indices:
     with _FieldReader(connector, "", indices) as reader:
-        places = np.empty((reader.count, 1), np.int64)
-        if not reader.fill(places, place):
+        table = np.empty((reader.count, width), np.int64)
+        if not reader.fill(table, fact):
             raise ProtocolError("a list of samples is incomplete")
-        return reader.in_order(places[:, 0])
+        return reader.in_order(table)
 
 
 class _FieldReader(contextlib.AbstractContextManager["_FieldReader"]):
@@ -101,7 +111,7 @@ class _FieldReader(contextlib.AbstractContextManager["_FieldReader"]):
         """From a row for each visited sample, to one for each sample of the subset."""
         return table if self._order is None else table[self._order]
 
-    def fill(self, table: Indices, fact: Place | Literal["shape"]) -> bool:
+    def fill(self, table: Indices, fact: _Fact) -> bool:
         """Fills a table from the daemon's catalog. False if that does not hold the fact."""
         done, wanted = 0, self._wanted
         while done < self.count:

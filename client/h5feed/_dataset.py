@@ -20,11 +20,14 @@ from h5feed._pool import DaemonPool
 from h5feed._queue import PendingRequest, RequestQueue
 from h5feed._warnings import warn
 from h5feed_protocol import dtypes, limits, messages
+from h5feed_protocol.categories import contradicting_codes
 from h5feed_protocol.columns import csr_rows
 from h5feed_protocol.errors import ConfigError, ProtocolError
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted, suggestion
+
+_with_categories: "weakref.WeakSet[Dataset]" = weakref.WeakSet()
 
 
 class _FieldPair(NamedTuple):
@@ -78,6 +81,8 @@ class Dataset:
         """One for each process id, since a fork may copy a lock that is held."""
         self._pages: dict[int, messages.Items] = {}
         """The pages of `items` that have been fetched."""
+        if any(info.categories for info in self._opened.fields):
+            _with_categories.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._check_open()
@@ -154,22 +159,29 @@ class Dataset:
         return subset
 
     def split(
-        self, fractions: Iterable[float], *, by: str | bytes = "sample", seed: int = 0
+        self, fractions: Iterable[float], *, by: str | bytes | None = None, seed: int = 0
     ) -> list["Dataset"]:
-        """Disjoint subsets that cover the dataset. A seed's split never changes.
+        """Subsets that share no stored value. A seed's split never changes.
 
-        `by` is "sample", "item", "file" or a field. What has one value of it stays in one part.
+        `by` is "item", "file" or a field, and what has one value of it stays in one part. Windows
+        that reach into another part are dropped. "sample" deals all samples, even if they overlap.
         """
         self._check_open()
         shares, seed = _splits.checked_fractions(fractions), _splits.checked_seed(seed)
-        name = as_text(by)
-        if name == "sample":
-            labels = self._in_opened(np.arange(len(self)))
+        name, connector, indices = as_text(by), self._connector, self._indices
+        overlapping = self._opened.overlapping and name != "sample"
+        spans = _columns.spans_of(connector, indices) if overlapping else None
+        if name is None and spans is not None:
+            items = _columns.places_of(connector, "item", indices)
+            parts = _splits.split_overlapping(spans, items, shares, seed)
+        elif name in (None, "sample"):
+            parts = _splits.split(self._in_opened(np.arange(len(self))), shares, seed, "sample")
         elif name in ("item", "file"):
-            labels = _columns.places_of(self._connector, name, self._indices)
+            parts = _splits.split(_columns.places_of(connector, name, indices), shares, seed, name)
         else:
             labels = _splits.one_label_each(name, self.column(name))
-        return list(map(self.subset, _splits.split(labels, shares, seed, name)))
+            parts = _splits.split(labels, shares, seed, name)
+        return list(map(self.subset, parts if spans is None else _splits.apart(parts, spans)))
 
     def show(
         self, samples: int | Iterable[int] = 4, *, fields: Iterable[str | bytes] | None = None
@@ -227,6 +239,11 @@ class Dataset:
         for at, sample in enumerate(samples):
             sample.update({name: column[at] for name, column in batch.items()})
         return [nested(sample, self._paths) for sample in samples]
+
+    def _contradiction(self) -> str | None:
+        others = {id(o._opened): o._opened for o in list(_with_categories) if not o._queue.closed}
+        found = (contradicting_codes(other, self._opened) for other in others.values())
+        return next(filter(None, found), None)
 
     def _in_opened(self, indices: Indices) -> Indices:
         return indices if self._indices is None else self._indices[indices]

@@ -4,6 +4,7 @@ Users hold out data by a seed, so what this gives never changes. It counts in in
 its randomness from the protocol's permutation.
 """
 
+import contextlib
 import itertools
 import math
 import numbers
@@ -21,6 +22,10 @@ from h5feed_protocol.text import counted, quoted
 _TOLERANCE = 1e-6
 _MOST_SWEEPS = 64
 _MOST_TRIED = 16
+_ITEMS_SUFFICE = Fraction(1, 4)
+"""Whole items are dealt if no part then misses its size by more than this share of it."""
+_MOST_RUNS, _RUN_OVER_OVERLAP = 8, 32
+"""A part gets up to so many runs of windows, each so many times as long as what is dropped."""
 
 _Trade = tuple[list[int], list[int]]
 """The groups that one part gives to another, and those that it takes back."""
@@ -78,6 +83,56 @@ def split(labels: NDArray[Any], fractions: list[Fraction], seed: int, by: str) -
         part_of[order[members]] = number
     own = part_of[group]
     return [np.flatnonzero(own == number) for number in range(len(fractions))]
+
+
+def split_overlapping(
+    spans: Indices, items: Indices, fractions: list[Fraction], seed: int
+) -> list[Indices]:
+    """Keeps a sample's crops together. Windows go by item or, where items are too few, in runs."""
+    starts, first, step = np.unique(spans[:, 0], return_index=True, return_inverse=True)
+    # The steps after each one that share a row with it.
+    overlap = int((starts.searchsorted(spans[first, 1]) - np.arange(len(starts))).max()) - 1
+    if not overlap:
+        return split(step, fractions, seed, "sample with its crops")
+    with contextlib.suppress(ValueError):
+        parts = split(items, fractions, seed, "item")
+        wanted = (share * len(items) for share in fractions)
+        misses = (abs(len(part) / size - 1) for part, size in zip(parts, wanted, strict=True))
+        if max(misses) <= _ITEMS_SUFFICE:
+            return parts
+    count = len(starts)
+    runs = min(max(min(fractions) * count // (_RUN_OVER_OVERLAP * overlap), 1), _MOST_RUNS)
+    # The parts take turns, from a place that the seed chooses.
+    turned = (step + mix(Purpose.SPLIT, seed) % count) * runs % count
+    edges = [math.ceil(share * count) for share in _running(fractions)[1:]]
+    own = np.searchsorted(edges, turned, "right")
+    return [np.flatnonzero(own == number) for number in range(len(fractions))]
+
+
+def apart(parts: list[Indices], spans: Indices) -> list[Indices]:
+    """The parts without the samples that reach into a later sample of another part."""
+    own = np.empty(len(spans), np.int64)
+    for number, part in enumerate(parts):
+        own[part] = number
+    kept = ~straddling(own, spans)
+    if not all(kept[part].any() for part in parts):
+        raise ValueError(
+            "a part would be empty, since each of its samples shares rows with another part; take "
+            'larger fractions, a shorter window or a longer stride, or pass by="sample" to let '
+            "the parts overlap"
+        )
+    return [part[kept[part]] for part in parts]
+
+
+def straddling(own: NDArray[Any], spans: Indices) -> NDArray[np.bool_]:
+    """For each sample, whether it reaches the next one that has another value of `own`."""
+    order = np.argsort(spans[:, 0], kind="stable")
+    own, starts, stops = own[order], spans[order, 0], spans[order, 1]
+    changes = np.flatnonzero(own[1:] != own[:-1]) + 1
+    limits = np.append(starts[changes], stops.max())
+    result = np.empty(len(own), bool)
+    result[order] = stops > np.repeat(limits, np.diff(changes, prepend=0, append=len(own)))
+    return result
 
 
 def _running(fractions: list[Fraction]) -> list[Fraction]:

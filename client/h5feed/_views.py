@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from h5feed._columns import places_of
+from h5feed._columns import places_of, spans_of
 from h5feed._connector import Connector
 from h5feed._plain import plain
+from h5feed._splits import straddling
 from h5feed_protocol import codec, limits
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import View
@@ -60,10 +61,15 @@ def carried_over(
     old_count = old.searchsorted(places, "right") - old_first
     new_count = new.searchsorted(places, "right") - new_first
     kept: Indices
-    if not by_item and ((new_count == old_count) | (new_count == 0)).all():
+    assert parent.opened and view.opened
+    now_overlap = view.opened.overlapping and not parent.opened.overlapping
+    if not (by_item or now_overlap) and ((new_count == old_count) | (new_count == 0)).all():
         kept = (indices - old_first + new_first)[new_count > 0]
     elif np.count_nonzero(np.isin(old, places)) == len(np.unique(indices)):
-        kept = np.flatnonzero(np.isin(new, places))
+        within = np.isin(new, places)
+        if by_item and view.opened.overlapping:  # A window may run on into the next item.
+            within &= ~straddling(within, spans_of(view, None))
+        kept = np.flatnonzero(within)
     else:
         whole = "items" if by_item else "samples with all their crops"
         raise ConfigError(

@@ -26,6 +26,8 @@ MAX_ITEMS_LISTED = 4096
 """Items in one answer."""
 MAX_SAMPLES_LISTED = 1 << 15
 """Samples in one answer to `ListSamples`."""
+MAX_INPUTS_LISTED = 256
+"""Files of a dataset's code in `Opened`."""
 MAX_VIEW_DEPTH = 16
 """Views of a dataset that are each taken from the one before."""
 MAX_VIEW_BYTES = 1 << 20

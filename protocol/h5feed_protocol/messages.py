@@ -158,7 +158,7 @@ class ListSamples(Message, frozen=True):
     """Asks for a fact about the samples from `start` on. The daemon answers with `SampleFacts`."""
 
     start: Count
-    fact: Literal["file", "item", "row", "shape"]
+    fact: Literal["file", "item", "row", "span", "shape"]
     field: Name = ""
     """The one whose shapes are wanted."""
 
@@ -231,6 +231,10 @@ class Opened(Message, frozen=True):
     """Where `plan` is one group, an equally full shuffle in groups that follow the storage."""
     costly: bool = False
     """Whether a host saves much work by reading only a part of the data."""
+    inputs: dict[str, str] = {}
+    """Digests of the paths and the contents of files that the dataset's code is known to read."""
+    overlapping: bool = False
+    """Whether samples can share stored values, as windows and crops do."""
 
 
 class Started(Message, frozen=True):
@@ -275,7 +279,7 @@ class SampleFacts(Message, frozen=True):
     """Answers `ListSamples` for consecutive samples."""
 
     columns: list[Indices]
-    """One, or one for each axis of a shape. None for shapes that only the data itself tells."""
+    """One, two for a span, or one for each axis of a shape. None where only the data tells."""
 
 
 class Report(Message, frozen=True):

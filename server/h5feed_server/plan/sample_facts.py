@@ -6,6 +6,7 @@ from h5feed_protocol import limits
 from h5feed_protocol.messages import ListSamples, SampleFacts
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.columns import Column, broadcast, pick, picks
+from h5feed_server.plan.overlap import spans
 from h5feed_server.plan.runs import stored_runs
 from h5feed_server.plan.samples import Samples, locate
 
@@ -18,6 +19,8 @@ def sample_facts(catalog: Catalog, request: ListSamples) -> SampleFacts:
     if request.fact == "shape":
         field = next((one for one in catalog.fields if one.name == request.field), None)
         columns = _extents(catalog, field, samples) if field else []
+    elif request.fact == "span":
+        columns = spans(catalog, samples)
     elif request.fact == "file":
         columns = [pick(catalog.items.file, catalog.items.match_of(samples.item))]
     else:
