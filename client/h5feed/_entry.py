@@ -1,5 +1,6 @@
 """The two ways to a dataset: `connect` and `open`."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -37,7 +38,7 @@ def connect(
     name = as_text(name)
     if not isinstance(name, str) or len(name) > 1024:
         raise ValueError("name must be that of one of the daemon's datasets; for a file, use open")
-    dataset = Dataset(Connector(target_of(address, token, encrypt, timeout, spread), Open(name)))
+    dataset = _checked(Connector(target_of(address, token, encrypt, timeout, spread), Open(name)))
     if dataset._connector.target.spread:
         try:  # A daemon with other data is refused now, and not when a loader is made.
             DaemonPool(dataset._connector).connect(None).close(bye=True)
@@ -66,7 +67,10 @@ def open(
     if isinstance(files, Mapping) or hasattr(files, "read"):
         raise ValueError("files takes paths, and not an open file; for h5py's, pass its .filename")
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
-    pickled = [_pickle(keys, key) if key in keys else b"" for key in ("transform", "prepare")]
+    variables: set[str] = set()
+    pickled = [
+        _pickle(keys, key, variables) if key in keys else b"" for key in ("transform", "prepare")
+    ]
     try:
         keys = plain({"files": files, **keys})
         settings = plain({"workers": workers, "memory": memory, "cache_size": cache_size})
@@ -79,12 +83,28 @@ def open(
         definition = codec.pack(Definition(keys, os.getcwd(), search_path, *pickled))
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
-    return Dataset(Connector(private_target(**settings), Open(definition=definition)))
+    return _checked(
+        Connector(private_target(variables=variables, **settings), Open(definition=definition))
+    )
 
 
-def _pickle(keys: dict[str, Any], key: str) -> bytes:
-    """Takes a function and its arguments out of the keys, and leaves its name."""
-    import cloudpickle
+def _checked(connector: Connector) -> Dataset:
+    """The dataset, unless its codes contradict those of another that this process has open."""
+    dataset = Dataset(connector)
+    if dataset._contradiction():
+        gc.collect()  # The other may be unreachable already.
+        if contradiction := dataset._contradiction():
+            dataset.close()
+            raise ConfigError(f"{contradiction}, or close it before you open the other")
+    return dataset
+
+
+def _pickle(keys: dict[str, Any], key: str, variables: set[str]) -> bytes:
+    """Takes a function and its arguments out of the keys, and leaves its name.
+
+    `variables` gets the environment variables that its code names.
+    """
+    from h5feed._functions import FunctionCapture
 
     function, arguments = as_text(keys[key]), keys.pop(f"{key}_args", {})
     if callable(function):
@@ -92,10 +112,11 @@ def _pickle(keys: dict[str, Any], key: str) -> bytes:
     elif not (isinstance(function, str) and ":" in function):
         raise ConfigError(f'{key} must be a function, or its name as "module:function"')
     try:
-        pickled: bytes = cloudpickle.dumps((function, dict(arguments)))
+        capture = FunctionCapture(function, dict(arguments))
+        variables |= capture.variables
+        return capture.pickled()
     except Exception as error:
         raise ConfigError(
             f"the {key} or its {key}_args cannot be sent to the workers: {error}; let it "
             "open files and locks itself, and give its arguments as a dict"
         ) from None
-    return pickled

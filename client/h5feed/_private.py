@@ -4,6 +4,7 @@ Its address follows from the launch, so the ranks of one launch meet there witho
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import multiprocessing
@@ -13,7 +14,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from h5feed._cores import BINDING_VARIABLES, job_cores, running_on
 from h5feed._target import DaemonTarget, PrivateServerSpec
@@ -28,21 +29,34 @@ _MAX_STARTS = 5
 """A server also ends without a reason where another rank's was quicker, so it is tried again."""
 
 
-def private_target(workers: object, memory: object, **cache: object) -> DaemonTarget:
-    """Calls that would read files in the same way, within one launch, get the same address."""
+def private_target(
+    workers: object, memory: object, variables: Iterable[str] = (), **cache: object
+) -> DaemonTarget:
+    """Calls that would read files in the same way, within one launch, get the same address.
+
+    `variables` are those of the environment that a user's function may read.
+    """
     given = {key: value for key, value in cache.items() if value is not None}
     settings = json.dumps({"workers": workers, "memory": memory, **given})
     # HDF5 reads these variables once, and they decide which files and plugins it finds.
     hdf5_variables = sorted(one for one in os.environ.items() if one[0].startswith("HDF5_"))
-    server = PrivateServerSpec(settings, tuple(hdf5_variables))
+    server = PrivateServerSpec(settings, tuple(hdf5_variables), os.getcwd())
     # A launcher may spell the script's path otherwise than the user did.
     script = os.path.normpath(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     # A server keeps the endpoints and the credentials that it was started with.
     services = sorted(one for one in os.environ.items() if one[0].startswith(_SERVICE_PREFIXES))
-    identity = ascii([_launch(), script, sys.prefix, VERSION, *server, services])
+    first = _first_environment()
+    changed = sorted((n, os.environ[n]) for n in variables if os.environ[n] != first.get(n))
+    identity = ascii([_launch(), script, sys.prefix, VERSION, *server, services, changed])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     address = addresses.parse(f"ipc://{addresses.user_folder()}/{name}")
     return DaemonTarget((address,), private=server)
+
+
+@functools.cache
+def _first_environment() -> dict[str, str]:
+    """As it was at the first `open`, whose server later calls share."""
+    return dict(os.environ)
 
 
 def _launch() -> str:
@@ -100,6 +114,7 @@ def _spawn(address: str, server: PrivateServerSpec) -> socket.socket:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "h5feed_server.daemon.private", address, server.settings],
             stdin=theirs.fileno(),
+            cwd=server.folder if os.path.isdir(server.folder) else None,
             env={"OPENBLAS_NUM_THREADS": "1"} | inherited | dict(server.hdf5_variables),
             start_new_session=True,  # Ctrl-C in a notebook must not end the server.
         )

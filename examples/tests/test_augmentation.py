@@ -98,3 +98,21 @@ def test_albumentations_runs_on_one_thread_a_worker_and_repeats_with_the_seed(ph
     assert first.shape == (8, 320, 320, 3)
     assert not any(map(np.array_equal, first, second))
     np.testing.assert_array_equal(epochs(workers=1), [first, second])
+
+
+def test_albumentations_draws_anew_for_each_sample_and_alike_in_each_run(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.full((128, 8, 8, 3), 128, "u1")
+
+    def run(workers):
+        pipeline = albumentations.Compose([albumentations.GaussNoise(p=1)])
+
+        def augment(sample, rng):
+            return {"x": pipeline(image=sample["x"])["image"]}
+
+        with h5feed.open(tmp_path / "a.h5", transform=augment, workers=workers) as dataset:
+            return [image.tobytes() for batch in h5feed.Loader(dataset, 8) for image in batch["x"]]
+
+    images = run(2)
+    assert len(set(images)) == 128
+    assert run(1) == images

@@ -1,4 +1,4 @@
-"""What client and server agree on: messages, batch layout, sample order, errors. No I/O.
+"""What client and server agree on: messages, batch layout, sample order, errors.
 
 This package is internal to h5feed. The wire format that it implements is public and is written
 down in docs/protocol.md.

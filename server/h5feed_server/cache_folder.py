@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|blocks|records|users|partial)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|blocks|records|ledger|users|partial)")
 _COUNT = "bytes-used"
 _RECOUNT_EVERY = 5.0
 """Seconds. Counting a full folder anew for each block would cost more than the block."""

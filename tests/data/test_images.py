@@ -316,3 +316,18 @@ def test_a_missing_pillow_says_how_to_install_it(serve, path, tmp_path):
     daemon = serve(datasets, env=os.environ | {"PYTHONPATH": str(tmp_path)}, workers=1)
     with pytest.raises(h5feed.ConfigError, match=r'pip install "h5feed\[images\]"'):
         daemon.connect("photos")
+
+
+def test_a_mask_that_was_drawn_on_the_photo_as_stored_is_refused(opened, tmp_path):
+    photo, mask, exif = io.BytesIO(), io.BytesIO(), Image.Exif()
+    exif[274] = 6
+    Image.new("RGB", (16, 8)).save(photo, "JPEG", exif=exif)
+    Image.new("L", (16, 8)).save(mask, "PNG")
+    arrays = {name: [list(file.getvalue())] for name, file in {"x": photo, "y": mask}.items()}
+    path = write(tmp_path / "a.h5", **{name: np.array(rows, "u1") for name, rows in arrays.items()})
+    fields = {name: {"path": name, "decode": "image", "resize": [4, 4]} for name in arrays}
+    fields["y"]["color"] = "raw"
+    with pytest.raises(h5feed.DataError, match="upright = false"):
+        opened(path, fields=fields)[0]
+    fields["x"]["upright"] = False
+    assert opened(path, fields=fields)[0]["x"].shape == (4, 4, 3)

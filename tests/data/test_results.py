@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import h5feed
+from h5feed_server.workers.generators import ReachedGenerators
 from h5feed_server.workers.seeding import SampleSeeds
 from tests.data.files import counting, epoch, write
 from tests.data.oracle import assert_same
@@ -116,7 +117,7 @@ def test_an_rng_that_was_hashed_with_others_is_numpys_own():
     keys = np.array([0, 1, 2**32 - 1, 2**32, 2**63 + 12345, 2**64 - 1, 987654321987], np.uint64)
     seeds = SampleSeeds(keys)
     for at, key in enumerate(keys.tolist()):
-        ours, numpys = seeds.begin(at), np.random.default_rng(key)
+        ours, numpys = seeds.begin(at, ReachedGenerators(print)), np.random.default_rng(key)
         assert ours.bit_generator.state == numpys.bit_generator.state
         assert ours.spawn(2)[1].random() == numpys.spawn(2)[1].random()
         assert pickle.loads(pickle.dumps(ours)).spawn(1)[0].random() == numpys.spawn(1)[0].random()

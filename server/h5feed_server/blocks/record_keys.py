@@ -8,20 +8,24 @@ A record is one sample before it is cropped. But windows overlap, so where they 
 record is one *frame*: the images of one row, and nothing else.
 """
 
+import functools
+import importlib.metadata
 import itertools
+import os
+import zlib
 from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
 
-from h5feed_protocol.permutation import Indices
+from h5feed_protocol.permutation import Hashes, Indices, hashed
 from h5feed_server.catalog.identity import digest
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.columns import Column, broadcast, collapse, distinct, pick
 from h5feed_server.names import Names
 from h5feed_server.plan.samples import Samples, within_items
 
-FORMAT = 2
+FORMAT = 3
 """Raise it whenever a record's bytes, or their place in a cache file, change."""
 
 
@@ -53,9 +57,21 @@ class RecordKeys(msgspec.Struct, frozen=True):
     def segment_of(self, number: int) -> int:
         return int(self.first_of_segment.searchsorted(number, "right")) - 1
 
-    def key(self, segment: int, code: str) -> str:
-        """`code` is the digest of the modules of `prepare`, which only a worker can find."""
-        return digest([self.inputs[segment], code])
+    def key(self, segment: int, edition: str) -> str:
+        """`edition` stands for all that decides what `prepare` makes of its inputs."""
+        return digest([self.inputs[segment], edition])
+
+    def sample_of(self, catalog: Catalog, number: int) -> Samples:
+        """A sample that has this record, where records are not frames."""
+        item = int(self.first_of_item.searchsorted(number, "right")) - 1
+        row = (number - int(self.first_of_item[item])) * self.stride + pick(self.first_row, item)
+        return Samples(catalog.bounds[item : item + 1], item, np.array([row]), [], None)
+
+    def seeds(self, numbers: Indices) -> Hashes:
+        """What the draws of `prepare` follow from: a file's name, and a record's place in it."""
+        segments = self.first_of_segment.searchsorted(numbers, "right") - 1
+        names = [zlib.crc32(os.path.basename(name)) for name in self.names.encoded(segments)]
+        return hashed(numbers - self.first_of_segment[segments], hashed(np.array(names), 0))
 
 
 def record_keys_of(catalog: Catalog) -> RecordKeys:
@@ -102,7 +118,7 @@ def _frames_of(catalog: Catalog) -> tuple[int, ...]:
 def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator[object]:
     config, prepare = catalog.config, catalog.prepare
     yield config.sample, config.item_axis
-    yield prepare and (prepare.target, prepare.arguments, prepare.pickled)
+    yield bool(prepare), config.decodes and _decoder_versions()
     for field in fields:
         # These follow from all of the files, and not only from a segment's own.
         yield field.name, field.dtype, field.categories, field.unpacking and field.unpacking.single
@@ -114,6 +130,14 @@ def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator
                 yield source.values, source.texts.edges, source.texts.data, source.address
             if field.runs and own.ragged and any(one.files for one in own.ragged.arrays):
                 yield field.runs.bounds
+
+
+@functools.cache
+def _decoder_versions() -> list[str]:
+    names = "pillow", "simplejpeg"
+    return [
+        found.version for name in names for found in importlib.metadata.distributions(name=name)
+    ]
 
 
 def _own_parts(catalog: Catalog, fields: Sequence[ResolvedField], own: Indices) -> Iterator[object]:

@@ -78,8 +78,10 @@ class BatchMaker:
     def probe(self) -> tuple[list[FieldInfo], dict[str, int]]:
         """Describes what the first sample turns into."""
         assert self._stages
-        read = Read(id=0, count=1)
-        return self._stages.describe(self.spec.samples(read), functools.partial(self._inputs, read))
+        return self._stages.describe(self.spec.samples(Read(id=0, count=1)), self.probe_inputs)
+
+    def probe_inputs(self, samples: Samples, images: bool) -> dict[str, Any]:
+        return self._inputs(Read(id=0, count=1), samples, images)
 
     def take_records_made(self) -> RecordsMade | None:
         """What the last task has made, whether or not it then failed."""
@@ -190,7 +192,7 @@ class BatchMaker:
         layout, values = BatchLayout(), list[Any]()
         place = place_field(layout, self._catalog, field, len(samples), samples)
         buffer = np.empty(layout.size, np.uint8)
-        to = Destination(buffer, np.dtype(np.int64), field.column, values)
+        to = Destination(buffer, np.dtype(np.int64), field.column, values, field.dtype)
         self._reader.gather(samples, [FieldTarget(field, place, to)], {})
         handles = layout.samples(field.name, buffer)
         flat = (

@@ -8,6 +8,7 @@ import contextlib
 import io
 import math
 import re
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -17,7 +18,13 @@ from numpy.typing import NDArray
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
 from h5feed_server.catalog.model import ImageForm, ResolvedField
-from h5feed_server.workers.pixels import LossyImage, page_numbers, pixels_of
+from h5feed_server.workers.pixels import (
+    SIDEWAYS,
+    LossyImage,
+    orientation_of,
+    page_numbers,
+    pixels_of,
+)
 
 MAX_PIXELS = 80_000_000
 
@@ -43,6 +50,7 @@ class ImageDecoder:
     def __init__(self, field: ResolvedField) -> None:
         assert field.image
         self._dtype, self._form = field.dtype, field.image
+        self.is_raw = field.image.color == "raw"
         try:
             import simplejpeg
             from PIL import Image, ImageFile
@@ -54,6 +62,8 @@ class ImageDecoder:
         self._pillow: ModuleType = Image
         self._simplejpeg: ModuleType = simplejpeg
         self._settings: Any = ImageFile
+        self.as_stored: tuple[int, int] | None = None
+        """The latest image's stored size, if it is raw or has been turned on its side."""
 
     def pixels(self, value: Any) -> NDArray[Any]:
         """Of one sample's value. Several frames are stacked along the axes that they had."""
@@ -68,6 +78,7 @@ class ImageDecoder:
         if not data.startswith((b"RIFF", b"\x89PNG")):
             # Padding would pass for the rest of a JPEG that is cut short.
             data = data.rstrip(b"\0")
+        self.as_stored = None
         if not data:
             raise BadImage(f"is empty; restore the file, {_LEAVE_OUT}")
         if (pixels := self._usual_jpeg(data)) is not None:
@@ -113,8 +124,22 @@ class ImageDecoder:
             )
         filters = self._pillow.Resampling
         method = filters.NEAREST if form.color == "raw" else filters.BILINEAR
-        return pixels_of(
+        stored = image.size
+        pixels = pixels_of(
             image, file, form, lambda picture: picture.resize(_resized(form, *picture.size), method)
+        )
+        if form.color == "raw" or (form.upright and orientation_of(image) >= SIDEWAYS):
+            self.as_stored = stored
+        return pixels
+
+
+def check_aligned(decoders: Iterable[ImageDecoder]) -> None:
+    """Refuses a mask that has the shape of its photo as stored, where that has been turned."""
+    sizes = {(decoder.is_raw, decoder.as_stored) for decoder in decoders}
+    if any(size and size[0] != size[1] and (not raw, size) in sizes for raw, size in sizes):
+        raise BadImage(
+            "and the sample's other images no longer line up, since a photo was turned upright and "
+            "a raw image has its stored shape; give the photo's field upright = false"
         )
 
 

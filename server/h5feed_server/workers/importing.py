@@ -4,24 +4,90 @@ import functools
 import importlib
 import inspect
 import io
+import operator
 import os
 import pickle
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from h5feed_protocol.text import printable, quoted
+from h5feed_protocol.user_modules import ModuleValue, Path, digest_of_value, imports_of
 from h5feed_server.config.model import Transform
-from h5feed_server.workers.user_code import CodeSnapshot, ModuleSet, importer, imports_of
+from h5feed_server.workers.file_reads import noting_reads
+from h5feed_server.workers.generators import CACHED_FUNCTION
+from h5feed_server.workers.user_code import CodeSnapshot, ModuleSet, importer
 
 Function = Callable[..., Any]
 Role = Literal["transform", "prepare"]
 
 _PARAMETERS = {"transform": ("sample", "rng"), "prepare": ("sample",)}
+_ABSENT = object()
 
 
 class UnfitTransform(Exception):
     """A transform that is named or declared wrongly. The message has the remedy."""
+
+
+class ModuleState:
+    """The values that the user's modules had in the trainer. One state at a time is in them."""
+
+    _active: ClassVar["ModuleState | None"] = None
+    _latest: ClassVar[dict[Path, str]] = {}
+    """The digests of the values from which cached functions may have made their results."""
+
+    def __init__(self, values: Sequence[ModuleValue]) -> None:
+        self._digests = {value.path: value.digest for value in values}
+        self._entries: list[list[Any]] = []
+        """An owner, a name, and the value that the name does not have at present."""
+        for (module, *steps, name), value, digest, sent in values:
+            owner: Any = functools.reduce(_member, steps, importlib.import_module(module))
+            where = quoted(".".join([module, *steps, name]))
+            if not sent:
+                # What the import leaves empty is filled on first use, or else fails plainly.
+                imported = _member(owner, name)
+                if imported is not None and digest_of_value(imported) != digest:
+                    raise UnfitTransform(
+                        f"{where} is too large to send to the workers, and importing its module "
+                        "gives another value than the trainer has; save it to a file, and have a "
+                        "function load it on first use"
+                    )
+            elif owner is not _ABSENT and owner is not None:
+                self._entries.append([owner, name, value])
+            elif name == "__code__":
+                raise UnfitTransform(
+                    f"{where} is no longer in its file; reload the module, or restart the trainer"
+                )
+
+    def activate(self) -> None:
+        if ModuleState._active is not self:
+            for state in filter(None, (ModuleState._active, self)):
+                state._swap()
+            ModuleState._active = self
+            if any(self._latest.get(path, own) != own for path, own in self._digests.items()):
+                for module in {path[0] for path in self._digests}:
+                    for value in vars(sys.modules[module]).values():
+                        if isinstance(value, CACHED_FUNCTION):
+                            value.cache_clear()
+            self._latest.update(self._digests)
+
+    def _swap(self) -> None:
+        for entry in self._entries:
+            owner, name, value = entry
+            entry[2] = _member(owner, name)
+            is_dict = isinstance(owner, dict)
+            if value is not _ABSENT:
+                (operator.setitem if is_dict else setattr)(owner, name, value)
+            elif entry[2] is not _ABSENT:
+                (operator.delitem if is_dict else delattr)(owner, name)
+
+
+def _member(owner: Any, name: str) -> Any:
+    """Of a class, only what it has itself, and as it was written there."""
+    if isinstance(owner, dict | type):
+        return (owner if isinstance(owner, dict) else vars(owner)).get(name, _ABSENT)
+    return getattr(owner, name, _ABSENT)
 
 
 class LoadedTransform:
@@ -29,17 +95,20 @@ class LoadedTransform:
 
     def __init__(self, transform: Transform, role: Role, snapshot: CodeSnapshot | None) -> None:
         self._transform, self._role, self._snapshot = transform, role, snapshot
-        self._modules: ModuleSet | None = None
+        self.modules: ModuleSet | None = None
         self._function: functools.partial[Any] | None = None
+        self._state = ModuleState(())
         self._roots: list[str] = []
 
     def function(self) -> Function:
-        """With its arguments bound. Call this before each use, so that it imports its own code."""
+        """With its arguments bound. Call this before each use, so that it has its own modules."""
         if self._function is None or self._snapshot:
-            modules = importer.activate(self._transform.search_path, self._snapshot, self._modules)
-            if self._function is None or modules is not self._modules:
-                self._function = None
-                self._function, self._modules = self._load(), modules
+            modules = importer.activate(self._transform.search_path, self._snapshot, self.modules)
+            if self._function is None or modules is not self.modules:
+                self._function, self.modules = None, modules
+                with noting_reads(modules.files):
+                    self._function = self._load()
+        self._state.activate()
         return self._function
 
     def take_snapshot(self) -> CodeSnapshot:
@@ -61,8 +130,13 @@ class LoadedTransform:
     def _load(self) -> functools.partial[Any]:
         function: Any = self._transform.target
         arguments = self._transform.arguments
+        ModuleState(()).activate()
         if self._transform.pickled:
-            function, arguments = _NotingUnpickler(self._transform.pickled, self._roots).load()
+            unpickler = _NotingUnpickler(self._transform.pickled, self._roots)
+            function, arguments, values, _environment = unpickler.load()
+            self._roots += (value.path[0] for value in values)
+            self._state = ModuleState(values)
+            self._state.activate()
         if isinstance(function, str):
             module, _, name = function.partition(":")
             if module.endswith(".py"):

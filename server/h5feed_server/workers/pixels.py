@@ -39,6 +39,8 @@ _LOW_BYTE_MODES = {"LA;16B": "RGBA"} | {
 _NATIVE_MODES = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 """libtiff puts these values in native order, and Pillow would swap their bytes once more."""
 
+SIDEWAYS = 5
+"""From this EXIF orientation on, width and height change places."""
 AS_ARRAY = "read it with a library for its format, and save it as a 16-bit PNG or an array"
 
 
@@ -113,7 +115,7 @@ def pixel_type(image: PillowImage, file: IO[bytes]) -> PixelType:
 
 
 def orientation_of(image: PillowImage) -> int:
-    """EXIF's number, from 1 for upright to 8. From 5 on, width and height change places."""
+    """EXIF's number, from 1 for upright to 8."""
     if image.format == "PNG":
         image.load()  # The tag may follow the pixels, and damage to those must not be passed over.
     with contextlib.suppress(Exception):  # A viewer shows an image with broken EXIF as it lies.

@@ -68,7 +68,10 @@ def _environment() -> dict[str, str]:
     # All opens of a file in one process must agree on these two, a transform's own included.
     prefix = own.get("HDF5_EXTFILE_PREFIX") or "${ORIGIN}"
     hdf5 = {"HDF5_USE_FILE_LOCKING": "FALSE", "HDF5_EXTFILE_PREFIX": prefix}
-    chosen = {"H5FEED_EXTFILE_PREFIX": own.get("HDF5_EXTFILE_PREFIX", "")}
+    chosen = {
+        "H5FEED_EXTFILE_PREFIX": own.get("HDF5_EXTFILE_PREFIX", ""),
+        "H5FEED_FILE_LOCKING": own.get("HDF5_USE_FILE_LOCKING", ""),
+    }
     return ONE_THREAD | STREAMING_COPIES | own | hdf5 | chosen
 
 

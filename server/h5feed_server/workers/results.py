@@ -159,13 +159,16 @@ def _described(
 ) -> FieldInfo:
     leaf, lists = _leaf(_plain_value(name, value, field, copy=False))
     if isinstance(leaf, str):
-        return FieldInfo(name, lists, None, True, path=path)
+        return FieldInfo(name, (None,) * len(lists), None, True, path=path)
     shape: tuple[int | None, ...] = lists + leaf.shape
+    padded = results.pad_value(catalog, name) is not None
     if results.follows_fields(catalog):
-        varies = bool(field and (field.ragged or field.variable) and not field.text and leaf.ndim)
-    elif varies := results.entry_in_varying(catalog, name) is not None and bool(leaf.ndim):
+        varies = bool(field and (field.ragged or field.variable) and not field.text)
+    else:
+        varies = results.entry_in_varying(catalog, name) is not None
+    if varies := (varies or padded) and bool(leaf.ndim):
         shape = (None,) * len(shape)
-    listed = varies and results.pad_value(catalog, name) is None
+    listed = varies and not padded
     # Codes that come back under their field's name, and as integers, are still its codes.
     categories = field.categories if field and leaf.dtype.kind in "iu" else None
     return FieldInfo(name, shape, dtypes.describe(leaf.dtype), listed, categories, path=path)

@@ -14,6 +14,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import NDArray
 
 from h5feed_protocol.permutation import Hashes
+from h5feed_server.workers.generators import ReachedGenerators
 
 _WORTH_HASHING = 6
 _POOL = 4
@@ -62,9 +63,10 @@ class SampleSeeds:
         self._keys: list[int] = keys.tolist()
         self._states = _states_of(keys) if len(keys) >= _WORTH_HASHING else None
 
-    def begin(self, at: int) -> np.random.Generator:
-        """Seeds `random`, `numpy.random` and torch for one sample, and returns its `rng`."""
+    def begin(self, at: int, reached: ReachedGenerators) -> np.random.Generator:
+        """Seeds those, `random`, `numpy.random` and torch for one sample, and returns its `rng`."""
         key = self._keys[at]
+        reached.seed(key)
         random.seed(key)
         # NumPy and torch run one algorithm from 32 bits, so each gets its own half of the key.
         np.random.seed(key >> 32)

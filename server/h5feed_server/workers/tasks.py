@@ -12,11 +12,13 @@ from typing import Any
 
 import msgspec
 
+from h5feed_protocol import limits
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
 from h5feed_server.blocks.keys import BlockIds
 from h5feed_server.blocks.record_table import RecordPlaces, RecordsMade
+from h5feed_server.catalog.identity import digest
 from h5feed_server.read.dataset import WHOLE, Portion
 from h5feed_server.usage import Usage
 from h5feed_server.workers.user_code import CodeSnapshot
@@ -40,6 +42,8 @@ class SharedArena(msgspec.Struct, frozen=True):
     chunk_caches: int
     cache_dir: Path | None
     cache_size: int | None
+    ledger: str
+    """The path of the file that all ledgers share where there is no `cache_dir`."""
 
 
 class SharedAddresses(msgspec.Struct, frozen=True):
@@ -64,9 +68,19 @@ class SharedCode(msgspec.Struct, frozen=True):
     dataset: int
     transform: CodeSnapshot | None
     prepare: CodeSnapshot | None
+    ledger: str = ""
+    """The key of the ledger of `prepare`."""
+    edition: str = ""
+    """The edition of its results in that ledger."""
 
     def is_current(self) -> bool:
-        return all(one.is_current() for one in (self.transform, self.prepare) if one)
+        return all(code.is_current() for code in (self.transform, self.prepare) if code)
+
+    def inputs(self) -> dict[str, str]:
+        """As `Opened.inputs`."""
+        files = (code.files.items() for code in (self.transform, self.prepare) if code)
+        first = itertools.islice(itertools.chain(*files), limits.MAX_INPUTS_LISTED)
+        return {digest([path]): digest([state.size, state.digest]) for path, state in first}
 
 
 class SharedSpec(msgspec.Struct, frozen=True):

@@ -77,7 +77,8 @@ class Transformer:
         if not (self._function and seeds):
             self._pass_on(inputs, samples, first, use)
             return
-        function, began = self._function.get(), time.perf_counter()
+        self._function.activate()
+        function, began = self._function, time.perf_counter()
         columns = samples.index, samples.item, samples.row
         numbers = zip(*(broadcast(one, len(samples)).tolist() for one in columns), strict=True)
         for at, (sample, (index, item, row)) in enumerate(zip(inputs, numbers, strict=True)):
@@ -89,7 +90,7 @@ class Transformer:
             sample["_item"], sample["_file"], sample["_path"] = self._place
             self._progress[0] = index + 1
             try:
-                use(first + at, as_result(function(sample, seeds.begin(first + at))))
+                use(first + at, as_result(function(sample, seeds, first + at)))
             except (Exception, SystemExit) as error:
                 what = f"the transform {what_happened(error)}"
                 raise sample_error(self._catalog, samples, at, what) from None

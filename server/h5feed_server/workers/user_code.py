@@ -5,28 +5,26 @@ then imports from that snapshot and not from the disk. Installed packages are le
 """
 
 import contextlib
-import dis
+import functools
 import hashlib
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import linecache
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from types import CodeType, ModuleType
 from typing import NamedTuple
 
+from h5feed_protocol.user_modules import SourceFile, find_source, imports_of, is_users, read_source
+from h5feed_server.workers.file_reads import FileState, are_unchanged
+
 _MOST_NEIGHBOURS = 16 << 20
 """The bytes of neighbouring modules that a snapshot takes along in case they are imported."""
-
-
-class SourceFile(NamedTuple):
-    """One of the user's modules. A package without an `__init__.py` is its folder, and no text."""
-
-    path: str
-    text: bytes | None
 
 
 class CodeSnapshot(NamedTuple):
@@ -35,9 +33,17 @@ class CodeSnapshot(NamedTuple):
     modules: dict[str, SourceFile]
     digest: str
     """Covers the transform's module and those that import statements lead to from there."""
+    libraries: str
+    """Covers the versions of Python, and of the installed packages that those import."""
+    files: dict[str, FileState]
+    """The other files that they had read by then."""
 
     def is_current(self) -> bool:
-        return all(file.text is None or _read(file.path) == file for file in self.modules.values())
+        if not are_unchanged(self.files):
+            return False
+        return all(
+            file.text is None or read_source(file.path) == file for file in self.modules.values()
+        )
 
 
 class ModuleSet:
@@ -51,13 +57,18 @@ class ModuleSet:
         self.sources: dict[str, SourceFile] = {}
         self.parked: dict[str, ModuleType] = {}
         """Its modules, while another set has their place in `sys.modules`."""
+        self.files: dict[str, FileState] = {}
+        """The files that they have read, and whose contents they may still hold."""
 
     def suits(self, snapshot: CodeSnapshot) -> bool:
         return all(snapshot.modules.get(name, file) == file for name, file in self.sources.items())
 
     def suits_disk(self) -> bool:
         """Whether the present search path leads to just the code that it has."""
-        return all((_find(name) or _read(file.path)) == file for name, file in self.sources.items())
+        return all(
+            (find_source(name) or read_source(file.path)) == file
+            for name, file in self.sources.items()
+        )
 
 
 class _SourceLoader(importlib.machinery.SourceFileLoader):
@@ -95,7 +106,10 @@ class UserImporter(importlib.abc.MetaPathFinder):
             importlib.invalidate_caches()
         candidates = filter(None, [own, self._active, *self._sets])
         fitting = (
-            one for one in candidates if (one.suits(snapshot) if snapshot else one.suits_disk())
+            modules
+            for modules in candidates
+            if (modules.suits(snapshot) if snapshot else modules.suits_disk())
+            and (modules is own or are_unchanged(modules.files))
         )
         chosen = next(fitting, None) or ModuleSet()
         if chosen is not self._active:
@@ -114,9 +128,11 @@ class UserImporter(importlib.abc.MetaPathFinder):
         """Of a transform that has just run: its modules' names, and its own code and folder."""
         loaded, reached = self._active.sources, {}
         names = [*roots, *(imports_of(code, "") if code else ())]
+        packages = {"numpy"}
         while names:
             name = names.pop()
-            if name in reached or not (file := loaded.get(name) or _find(name)):
+            if name in reached or not (file := loaded.get(name) or find_source(name)):
+                packages.add(name.partition(".")[0])
                 continue
             reached[name] = file
             names.append(name.rpartition(".")[0])
@@ -128,7 +144,12 @@ class UserImporter(importlib.abc.MetaPathFinder):
         digest = hashlib.sha256(
             ascii(sorted((name, reached[name].text) for name in reached)).encode()
         )
-        return CodeSnapshot(_neighbours(reached, folder) | loaded | reached, digest.hexdigest())
+        return CodeSnapshot(
+            _neighbours(reached, folder) | loaded | reached,
+            digest.hexdigest(),
+            versions_of(packages - reached.keys()),
+            dict(self._active.files),
+        )
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -144,13 +165,13 @@ class UserImporter(importlib.abc.MetaPathFinder):
             if not spec:
                 return None
             if spec.origin is None and (folders := list(spec.submodule_search_locations or ())):
-                if _is_users(name, folders[0]):
+                if is_users(name, folders[0]):
                     self._active.sources[name] = SourceFile(folders[0], None)
                 return spec
             plain = type(spec.loader) is importlib.machinery.SourceFileLoader
             file = (
-                _read(spec.origin)
-                if plain and spec.origin and _is_users(name, spec.origin)
+                read_source(spec.origin)
+                if plain and spec.origin and is_users(name, spec.origin)
                 else None
             )
             if not file or file.text is None:
@@ -160,24 +181,27 @@ class UserImporter(importlib.abc.MetaPathFinder):
         return importlib.util.spec_from_file_location(name, file.path, loader=loader)
 
 
-def imports_of(code: CodeType, package: str) -> Iterator[str]:
-    """The modules that some code's import statements may name, those within functions included."""
-    constants: list[object] = [0, None]
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            constants = [constants[1], instruction.argval]
-        elif instruction.opname == "IMPORT_NAME":
-            level, members = constants
-            with contextlib.suppress(ImportError, ValueError):
-                dots = "." * level if isinstance(level, int) else ""
-                name = importlib.util.resolve_name(dots + instruction.argval, package)
-                yield name
-                yield from (
-                    f"{name}.{one}" for one in (members if isinstance(members, tuple) else ())
-                )
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from imports_of(constant, package)
+def versions_of(packages: Iterable[str]) -> str:
+    """A digest of Python's version and these packages'."""
+    others = sorted(set(packages) - sys.stdlib_module_names - {""})
+    return hashlib.sha256(
+        ascii([sys.version_info[:2], *map(_version, others)]).encode()
+    ).hexdigest()
+
+
+@functools.cache
+def _version(package: str) -> tuple[object, ...]:
+    """As it was first seen, since a process keeps what it has imported.
+
+    The first file of a package stands in for the version of one that was built and not installed.
+    """
+    versions = sorted(map(importlib.metadata.version, _distributions().get(package, ())))
+    spec = importlib.machinery.PathFinder.find_spec(package)
+    first = read_source(spec.origin) if spec and spec.origin else None
+    return package, versions, first and zlib.crc32(first.text or b"")
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)
 
 
 def _neighbours(modules: dict[str, SourceFile], folder: str | None) -> dict[str, SourceFile]:
@@ -195,44 +219,13 @@ def _neighbours(modules: dict[str, SourceFile], folder: str | None) -> dict[str,
         with contextlib.suppress(OSError):
             for entry in sorted(one for one in os.listdir(path) if one.endswith(".py")):
                 name = f"{package}.{entry[:-3]}".lstrip(".")
-                if size < _MOST_NEIGHBOURS and entry != "__init__.py" and (beside := _find(name)):
+                if (
+                    size < _MOST_NEIGHBOURS
+                    and entry != "__init__.py"
+                    and (beside := find_source(name))
+                ):
                     found[name], size = beside, size + len(beside.text or b"")
     return found
-
-
-def _find(name: str) -> SourceFile | None:
-    """The user's module that an import would find on the search path. It imports nothing."""
-    parent, _, last = name.rpartition(".")
-    folders: Sequence[str] = sys.path
-    if parent:
-        package = _find(parent)
-        if not package or not (package.text is None or package.path.endswith("__init__.py")):
-            return None
-        folders = [package.path if package.text is None else os.path.dirname(package.path)]
-    stems = [os.path.join(folder, last) for folder in folders if last]
-    files = (path for stem in stems for path in (f"{stem}/__init__.py", f"{stem}.py"))
-    if path := next(filter(os.path.isfile, files), None):
-        return _read(path) if _is_users(name, path) else None
-    path = next(filter(os.path.isdir, stems), None)
-    return SourceFile(path, None) if path and _is_users(name, path) else None
-
-
-def _read(path: str) -> SourceFile | None:
-    try:
-        with open(path, "rb") as file:
-            return SourceFile(path, file.read())
-    except OSError:
-        return None
-
-
-def _is_users(name: str, path: str) -> bool:
-    package = name.partition(".")[0]
-    ours = package in ("h5feed", "h5feed_protocol", "h5feed_server")
-    installed = "/site-packages/" in path or "/dist-packages/" in path
-    standard = package in sys.stdlib_module_names or path.startswith(
-        os.path.dirname(os.__file__) + "/"
-    )
-    return not (ours or installed or standard)
 
 
 importer = UserImporter()

@@ -1,5 +1,6 @@
 """Loads a dataset's transform or prepare, and words whatever goes wrong with a sample."""
 
+import copy
 import traceback
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,9 @@ from h5feed_server.columns import pick
 from h5feed_server.config.model import Transform
 from h5feed_server.plan.samples import Samples
 from h5feed_server.workers import importing
+from h5feed_server.workers.file_reads import FileState
+from h5feed_server.workers.generators import ReachedGenerators
+from h5feed_server.workers.seeding import SampleSeeds
 from h5feed_server.workers.user_code import CodeSnapshot
 
 
@@ -27,11 +31,40 @@ class UserFunction:
         self._failed = f"{dataset}: the {role} {quoted(named.target)} cannot be loaded"
         self._search_path = named.search_path
         self._loaded = importing.LoadedTransform(named, role, snapshot)
+        self._takes_rng = role == "transform"
+        self._generators: ReachedGenerators | None = None
+        self._calls = 0
 
-    def get(self) -> importing.Function:
+    @property
+    def files(self) -> dict[str, FileState]:
+        """Those that its modules have read in this process."""
+        assert self._loaded.modules
+        return self._loaded.modules.files
+
+    def __call__(self, sample: dict[str, Any], seeds: SampleSeeds, at: int) -> Any:
+        """Runs it with every generator seeded for the sample. `activate` must come first."""
+        generators = self._generators
+        assert generators
+        self._calls += 1
+        if self._calls & (self._calls - 1):
+            return self._run(generators, sample, seeds, at)
+        # A function may make a generator on first use, so it is searched again, ever more rarely.
+        untouched = copy.deepcopy(sample)
+        result = self._run(generators, sample, seeds, at)
+        return self._run(generators, untouched, seeds, at) if generators.search() else result
+
+    def _run(
+        self, generators: ReachedGenerators, sample: dict[str, Any], seeds: SampleSeeds, at: int
+    ) -> Any:
+        rng = seeds.begin(at, generators)
+        return generators.function(sample, rng) if self._takes_rng else generators.function(sample)
+
+    def activate(self) -> None:
         """Call this again after any other user's function has run."""
         try:
-            return self._loaded.function()
+            function = self._loaded.function()
+            if not self._generators or self._generators.function is not function:
+                self._generators, self._calls = ReachedGenerators(function), 0
         except importing.UnfitTransform as error:
             raise ConfigError(f"{self._failed}: {error}") from None
         except (Exception, SystemExit) as error:
@@ -41,7 +74,7 @@ class UserFunction:
             ) from None
 
     def take_snapshot(self) -> CodeSnapshot:
-        self.get()
+        self.activate()
         return self._loaded.take_snapshot()
 
 
@@ -67,6 +100,8 @@ def what_happened(error: BaseException) -> str:
     """Worded to follow the function's name. A traceback begins in the function's own frame."""
     if isinstance(error, Misfit):
         return str(error)
-    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     return "\n".join(["raised:", *map(printable, text.splitlines())])

@@ -6,8 +6,10 @@ import select
 import time
 import traceback
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from h5feed_protocol.columns import Bytes
@@ -52,6 +54,7 @@ class Worker:
         self._record_files: RecordFiles | None = None
         self._arena: Bytes = np.empty(0, np.uint8)
         self._addresses_descriptor = -1
+        self._ledger_of: Callable[[str], str] = str
         self._progress: Indices = np.zeros(1, np.int64)
 
     def run(self) -> None:
@@ -99,8 +102,10 @@ class Worker:
 
     def _set_up(self, settings: tasks.SharedArena, arena: Bytes) -> None:
         self._arena = arena
+        self._ledger_of = lambda _: settings.ledger
         if settings.cache_dir:
             folder = CacheFolder(settings.cache_dir, settings.cache_size)
+            self._ledger_of = lambda key: str(folder.entry(key, "ledger"))
             self._block_files, self._record_files = BlockFiles(folder), RecordFiles(folder)
         files = self._block_files
         handles = Hdf5Handles(
@@ -112,7 +117,7 @@ class Worker:
         plan, records = self._get(code.dataset).plan, None
         if plan.records:
             records = RecordMaker(
-                plan, code.prepare, self._progress, self._arena, self._record_files
+                plan, code, self._progress, self._arena, self._record_files, self._ledger_of
             )
         return SampleStages(
             plan.catalog, records, Transformer(plan.catalog, code.transform, self._progress)
@@ -188,13 +193,17 @@ class Worker:
         reader: DatasetReader = self._get(dataset)
         catalog, code = reader.plan.catalog, tasks.SharedCode(dataset, None, None)
         if known and (catalog.transform or catalog.prepare):
-            code = tasks.SharedCode(dataset, known.transform, known.prepare)
+            code = msgspec.structs.replace(known, dataset=dataset)
         stages = self._stages(code)
-        spec = BatchSpec(reader.plan, [], Start(reader.plan.plan))
-        (infos, sizes), records = BatchMaker(reader, spec, {}, stages).probe(), stages.records
+        maker = BatchMaker(reader, BatchSpec(reader.plan, [], Start(reader.plan.plan)), {}, stages)
+        records, ledger = stages.records, None
+        if records and catalog.prepare and not known:
+            ledger = records.open_ledger(maker.probe_inputs)
+        infos, sizes = maker.probe()
         if not known:
             prepare = records.take_snapshot() if records else None
-            code = tasks.SharedCode(dataset, stages.transformer.take_snapshot(), prepare)
+            named = (ledger.key, ledger.edition) if ledger else ()
+            code = tasks.SharedCode(dataset, stages.transformer.take_snapshot(), prepare, *named)
         made = records.take_made() if records else None
         return tasks.Probed(infos, sizes, code, made.largest if made else 0)
 
