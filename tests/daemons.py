@@ -59,6 +59,8 @@ class Daemon:
         self.config = self.folder / "feed.toml"
         self.ipc, self.tcp = f"ipc://{self.folder}/feed.sock", f"tcp://127.0.0.1:{free_port()}"
         self.server = {"listen": [self.ipc, self.tcp], "workers": 2, "memory": "1GiB"} | server
+        if not server.keys() & {"listen", "token_file", "encrypt"}:
+            self.server.setdefault("insecure", True)  # Raw clients then need no token.
         self._prefix, self._env = prefix, env
         self.process = None
         self.configure(datasets)

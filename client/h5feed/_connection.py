@@ -12,7 +12,7 @@ import struct
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -51,6 +51,13 @@ _inherited: list["Connection"] = []
 """In a forked child, the parent's connections. They are kept so that nothing closes them."""
 
 
+class Login(NamedTuple):
+    """How a client presents itself over TCP: one of ZeroMQ's mechanisms, and the token for it."""
+
+    mechanism: bytes = b"NULL"
+    token: str = ""
+
+
 class HandshakeClosed(ConnectionLost):
     """The other side hung up in the handshake. A client with the wrong CURVE key sees no more."""
 
@@ -67,6 +74,7 @@ class Connection:
         address: Address,
         endpoint: Address,
         target: DaemonTarget,
+        login: Login,
         time_left: float,
         abandoned: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -93,7 +101,7 @@ class Connection:
         _connections.add(self)
         try:
             nonce = self._open_slot_socket(address) if isinstance(address, Local) else b""
-            self._socket = self._open_socket(endpoint, target)
+            self._socket = self._open_socket(endpoint, login)
             version = ask(self, messages.Hello(messages.VERSION, nonce), messages.Welcome).version
             if version != messages.VERSION:
                 raise messages.version_mismatch(messages.VERSION, version)
@@ -266,7 +274,7 @@ class Connection:
         own.setblocking(False)
         return nonce
 
-    def _open_socket(self, endpoint: Address, target: DaemonTarget) -> zmq.Socket[bytes]:
+    def _open_socket(self, endpoint: Address, login: Login) -> zmq.Socket[bytes]:
         if os.getpid() not in _contexts:
             _contexts[os.getpid()] = context = zmq.Context()
             context.set(zmq.MAX_SOCKETS, 1 << 14)
@@ -277,7 +285,7 @@ class Connection:
         dealer.setsockopt(zmq.RECONNECT_IVL, _NEVER_MS)
         self._poller.register(dealer, zmq.POLLIN)
         if isinstance(endpoint, Remote):
-            _authenticate(dealer, target)
+            _authenticate(dealer, login)
             dealer.setsockopt(zmq.IPV6, ":" in endpoint.host)
             dealer.setsockopt(zmq.TCP_MAXRT, _UNACKNOWLEDGED_MS)
             dealer.setsockopt(zmq.CONNECT_TIMEOUT, _UNACKNOWLEDGED_MS)
@@ -296,15 +304,15 @@ class Connection:
         return dealer
 
 
-def _authenticate(dealer: zmq.Socket[bytes], target: DaemonTarget) -> None:
-    if target.encrypt:
-        own = credentials.client_keys(target.token)
-        dealer.setsockopt(zmq.CURVE_SERVERKEY, credentials.server_keys(target.token).public)
+def _authenticate(dealer: zmq.Socket[bytes], login: Login) -> None:
+    if login.mechanism == b"CURVE":
+        own = credentials.client_keys(login.token)
+        dealer.setsockopt(zmq.CURVE_SERVERKEY, credentials.server_keys(login.token).public)
         dealer.setsockopt(zmq.CURVE_PUBLICKEY, own.public)
         dealer.setsockopt(zmq.CURVE_SECRETKEY, own.secret)
-    elif target.token:
+    elif login.mechanism == b"PLAIN":
         dealer.setsockopt(zmq.PLAIN_USERNAME, credentials.USER)
-        dealer.setsockopt(zmq.PLAIN_PASSWORD, credentials.password(target.token))
+        dealer.setsockopt(zmq.PLAIN_PASSWORD, credentials.password(login.token))
 
 
 def _close(sockets: list[zmq.Socket[bytes] | socket.socket], owner: int) -> None:

@@ -10,12 +10,15 @@ import msgspec
 from h5feed._connection import Connection
 from h5feed._dialling import dial
 from h5feed._queue import RequestQueue
+from h5feed._secret import Secret
 from h5feed._target import DaemonTarget
 from h5feed._transport import ConnectionLost, ask
+from h5feed_protocol import codec
 from h5feed_protocol.addresses import Address
 from h5feed_protocol.errors import DataError, ProtocolError
-from h5feed_protocol.messages import Open, Opened, Start, Started, View
+from h5feed_protocol.messages import Definition, Open, Opened, Start, Started, View
 from h5feed_protocol.text import printable
+from h5feed_protocol.urls import shown
 
 
 class Connector:
@@ -41,7 +44,14 @@ class Connector:
         """The address that answered last."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connector, (self.target, self._request, self.opened, None, self._view, self._base)
+        state = self.target, self._request, self.opened, None, self._view, self._base
+        if not self._request.definition:
+            return Connector, state
+        definition = codec.convert(codec.unpack(self._request.definition), Definition)
+        if (keys := _without_secrets(definition.keys)) == definition.keys:
+            return Connector, state
+        public = Open(definition=codec.pack(msgspec.structs.replace(definition, keys=keys)))
+        return _with_request, (Secret(self._request), self.target, public, *state[2:])
 
     @property
     def changes(self) -> list[dict[str, Any]]:
@@ -87,6 +97,21 @@ class Connector:
             connection.started = ask(connection, with_client_keys(self.start), Started)
 
 
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return shown(value) if isinstance(value, str) else value
+
+
+def _with_request(
+    signed: Secret[Open], target: DaemonTarget, public: Open, *others: Any
+) -> Connector:
+    """Unpickles a connector. A process that does not know its signed URLs tries them unsigned."""
+    return Connector(target, signed.value or public, *others)
+
+
 def _viewed(connection: Connection, view: View) -> Opened:
     try:
         return ask(connection, view, Opened)
@@ -104,11 +129,12 @@ def _unchanged(known: Opened | None, opened: Opened, connection: Connection) -> 
     known = known or opened
     # A fingerprint covers only some of the bytes, so files at the same paths must be unwritten.
     rewritten = opened.origin == known.origin and opened.stamp != known.stamp
+    rewritten |= any(known.inputs.get(path, now) != now for path, now in opened.inputs.items())
     if rewritten or (opened.fingerprint, opened.fields) != (known.fingerprint, known.fields):
         raise DataError(
             f"{printable(known.name)} at {connection} is not the data that this dataset was "
-            f"opened on: its files ({printable(opened.file)}), its transform's code or its "
-            "config have changed; serve the same again, or open the dataset anew"
+            f"opened on: its files ({printable(opened.file)}), its transform's code, what "
+            "that reads, or its config have changed; serve the same again, or open the dataset anew"
         )
     return known
 

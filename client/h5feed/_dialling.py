@@ -1,5 +1,6 @@
 """Tries a target's addresses in turn until one answers, or the timeout is spent."""
 
+import contextlib
 import itertools
 import logging
 import socket
@@ -8,12 +9,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from h5feed._connection import NOTHING_LISTENS, Connection, HandshakeClosed, HandshakeRefused
+from h5feed._connection import NOTHING_LISTENS, Connection, HandshakeClosed, HandshakeRefused, Login
 from h5feed._private import starter
 from h5feed._target import DaemonTarget, target_of
 from h5feed._transport import ConnectionLost, ask
-from h5feed_protocol.addresses import Address, Remote
-from h5feed_protocol.errors import AuthError, ServerUnavailable
+from h5feed_protocol.addresses import Address, Remote, check_private, own_token_file
+from h5feed_protocol.errors import AuthError, ConfigError, ServerUnavailable
 from h5feed_protocol.messages import Report, Status
 from h5feed_protocol.text import printable
 
@@ -32,9 +33,9 @@ _GREETING, _GREETING_WITHIN = b"\xff" + bytes(8) + b"\x7f\x03", 2.0
 """The start of ZeroMQ's greeting, which makes the other side name its security mechanism."""
 _TOKEN = "the text of its token_file as token= or in H5FEED_TOKEN"
 _REMEDIES = {
-    b"NULL": 'it has no token, so pass token="" and encrypt=False, or give it a token_file',
-    b"PLAIN": f"pass {_TOKEN}, and leave encrypt and H5FEED_ENCRYPT off",
-    b"CURVE": f"pass {_TOKEN}, and set encrypt=True or H5FEED_ENCRYPT=1",
+    b"NULL": 'it has no token, so pass token="", or give it a token_file',
+    b"PLAIN": f"pass {_TOKEN}, and, since it does not encrypt, encrypt=False or H5FEED_ENCRYPT=0",
+    b"CURVE": f"pass {_TOKEN}, and do not switch encrypt or H5FEED_ENCRYPT off",
 }
 
 
@@ -93,9 +94,11 @@ def try_address(
     time_each = min(time_left, target.timeout / len(target.addresses)) / len(endpoints)
     failures: list[ConnectionLost] = []
     for endpoint in endpoints:
-        connection = None
+        connection, asked = None, time.monotonic()
+        login = _login(endpoint, target)
+        silence += min(time.monotonic() - asked, _GREETING_WITHIN)
         try:
-            connection = Connection(address, endpoint, target, time_each, abandoned)
+            connection = Connection(address, endpoint, target, login, time_each, abandoned)
             return connection, greet(connection)
         except BaseException as error:
             if connection:
@@ -110,9 +113,11 @@ def try_address(
             wanted = _mechanism(endpoint, min(_GREETING_WITHIN, target.timeout))
             silence += min(time.monotonic() - asked, _GREETING_WITHIN)
         hang_ups[endpoint] = hang_ups[endpoint] + 1 if wanted else 0
+        if wanted and wanted != login.mechanism and _login(endpoint, target) != login:
+            wanted = None  # The daemon has only just started.
         repeated = hang_ups[endpoint] >= _HANG_UPS_OF_A_REFUSAL
         if wanted and (repeated or isinstance(failure, HandshakeRefused)):
-            raise _refusal(address, target, wanted)
+            raise _refusal(address, target, login, wanted)
         silence += failure.silence
     # A daemon often listens on one family only, so the other's failure says nothing about it.
     telling = min(failures, key=lambda one: str(one) == NOTHING_LISTENS)
@@ -146,9 +151,25 @@ def _mechanism(address: Remote, within: float) -> bytes | None:
     return name if greeting[:1] == _GREETING[:1] and name in _REMEDIES else None
 
 
-def _refusal(address: Address, target: DaemonTarget, wanted: bytes) -> AuthError:
-    shown = b"CURVE" if target.encrypt else b"PLAIN" if target.token else b"NULL"
-    remedy = f"the token is wrong; pass {_TOKEN}" if shown == wanted else _REMEDIES[wanted]
+def _login(endpoint: Address, target: DaemonTarget) -> Login:
+    """Without a token, a daemon on loopback that asks for one is shown this user's own."""
+    if token := target.known_token():
+        return Login(b"CURVE" if target.encrypt else b"PLAIN", token)
+    if isinstance(endpoint, Remote) and endpoint.is_loopback:
+        with contextlib.suppress(OSError, ConfigError):
+            path = own_token_file()
+            check_private(path.parent, path.parent.lstat())
+            token = path.read_text()
+            return Login(_mechanism(endpoint, min(_GREETING_WITHIN, target.timeout)) or b"", token)
+    return Login()
+
+
+def _refusal(address: Address, target: DaemonTarget, login: Login, wanted: bytes) -> AuthError:
+    remedy = _REMEDIES[wanted]
+    if not target.known_token():
+        remedy += "; a daemon without a token_file admits only its own user on its own host"
+    elif login.mechanism == wanted:
+        remedy = f"the token is wrong; pass {_TOKEN}"
     return AuthError(f"the daemon at {address} did not admit this client: {remedy}")
 
 

@@ -4,16 +4,16 @@ import dataclasses
 import numbers
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from h5feed._names import as_text
+from h5feed._secret import Secret
 from h5feed_protocol import addresses
 from h5feed_protocol.addresses import Address, Remote
-from h5feed_protocol.errors import AuthError
 from h5feed_protocol.text import quoted
 
-_FLAGS = {"": False, "0": False, "false": False, "no": False, "off": False}
-_FLAGS |= {"1": True, "true": True, "yes": True, "on": True}
+_FLAGS = {"0": False, "false": False, "no": False, "off": False}
+_FLAGS |= {"": True, "1": True, "true": True, "yes": True, "on": True}
 
 
 class PrivateServerSpec(NamedTuple):
@@ -23,6 +23,8 @@ class PrivateServerSpec(NamedTuple):
     """`workers` and `memory`, as JSON."""
     hdf5_variables: tuple[tuple[str, str], ...]
     """The `HDF5_*` variables that were set when the dataset was opened."""
+    folder: str
+    """The current folder at that time, from which a user's function opens its files."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,20 +33,17 @@ class DaemonTarget:
 
     addresses: tuple[Address, ...]
     timeout: float = 60.0
-    token: str = dataclasses.field(default="", repr=False)
-    encrypt: bool = False
+    token: Secret[str] = dataclasses.field(default_factory=lambda: Secret(""))
+    encrypt: bool = True
+    """Whether a token is used to encrypt, and not only as a password."""
     private: PrivateServerSpec | None = None
     """How to start the server at the address, if it is a private one."""
     spread: bool = False
     """Whether loaders use all of the addresses at once, and not the first that answers."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Pickles end up in checkpoints, so a token that the environment holds stays there.
-        return vars(self) | ({"token": None} if self.token == _token_from_environment() else {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        token = _token_from_environment() if state["token"] is None else state["token"]
-        vars(self).update(state, token=token)
+    def known_token(self) -> str:
+        """A pickle that comes from another process has no token, and takes the environment's."""
+        return _token_from_environment() if self.token.value is None else self.token.value
 
 
 def target_of(
@@ -76,11 +75,9 @@ def target_of(
         flag = os.environ.get("H5FEED_ENCRYPT", "")
         if (encrypt := _FLAGS.get(flag.strip().lower())) is None:
             raise ValueError(f"H5FEED_ENCRYPT is {quoted(flag)}; set it to 1 or 0")
-    if encrypt and not token and any(isinstance(one, Remote) for one in found):
-        raise AuthError("encrypt needs the daemon's token; pass token=, or set H5FEED_TOKEN")
     found = tuple(dict.fromkeys(found)) if spread else found
     spread = bool(spread) and len(found) > 1
-    return DaemonTarget(found, float(timeout), token, bool(encrypt), spread=spread)
+    return DaemonTarget(found, float(timeout), Secret(token), bool(encrypt), spread=spread)
 
 
 def _token_from_environment() -> str:

@@ -1,5 +1,6 @@
 """What an address means, and where the per-user sockets are."""
 
+import ipaddress
 import os
 import re
 import struct
@@ -37,6 +38,11 @@ class Remote(NamedTuple):
 
     host: str
     port: int
+
+    @property
+    def is_loopback(self) -> bool:
+        """For a host that is given as a number."""
+        return ipaddress.ip_address(self.host).is_loopback
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -77,6 +83,11 @@ def user_folder() -> Path:
 
 def default() -> Local:
     return Local(user_folder() / "feed.sock")
+
+
+def own_token_file() -> Path:
+    """Holds the token of this user's daemons that listen on loopback without a `token_file`."""
+    return user_folder() / "loopback.token"
 
 
 def check_private(folder: Path, status: os.stat_result) -> None:

@@ -1,5 +1,8 @@
 import contextlib
 import json
+import multiprocessing
+import operator
+import os
 import pickle
 import select
 import socket
@@ -8,6 +11,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,8 +30,9 @@ WRONG = "incorrect-horse-battery-staple"
 
 @pytest.fixture(scope="module")
 def daemons(serve_module, datasets, token_file):
-    plain = {"token_file": token_file}
-    modes = {"open": {}, "plain": plain, "curve": plain | {"encrypt": True}}
+    curve = {"token_file": token_file}
+    modes = {"open": {}, "plain": curve | {"encrypt": False}, "curve": curve}
+    modes["own"] = {"insecure": False}
     found = {mode: serve_module(datasets, start=False, workers=1, **modes[mode]) for mode in modes}
     for daemon in found.values():
         daemon.start(wait=False)
@@ -53,11 +58,12 @@ def test_the_token_admits_as_an_argument_or_from_the_environment(daemons, mode, 
     [
         ("plain", None, False, "H5FEED_TOKEN"),
         ("plain", WRONG, False, "the token is wrong"),
-        ("plain", TOKEN, True, "leave encrypt and H5FEED_ENCRYPT off"),
+        ("plain", TOKEN, True, "encrypt=False or H5FEED_ENCRYPT=0"),
         ("curve", None, False, "H5FEED_TOKEN"),
-        ("curve", None, True, "encrypt needs the daemon's token"),
+        ("curve", None, True, "H5FEED_TOKEN"),
         ("curve", WRONG, True, "the token is wrong"),
-        ("curve", TOKEN, False, "encrypt=True"),
+        ("curve", TOKEN, False, "do not switch encrypt"),
+        ("own", TOKEN, True, "the token is wrong"),
         ("open", TOKEN, False, "it has no token"),
         ("open", TOKEN, True, "it has no token"),
     ],
@@ -104,9 +110,10 @@ def wiretap(address):
 
 @pytest.mark.parametrize("mode", ["plain", "curve"])
 def test_the_wire_never_shows_the_token_and_shows_data_only_without_encrypt(daemons, mode):
+    options = {"encrypt": False} if mode == "plain" else {}
     with (
         wiretap(daemons[mode].tcp) as (address, heard),
-        h5feed.connect("data", address, token=TOKEN, encrypt=mode == "curve") as dataset,
+        h5feed.connect("data", address, token=TOKEN, **options) as dataset,
     ):
         assert reads_right(dataset)
     assert TOKEN.encode() not in heard
@@ -114,27 +121,56 @@ def test_the_wire_never_shows_the_token_and_shows_data_only_without_encrypt(daem
     assert (VALUES[0].tobytes() in heard) == (mode == "plain")
 
 
-def test_the_token_shows_nowhere(daemons, monkeypatch):
-    daemon = daemons["plain"]
-    monkeypatch.setenv("H5FEED_TOKEN", TOKEN)
-    dataset = daemon.connect("data", "tcp")
+def test_the_token_shows_nowhere(daemons):
+    daemon = daemons["curve"]
+    dataset = daemon.connect("data", "tcp", token=TOKEN)
     loader = h5feed.Loader(dataset, 4)
     next(iter(loader))
     with pytest.raises(h5feed.AuthError) as caught:
         daemon.connect("data", "tcp", token=WRONG)
     processes = [psutil.Process(daemon.process.pid), *daemon.workers()]
     shown = [dataset, vars(dataset), loader, vars(loader), loader.state_dict(), daemon.status()]
-    shown += [pickle.dumps(dataset), daemon.log, traceback.format_exception_only(caught.value)]
+    shown += [
+        pickle.dumps(dataset),
+        pickle.dumps(loader),
+        daemon.log,
+        traceback.format_exception_only(caught.value),
+    ]
     shown += [process.cmdline() for process in processes]
     assert "horse" not in repr(shown)
     assert credentials.password(TOKEN).decode() not in repr(shown)
     assert reads_right(pickle.loads(pickle.dumps(dataset)))
 
 
+def test_a_spawned_child_gets_the_token_and_a_stored_pickle_needs_it_again(daemons, tmp_path):
+    dataset = daemons["curve"].connect("data", "tcp", token=TOKEN)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(operator.getitem, (dataset, 3))["x"].tolist() == VALUES[3].tolist()
+    (tmp_path / "saved").write_bytes(pickle.dumps(dataset))
+    reader = "import pickle; print(pickle.load(open('saved', 'rb'))[3]['x'].tolist())"
+    command = {"args": [sys.executable, "-c", reader], "cwd": tmp_path, "capture_output": True}
+    assert b"AuthError" in subprocess.run(**command).stderr
+    done = subprocess.run(**command, env=os.environ | {"H5FEED_TOKEN": TOKEN})
+    assert json.loads(done.stdout) == VALUES[3].tolist()
+
+
+def test_on_loopback_only_the_daemons_own_user_gets_in_with_no_set_up(
+    daemons, runtime_folder, monkeypatch, tmp_path
+):
+    with wiretap(daemons["own"].tcp) as (address, heard), h5feed.connect("data", address) as own:
+        assert reads_right(own)
+    assert VALUES[0].tobytes() not in heard
+    [token] = Path(runtime_folder).glob("*/loopback.token")
+    assert not (token.stat().st_mode | token.parent.stat().st_mode) & 0o077
+    monkeypatch.setenv("H5FEED_RUNTIME_DIR", str(tmp_path))  # Another user has another folder.
+    with pytest.raises(h5feed.AuthError, match="only its own user"):
+        daemons["own"].connect("data", "tcp")
+
+
 def test_wrong_tokens_are_logged_but_cannot_flood_the_log(daemons):
     for _ in range(30):
         with pytest.raises(h5feed.AuthError):
-            daemons["plain"].connect("data", "tcp", token=WRONG)
+            daemons["plain"].connect("data", "tcp", token=WRONG, encrypt=False)
     assert 1 <= daemons["plain"].log.count("a client at 127.0.0.1 gave a wrong token") <= 20
 
 
@@ -149,8 +185,8 @@ def test_an_unfit_token_file_is_refused_and_not_taken_for_none(tmp_path, content
 
 
 def test_encrypt_without_a_token_is_refused():
-    with pytest.raises(h5feed.ConfigError, match="encrypt needs a token_file"):
-        check_access(server_settings({"encrypt": True}))
+    with pytest.raises(h5feed.ConfigError, match="encrypt: it needs a token_file"):
+        server_settings({"encrypt": True, "insecure": True})
 
 
 def test_an_unclear_h5feed_encrypt_is_not_taken_for_off(daemons, monkeypatch):
@@ -164,7 +200,7 @@ def test_settings_that_open_the_daemon_to_other_hosts_are_refused(host):
     listen = ["tcp://localhost:7555", f"tcp://{host}:7555"]  # They are checked, and never bound.
     with pytest.raises(h5feed.ConfigError, match=r"other hosts.*insecure = true"):
         check_access(server_settings({"listen": listen}))
-    assert check_access(server_settings({"listen": listen[:1]})) is None
+    assert len(check_access(server_settings({"listen": listen[:1]}))) > 40
     assert check_access(server_settings({"listen": listen, "insecure": True})) is None
 
 

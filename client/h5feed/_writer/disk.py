@@ -78,10 +78,8 @@ class DraftFile:
             _LIBC.fallocate(self._descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
 
     def publish(self) -> None:
-        if self._path.exists():
-            os.fsync(self._descriptor)  # A power cut must not lose both the old file and the new.
-        # Network file systems report a full disk only when a descriptor is closed.
-        os.close(os.dup(self._descriptor))
+        # After a power cut, the name must not lead to a file with zeros in place of its rows.
+        os.fsync(self._descriptor)
         if not self._partial.exists():
             # With src_dir_fd, which an absolute path ignores, Python follows the link in /proc.
             nameless = f"{_DESCRIPTORS}/{self._descriptor}"

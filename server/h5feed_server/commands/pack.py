@@ -107,11 +107,11 @@ def pack(
     SOURCE is an HDF5 file or its URL, a .toml config, .npy files, or a folder of images or .npy
     files.
     """
+    from h5feed_protocol.urls import is_url
     from h5feed_server.config.load import server_settings
     from h5feed_server.pack import job
     from h5feed_server.pack.images import ImageFileReader
     from h5feed_server.pack.target import PackOutput
-    from h5feed_server.store.versions import is_url
 
     *sources, output = map(os.path.expanduser, paths)
     if not sources:

@@ -35,7 +35,9 @@ def serve(
     token_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="Holds the secret for TCP clients.")
     ] = None,
-    encrypt: Annotated[bool | None, typer.Option(help="Encrypt TCP with the token.")] = None,
+    encrypt: Annotated[
+        bool | None, typer.Option(help="Encrypt TCP with the token.", show_default="on")
+    ] = None,
     insecure: Annotated[
         bool | None, typer.Option(help="Allow listening beyond loopback without a token.")
     ] = None,

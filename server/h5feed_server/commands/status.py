@@ -36,7 +36,7 @@ def status(
     ] = None,
     encrypt: Annotated[
         bool | None,
-        typer.Option(help="For a daemon that encrypts TCP.", show_default="H5FEED_ENCRYPT"),
+        typer.Option(help="As the daemon has it.", show_default="H5FEED_ENCRYPT, or on"),
     ] = None,
 ) -> None:
     """Show a daemon's trainers, cache, memory and workers, and what limits the rate."""

@@ -1,18 +1,22 @@
 """Who may connect over TCP. Whatever is not known to be allowed is refused."""
 
+import contextlib
 import hmac
-import ipaddress
+import os
+import secrets
 import socket
+import tempfile
 from pathlib import Path
 
 import zmq
 from zmq.utils import z85
 
-from h5feed_protocol import credentials
+from h5feed_protocol import addresses, credentials
 from h5feed_protocol.addresses import Remote
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
 from h5feed_server.config.model import Server
+from h5feed_server.daemon.claim import make_user_folder
 from h5feed_server.daemon.limited_log import LimitedLog
 
 _SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 4096
@@ -22,17 +26,33 @@ def check_access(server: Server) -> str | None:
     """The token, if there is one. Raises ConfigError for settings that would let anybody in."""
     if server.token_file:
         return _read_token(server.token_file)
-    if server.encrypt:
-        raise ConfigError("encrypt needs a token_file; make one with `h5feed token FILE`")
-    for address in server.listen:
-        if server.insecure or not isinstance(address, Remote):
-            continue
-        if not ipaddress.ip_address(resolved(address).host).is_loopback:
+    remote = [address for address in server.listen if isinstance(address, Remote)]
+    if server.insecure or not remote:
+        return None
+    for address in remote:
+        if not resolved(address).is_loopback:
             raise ConfigError(
                 f"{address} can be reached from other hosts, and there is no token; make one with "
                 "`h5feed token FILE` and set token_file, or set insecure = true"
             )
-    return None
+    return _read_token(_own_token_file())
+
+
+def _own_token_file() -> Path:
+    """The token that keeps other users of this host away from a loopback port. It is made once."""
+    path = addresses.own_token_file()
+    try:
+        make_user_folder()
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            print(secrets.token_urlsafe(32), file=draft, flush=True)
+            with contextlib.suppress(FileExistsError):
+                os.link(draft.name, path)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write the token {printable(path)}: {error.strerror}; set token_file, or set "
+            "H5FEED_RUNTIME_DIR to a folder that you may write to"
+        ) from None
+    return path
 
 
 def resolved(address: Remote) -> Remote:

@@ -34,7 +34,9 @@ class Claim(NamedTuple):
 def claim(address: Local, mode: int) -> Iterator[Claim]:
     with contextlib.ExitStack() as stack:
         try:
-            _make_folder(address)
+            if address.path.parent == addresses.user_folder():
+                make_user_folder()
+            address.path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(_lock(address))
             paths = str(address.path), address.slot_path
             sockets = [stack.enter_context(_listener(path, mode)) for path in paths]
@@ -46,11 +48,8 @@ def claim(address: Local, mode: int) -> Iterator[Claim]:
         yield Claim(address, *sockets)
 
 
-def _make_folder(address: Local) -> None:
-    folder = address.path.parent
-    if folder != addresses.user_folder():
-        folder.mkdir(parents=True, exist_ok=True)
-        return
+def make_user_folder() -> None:
+    folder = addresses.user_folder()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     addresses.check_private(folder, folder.lstat())
 

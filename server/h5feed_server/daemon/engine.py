@@ -61,6 +61,7 @@ class Engine:
             self.budget.reserved // len(pool),
             server.cache_dir if self.cache else None,
             cache_size,
+            f"/proc/{os.getpid()}/fd/{memory.create('h5feed-ledger', 0)}",
         )
         self._arena = SharedObject(next(tasks.numbers), settings, self._arena_descriptor)
         self._addresses_descriptor = memory.create("h5feed-addresses", 0)

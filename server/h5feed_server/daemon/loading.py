@@ -83,7 +83,7 @@ class DatasetLoader:
         try:
             files = self._files_of(key, definition)
             for version in known:
-                if version.is_current(definition, files):
+                if version.is_current(definition, files) and self._prepares_alike(version, queue):
                     return version
             with self._alone_with(definition, files):
                 indexer = Indexer(functools.partial(self._run, key, name, queue), storage)
@@ -108,6 +108,16 @@ class DatasetLoader:
         new = tuple(one for one in view.opened.warnings if one not in base.opened.warnings)
         view.opened = msgspec.structs.replace(view.opened, warnings=new)
         return view
+
+    def _prepares_alike(self, version: DatasetVersion, queue: ClientQueue[Any]) -> bool:
+        """Whether `prepare`, as it is now, would make the results that a version keeps."""
+        if not (version.probed and version.definition.prepare):
+            return True
+        subject = f"{version.definition.name}: the first sample"
+        probed: Probed = self._submit(
+            tasks.ProbeTask(version.shared.number), queue, subject
+        ).result()
+        return probed.code.edition == version.probed.code.edition
 
     def _files_of(self, key: Key, definition: DatasetDefinition) -> FileLists:
         """On a slow mount or behind URLs, this alone can take minutes."""

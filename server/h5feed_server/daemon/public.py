@@ -71,7 +71,8 @@ def _ready(dispatcher: "Dispatcher", config: Config) -> None:
     dispatcher.observe()
     log.info("%s, and up to %s of memory", counted(server.workers, "worker"), size(server.memory))
     for address in dispatcher.addresses:
-        guard = "token, encrypted" if server.encrypt else "token" if server.token_file else "open"
+        guard = "token" if server.token_file else "open" if server.insecure else "this user only"
+        guard += ", encrypted" if server.encrypt and guard != "open" else ""
         guard = guard if isinstance(address, Remote) else f"mode {server.socket_mode:03o}"
         log.info("listening at %s (%s)", printable(address), guard)
     if server.metrics:

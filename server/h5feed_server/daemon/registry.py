@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from h5feed_protocol import codec
+from h5feed_protocol.categories import contradicting_codes
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Definition, Open
 from h5feed_protocol.text import quoted, suggestion
@@ -144,6 +145,8 @@ class DatasetRegistry:
             named.error = outcome
         else:
             named.version, named.error = outcome, None
+        self._refuse_contradictions(name, each)
+        outcome = named.version or named.error or outcome
         while named.waiters and (named.version or not named.loadings):
             named.waiters.pop()(outcome)
         if self.named.get(name) is named:
@@ -152,6 +155,20 @@ class DatasetRegistry:
             self.ready = any(one.version for one in self.named.values())
             while self._when_settled:
                 self._when_settled.pop(0)()
+
+    def _refuse_contradictions(self, name: str, each: Callable[[str, NamedDataset], None]) -> None:
+        """Of two datasets whose codes contradict each other, the one with fewer is not served."""
+        loaded = self.named.get(name)
+        for other_name, other in self.named.items():
+            if not (loaded and loaded.version and other.version) or other.loadings:
+                continue
+            pair = loaded.version.opened, other.version.opened
+            if contradiction := contradicting_codes(*pair):
+                counts = [sum(len(f.categories or ()) for f in opened.fields) for opened in pair]
+                refused = loaded if (counts[0], other_name) < (counts[1], name) else other
+                refused.version, refused.error = None, ConfigError(contradiction)
+                if refused is other:
+                    each(other_name, other)
 
 
 def _same(definition: DatasetDefinition) -> DatasetDefinition:

@@ -28,6 +28,7 @@ from h5feed_server.index.indexer import Indexer
 from h5feed_server.index.saved import index_key
 from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
 from h5feed_server.plan.outputs import field_infos
+from h5feed_server.plan.overlap import samples_overlap
 from h5feed_server.plan.samples import is_random
 from h5feed_server.schedule.admission import Budget
 from h5feed_server.store.finding import versions_of
@@ -136,8 +137,7 @@ def version_of(
         transform, prepare = probed.code.transform, probed.code.prepare
         digest = "".join(one.digest for one in (transform, prepare) if one)
         if records := plan.records:
-            prepared_by = prepare.digest if prepare else ""
-            record_keys = [records.key(one, prepared_by) for one in range(len(records.names))]
+            record_keys = [records.key(n, probed.code.edition) for n in range(len(records.names))]
     warnings = (*catalog.warnings, *_huge_chunks(catalog, resources))
     opened = Opened(
         definition.name,
@@ -152,10 +152,12 @@ def version_of(
         mixing=plan.mixing,
         fine_plan=plan.fine_plan,
         costly=plan.costly,
+        inputs=probed.code.inputs() if probed else {},
+        overlapping=samples_overlap(catalog),
     )
-    protection = None
+    protection, ledger = None, probed.code.ledger if probed else ""
     with contextlib.suppress(OSError):
-        protection = cache.protect([*cache_keys(plan), *record_keys]) if cache else None
+        protection = cache.protect([*cache_keys(plan), *record_keys, ledger]) if cache else None
     return DatasetVersion(
         key, definition, files, plan, opened, shared, code, protection, record_keys, probed, basis
     )
