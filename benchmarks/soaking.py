@@ -172,7 +172,12 @@ class _Cast:
     ) -> None:
         self._folder, self._outcome, self._cache = folder, outcome, cache
         self._addresses = [f"ipc://{folder}/feed.sock", f"tcp://127.0.0.1:{free_port()}"]
-        server = {"listen": self._addresses, "workers": WORKERS, "memory": _MEMORY}
+        server = {
+            "listen": self._addresses,
+            "workers": WORKERS,
+            "memory": _MEMORY,
+            "insecure": True,
+        }
         # Trainers share a dataset in pairs. Each further dataset takes over one of a pair.
         datasets = dict(_DATASETS)
         self._names = [list(datasets)[(n // 2 + 1) % len(datasets)] for n in range(TRAINERS)]

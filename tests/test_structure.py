@@ -23,9 +23,10 @@ OPEN_NO_DATA = {
     "daemon/access.py",
     "daemon/claim.py",
     "index/saved.py",
-    "workers/user_code.py",
+    "workers/file_reads.py",
+    "workers/ledger.py",
 }
-"""These open the cache's files, a token, a lock and a transform's source."""
+"""These open the cache's files, a token, a lock and the files that a user's function reads."""
 
 
 def nodes(kind, *folders):

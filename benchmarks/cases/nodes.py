@@ -89,7 +89,9 @@ def spread(bench: Bench) -> Iterator[Figure]:
         for _ in range(NODES):
             addresses.append(f"tcp://127.0.0.1:{free_port()}")
             code = Path(preprocess.__file__)
-            running.enter_context(serve(config, tcp=addresses[-1], code=code, workers=1))
+            running.enter_context(
+                serve(config, tcp=addresses[-1], code=code, workers=1, insecure=True)
+            )
 
         def run(count: int) -> float:
             # A loader that stayed open would keep the workers busy with its prefetch.

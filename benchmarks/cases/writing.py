@@ -1,10 +1,11 @@
 """Writing files: `Writer` beside a raw write, and `h5feed pack` beside `h5repack`.
 
-Sources are warm. Outputs go to the page cache, and no contender waits for the disk.
+Sources are warm. Each contender's time ends when its file is on the disk.
 """
 
 import functools
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -35,10 +36,14 @@ Job = Callable[[Path], object]
 
 
 def _seconds(bench: Bench, job: Job) -> float:
-    """The time to make a file, which is then removed before it reaches the disk."""
+    def write(output: Path) -> None:
+        job(output)
+        with output.open("rb") as file:
+            os.fsync(file.fileno())
+
     bench.data.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=bench.data) as folder:
-        return timed(lambda: job(Path(folder, "out.h5")))
+        return timed(lambda: write(Path(folder, "out.h5")))
 
 
 def _race(bench: Bench, jobs: dict[str, Job]) -> dict[str, float]:

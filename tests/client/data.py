@@ -84,7 +84,7 @@ def write_all(folder):
     with h5py.File(folder / "items.h5", "w") as file:
         file["item_0"] = np.arange(2)
         for number in range(1, ITEMS):
-            file[f"item_{number}"] = file["item_0"]
+            file.copy("item_0", f"item_{number}")
     hostile = {"files": "hostile.h5", "shuffle_buffer": "640KiB"}
     gate = {"gate": str(folder / "gate")}
     return {

@@ -109,7 +109,8 @@ def test_the_public_signatures(function, expected):
         (
             FieldConfig,
             "path attr static column files axis select crop_axes dtype pad_value sparse ragged "
-            "per_item rows name csv key on categorical unpack decode color resize",
+            "per_item rows name csv key on categorical unpack decode color resize upright "
+            "bits order",
         ),
     ],
 )

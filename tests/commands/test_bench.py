@@ -1,5 +1,6 @@
 import itertools
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -99,7 +100,7 @@ def test_a_ratio_is_given_only_between_like_epochs():
 
 def test_several_files_and_quoted_globs_are_one_dataset(folder):
     for name in ("part1.h5", "part2.h5"):
-        (folder / name).hardlink_to(folder / "data.h5")
+        shutil.copy(folder / "data.h5", folder / name)
     done = run("bench", "data.h5", "part*.h5", "--workers", 1, "--seconds", 0.1, cwd=folder)
 
     assert done.returncode == 0, done.stderr

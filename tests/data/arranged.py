@@ -34,7 +34,7 @@ class Arrangement:
         kinds = [self._dense, self._columns, self._packed, self._per_item, self._categorical]
         kinds += [self._from_csv, self._name] + [self._ragged, self._sparse] * 2
         for number in range(self._between(1, 3)):
-            one_of(rng, kinds)(f"f{number}")
+            one_of(rng, kinds)(f"f{seed}_{number}")
         if self._cut == "segments":
             self.keys["segments"] = self._bounds("episodes", self._rows)
         elif self._cut:
@@ -263,9 +263,10 @@ class Arrangement:
 
     def _items_from(self):
         self.keys["items_from"] = "/mask/train"
+        names = {match for _, match in self._matches}
         for path in self.keys["files"]:
             with h5py.File(path, "a") as file:
-                file["/mask/train"] = np.array(["m2", "m0"], "S")
+                file["/mask/train"] = np.array(sorted(names - {"m1"}), "S")
         pairs = zip(self._matches, self._rows, strict=True)
         names = [match for (_, match), rows in pairs for _ in rows]
         return [item for item, name in zip(self._items, names, strict=True) if name != "m1"]

@@ -1,6 +1,8 @@
 """A file that changes while it is served gives an error, and never old or mixed values."""
 
 import contextlib
+import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -175,27 +177,34 @@ def held_open(path, libver, swmr=False):
             writer.communicate(b"\n")
 
 
-@pytest.mark.parametrize(("libver", "swmr"), [("earliest", False), ("latest", True)])
-def test_a_file_that_a_writer_holds_open_is_served(opened, path, libver, swmr):
+@pytest.mark.parametrize(
+    ("libver", "swmr"), [("earliest", False), ("latest", False), ("latest", True)]
+)
+def test_a_file_is_refused_until_its_writer_has_closed_it(opened, path, libver, swmr):
     with h5py.File(path, "w", libver=libver) as file:
-        for name, storage in STORAGES.items():
-            file.create_dataset(name, data=VALUES, **storage)
-    with held_open(path, libver, swmr):
-        batch = opened(path)[:]
-    for name in STORAGES:
-        assert_same(batch[name], VALUES)
-
-
-def test_a_file_that_hdf5_marks_as_being_written_is_refused_with_the_remedy(opened, path):
-    with h5py.File(path, "w", libver="latest") as file:
         file["x"] = VALUES
-    with (
-        held_open(path, "latest"),
-        pytest.raises(
-            h5feed.ConfigError, match=r"served\.h5: it is marked as being written; close"
-        ),
-    ):
+    refusal = r"served\.h5(: it is marked as being written| is open for writing).*close it"
+    with held_open(path, libver, swmr), pytest.raises(h5feed.ConfigError, match=refusal):
         opened(path)
+    assert_same(opened(path)[:]["x"], VALUES)
+
+
+def test_a_linked_file_that_a_writer_holds_is_refused(opened, path):
+    other = write(path.with_name("other.h5"), x=VALUES)
+    with h5py.File(path, "w") as file:
+        file["x"] = h5py.ExternalLink(str(other), "x")
+    with h5py.File(other, "r+"), pytest.raises(h5feed.Error, match=r"other\.h5 is open for wri"):
+        opened(path, fields=["x"])
+
+
+def test_a_file_system_without_locks_still_serves(path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    write(path, x=VALUES)
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with InProcess(path) as dataset:
+        assert_same(dataset.batch([1])["x"], VALUES[1:2])
 
 
 def test_files_are_only_read_and_nothing_is_put_beside_them(path):

@@ -96,10 +96,16 @@ def test_cold_portions_of_a_huge_sample_are_left_to_the_kernels_read_ahead(tmp_p
 
 @pytest.mark.parametrize("array", [VOLUME, gzip(VOLUME, 32, 32, 32)], ids=["contiguous", "gzip"])
 def test_a_batch_mixes_crops_of_many_volumes(opened, tmp_path, array):
-    first = write(tmp_path / "0.h5", x=array)
-    for number in range(1, 40):
-        (tmp_path / f"{number}.h5").hardlink_to(first)
+    files = [write(tmp_path / "0.h5", x=array)] * 40
     keys = {"sample": "item", "crop": [4, 4, 4], "crops_per_sample": 16}
-    dataset = opened(tmp_path / "*.h5", shuffle_buffer=20 * VOLUME.nbytes, **keys)
+    dataset = opened(files, shuffle_buffer=20 * VOLUME.nbytes, **keys)
     loader = h5feed.Loader(dataset, 16, shuffle=True, meta=True)
     assert min(len(set(batch["_item"])) for batch in loader) >= 8
+
+
+def test_advice_never_overrules_the_axes_that_the_user_wrote(tmp_path):
+    fields = {"x": {"path": "x", "crop_axes": [0]}}
+    with pytest.raises(h5feed.ConfigError, match=r"crop \[8\]; take a smaller crop"):
+        InProcess(
+            write(tmp_path / "a.h5", x=np.ones((5, 80))), sample="item", crop=[8], fields=fields
+        )

@@ -8,6 +8,7 @@ import pytest
 
 import h5feed
 from h5feed_server.index import chunks
+from tests.daemons import run
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess, planned
 
@@ -95,3 +96,22 @@ def test_external_storage_is_where_hdf5_extfile_prefix_says(tmp_path, monkeypatc
     monkeypatch.setenv("HDF5_EXTFILE_PREFIX", str(tmp_path / "elsewhere"))
     with h5feed.open(tmp_path / "f.h5", workers=1) as dataset:
         assert epoch(dataset, 4)["x"].tolist() == [*range(6)]
+
+
+@pytest.mark.parametrize("name", ["../secret", "{folder}/secret", "link", ".ssh/secret"])
+def test_external_storage_cannot_name_a_file_outside_its_folder(tmp_path, monkeypatch, name):
+    folder = tmp_path / "downloads"
+    (folder / ".ssh").mkdir(parents=True)
+    for secret in (tmp_path / "secret", folder / ".ssh/secret"):
+        secret.write_bytes(b"key!")
+    (folder / "link").symlink_to("../secret")
+    raw = {"shape": 4, "dtype": "u1", "external": name.format(folder=tmp_path)}
+    path = write(folder / "a.h5", x=raw)
+    with pytest.raises(h5feed.DataError, match=r"outside that file's folder.*HDF5_EXTFILE_PREFIX"):
+        planned(path)
+    packed = run("pack", path, tmp_path / "out.h5")
+    assert "outside that file's folder" in packed.stderr and not (tmp_path / "out.h5").exists()
+    if name == "{folder}/secret":
+        monkeypatch.setenv("HDF5_EXTFILE_PREFIX", str(tmp_path))
+        with InProcess(path) as dataset:
+            assert dataset.batch(range(4))["x"].tobytes() == b"key!"

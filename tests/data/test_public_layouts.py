@@ -124,7 +124,7 @@ def test_masks_are_found_by_the_name_of_their_image(tmp_path):
     path = write(tmp_path / "a.h5", **arrays, labels=[7, 8], **{"{item}": [3]})
     fields = {"image": ".", "mask": "/masks/{item}", "as_written": "/{item}"}
     keys = {"items": "/images/*", "sample": "item", "fields": fields}
-    fields["label"] = {"path": "/labels", "per_item": True}
+    fields["label"] = {"path": "/labels", "per_item": True, "order": "natural"}
     got = {name: values.ravel().tolist() for name, values in served(path, **keys).items()}
     assert got == {"image": [2, 10], "mask": [-2, -10], "as_written": [3, 3], "label": [7, 8]}
     with h5py.File(path, "a") as file:
@@ -303,7 +303,7 @@ RAGGED = {"path": "image", "ragged": {"ends": "meta/ends"}}
         ({"segments": {"ends": "a", "starts": "b"}}, "give one of lengths"),
         ({"segments": {"ends": "meta/ends"}, "fields": ["image", "meta/task"]}, "per_item = true"),
         ({"fields": {"x": "image", "y": {"path": "meta/task", "per_item": True}}}, "has 3 rows"),
-        ({"items_from": "text"}, 'keeps no item.*names "a"'),
+        ({"items_from": "text"}, 'names "a", but items matches no such'),
         ({"fields": {"x": RAGGED}, "crop": [2, 2]}, "crop would cut the axis.*segments"),
         ({"fields": {"x": RAGGED | {"select": ":2"}}}, "cuts the axis along which"),
         ({"fields": {"x": {"path": "image", "sparse": True}}}, "dense array; remove sparse"),

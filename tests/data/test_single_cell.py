@@ -116,9 +116,9 @@ def test_a_glob_names_the_columns_of_obs(atlas):
         assert [key for key in dataset.batch([0]) if key[0] != "_"] == ["X", "cell_type", "depth"]
 
 
-def test_raw_codes_of_differing_categories_are_served_with_a_warning(atlas):
-    [warning] = planned(atlas[0], fields=["obs/cell_type/codes"]).catalog.warnings
-    assert "two.h5ad" in warning and 'leave "/codes" off' in warning
+def test_raw_codes_of_differing_categories_are_refused(atlas):
+    with pytest.raises(ConfigError, match=r'two\.h5ad.*leave "/codes" off'):
+        planned(atlas[0], fields=["obs/cell_type/codes"])
     assert not planned([atlas[0][0]] * 2, fields=["obs/cell_type/codes"]).catalog.warnings
 
 
@@ -136,10 +136,11 @@ def test_files_that_do_not_go_together_are_named(tmp_path, atlas, options, messa
         planned([atlas[0][0], cells(tmp_path / "odd.h5ad", 5, ["T"], **options)], fields=["X"])
 
 
-def test_dense_matrices_whose_genes_differ_get_a_warning(tmp_path):
+def test_dense_matrices_whose_genes_differ_are_refused(tmp_path):
     one = cells(tmp_path / "one.h5ad", 5, ["T"], form="dense")
     other = cells(tmp_path / "other.h5ad", 5, ["T"], GENES[::-1], "dense")
-    assert "other.h5ad differ" in planned([one, other], fields=["X"]).catalog.warnings[0]
+    with pytest.raises(ConfigError, match=r"other\.h5ad differ"):
+        planned([one, other], fields=["X"])
 
 
 @pytest.mark.parametrize(("group", "genes"), [("matrix", "features/id"), ("GRCh38", "genes")])

@@ -75,6 +75,10 @@ def test_under_open_beside_a_dataset_with_newer_code(tmp_path, monkeypatch, give
     try:
         with h5feed.open(path, transform=transform, workers=1) as old:
             save(tmp_path, 2)
+            if given == "function":  # The workers have the modules as the trainer has them.
+                monkeypatch.setattr(sys, "pycache_prefix", str(tmp_path / "nothing cached"))
+                importlib.reload(sys.modules["eager_part"])
+                transform = importlib.reload(sys.modules["stamping"]).stamp
             with h5feed.open(path, transform=transform, workers=1) as new:
                 assert [versions(one) for one in (old, new, old)] == [{1}, {2}, {1}]
                 save(tmp_path, 3)

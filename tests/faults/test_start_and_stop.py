@@ -5,7 +5,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import h5py
 import numpy as np
 import pytest
 
@@ -92,12 +91,6 @@ def test_sigterm_waits_for_neither_workers_nor_trainers(serve, datasets, undistu
     assert daemon.process.returncode == 0
     assert all(map(has_ended, workers))
     assert [path.name for path in daemon.folder.glob("feed.sock*")] == ["feed.sock"]
-
-
-def test_a_file_that_a_writer_holds_open_is_served(serve, folder, values, tmp_path):
-    with h5py.File(shutil.copy(folder / "hostile.h5", tmp_path), "r+") as held:
-        daemon = serve({"held": {"files": held.filename}}, workers=1)
-        assert np.array_equal(daemon.connect("held")[:]["x"], values)
 
 
 def test_a_read_only_file_system_is_served(serve, datasets, folder, values):

@@ -74,7 +74,6 @@ def test_the_json_has_just_the_documented_keys_whatever_a_transform_prints(data)
         ("[datasets.b]\nfiles = 'absent-*.h5'", "no file matches"),
         ("[server]\ntoken_file = 'absent'", "cannot read the token_file"),
         ("[server]\nlisten = 'tcp://0.0.0.0:7555'", "there is no token"),
-        ("[server]\nencrypt = true", "encrypt needs a token_file"),
         ("transform = 'absent:f'", "cannot be loaded"),
         ("transform = 'operator:truediv'", "the transform raised"),
     ],

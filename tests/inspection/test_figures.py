@@ -70,7 +70,7 @@ def test_figures_from_some_items_agree_with_those_from_all(tmp_path):
         for name in ("actions", "states"):
             file.create_dataset(f"demo_0/{name}", (400, 4096), "f4", chunks=(400, 8), compression=1)
         for number in range(1, 1200):
-            file[f"demo_{number}"] = file["demo_0"]
+            file.copy("demo_0", f"demo_{number}")
     report = report_on([tmp_path / "a.h5"])
     (tmp_path / "feed.toml").write_text(report.config + "[server]\nworkers = 1")
     some, whole = (one.datasets[0].figures for one in (report, report_on([tmp_path / "feed.toml"])))

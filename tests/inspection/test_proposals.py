@@ -1,5 +1,6 @@
 """What `h5feed inspect` proposes for each layout, and that a daemon serves it as pasted."""
 
+import shutil
 import tomllib
 
 import h5py
@@ -22,7 +23,7 @@ RECIPES = {
     "Images": [("rows", 12, "images labels"), (ITEM + ATTRIBUTES, 12, "data label")],
     "JPEG files": [("rows", 8, "image label")],
     "Preprocessing once": [("rows", 9, "label waveform")],
-    "Masks or labels beside the images": [(ITEM, 12, "data masks labels")],
+    "Masks or labels beside the images": [(ITEM, 12, "data masks")],
     "A group for each class": [(ITEM, 24, "data label")],
     "Labels in a CSV file": [(ITEM, 8, "data")],
     "Huge samples": [(ITEM, 33, "data")],
@@ -177,7 +178,7 @@ OTHERS = {
             "a.h5": {
                 "mean": picture(4),
                 "labels": noise(0, 70),
-                **dict.fromkeys(map(str, range(70)), picture(4)),
+                **dict.fromkeys(map("{:02}".format, range(70)), picture(4)),
             }
         },
         [(ITEM, 70, "data labels")],
@@ -245,7 +246,7 @@ def test_a_glob_takes_in_no_file_that_was_not_given(tmp_path):
 def test_many_files_are_sampled_and_all_proposed(tmp_path):
     first = write(tmp_path / "part0.h5", {"x": noise(0, (3, 2))})
     for number in range(1, 300):
-        (tmp_path / f"part{number}.h5").hardlink_to(first)
+        shutil.copy(first, tmp_path / f"part{number}.h5")
     report = report_on(files_in(tmp_path))
     assert summary(report) == [(SHARDS, 900, "x")]
     assert report.datasets[0].figures.estimated

@@ -16,7 +16,7 @@ SAME_AS_RECIPE = {
         "cells",
         "masked",
         {},
-        "data=image masks=mask labels=label",
+        "data=image masks=mask",
     ),
     "A group for each class": ("pets", "pets", {}, "data=image label=label"),
     "robomimic": (
@@ -155,7 +155,7 @@ def test_a_proposal_gives_the_right_samples(served, name):
         (years_and_a_map, "add window_across = true"),
         (years_and_a_map, "add item_axis = 0"),
         (netcdf, '"time", which is a dimension without values'),
-        (MAKERS["Masks or labels beside the images"], "taken to follow the items in natural order"),
+        (MAKERS["Masks or labels beside the images"], 'give the field order = "stored"'),
         (MAKERS["Labels in a CSV file"], "holds JPEG files"),
         (MAKERS["Labels in a CSV file"], 'lesions.csv", key = '),
         (MAKERS["Labels in a CSV file"], 'lesions.csv" was not read'),

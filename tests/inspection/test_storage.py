@@ -162,7 +162,7 @@ def test_figures_from_some_items_of_a_url_agree_with_those_from_all(tmp_path):
         for name in ("actions", "states"):
             file.create_dataset(f"demo_0/{name}", (512, 2048), "f4")
         for number in range(1, 1100):
-            file[f"demo_{number}"] = file["demo_0"]
+            file.copy("demo_0", f"demo_{number}")
     with HttpServer(tmp_path, process=True) as http:
         report = report_on([http.url("a.h5")])
         (tmp_path / "feed.toml").write_text(report.config + "[server]\nworkers = 1")

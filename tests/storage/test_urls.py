@@ -1,7 +1,10 @@
 """Files behind URLs give h5py's values, whatever the link does, and give away no secret."""
 
 import json
+import multiprocessing
+import operator
 import os
+import pickle
 import shutil
 import socket
 import sys
@@ -15,9 +18,9 @@ import pytest
 import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable
+from h5feed_protocol.urls import shown
 from h5feed_server.store import buckets, services, web
 from h5feed_server.store.remote import PAGE, RemoteFile
-from h5feed_server.store.versions import shown
 from tests.daemons import run, wait_for
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess, planned
@@ -337,3 +340,18 @@ def test_the_missing_extra_is_named(http, monkeypatch):
     monkeypatch.setattr(services, "_web", services._web.__wrapped__)
     with pytest.raises(ConfigError, match=r"pip install 'h5feed\[remote\]'"):
         planned(http.url("items.h5"))
+
+
+def test_a_pickle_holds_no_signature_and_a_spawned_child_still_reads(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.arange(9)
+    with (
+        HttpServer(tmp_path, token="hush-hush") as http,
+        h5feed.open(http.url("a.h5"), workers=1) as dataset,
+        multiprocessing.get_context("spawn").Pool(1) as pool,
+    ):
+        pickled = pickle.dumps([dataset, dataset.subset([1]), h5feed.Loader(dataset)])
+        assert b"hush" not in pickled
+        assert (
+            pickle.loads(pickled)[0][7]["x"] == pool.apply(operator.getitem, (dataset, 7))["x"] == 7
+        )

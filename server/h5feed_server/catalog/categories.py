@@ -70,23 +70,22 @@ def unlisted(name: str, values: Values, categories: Sequence[Label]) -> list[str
     return []
 
 
-def differing_codes(finder: SourceFinder, name: str, location: Location) -> list[str]:
-    """The warning for a field that reads the raw codes of categoricals that differ."""
+def check_raw_codes(finder: SourceFinder, name: str, location: Location) -> None:
+    """Refuses a field that reads the raw codes of categoricals that differ."""
     parent, _, last = location.array.path.rstrip("/").rpartition("/")
     source = finder.source(location)
     if last != "codes" or source.size == 1:
-        return []
+        return
     group = location.at(parent or ("/" if source.per_file else "."))
     [(_, first)] = finder.identify([group])
     outlines = finder.outlines(group) if first.kind is ObjectKind.CATEGORICAL else []
     for array, outline in enumerate(outlines):
         if outline.kind is ObjectKind.CATEGORICAL and outline.categories != outlines[0].categories:
-            return [
+            raise ConfigError(
                 f"the codes of {quoted(name)} mean one thing in {finder.matches.place(source, 0)} "
                 f"and another in {finder.matches.place(source, array)}, whose categories differ; "
                 'leave "/codes" off the path, and they mean the same in all'
-            ]
-    return []
+            )
 
 
 def _label(stored: Any) -> Label:

@@ -124,13 +124,13 @@ class ContentFinder:
         content = self._of_arrays(config, location)
         self._refuse(config, content.source, ObjectKind.ARRAY, "sparse")
         if kind is ObjectKind.DIMENSION:
-            self.warnings.append(
+            raise ConfigError(
                 f"{self._matches.place(content.source, 0)} is {kind.value}, so {quoted(name)} "
-                "holds only fill values; name a variable instead"
+                "would hold only fill values; name a variable instead"
             )
         if not config.attr:
-            self.warnings += categories.differing_codes(self._finder, name, location)
-            self.warnings += matrices.differing_genes(self._finder, location)
+            categories.check_raw_codes(self._finder, name, location)
+            matrices.check_genes(self._finder, location)
         if config.categorical:
             assert not isinstance(config.column, tuple)
             values = categories.categories_of(self._finder.values(location, config.column))

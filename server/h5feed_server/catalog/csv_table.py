@@ -48,6 +48,27 @@ class CsvColumns:
     def text(self, name: str) -> list[str]:
         return self.cells[name]
 
+    def without_remarks(self, key: str, used: NDArray[np.int64]) -> "CsvColumns":
+        """Without what a row of units or a note would do to the columns' types and categories.
+
+        Such a record is not among the `used` ones, and either has no key or has text where those
+        have numbers. It gets the cells of a used one, so that all records keep their numbers.
+        """
+        wanted = set(used[used >= 0].tolist())
+        unused = [record for record in range(len(self.lines)) if record not in wanted]
+        if not (wanted and unused):
+            return self
+        remarks = {record for record in unused if not self.cells[key][record]}
+        for cells in (cells for name, cells in self.cells.items() if name != key):
+            odd = {record for record, cell in enumerate(cells) if not _may_be_number(cell)}
+            if odd.isdisjoint(wanted) and len(odd) <= len(cells) / 2:
+                # Units stand right below the header, with an empty cell where there is none.
+                remarks |= odd | ({0} if unused[0] == 0 and not cells[0] else set())
+        stand_in = min(wanted)
+        records = [stand_in if record in remarks else record for record in range(len(self.lines))]
+        columns = {name: [cells[n] for n in records] for name, cells in self.cells.items()}
+        return CsvColumns(self.path, self.separator, [self.lines[n] for n in records], columns)
+
     def values(self, name: str) -> NDArray[np.int64] | NDArray[np.float64] | list[str]:
         """The column as numbers if it holds nothing else, and otherwise as text.
 
@@ -200,6 +221,11 @@ def _read_records(path: Path, file: TextIO, header: _Header, names: Sequence[str
             f"{_place(path, header.line)}: nothing follows the header; add the records below it"
         )
     return CsvColumns(path, header.separator, lines, cells)
+
+
+def _may_be_number(cell: str) -> bool:
+    spelled = cell.lower().replace("\N{MINUS SIGN}", "-")
+    return spelled in _MISSING or bool(_NUMBER.fullmatch(spelled) or _FORMATTED.fullmatch(spelled))
 
 
 def _repeats(record: Sequence[str], header: _Header) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted
+from h5feed_server.casts import misfits
 from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.locators import Locator
 from h5feed_server.catalog.model import (
@@ -244,7 +245,9 @@ class FieldResolver:
 def can_pad(value: float, dtype: DType) -> bool:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value)
-    return dtype.kind in "fc" or (dtype.kind == "b" and value in (0, 1))
+    if dtype.kind in "fc":
+        return not misfits(np.array([value], np.float64), dtype).any()
+    return dtype.kind == "b" and value in (0, 1)
 
 
 def _kept_axes(terms: Sequence[Term], by_axis: dict[int, AxisTerm]) -> list[int]:

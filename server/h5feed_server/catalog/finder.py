@@ -1,6 +1,7 @@
 """Asks the indexer about the arrays at a path in all of a dataset's files at once."""
 
 import copy
+import glob
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -9,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
+from h5feed_protocol.urls import shown
 from h5feed_server.catalog import sources
 from h5feed_server.catalog.model import ItemTable, Source
+from h5feed_server.catalog.pairing import partners
 from h5feed_server.catalog.values import Values, join_values
 from h5feed_server.columns import broadcast, collapse
 from h5feed_server.config.model import DatasetDefinition, FieldConfig
@@ -20,8 +24,8 @@ from h5feed_server.index.model import ITEM_NAME, ArrayPath
 from h5feed_server.index.outlines import ObjectKind, Outline, OutlineQuery
 from h5feed_server.index.queries import Query
 from h5feed_server.index.values import ValueQuery
-from h5feed_server.names import Names
-from h5feed_server.store.finding import find_files, versions_of
+from h5feed_server.names import Names, natural
+from h5feed_server.store.finding import each_once, joined, matches_of, versions_of
 from h5feed_server.store.versions import FileVersion
 
 FileLists = dict[tuple[str, ...], list[FileVersion]]
@@ -33,11 +37,12 @@ def files_of(dataset: DatasetDefinition) -> FileLists:
     fields = list((config.fields or {}).values())
     for bounds in filter(None, (config.segments, *[field.ragged for field in fields])):
         fields += bounds.arrays
-    paired = [field.files for field in fields if field.files]
-    lists = {
-        patterns: versions_of(find_files(patterns, dataset.folder))
-        for patterns in dict.fromkeys((config.files, *paired))
-    }
+    entries = each_once([matches_of(pattern, dataset.folder) for pattern in config.files])
+    lists = {config.files: versions_of(joined(entries))}
+    for patterns in dict.fromkeys(field.files for field in fields if field.files):
+        if patterns not in lists:
+            others = [matches_of(pattern, dataset.folder) for pattern in patterns]
+            lists[patterns] = versions_of(partners(entries, others))
     for csv in dict.fromkeys(field.csv for field in fields if field.csv):
         lists[csv,] = versions_of([str(dataset.folder / os.path.expanduser(csv))])
     return lists
@@ -70,7 +75,9 @@ class SourceFinder:
     def __init__(self, dataset: DatasetDefinition, indexer: Indexer, lists: FileLists) -> None:
         self.indexer, self.lists = indexer, lists
         self.files = lists[dataset.config.files]
-        self._names = indexer.items(self.files, dataset.config.items)
+        self._found = indexer.items(self.files, dataset.config.items)
+        self._names = [found.names for found in self._found]
+        self._globbed = any(map(glob.has_magic, map(shown, dataset.config.files)))
         file = np.repeat(np.arange(len(self.files)), list(map(len, self._names)))
         self.matches = ItemTable(list(self.files), collapse(file), Names.joined(self._names))
         self._numbers = {file: number for number, file in enumerate(self.files)}
@@ -81,6 +88,21 @@ class SourceFinder:
         other = copy.copy(self)
         other.indexer = indexer
         return other
+
+    def stored_order(self, across_files: bool) -> Indices:
+        """The matches as h5py lists them, in files that are sorted as Python's `sorted` does."""
+        edges = np.cumsum([0, *map(len, self._names)])
+        parts = [
+            first + (stored if len(stored) else np.arange(len(names)))
+            for first, (names, stored) in zip(edges, self._found, strict=False)
+        ]
+        if across_files and self._globbed:
+            # Each glob's files ascend in natural order, so a descent begins another entry.
+            keys = [natural(file.name) for file in self.files]
+            entry = np.cumsum([0, *(a >= b for a, b in itertools.pairwise(keys))])
+            order = sorted(range(len(parts)), key=lambda n: (entry[n], self.files[n].name))
+            parts = list(map(parts.__getitem__, order))
+        return np.concatenate(parts)
 
     def find(self, locations: Iterable[Location]) -> None:
         """Scans for several sources in one pass over the files."""
@@ -155,7 +177,7 @@ class SourceFinder:
             unpaired = max(own, files, key=len)[min(len(own), len(files))]
             raise ConfigError(
                 f"a field's files, {quoted(own[0].name)} and on, number {len(own)} but the "
-                f"dataset's number {len(files)}, so {quoted(unpaired.name)} has no partner; they "
-                "are paired in order, and only a static field may have one file for all"
+                f"dataset's number {len(files)}, so {quoted(unpaired.name)} has no partner; each "
+                "needs one, and only a static field may have one file for all"
             )
         return own

@@ -64,7 +64,7 @@ class _ItemCutter:
     def __init__(
         self, config: DatasetConfig, finder: SourceFinder, contents: list[Content]
     ) -> None:
-        self._config, self._matches = config, finder.matches
+        self._config, self._finder, self._matches = config, finder, finder.matches
         self.items = finder.matches
         self._counts = np.ones(len(self.items), np.int64)
         """For each match, its items."""
@@ -122,7 +122,7 @@ class _ItemCutter:
         if self._config.sample == "item" or content.config.per_item:
             if lines not in (len(self.items), len(self._matches)):
                 raise _miscounted(table, lines, f"{len(self.items)} items")
-            entry = np.arange(lines) if lines == len(self.items) else self._match
+            entry = self._first_entries(content, table.name, None if lines < len(self.items) else 1)
             return Locator({0: collapse(entry)}, [1, *others], indexed=0)
         if rows is None:
             raise ConfigError(
@@ -131,7 +131,41 @@ class _ItemCutter:
         counts = broadcast(rows, len(self.items))
         if lines != counts.sum():
             raise _miscounted(table, lines, f"{counts.sum()} rows")
-        return Locator({0: collapse(np.cumsum(counts) - counts)}, [rows, *others], 0)
+        first = self._first_entries(content, table.name, counts)
+        return Locator({0: collapse(first)}, [rows, *others], 0)
+
+    def _first_entries(self, content: Content, name: str, counts: Column | None) -> Indices:
+        """Where each item begins in a list that has so many entries for each, in the field's order.
+
+        Without `counts` the list has one entry for each match. A CSV file covers all files, and an
+        array only its own.
+        """
+        order = content.config.order
+        listed = np.arange(len(self._matches))
+        if order != "natural":
+            stored = self._finder.stored_order(across_files=bool(content.table))
+            if order is None and (differ := stored != listed).any():
+                at = int(differ.argmax())
+                mine, theirs = map(self._matches.item_place, (at, int(stored[at])))
+                raise ConfigError(
+                    f"{name} is paired with the items by position, and they have two orders: "
+                    f"{mine} comes where h5py, or sorted() for files, has {theirs}; give the field "
+                    'order = "stored" if it was written in a loop over those, or order = "natural" '
+                    "if it has 2 before 10"
+                )
+            listed = stored
+        match = self._match
+        if counts is None:
+            first = np.argsort(listed)[match]
+        else:
+            items = np.argsort(np.argsort(listed)[match], kind="stable")
+            sizes, first = broadcast(counts, len(match))[items], np.empty_like(match)
+            first[items] = np.cumsum(sizes) - sizes
+        if not content.table:
+            file = broadcast(self._matches.file, len(listed))[match]
+            # An array's rows count from its file's first entry, and files stay in their order.
+            first -= np.sort(first)[file.searchsorted(file)]
+        return first
 
     def _per_item(self, column: Column) -> Column:
         return collapse(column if self.items.match is None else pick(column, self._match))
@@ -190,8 +224,8 @@ class _ItemCutter:
             file = broadcast(self._matches.file, len(counts))
             matches, items = np.bincount(file), np.bincount(file, counts).astype(np.int64)
             if (rows == matches[file]).all() and not (rows == items[file]).all():
-                return self._per_item(expand(matches)[1])
-            row, wanted, owner = expand(items)[1], items[file], "its file has"
+                return collapse(self._first_entries(content, self._place(content), None))
+            wanted, owner = items[file], "its file has"
         if (unequal := rows != wanted).any():
             match = int(unequal.argmax())
             raise ConfigError(
@@ -199,6 +233,8 @@ class _ItemCutter:
                 f"for each of the {wanted[match]} items or segments that {owner}; items must "
                 'match all that it has rows for, and a path from "/" counts the whole file\'s'
             )
+        if content.source.per_file:
+            row = self._first_entries(content, self._place(content), 1)
         return collapse(row)
 
 
@@ -239,12 +275,17 @@ def _named(finder: SourceFinder, path: str) -> np.ndarray[Any, np.dtype[np.bool_
     names = list(zip(files, map(posixpath.basename, matches.paths), strict=True))
     paths = list(zip(files, matches.paths, strict=True))
     wanted = set(listed)
+    known = {name for _, name in (*names, *paths)}
+    if absent := [entry for entry in dict.fromkeys(entries) if entry and entry not in known]:
+        array = listed[entries.index(absent[0])][0]
+        raise ConfigError(
+            f"items_from: {matches.place(source, array)} names {listing(absent, 3)}, but items "
+            f"matches no such item, and its first is {quoted(matches.paths[0])}; widen items or "
+            "correct the list, or keep some items with where and a field that has name"
+        )
     kept = np.array(
-        [one in wanted or path in wanted for one, path in zip(names, paths, strict=True)]
+        [name in wanted or path in wanted for name, path in zip(names, paths, strict=True)]
     )
     if not kept.any():
-        raise ConfigError(
-            f"items_from keeps no item: {matches.place(source, 0)} names {listing(entries, 3)}, "
-            f"and the first item is {quoted(matches.paths[0])}; check items and items_from"
-        )
+        raise ConfigError(f"items_from keeps no item: {matches.place(source, 0)} names none")
     return kept

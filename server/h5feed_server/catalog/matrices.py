@@ -46,18 +46,16 @@ def sparse_content(finder: SourceFinder, config: FieldConfig, location: Location
     return Content(config, data, dtype, shape, pieces=Pieces(bounds, first, count), indices=indices)
 
 
-def differing_genes(finder: SourceFinder, location: Location) -> list[str]:
-    """The warning for dense AnnData matrices whose columns have different names."""
+def check_genes(finder: SourceFinder, location: Location) -> None:
+    """Refuses dense AnnData matrices whose columns have different names."""
     parent, name = posixpath.split(location.array.path.rstrip("/"))
     if posixpath.basename(parent) == "layers":
         parent, name = posixpath.dirname(parent), "X"
     if name != "X" or finder.source(location).size == 1:
-        return []
+        return
     [(_, var)] = finder.identify([location.at(posixpath.join(parent, "var"))])
-    if var.kind is not ObjectKind.GROUP:
-        return []
-    fault = _other_genes(finder, location, finder.outlines(location))
-    return [fault] if fault else []
+    if var.kind is ObjectKind.GROUP:
+        _check_same_genes(finder, location, finder.outlines(location))
 
 
 def _check_alike(finder: SourceFinder, location: Location, outlines: list[Outline]) -> None:
@@ -78,20 +76,18 @@ def _check_alike(finder: SourceFinder, location: Location, outlines: list[Outlin
                 f"{_place(finder, location, array)} has {outline.shape[1]} genes or columns but "
                 f"{_place(finder, location, 0)} has {first.shape[1]}; {_ALIGN_GENES}"
             )
-    if fault := _other_genes(finder, location, outlines):
-        raise ConfigError(fault)
+    _check_same_genes(finder, location, outlines)
 
 
-def _other_genes(finder: SourceFinder, location: Location, outlines: list[Outline]) -> str | None:
+def _check_same_genes(finder: SourceFinder, location: Location, outlines: list[Outline]) -> None:
     named = [(array, outline.genes) for array, outline in enumerate(outlines) if outline.genes]
     for array, genes in named:
         if genes != named[0][1]:
-            return (
+            raise ConfigError(
                 f"the genes of {_place(finder, location, array)} differ from those of "
                 f"{_place(finder, location, named[0][0])}, so a column would mean different "
                 f"things; {_ALIGN_GENES}"
             )
-    return None
 
 
 def _check_length(finder: SourceFinder, source: Source, wanted: Indices, reason: str) -> None:

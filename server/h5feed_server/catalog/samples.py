@@ -170,8 +170,10 @@ def _crop_extents(
 
 
 def _how_to_fit(config: DatasetConfig, field: ResolvedField, item: int) -> str:
-    """The advice for a sample that is too small. It names `crop_axes` only where those fit."""
+    """The advice for a sample that is too small. It never overrules the field's `crop_axes`."""
     crop, advice = config.crop or (), "take a smaller crop, or leave that item out"
+    if (table := (config.fields or {}).get(field.name)) and table.crop_axes:
+        return advice
     lengths = [pick(field.cuts[axis].count, item) for axis in field.axes]
     for first in reversed(range(len(lengths) - len(crop) + 1)):
         if all(length >= extent for length, extent in zip(lengths[first:], crop, strict=False)):

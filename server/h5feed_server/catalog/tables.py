@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, quoted
+from h5feed_server.casts import WIDEN, misfits, parsed
 from h5feed_server.catalog.content import Content, TableEntries
 from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.values import Values, held_source
 from h5feed_server.columns import broadcast, collapse
 from h5feed_server.config.model import FieldConfig
-from h5feed_server.index.attributes import TRUTHS
 from h5feed_server.index.values import numbered
 
 
@@ -67,22 +67,26 @@ class TableColumns:
     def _from_csv(self, config: FieldConfig) -> tuple[Sequence[str] | NDArray[Any], TableEntries]:
         assert config.csv
         file, name = self._files[config.csv], printable(self._finder.lists[config.csv,][0].name)
+        table = TableEntries(name)
+        if config.key:
+            table = self._by_key(file, name, config.key, config.on)
+            assert table.of_match is not None
+            file = file.without_remarks(config.key, table.of_match)
         columns = [_column(file, name, column, config) for column in _columns(config)]
-        column = np.stack(columns, axis=-1) if isinstance(config.column, tuple) else columns[0]
-        if not config.key:
-            return column, TableEntries(name)
+        return np.stack(columns, axis=-1) if isinstance(config.column, tuple) else columns[0], table
+
+    def _by_key(self, file: CsvColumns, name: str, column: str, on: str) -> TableEntries:
         lines: dict[str, int] = {}
-        for entry, key in enumerate(file.text(config.key)):
+        for entry, key in enumerate(file.text(column)):
             if key and lines.setdefault(key, entry) != entry:
                 raise ConfigError(
                     f"{name} has the key {quoted(key)} on line {file.lines[lines[key]]} and again "
                     f"on line {file.lines[entry]}; remove one, or name a key column that is unique"
                 )
-        keys = self._names(config.on)
+        keys = self._names(on)
         entries = np.array([lines.get(key, -1) for key in keys], np.int64)
         first = f", which begins with {quoted(next(iter(lines)))}" if lines else ""
-        where = f"the column {quoted(config.key)} of {name}{first}"
-        return column, TableEntries(where, entries, keys)
+        return TableEntries(f"the column {quoted(column)} of {name}{first}", entries, keys)
 
 
 def _columns(config: FieldConfig) -> tuple[str, ...]:
@@ -106,11 +110,13 @@ def _column(
     if not isinstance(values, np.ndarray):
         return _parsed(texts, config.dtype or "float64", where)
     dtype = np.dtype(config.dtype or values.dtype).newbyteorder("=")
-    if dtype.kind not in "fc" and (wrong := ~np.isfinite(values)).any():
-        raise ConfigError(
-            f"{where(int(wrong.argmax()))} has no number, and {dtype} has no NaN; fill it in, or "
-            "remove dtype"
-        )
+    if (wrong := misfits(values, dtype)).any():
+        entry = int(wrong.argmax())
+        if np.isnan(values[entry]):
+            raise ConfigError(
+                f"{where(entry)} has no number, and {dtype} has no NaN; fill it in, or remove dtype"
+            )
+        raise DataError(f"{where(entry)} is {values[entry]}, which {dtype} cannot hold; {WIDEN}")
     return values.astype(dtype)
 
 
@@ -119,8 +125,8 @@ def _parsed(texts: Sequence[str], dtype: Any, where: Callable[[int], str]) -> ND
     values = np.empty(len(texts), np.dtype(dtype).newbyteorder("="))
     for entry, text in enumerate(texts):
         try:
-            values[entry] = TRUTHS[text.lower()] if values.dtype.kind == "b" else text
-        except (KeyError, ValueError, OverflowError):
+            values[entry] = parsed([text], values.dtype)[0]
+        except ValueError:
             raise ConfigError(
                 f"{where(entry)} is {quoted(text)}, which is no {values.dtype}; correct it, or "
                 "serve it as text or with categorical = true"

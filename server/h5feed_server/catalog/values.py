@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
+from h5feed_server.casts import as_compared
 from h5feed_server.catalog.model import ItemTable, Source
 from h5feed_server.columns import Column, broadcast, collapse, product
 from h5feed_server.index.model import HANDLE, Encoding, Route
@@ -66,7 +67,7 @@ def attribute_values(source: Source, dtype: np.dtype[Any]) -> Values | None:
         texts, data = np.unique(data, return_inverse=True)
         labels = list(map(decode, texts.tolist()))
     first = broadcast(source.address // encoding.dtype.itemsize, source.size)
-    return Values(data.astype(dtype) if labels is None else data, source.shape, first, labels)
+    return Values(as_compared(data, dtype) if labels is None else data, source.shape, first, labels)
 
 
 def held_source(values: Values, path: str, attr: str | None, opened: Column, text: bool) -> Source:

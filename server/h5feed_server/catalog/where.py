@@ -11,6 +11,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server import columns
+from h5feed_server.casts import as_compared
 from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.model import Catalog, KeptSteps, ResolvedField
@@ -144,7 +145,7 @@ def _as_served(values: Values, field: ResolvedField) -> Values:
     data = values.data
     if field.unpacking:
         data = unpacked(data, field.unpacking, np.arange(len(values.first)), values.sizes)
-    return values._replace(data=data.astype(field.dtype, copy=False))
+    return values._replace(data=as_compared(data, field.dtype))
 
 
 def _meets(name: str, values: Values, condition: Condition) -> Mask:

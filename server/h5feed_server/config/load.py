@@ -11,6 +11,7 @@ from typing import Any
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
 from h5feed_protocol.text import printable, quoted
+from h5feed_protocol.urls import is_url, shown
 from h5feed_server.config.datasets import dataset_config, named_dataset
 from h5feed_server.config.lines import line_of, syntax_advice
 from h5feed_server.config.model import (
@@ -23,7 +24,6 @@ from h5feed_server.config.model import (
 )
 from h5feed_server.config.schema import InvalidKey, as_table, refuse_unknown, without_lines
 from h5feed_server.config.server import resolved_server
-from h5feed_server.store.versions import is_url, shown
 
 MAX_CONFIG = 16 << 20
 

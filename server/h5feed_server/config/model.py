@@ -44,6 +44,7 @@ class FieldConfig(msgspec.Struct, frozen=True):
     sparse: bool = False
     ragged: "BoundsConfig | None" = None
     per_item: bool = False
+    order: Literal["natural", "stored"] | None = None
     rows: _Text | None = None
     name: Literal["item", "parent", "file"] | None = None
     csv: _Text | None = None
@@ -86,6 +87,8 @@ class FieldConfig(msgspec.Struct, frozen=True):
                 "on says what the key column is compared with; add key": (
                     "on" in self.given and not self.key
                 ),
+                "order says how rows pair with items, under per_item or in a csv without key; "
+                "remove it": self.order and not (self.per_item or (self.csv and not self.key)),
                 "a csv must be a local file; download it": self.csv and "://" in self.csv,
                 'color, resize, upright and bits belong to images; add decode = "image", or '
                 "remove them": (
@@ -339,7 +342,7 @@ class ServerConfig(msgspec.Struct, frozen=True):
     workers: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORKERS)] | None = None
     memory: int | None = None
     token_file: _Text | None = None
-    encrypt: bool = False
+    encrypt: bool | None = None
     insecure: bool = False
     metrics: _Text | None = None
     max_clients: Annotated[int, msgspec.Meta(ge=1, le=65536)] = 1024
@@ -357,6 +360,7 @@ class Server(msgspec.Struct, frozen=True):
     memory: int
     token_file: Path | None
     encrypt: bool
+    """Whether TCP is encrypted wherever it takes a token."""
     insecure: bool
     metrics: tuple[str, int] | None
     max_clients: int

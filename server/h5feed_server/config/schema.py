@@ -27,6 +27,7 @@ _CHOICES = {
     "name": '"item", "parent" or "file"',
     "decode": '"image"',
     "color": '"rgb", "gray", "rgba" or "raw"',
+    "order": '"natural" or "stored"',
     "on": '"item" or "file"',
 }
 _NUMBERS_AS_TEXT = ("socket_mode", "select", "rows")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from h5feed_protocol import addresses
 from h5feed_protocol.text import quoted, size
+from h5feed_protocol.urls import is_url
 from h5feed_server.config import host, limits
 from h5feed_server.config.model import (
     MAX_WORKERS,
@@ -16,7 +17,6 @@ from h5feed_server.config.model import (
     ServerConfig,
 )
 from h5feed_server.config.schema import InvalidKey, as_table, convert
-from h5feed_server.store.versions import is_url
 
 T = TypeVar("T")
 
@@ -46,6 +46,10 @@ def resolved_server(table: object, folder: Path, flags: Mapping[str, Any], servi
     if named := config.cache_dir or os.environ.get("H5FEED_CACHE_DIR", "").strip():
         base = folder if config.cache_dir and "cache_dir" not in given else Path.cwd()
         cache_dir = resolved("cache_dir", lambda _: _local_folder(base, named))
+    if config.encrypt and config.insecure and not config.token_file:
+        raise InvalidKey(
+            ("server", "encrypt"), "it needs a token_file; make one with `h5feed token FILE`"
+        )
     memory = config.memory or _default_memory()
     if serving:
         resolved("memory", lambda _: _check_memory(memory))
@@ -55,7 +59,7 @@ def resolved_server(table: object, folder: Path, flags: Mapping[str, Any], servi
         workers=config.workers or min(host.usable_cores(), MAX_WORKERS),
         memory=memory,
         token_file=token_file if config.token_file else None,
-        encrypt=config.encrypt,
+        encrypt=config.encrypt is not False,
         insecure=config.insecure,
         metrics=resolved("metrics", lambda _: _host_and_port(config.metrics)),
         max_clients=config.max_clients,

@@ -6,13 +6,12 @@ import h5py
 import numpy as np
 
 from h5feed_protocol.text import quoted, suggestion
+from h5feed_server.casts import parsed
 from h5feed_server.index.encodings import Unservable, plain
 from h5feed_server.index.model import HANDLE, Encoding, Route
 from h5feed_server.names import decode, encode
 from h5feed_server.store.hdf5 import Handle
 
-TRUTHS = {"true": True, "1": True, "false": False, "0": False}
-"""The texts that a field with `dtype = "bool"` takes, in lower case."""
 _TEXT = Encoding(Route.ATTRIBUTE, HANDLE, text=True)
 
 
@@ -81,11 +80,8 @@ def _converted(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
     if not cast or value.dtype.kind not in "OS":
         return value
     try:
-        if np.dtype(cast).kind == "b":  # To NumPy, "False" and "0" are true.
-            truths = [TRUTHS[decode(text.strip().lower())] for text in _texts(value)]
-            return np.array(truths, bool).reshape(value.shape)
-        return value.astype(cast)
-    except (KeyError, ValueError, OverflowError):
+        return parsed(list(map(decode, _texts(value))), np.dtype(cast)).reshape(value.shape)
+    except ValueError:
         raise Unservable(
             f'is {quoted(stored)[:80]}, which is no {cast}; give the field dtype = "str" and '
             "convert it in a transform"

@@ -91,22 +91,35 @@ def _raw_files(array: Handle, creation: Handle, holder: str, where: str) -> Iter
 
 
 def _raw_file(name: str, holder: str, where: str) -> str:
-    """The file that HDF5 reads for a name of external storage."""
+    """The file that HDF5 reads for a name of external storage, if the user has admitted it."""
     # A worker always has HDF5_EXTFILE_PREFIX, and keeps what the user had set in the other.
     prefix = os.environ.get("H5FEED_EXTFILE_PREFIX", os.environ.get("HDF5_EXTFILE_PREFIX"))
     folder = os.path.dirname(holder)
+    admitted = [folder, os.path.dirname(os.path.realpath(holder))]
+    path = os.path.join(folder, name)
     if prefix:
         if prefix.startswith(hdf5.BESIDE_THE_FILE):
             prefix = f"{folder}/{prefix.removeprefix(hdf5.BESIDE_THE_FILE)}"
-        return absolute(os.path.join(prefix, name))
-    beside = os.path.join(folder, name)
-    if os.path.isfile(name) and os.path.isfile(beside) and not os.path.samefile(name, beside):
+        path, admitted = absolute(os.path.join(prefix, name)), [*admitted, prefix]
+    elif os.path.isfile(name) and os.path.isfile(path) and not os.path.samefile(name, path):
         raise DataError(
             f"{where} keeps its data in {printable(name)}, and there is one beside it and another "
             "in the current folder, where h5py would look; choose by setting HDF5_EXTFILE_PREFIX "
             f"to '{hdf5.BESIDE_THE_FILE}' or to ."
         )
-    return beside
+    if not any(_lies_openly_in(path, tree) for tree in admitted):
+        raise DataError(
+            f"{where} keeps its data in {printable(os.path.realpath(path))}, which is hidden or "
+            "lies outside that file's folder, and may be anything of yours; if you trust the file, "
+            "set HDF5_EXTFILE_PREFIX to a folder that holds its raw files"
+        )
+    return path
+
+
+def _lies_openly_in(path: str, folder: str) -> bool:
+    """A file that was saved to the home folder must not reach what lies in `.ssh` there."""
+    steps = os.path.relpath(os.path.realpath(path), os.path.realpath(folder)).split(os.sep)
+    return not any(step.startswith(".") for step in steps)
 
 
 def _sources(creation: Handle, holder: str, where: str) -> Iterator[VirtualSource]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.index import saved
-from h5feed_server.index.items import arrays_in, find_items
+from h5feed_server.index.items import FoundItems, arrays_in, find_items
 from h5feed_server.index.model import ArrayPath, ScanResult, is_per_file
 from h5feed_server.index.queries import Query, answer_queries
 from h5feed_server.index.saved import FileIndex
@@ -72,21 +72,24 @@ class Indexer:
                 self._storage.folder.check()
                 self._readable = True
 
-    def items(self, files: Sequence[FileVersion], patterns: Sequence[str]) -> list[Names]:
+    def items(self, files: Sequence[FileVersion], patterns: Sequence[str]) -> list[FoundItems]:
         """For each file, the paths that the patterns match."""
         if tuple(patterns) == ("/",):
-            return [_ROOT] * len(files)
+            return [FoundItems(_ROOT, np.empty(0, np.int64))] * len(files)
         question = ascii(tuple(patterns))
         new = [file for file in dict.fromkeys(files) if question not in self._index(file).items]
         step = max(-(-len(new) // _CALLS), 1)
         calls = [(new[at : at + step], patterns) for at in range(0, len(new), step)]
         found = itertools.chain(*self._scan("finding items", find_items, calls))
-        for file, names in zip(new, found, strict=True):
-            self._changing(file).items[question] = names.data.tobytes(), names.edges.tobytes()
-        answers = (self._index(file).items[question] for file in files)
+        for file, (names, stored) in zip(new, found, strict=True):
+            arrays = names.data.tobytes(), names.edges.tobytes(), stored.tobytes()
+            self._changing(file).items[question] = arrays
         return [
-            Names(np.frombuffer(data, np.uint8), np.frombuffer(edges, np.int64))
-            for data, edges in answers
+            FoundItems(
+                Names(np.frombuffer(data, np.uint8), np.frombuffer(edges, np.int64)),
+                np.frombuffer(stored, np.int64),
+            )
+            for data, edges, stored in (self._index(file).items[question] for file in files)
         ]
 
     def members(self, file: FileVersion, item: str) -> dict[str, tuple[int, ...] | None]:

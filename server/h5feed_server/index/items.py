@@ -3,13 +3,17 @@
 import contextlib
 import fnmatch
 import glob
+import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import h5py
+import numpy as np
 
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import printable, quoted, suggestion
 from h5feed_server.index.model import place
 from h5feed_server.names import Names, decode, encode, natural
@@ -17,12 +21,41 @@ from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.versions import FileVersion
 
+_Identity = tuple[str, int]
+"""An object's file, and its address there."""
 
-def find_items(files: Sequence[FileVersion], patterns: Sequence[str]) -> list[Names]:
+
+class _Match(NamedTuple):
+    """One path that a glob matches."""
+
+    path: str
+    identity: _Identity
+    links: int
+    """The soft and external links on the way."""
+
+
+class FoundItems(NamedTuple):
+    """The paths that `items` matches in one file."""
+
+    names: Names
+    stored: Indices
+    """Their numbers in the order in which h5py lists them. Empty where that is their own order."""
+
+
+def find_items(files: Sequence[FileVersion], patterns: Sequence[str]) -> list[FoundItems]:
     found = []
     for version in files:
+        paths: list[str] = []
+        stored: list[int] = []
+        seen: set[_Identity] = set()
         with _listed(version) as file:
-            found.append(Names.of(item for pattern in patterns for item in _items(file, pattern)))
+            for pattern in patterns:
+                listed = _items(file, pattern, seen)
+                order = sorted(range(len(listed)), key=list(map(natural, listed)).__getitem__)
+                stored += (len(paths) + np.argsort(order)).tolist()
+                paths += map(listed.__getitem__, order)
+        differs = stored != list(range(len(paths)))
+        found.append(FoundItems(Names.of(paths), np.array(stored * differs, np.int64)))
     return found
 
 
@@ -45,16 +78,26 @@ def paths_matching(file: h5py.File, item: str, pattern: str) -> list[str]:
     group = open_object(file, start or "/")
     if not isinstance(group, h5py.h5g.GroupID):
         return []
-    found = sorted(set(_matches(file, group, start, parts, frozenset())), key=natural)
+    found = sorted(_each_once(_matches(file, group, start, parts, frozenset()), set()), key=natural)
     return found if absolute else [path[len(start) + 1 :] for path in found]
 
 
 def children(group: Handle) -> list[str]:
     """The names in a group. Iterating over an h5py.Group restarts for each, and is quadratic."""
-    names: list[bytes] = []
-    if isinstance(group, h5py.h5g.GroupID):
-        group.links.iterate(names.append)
-    return list(map(decode, names))
+    return list(_links(group)) if isinstance(group, h5py.h5g.GroupID) else []
+
+
+def _links(group: Handle) -> dict[str, int | None]:
+    """By name, in h5py's order, the address that each hard link of a group leads to."""
+    links: list[tuple[int, str, int | None]] = []
+
+    def note(name: bytes, info: Any) -> None:
+        hard = info.type == h5py.h5l.TYPE_HARD
+        links.append((info.corder * info.corder_valid, decode(name), info.u if hard else None))
+
+    group.links.iterate(note, info=True)
+    links.sort(key=lambda link: link[0])  # They come by name, which stays unless order is tracked.
+    return {name: address for _, name, address in links}
 
 
 def lookup(group: Handle, path: str) -> Handle | None:
@@ -124,42 +167,71 @@ def _member(file: h5py.File, group: Handle, path: str) -> Handle | None:
     return open_object(file, path) if holds_data else None
 
 
-def _items(file: h5py.File, pattern: str) -> list[str]:
+def _items(file: h5py.File, pattern: str, seen: set[_Identity]) -> list[str]:
+    """In the order in which h5py lists them. A glob leaves out what has been seen before."""
     path = posixpath.normpath("/" + pattern.lstrip("/"))
     if not glob.has_magic(path) or lookup(file.id, path) is not None:
-        open_object(file, path)
+        seen.add(_identity(open_object(file, path)))
         return [path]
-    found = set(_matches(file, open_object(file, "/"), "", path[1:].split("/"), frozenset()))
+    found = list(_matches(file, open_object(file, "/"), "", path[1:].split("/"), frozenset()))
     if not found:
         raise ConfigError(
             f"no item matches {place(file.filename, pattern)}; `h5feed inspect` shows what it holds"
         )
-    return sorted(found, key=natural)
+    return _each_once(found, seen)
+
+
+def _each_once(matches: Iterable[_Match], seen: set[_Identity]) -> list[str]:
+    """Of the paths to one object, the first in natural order of those with the fewest links."""
+    matches = list(dict.fromkeys(matches))
+    best: dict[_Identity, _Match] = {}
+    for match in matches:
+        if (other := best.setdefault(match.identity, match)) is not match:
+            best[match.identity] = min(other, match, key=lambda m: (m.links, natural(m.path)))
+    paths = [m.path for m in matches if best[m.identity] is m and m.identity not in seen]
+    seen.update(best)
+    return list(dict.fromkeys(paths))
+
+
+def _identity(found: Handle) -> _Identity:
+    return _name_of(found), h5py.h5o.get_info(found).addr
+
+
+def _name_of(found: Handle) -> str:
+    return os.path.realpath(os.fsdecode(h5py.h5f.get_name(found)))
 
 
 def _matches(
-    file: h5py.File, group: Handle, prefix: str, parts: list[str], above: frozenset[Handle]
-) -> Iterator[str]:
+    file: h5py.File,
+    group: Handle,
+    prefix: str,
+    parts: list[str],
+    above: frozenset[Handle],
+    links: int = 0,
+) -> Iterator[_Match]:
     """`**` stands for any groups in between and, at the end, for every array below."""
-    part, rest = parts[0], parts[1:]
-    if part == "**":
-        if group in above:  # Links can form a loop.
-            return
-        if rest:
-            yield from _matches(file, group, prefix, rest, above)
-        for name in children(group):
-            child = _member(file, group, f"{prefix}/{name}")
-            if isinstance(child, h5py.h5g.GroupID):
-                yield from _matches(file, child, f"{prefix}/{name}", parts, above | {group})
-            elif isinstance(child, h5py.h5d.DatasetID) and not rest:
-                yield f"{prefix}/{name}"
+    part, rest, holder = parts[0], parts[1:], _name_of(group)
+    if part == "**" and group in above:  # Links can form a loop.
         return
+    if part == "**" and rest:
+        yield from _matches(file, group, prefix, rest, above, links)
     if glob.has_magic(part):
-        names = list(filter(re.compile(fnmatch.translate(part)).match, children(group)))
+        fits = re.compile(fnmatch.translate(part)).match
+        members = {name: address for name, address in _links(group).items() if fits(name)}
+    elif group.links.exists(encode(part)):
+        info = group.links.get_info(encode(part))
+        members = {part: info.u if info.type == h5py.h5l.TYPE_HARD else None}
     else:
-        names = [part] if group.links.exists(encode(part)) else []
-    for name in names:
-        if not rest:
-            yield f"{prefix}/{name}"
-        elif isinstance(child := _member(file, group, f"{prefix}/{name}"), h5py.h5g.GroupID):
-            yield from _matches(file, child, f"{prefix}/{name}", rest, above)
+        return
+    for name, address in members.items():
+        path, own = f"{prefix}/{name}", links + (address is None)
+        if not rest and part != "**" and address is not None:
+            yield _Match(path, (holder, address), own)  # Opening each of many items takes long.
+        elif not rest and part != "**":
+            child = lookup(group, name)  # The scan says what is wrong with a broken link.
+            yield _Match(path, _identity(child) if child else (path, 0), own)
+        elif isinstance(child := _member(file, group, path), h5py.h5g.GroupID):
+            onward = (parts, above | {group}) if part == "**" else (rest, above)
+            yield from _matches(file, child, path, *onward, own)
+        elif isinstance(child, h5py.h5d.DatasetID) and not rest:
+            yield _Match(path, _identity(child) if address is None else (holder, address), own)

@@ -14,6 +14,7 @@ import msgspec
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable
 from h5feed_server.index.encodings import Unservable
+from h5feed_server.index.externals import externals_of
 from h5feed_server.index.items import open_object
 from h5feed_server.index.model import hdf5_path, place
 from h5feed_server.names import Names
@@ -45,6 +46,7 @@ class QueriedFile:
             hdf5.has_filter(number)  # Asking for a filter loads its plugin.
         if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
             self.linked = True
+            externals_of(found, hdf5.file_of(found), place(self.file.filename, path))  # It checks.
             found.close()  # HDF5 takes the folder of external storage from the first opening.
             found = hdf5.open_array(self.file, path, 0)
         return h5py.Dataset(found, readonly=True)

@@ -30,8 +30,8 @@ class FileIndex(msgspec.Struct, array_like=True):
     key: str
     name: bytes
     """The file's, for `h5feed cache list`."""
-    items: dict[str, tuple[bytes, bytes]] = {}
-    """The paths that patterns match: their bytes, and their edges as packed int64."""
+    items: dict[str, tuple[bytes, bytes, bytes]] = {}
+    """The paths that patterns match: their bytes, then their edges and stored order as int64."""
     members: dict[str, list[tuple[bytes, tuple[int, ...] | None]]] = {}
     """The arrays directly in an item, with their shapes."""
     arrays: dict[str, list[ArrayTable]] = {}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.urls import is_url, shown
 from h5feed_server.inspection.series import alike, outline
 from h5feed_server.inspection.survey import survey
 from h5feed_server.inspection.tree import GroupNode, servable, some_of
@@ -23,7 +24,6 @@ from h5feed_server.inspection.words import (
 )
 from h5feed_server.names import natural
 from h5feed_server.store.finding import absolute, find_files, versions_of
-from h5feed_server.store.versions import is_url, shown
 
 _SURVEYED = 16
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.text import counted, listing, quoted
+from h5feed_protocol.urls import shown
 from h5feed_server.catalog.samples import SAMPLE_KEYS
 from h5feed_server.inspection.attributes import common_type, label_attributes
 from h5feed_server.inspection.families import FileFamily
@@ -25,7 +26,6 @@ from h5feed_server.inspection.tree import (
 )
 from h5feed_server.inspection.values import ValueReader, file_axes
 from h5feed_server.inspection.words import split_of, without_split
-from h5feed_server.store.versions import shown
 
 _LISTED_UP_TO = 12
 _MOST_SUSPECTS = 16

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from h5feed_protocol.text import quoted
 from h5feed_server.inspection import words
-from h5feed_server.workers.pixels import orientation_of, pixel_type
+from h5feed_server.workers.pixels import SIDEWAYS, orientation_of, pixel_type
 
 _SIGNATURES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n": "PNG"}
 _COMMON_SIZE = [224, 224]
@@ -88,6 +88,6 @@ def _header(data: bytes) -> ImageHeader | None:
             Image.open(file := io.BytesIO(data), formats=("JPEG", "PNG", "WEBP")) as image,
         ):
             is_deep = pixel_type(image, file).is_deep
-            return ImageHeader(image.size, image.mode, is_deep, orientation_of(image) >= 5)
+            return ImageHeader(image.size, image.mode, is_deep, orientation_of(image) >= SIDEWAYS)
     except Exception:  # Pillow's parsers raise nearly every kind.
         return None

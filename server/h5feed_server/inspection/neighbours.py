@@ -94,8 +94,8 @@ def add_neighbours(
         fields = {without_split(one.name): {"path": one.path, "per_item": True} for one in beside}
         paths = [str(table["path"]) for table in fields.values()]
         note = (
-            f"The rows of {listing(paths, 3)} are taken to follow the items in natural order, "
-            "where 2 comes before 10. If they do not, remove that field, and join by name from a "
+            f"The rows of {listing(paths, 3)} are taken to follow the items in their order. "
+            "If they do not, remove that field, and join by name from a "
             "CSV file with csv, key and column."
         )
         layout.added.append(AddedFields(fields, note))

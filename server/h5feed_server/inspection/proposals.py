@@ -16,6 +16,7 @@ from typing import Any
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Definition
 from h5feed_protocol.text import listing, quoted
+from h5feed_protocol.urls import shown
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.catalog.content_finder import ContentFinder
 from h5feed_server.catalog.finder import SourceFinder, files_of
@@ -34,7 +35,6 @@ from h5feed_server.inspection.tree import GroupNode, arrays_below, some_of
 from h5feed_server.inspection.values import ValueReader
 from h5feed_server.inspection.words import split_of
 from h5feed_server.store import hdf5
-from h5feed_server.store.versions import shown
 
 _MOST_ARRAYS, _MOST_FILES = 2000, 64
 """A proposal is checked against this many, which takes a few tenths of a second."""

@@ -5,10 +5,13 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Self
 
+from h5feed_protocol.categories import Described, contradicting_codes
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import listing, printable
+from h5feed_protocol.urls import shown
 from h5feed_server.config.load import is_config, load, server_settings
 from h5feed_server.config.model import Config
 from h5feed_server.inspection.advice import advice_on
@@ -20,8 +23,8 @@ from h5feed_server.inspection.resources import PlanningLimits
 from h5feed_server.inspection.survey import survey
 from h5feed_server.inspection.tree import GroupNode
 from h5feed_server.inspection.unwritten import unwritten_remarks
+from h5feed_server.plan.outputs import field_infos
 from h5feed_server.store.finding import find_files, version_of
-from h5feed_server.store.versions import shown
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,7 @@ def _on_config(config: Config) -> InspectionReport:
         check_access(config.server)
     except Error as error:
         report.errors.append(str(error))
+    loaded: list[Described] = []
     for name, dataset in config.datasets.items():
         files: list[str] = []
         # The rehearsal names whatever is wrong with the files, in the daemon's words.
@@ -131,6 +135,9 @@ def _on_config(config: Config) -> InspectionReport:
         except Error as error:
             report.errors.append(f"{name}: {str(error).removeprefix(f'{name}: ')}")
             continue
+        described = SimpleNamespace(name=name, fields=infos or field_infos(catalog))
+        report.errors += filter(None, (contradicting_codes(other, described) for other in loaded))
+        loaded.append(described)
         planned = limits.plan(catalog)
         figures = figures_of(planned, len(files), len(catalog.items), limits)
         transformed = None if infos is None else list(map(output_of, infos))

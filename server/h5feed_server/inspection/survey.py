@@ -14,6 +14,7 @@ import numpy as np
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
+from h5feed_protocol.urls import is_url, shown
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
 from h5feed_server.index.encodings import Unservable, encoding_of
@@ -26,7 +27,6 @@ from h5feed_server.names import decode, encode, natural
 from h5feed_server.store import hdf5
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.hdf5 import Handle
-from h5feed_server.store.versions import is_url, shown
 
 _MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
 _WHOLE_UP_TO, _SAMPLE = 512, 24

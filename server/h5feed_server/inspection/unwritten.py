@@ -8,12 +8,12 @@ from collections.abc import Mapping
 import h5py
 
 from h5feed_protocol.text import abridged
+from h5feed_protocol.urls import shown
 from h5feed_server.index.chunks import can_index
 from h5feed_server.index.model import place
 from h5feed_server.inspection.tree import GroupNode, arrays_below
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
-from h5feed_server.store.versions import shown
 
 _MOST_REMOTE_CHUNKS = 1024
 """Counting more would take a request for every few dozen."""

@@ -62,6 +62,8 @@ class ValueReader:
         return files
 
     def _read(self, array: ArrayNode, index: tuple[int | slice, ...]) -> NDArray[Any] | None:
+        if array.storage == "external":  # Only the scan checks which file that leads to.
+            return None
         if array.stands_for or math.prod(array.chunks or ()) * array.dtype.itemsize > _MOST_BYTES:
             return None
         try:

@@ -8,6 +8,7 @@ import h5py
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
+from h5feed_protocol.urls import is_url
 from h5feed_server.config.load import is_config
 from h5feed_server.pack.dataset import pack_dataset
 from h5feed_server.pack.folder import pack_folder
@@ -17,7 +18,6 @@ from h5feed_server.pack.npy_files import is_npy, pack_npy
 from h5feed_server.pack.report import summary
 from h5feed_server.pack.target import PackOutput
 from h5feed_server.pack.url import pack_url
-from h5feed_server.store.versions import is_url
 
 
 def run(

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.text import printable, size
+from h5feed_protocol.urls import shown
 from h5feed_server.pack.hdf5_file import pack_hdf5
 from h5feed_server.pack.report import SourceSummary
 from h5feed_server.pack.target import PackOutput
 from h5feed_server.store import hdf5, remote
 from h5feed_server.store.finding import find_files, version_of
-from h5feed_server.store.versions import FileVersion, shown
+from h5feed_server.store.versions import FileVersion
 
 
 def pack_url(url: str, target: PackOutput) -> SourceSummary:

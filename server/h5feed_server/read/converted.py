@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
+from h5feed_server.casts import cast_into
 from h5feed_server.catalog.model import ResolvedField, Source
 from h5feed_server.catalog.unpacking import unpacked
 from h5feed_server.columns import Column, pick
@@ -54,7 +55,7 @@ def convert(
     """Fills `values`. `stored` consists of runs of so many bytes, each from its `array`."""
     if field.unpacking:
         found = unpacked(stored.reshape(-1), field.unpacking, array, sizes // stored.itemsize)
-        values[...] = found.reshape(values.shape)
+        cast_into(values, found.reshape(values.shape))
         return
     step = max(_CACHED // stored.itemsize, 1)
     pairs = [
@@ -62,7 +63,7 @@ def convert(
         for column, count, offset, old, new in _copies(stored.dtype, field.members, field.dtype)
     ]
     for start, (member, column) in itertools.product(range(0, len(stored), step), pairs):
-        column[start : start + step] = member[start : start + step]
+        cast_into(column[start : start + step], member[start : start + step])
 
 
 class _MemberCopy(NamedTuple):

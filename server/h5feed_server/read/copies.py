@@ -13,6 +13,7 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
+from h5feed_server.casts import cast, cast_into
 from h5feed_server.columns import (
     Column,
     broadcast,
@@ -190,15 +191,15 @@ class CopyPlan(msgspec.Struct):
         counts = _listed(self.count, size)
         reads, writes = _listed(self.source_strides, size), _listed(self.target_strides, size)
 
-        into, cast, array = destination.data, self.cast, np.ndarray
+        into, types, array = destination.data, self.cast, np.ndarray
 
         def copy_boxes(source: Buffer, start: int, stop: int) -> None:
             outof = memoryview(source)  # type: ignore[arg-type]
             for box in range(start, stop):
-                old, new, inner, step = _elements(runs[box], cast)
+                old, new, inner, step = _elements(runs[box], types)
                 shape = counts[box] + inner
                 values = array(shape, old, outof, origins[box], reads[box] + step)
-                array(shape, new, into, targets[box], writes[box] + step)[...] = values
+                cast_into(array(shape, new, into, targets[box], writes[box] + step), values)
 
         return copy_boxes
 
@@ -229,12 +230,12 @@ class CopyPlan(msgspec.Struct):
             if not self.cast and _is_plain(outof) and _is_plain(into):
                 outof.take(self.index, 0, into, "clip")  # Any other mode copies twice.
             else:
-                into[...] = outof[self.index]
+                cast_into(into, outof[self.index])
             return
         low = int(target.min())
         strides = (1, *self.target_strides, *step)
         into = np.ndarray((int(target.max()) - low + 1, *shape), new, destination, low, strides)
-        into[target - low] = outof[self.index]
+        into[target - low] = cast(outof[self.index], new)
 
 
 def plan_copies(

@@ -18,6 +18,7 @@ from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
 from h5feed_server import columns
 from h5feed_server.blocks.reader import BlockReader
+from h5feed_server.casts import WIDEN, OutOfRange
 from h5feed_server.catalog.model import ResolvedField
 from h5feed_server.columns import Column, pick
 from h5feed_server.config import host
@@ -102,10 +103,11 @@ class DatasetReader:
                 read = functools.partial(self._read_boxes, samples, target, blocks, portion)
                 at, source = _first_failure(read, len(samples)), self._catalog.sources[number]
                 array = self._catalog.items.array_of(source, pick(samples.item, at))
+                remedy = WIDEN if isinstance(error, OutOfRange) else "restore the file"
                 raise DataError(
                     f"{self._catalog.name}: sample {samples.index[at]} cannot be read from "
-                    f"{self._catalog.items.place(source, array)}: {printable(error)}; restore the "
-                    "file, or leave the sample out with the loader's indices"
+                    f"{self._catalog.items.place(source, array)}: {printable(error)}; {remedy}, "
+                    "or leave the sample out with the loader's indices"
                 ) from None
         self.guard.check(files, samples, fields)
 

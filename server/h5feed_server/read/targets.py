@@ -23,6 +23,8 @@ class Destination(NamedTuple):
     column: str | None = None
     values: list[Any] | None = None
     """Collects the variable-length values, for which the buffer gets handles. Text is `bytes`."""
+    inner: DType | None = None
+    """The type in which variable-length arrays are served."""
 
 
 def copies_for(

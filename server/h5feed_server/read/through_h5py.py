@@ -9,6 +9,7 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
 from h5feed_server import columns
+from h5feed_server.casts import cast
 from h5feed_server.catalog.model import ItemTable, Source
 from h5feed_server.columns import broadcast, equals, picks
 from h5feed_server.index.model import HANDLE, Encoding
@@ -126,5 +127,8 @@ def _with_handles(values: np.ndarray[Any, Any], encoding: Encoding, to: Destinat
         arrays = [value if isinstance(value, np.ndarray) else empty for value in objects]
         # h5py gives the bytes in the file's order, and labels them as native whatever that is.
         as_labelled = empty.dtype.isnative and empty.dtype.kind in "iuf"
-        to.values.extend(arrays if as_labelled else [array.view(empty.dtype) for array in arrays])
+        arrays = arrays if as_labelled else [array.view(empty.dtype) for array in arrays]
+        if to.inner is not None and to.inner != empty.dtype:
+            arrays = [cast(array, to.inner) for array in arrays]
+        to.values.extend(arrays)
     return np.arange(first, len(to.values))

@@ -12,11 +12,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from h5feed_protocol.urls import CHOSEN_VERSION
 from h5feed_server.store import retries
 from h5feed_server.store.overlap import IN_FLIGHT
 from h5feed_server.store.replies import Reply, check_encoding, library
 from h5feed_server.store.retries import LastingFault, PassingFault, Paused
-from h5feed_server.store.versions import CHOSEN_VERSION
 
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 LISTING_TIMEOUT = 600.0

@@ -9,11 +9,12 @@ import h5py
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
+from h5feed_protocol.urls import is_url
 from h5feed_server.names import encode
-from h5feed_server.store import remote, services
+from h5feed_server.store import local, remote, services
 from h5feed_server.store.finding import absolute
 from h5feed_server.store.remote_stream import PageStore, RemoteStream
-from h5feed_server.store.versions import FileVersion, is_url
+from h5feed_server.store.versions import FileVersion
 
 Handle = Any
 """One of h5py's low-level identifiers."""
@@ -30,19 +31,21 @@ _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 def open_file(
     file: str | FileVersion, many_objects: bool = False, pages: PageStore | None = None
 ) -> h5py.File:
-    """Read-only, and without locks, which fail beside a writer and on some network file systems.
+    """Read-only, and without locks, which fail on some network file systems.
 
     `many_objects` says that many of a group's members will be opened. `pages` keeps what is read
     from a URL.
     """
     if isinstance(file, str) and is_url(file):
         file = services.version_of(file)
+    elif isinstance(file, str):
+        local.refuse_if_held(file)
     name = file if isinstance(file, str) else file.name
     target: str | RemoteStream = name
     if isinstance(file, FileVersion) and file.url:
         target = RemoteStream(remote.open_version(file), many_objects, pages)
     try:
-        opened = _open(target)
+        opened = h5py.File(target, "r", locking=False)
     except OSError as error:
         raise ConfigError(f"cannot open {printable(name)}: {_reason(target, error)}") from None
     if many_objects:
@@ -100,19 +103,10 @@ def part_of_several(path: str) -> str | None:
     )
 
 
-def _open(target: str | RemoteStream) -> h5py.File:
-    try:
-        return h5py.File(target, "r", locking=False)
-    except OSError as error:
-        if "SWMR" not in str(error) and "open for write" not in str(error):
-            raise
-        return h5py.File(target, "r", locking=False, swmr=True)
-
-
 def _reason(target: str | RemoteStream, error: OSError) -> str:
     if error.errno:
         return f"{os.strerror(error.errno)}; check the path and its permissions"
-    if "SWMR" in str(error):
+    if "SWMR" in str(error) or "open for write" in str(error):
         return (
             "it is marked as being written; close it in the program that writes it or, if that "
             "has crashed, run `h5clear -s` on it"

@@ -1,5 +1,7 @@
 """Files on a disk or a mount: their versions, their changes and their bytes."""
 
+import contextlib
+import fcntl
 import os
 import resource
 import stat
@@ -80,6 +82,7 @@ def version_of(path: str) -> FileVersion:
             raise ConfigError(
                 f'{printable(path)} is not a file; name the files themselves, as in "folder/*.h5"'
             )
+        refuse_if_held(path)
         content = _content(path, status.st_size)
     except OSError as error:
         hint = "separate folders with /" if "\\" in path else "check the path and its permissions"
@@ -89,6 +92,25 @@ def version_of(path: str) -> FileVersion:
     return FileVersion(
         path, resolved, status.st_size, content, *times, status.st_ino, status.st_dev
     )
+
+
+def refuse_if_held(path: str) -> None:
+    """Raises ConfigError while HDF5 has the file locked for writing, as h5py would.
+
+    What the writer has yet to write reads as zeros. Where locks do not work, nothing can be told.
+    """
+    # A worker never lets HDF5 lock, and keeps what the user had set in a variable of its own.
+    setting = os.environ.get("H5FEED_FILE_LOCKING", os.environ.get("HDF5_USE_FILE_LOCKING"))
+    if setting in ("FALSE", "0"):
+        return
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(
+                f"{printable(path)} is open for writing, so it may not be whole; close it in the "
+                "program that writes it, also where that is your own"
+            ) from None
 
 
 def probe(path: str, offsets: Iterable[int], size: int = PROBE_SIZE) -> list[int]:

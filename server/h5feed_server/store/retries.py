@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from h5feed_protocol.text import printable
+from h5feed_protocol.urls import shown
 from h5feed_server.store import notes
-from h5feed_server.store.versions import shown
 
 T = TypeVar("T")
 

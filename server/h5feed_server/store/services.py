@@ -18,11 +18,12 @@ from typing import TypeVar
 
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import listing, printable, quoted
+from h5feed_protocol.urls import CHOSEN_VERSION, shown
 from h5feed_server.names import natural
 from h5feed_server.store.buckets import PACKAGES, BucketService
 from h5feed_server.store.replies import SETTLED_AFTER, Reply, Service, library
 from h5feed_server.store.retries import REPLACED, LastingFault, PassingFault, retried
-from h5feed_server.store.versions import CHOSEN_VERSION, FileVersion, shown
+from h5feed_server.store.versions import FileVersion
 from h5feed_server.usage import meter
 
 T = TypeVar("T")
