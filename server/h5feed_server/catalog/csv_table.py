@@ -26,6 +26,8 @@ HEADER_LINES = 100
 # The first wins a tie, as in a file of one column. A comma is then part of a value.
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none"])
+_AS_ASCII = {0xFF00 + code: 0x20 + code for code in range(1, 0x5F)} | {0x2212: ord("-")}
+"""For the full-width characters of East Asian keyboards, and the minus sign."""
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _NUMBER = re.compile(r"[+-]?(([0-9]+([.,][0-9]*)?|[.,][0-9]+)(e[+-]?[0-9]+)?|inf|infinity)")
 _PERHAPS_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -75,7 +77,7 @@ class CsvColumns:
         Among numbers, an empty cell or a mark such as `NA` is NaN.
         """
         cells = self.cells[name]
-        spelled = [cell.lower().replace("\N{MINUS SIGN}", "-") for cell in cells]
+        spelled = [cell.translate(_AS_ASCII).lower() for cell in cells]
         if all(map(_INTEGER.fullmatch, spelled)):
             try:
                 return np.array(list(map(int, spelled)), np.int64)
@@ -224,7 +226,7 @@ def _read_records(path: Path, file: TextIO, header: _Header, names: Sequence[str
 
 
 def _may_be_number(cell: str) -> bool:
-    spelled = cell.lower().replace("\N{MINUS SIGN}", "-")
+    spelled = cell.translate(_AS_ASCII).lower()
     return spelled in _MISSING or bool(_NUMBER.fullmatch(spelled) or _FORMATTED.fullmatch(spelled))
 
 
