@@ -15,7 +15,17 @@ from tests.schedule.simulation import World
 
 ROOT = Path(__file__).resolve().parents[1]
 SERVER = ROOT / "server" / "h5feed_server"
-SERVING = ("blocks", "catalog", "daemon", "index", "plan", "read", "schedule", "workers")
+SERVING = (
+    "blocks",
+    "catalog",
+    "daemon",
+    "index",
+    "pipeline",
+    "plan",
+    "read",
+    "schedule",
+    "workers",
+)
 OPENERS = {"open", "os.open", "h5py.File", "h5py.h5f.open", "np.memmap", "np.fromfile", "np.load"}
 OPEN_NO_DATA = {
     "blocks/disk.py",
@@ -23,8 +33,8 @@ OPEN_NO_DATA = {
     "daemon/access.py",
     "daemon/claim.py",
     "index/saved.py",
-    "workers/file_reads.py",
-    "workers/ledger.py",
+    "pipeline/file_reads.py",
+    "pipeline/ledger.py",
 }
 """These open the cache's files, a token, a lock and the files that a user's function reads."""
 

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-from h5feed_server.commands.signals import exit_status, settle_early_signals
+from h5feed_server.tools.commands.signals import exit_status, settle_early_signals
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def _run() -> None:
     from h5feed_server.config.limits import limit_behind
 
     try:
-        from h5feed_server.commands.app import app
+        from h5feed_server.tools.commands.app import app
         from h5feed_server.workers.process import raise_open_files
 
         raise_open_files()  # Every command can then read what a daemon would.

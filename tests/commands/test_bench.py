@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.bench.fed import batches
-from h5feed_server.bench.race import RaceResult, Rate
-from h5feed_server.bench.report import comparison
+from h5feed_server.tools.bench.fed import batches
+from h5feed_server.tools.bench.race import RaceResult, Rate
+from h5feed_server.tools.bench.report import comparison
 from tests.daemons import run
 from tests.docs.layouts import encoded, noise
 
@@ -111,7 +111,7 @@ def test_several_files_and_quoted_globs_are_one_dataset(folder):
 def test_a_signal_that_strikes_a_finaliser_still_ends_the_command(number, status):
     script = f"""
 import signal, time, weakref
-from h5feed_server.commands.signals import exit_on_signals
+from h5feed_server.tools.commands.signals import exit_on_signals
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with exit_on_signals():
     watched = set()

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.bench.plain import PlainReader, batches
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.load import load
+from h5feed_server.tools.bench.plain import PlainReader, batches
 
 EPISODES = {"items": "/episodes/*"}
 LAYOUTS = {

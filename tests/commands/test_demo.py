@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import h5feed
-from h5feed_server.bench import demo
-from h5feed_server.bench.race import RaceResult, Rate
+from h5feed_server.tools.bench import demo
+from h5feed_server.tools.bench.race import RaceResult, Rate
 from tests.daemons import H5FEED, has_ended, run, wait_for
 
 
@@ -51,7 +51,8 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
         with contextlib.suppress(psutil.Error):
             family = psutil.Process(command.pid).children(recursive=True)
             return (
-                sum("h5feed_server.bench.race" in one.cmdline() for one in family) == 2 and family
+                sum("h5feed_server.tools.bench.race" in one.cmdline() for one in family) == 2
+                and family
             )
 
     family = wait_for(started, 100)

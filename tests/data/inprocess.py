@@ -13,22 +13,22 @@ import numpy as np
 from h5feed_protocol.columns import unpack_batch
 from h5feed_protocol.messages import Definition, Read, Start
 from h5feed_server.blocks.disk import BlockFiles, SourceFiles
-from h5feed_server.blocks.keys import BlockIds
-from h5feed_server.blocks.policy import DiskTier, Tier
 from h5feed_server.blocks.producers import BlockProducer
 from h5feed_server.blocks.reader import DiskBlocks, MemoryBlocks
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.build import build_catalog
-from h5feed_server.columns import pick
 from h5feed_server.config.load import defined
+from h5feed_server.ints import pick
+from h5feed_server.pipeline.batches import BatchMaker
 from h5feed_server.plan.dataset import plan_dataset
 from h5feed_server.plan.outputs import field_infos
+from h5feed_server.plan.segments import BlockIds
 from h5feed_server.plan.spec import BatchSpec
+from h5feed_server.plan.tiers import DiskTier, Tier
 from h5feed_server.read.dataset import DatasetReader, Portion
 from h5feed_server.read.source import Handles
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.files import OpenFiles
 from h5feed_server.store.hdf5_handles import Hdf5Handles
-from h5feed_server.workers.batches import BatchMaker
 from h5feed_server.workers.tasks import GatherTask
 
 CHUNK_CACHES = 1 << 20

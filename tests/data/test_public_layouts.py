@@ -9,12 +9,12 @@ import pytest
 import h5feed
 from h5feed import ConfigError, DataError
 from h5feed_protocol.messages import Definition
-from h5feed_server.bench.plain import beyond_h5py
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.catalog.identity import identify
 from h5feed_server.config.load import defined
 from h5feed_server.index.indexer import Indexer, IndexStorage
+from h5feed_server.store.cache_folder import CacheFolder
+from h5feed_server.tools.bench.plain import beyond_h5py
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess, planned
 

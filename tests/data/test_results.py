@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.workers.generators import ReachedGenerators
-from h5feed_server.workers.seeding import SampleSeeds
+from h5feed_server.pipeline.generators import ReachedGenerators
+from h5feed_server.pipeline.seeding import SampleSeeds
 from tests.data.files import counting, epoch, write
 from tests.data.oracle import assert_same
 

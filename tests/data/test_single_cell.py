@@ -9,7 +9,7 @@ import scipy.sparse
 
 import h5feed
 from h5feed import ConfigError, DataError
-from h5feed_server.commands.app import app
+from h5feed_server.tools.commands.app import app
 from tests.data.files import epoch
 from tests.data.inprocess import InProcess, planned
 from tests.storage.servers import HttpServer

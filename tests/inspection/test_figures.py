@@ -5,7 +5,7 @@ import re
 import h5py
 import pytest
 
-from h5feed_server.inspection.report import report_on
+from h5feed_server.tools.inspection.report import report_on
 
 ROW = 2 * 128 * 128 * 4
 BLOCK = 6563 * ROW

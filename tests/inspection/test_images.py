@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import h5feed
-from h5feed_server.commands.app import app
+from h5feed_server.tools.commands.app import app
 from tests.data.pictures import deep, exif, pillows, png, saved
 from tests.docs.layouts import decoded, encoded, noise, write
 from tests.inspection.test_samples import proposal

@@ -10,8 +10,8 @@ import pytest
 from h5feed_protocol.errors import ConfigError
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import load
-from h5feed_server.inspection.proposals import proposed_datasets
-from h5feed_server.inspection.report import report_on
+from h5feed_server.tools.inspection.proposals import proposed_datasets
+from h5feed_server.tools.inspection.report import report_on
 from tests.daemons import CORPUS
 from tests.docs.layouts import MAKERS, noise, write
 

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
-from h5feed_server.inspection.report import report_on
+from h5feed_server.tools.inspection.report import report_on
 from tests.docs.layouts import MAKERS, noise, rows, write, write_h5ad
 
 # By recipe: the dataset proposed, the recipe's, the keys that a comment suggests, and field names.

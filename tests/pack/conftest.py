@@ -3,7 +3,7 @@ import os
 import pytest
 
 from h5feed_protocol.errors import Error
-from h5feed_server.commands.app import app
+from h5feed_server.tools.commands.app import app
 
 
 @pytest.fixture

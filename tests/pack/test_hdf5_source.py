@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.pack.target import PackOutput
+from h5feed_server.tools.pack.target import PackOutput
 from tests.daemons import CORPUS, run
 from tests.pack.oracle import assert_same_content
 

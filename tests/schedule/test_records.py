@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from h5feed_server.blocks.record_keys import RecordKeys
 from h5feed_server.blocks.record_table import RecordsMade, RecordTable
 from h5feed_server.blocks.table import BlockTable
 from h5feed_server.names import Names
+from h5feed_server.plan.records import RecordKeys
 
 BUDGET, COUNT, CELL = 4 << 20, 300, 64
 

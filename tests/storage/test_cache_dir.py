@@ -16,11 +16,11 @@ import pytest
 import h5feed
 from benchmarks import damage
 from h5feed_protocol.messages import Definition
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import defined
 from h5feed_server.index import saved
 from h5feed_server.index.indexer import Indexer, IndexStorage, run_here
+from h5feed_server.store.cache_folder import CacheFolder
 from tests.daemons import free_port
 from tests.data.files import counting, epoch, gzip, write
 from tests.storage.servers import HttpServer

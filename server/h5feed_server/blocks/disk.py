@@ -22,14 +22,14 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
 from h5feed_server import memory
-from h5feed_server.blocks.keys import Segments
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.identity import digest
-from h5feed_server.columns import Column, broadcast, pick
+from h5feed_server.ints import Ints, broadcast, pick
 from h5feed_server.names import decode, encode
 from h5feed_server.plan.blocks import BlockGrid
+from h5feed_server.plan.segments import Segments
 from h5feed_server.read.copies import CopyPlan
 from h5feed_server.store import remote
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.local import LocalFile, handle_allowance
 from h5feed_server.store.versions import FileVersion
 
@@ -178,7 +178,7 @@ class SourceFiles:
             self.segments.key(segment), size, entries, self.segments.names[segment]
         )
 
-    def locate(self, blocks: BlockGrid, numbers: Indices) -> tuple[Column, Indices, Indices]:
+    def locate(self, blocks: BlockGrid, numbers: Indices) -> tuple[Ints, Indices, Indices]:
         """Each block's segment, its offset in that segment's file, and its first entry."""
         offsets, entries = self.layout.locate(blocks, numbers)
         return self.segments.of_blocks(numbers), broadcast(offsets, len(numbers)), entries

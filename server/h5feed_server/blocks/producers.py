@@ -12,9 +12,9 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.blocks.disk import BlockFile, BlockFiles, SourceFiles
-from h5feed_server.columns import Column, broadcast, pick
+from h5feed_server.ints import Ints, broadcast, pick
 from h5feed_server.plan.boxes import Boxes, as_array
 from h5feed_server.read.copies import BYTE, CopyPlan, plan_copies
 from h5feed_server.read.dataset import DatasetReader, Portion, watching
@@ -106,14 +106,14 @@ class BlockProducer:
         """The same boxes, one after another without gaps, and their sizes."""
         lead, itemsize = self._grid.lead, pick(self._grid.itemsize, boxes.array)
         count = boxes.count
-        strides = columns.strides([count[lead], *count[:lead], *count[lead + 1 :]], itemsize)
+        strides = ints.strides([count[lead], *count[:lead], *count[lead + 1 :]], itemsize)
         strides.insert(lead, strides.pop(0))
-        sizes = broadcast(columns.product(count) * itemsize, len(boxes))
+        sizes = broadcast(ints.product(count) * itemsize, len(boxes))
         return msgspec.structs.replace(
             boxes, target=np.cumsum(sizes) - sizes, strides=strides
         ), sizes
 
-    def _between(self, source: Boxes, origins: Indices, to: Boxes, targets: Column) -> CopyPlan:
+    def _between(self, source: Boxes, origins: Indices, to: Boxes, targets: Ints) -> CopyPlan:
         """The copies from one placing of some boxes to another."""
         count = [*source.count, pick(self._grid.itemsize, source.array)]
         target = broadcast(targets, len(source)) if type(targets) is int else targets

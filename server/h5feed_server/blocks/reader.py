@@ -9,12 +9,12 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
 from h5feed_server.blocks.disk import BlockFile, CacheLost, SourceFiles
-from h5feed_server.blocks.keys import BlockIds
 from h5feed_server.catalog.model import Source
-from h5feed_server.columns import Column, broadcast, expand, groups, largest, pick, picks
+from h5feed_server.ints import Ints, broadcast, expand, groups, largest, pick, picks
 from h5feed_server.plan.blocks import BlockGrid
 from h5feed_server.plan.boxes import Boxes, Offsets
 from h5feed_server.plan.samples import Samples
+from h5feed_server.plan.segments import BlockIds
 from h5feed_server.plan.verbatim import VerbatimField
 from h5feed_server.read.copies import CopyPlan
 from h5feed_server.read.in_place import RangeReader, ReadHabits
@@ -62,7 +62,7 @@ class BlockReader(abc.ABC):
                 self._copy(plan, blocks, to.buffer)
 
     def read_verbatim(
-        self, field: VerbatimField, array: Column, samples: Samples, targets: Offsets, buffer: Bytes
+        self, field: VerbatimField, array: Ints, samples: Samples, targets: Offsets, buffer: Bytes
     ) -> None:
         blocks, row = field.cells(array, samples)
         self._check_leased(blocks)
@@ -139,7 +139,7 @@ class DiskBlocks(BlockReader):
         raise CacheLost
 
 
-def _all_portions(entries: Indices, portions: Column) -> Indices:
+def _all_portions(entries: Indices, portions: Ints) -> Indices:
     if largest(portions) == 1:
         return entries
     entries, first = np.unique(entries, return_index=True)

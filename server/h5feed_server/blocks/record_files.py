@@ -18,8 +18,8 @@ import deflate
 import numpy as np
 
 from h5feed_protocol.columns import Bytes
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.names import decode, encode
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.local import LocalFile, handle_allowance
 
 _MARK = b"h5feed records 1\n"

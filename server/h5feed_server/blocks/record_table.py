@@ -18,10 +18,10 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.blocks.arena import RangeAllocator
-from h5feed_server.blocks.keys import BlockIds
-from h5feed_server.blocks.record_keys import RecordKeys
 from h5feed_server.blocks.table import IDLE_AFTER, BlockSet, BlockTable
-from h5feed_server.columns import collapse, distinct
+from h5feed_server.ints import collapse, distinct
+from h5feed_server.plan.records import RecordKeys
+from h5feed_server.plan.segments import BlockIds
 
 _ROOM_FOR_RECORDS = 7 / 8
 """A fraction of the budget. With the rest, slots come and go without evicting any."""

@@ -17,9 +17,9 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.blocks.arena import ArenaAllocator, RangeAllocator
-from h5feed_server.blocks.keys import BlockIds
-from h5feed_server.blocks.policy import KeptSource, Tier
-from h5feed_server.columns import collapse
+from h5feed_server.ints import collapse
+from h5feed_server.plan.segments import BlockIds
+from h5feed_server.plan.tiers import KeptSource, Tier
 
 ABSENT, PRODUCING, READY, FAILED = range(4)
 

@@ -15,9 +15,9 @@ from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import Source
 from h5feed_server.catalog.types import element_of
 from h5feed_server.catalog.values import Values
-from h5feed_server.columns import Column, broadcast, expand, pick, smallest
 from h5feed_server.config.model import BoundsConfig, FieldConfig
 from h5feed_server.config.selection import parse_selection
+from h5feed_server.ints import Ints, broadcast, expand, pick, smallest
 
 
 class Pieces(NamedTuple):
@@ -25,9 +25,9 @@ class Pieces(NamedTuple):
 
     bounds: Indices
     """Where each piece begins, and where the last one ends."""
-    first: Column
+    first: Ints
     """For each match, its first piece."""
-    count: Column
+    count: Ints
     """For each match, its number of pieces."""
 
 
@@ -45,7 +45,7 @@ class BoundsReader:
     """Cuts the rows of one source's arrays."""
 
     def __init__(
-        self, finder: SourceFinder, source: Source, rows: Column, by_match: bool = False
+        self, finder: SourceFinder, source: Source, rows: Ints, by_match: bool = False
     ) -> None:
         """`rows` has the number of rows for each match.
 
@@ -93,7 +93,7 @@ class BoundsReader:
         return _Entries(numbers, values.sizes[arrays], source, arrays)
 
     def _index(
-        self, config: FieldConfig, source: Source, shape: list[Column]
+        self, config: FieldConfig, source: Source, shape: list[Ints]
     ) -> tuple[int | None, ...]:
         """What to take of each axis, so that one number is left for each row."""
         others = [axis for axis in range(len(shape)) if axis != config.axis % len(shape)]

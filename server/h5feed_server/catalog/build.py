@@ -19,10 +19,10 @@ from h5feed_server.catalog.model import Catalog
 from h5feed_server.catalog.samples import count_samples
 from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.where import narrowed
-from h5feed_server.columns import product
 from h5feed_server.config.model import MAX_FIELDS, DatasetDefinition, FieldConfig
 from h5feed_server.index.indexer import Indexer
 from h5feed_server.index.model import place
+from h5feed_server.ints import product
 from h5feed_server.names import long_series
 from h5feed_server.store.local import ChangeDetector
 from h5feed_server.store.overlap import overlapped

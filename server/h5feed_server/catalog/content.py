@@ -7,8 +7,8 @@ from h5feed_server.catalog.bounds import Pieces
 from h5feed_server.catalog.finder import Location
 from h5feed_server.catalog.model import Source, Unpacking
 from h5feed_server.catalog.values import Values
-from h5feed_server.columns import Column
 from h5feed_server.config.model import FieldConfig, Label
+from h5feed_server.ints import Ints
 
 
 class TableEntries(NamedTuple):
@@ -16,7 +16,7 @@ class TableEntries(NamedTuple):
 
     name: str
     """The column, as messages name it."""
-    of_match: Column | None = None
+    of_match: Ints | None = None
     """For each match, its entry, or -1. None where entries go to rows or items in order."""
     keys: list[str] | None = None
     """For each match, the key by which its entry was looked for."""
@@ -28,7 +28,7 @@ class Content(NamedTuple):
     config: FieldConfig
     source: Source
     dtype: DType
-    shape: tuple[Column, ...]
+    shape: tuple[Ints, ...]
     """For each match, with the axes inside an element. A run of stored rows counts as one row."""
     location: Location | None = None
     """Where the source lies in the files, unless the catalog holds its `values`."""

@@ -20,7 +20,6 @@ from h5feed_server.catalog.model import (
     Source,
     SparseMatrix,
 )
-from h5feed_server.columns import Column, collapse, pick, sliced
 from h5feed_server.config.model import DatasetConfig
 from h5feed_server.config.selection import (
     AxisTerm,
@@ -29,6 +28,7 @@ from h5feed_server.config.selection import (
     parse_selection,
     terms_by_axis,
 )
+from h5feed_server.ints import Ints, collapse, pick, sliced
 
 _RUN = -1
 """Stands for the axis along which the rows of a ragged field differ in length."""
@@ -176,7 +176,7 @@ class FieldResolver:
         except ValueError as error:
             raise ConfigError(str(error)) from None
 
-    def _cut(self, term: AxisTerm, length: Column) -> Cut:
+    def _cut(self, term: AxisTerm, length: Ints) -> Cut:
         if isinstance(term, slice):
             return Cut(*sliced(term, length), term.step or 1)
         entries = term if isinstance(term, tuple) else (term,)

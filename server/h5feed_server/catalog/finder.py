@@ -17,13 +17,13 @@ from h5feed_server.catalog import sources
 from h5feed_server.catalog.model import ItemTable, Source
 from h5feed_server.catalog.pairing import partners
 from h5feed_server.catalog.values import Values, join_values
-from h5feed_server.columns import broadcast, collapse
 from h5feed_server.config.model import DatasetDefinition, FieldConfig
 from h5feed_server.index.indexer import Answer, ArrayQuestion, Indexer
 from h5feed_server.index.model import ITEM_NAME, ArrayPath
 from h5feed_server.index.outlines import ObjectKind, Outline, OutlineQuery
 from h5feed_server.index.queries import Query
 from h5feed_server.index.values import ValueQuery
+from h5feed_server.ints import broadcast, collapse
 from h5feed_server.names import Names, natural
 from h5feed_server.store.finding import each_once, joined, matches_of, versions_of
 from h5feed_server.store.versions import FileVersion

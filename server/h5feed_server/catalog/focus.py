@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted, suggestion
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.locators import Locator
 from h5feed_server.catalog.model import Catalog, Foreground, ResolvedField
-from h5feed_server.columns import broadcast, collapse, pick, picks, product
 from h5feed_server.index.nonzero import NonzeroQuery
+from h5feed_server.ints import broadcast, collapse, pick, picks, product
 
 
 def with_foreground(
@@ -48,7 +48,7 @@ def with_foreground(
     for axis in reversed(others):
         term = field.terms[axis]
         if isinstance(term, slice):
-            count = pick(columns.sliced(term, source.shape[axis])[1], array)
+            count = pick(ints.sliced(term, source.shape[axis])[1], array)
         else:
             count = len(term) if isinstance(term, tuple) else 1
         places, centre = np.divmod(places, count)
@@ -56,7 +56,7 @@ def with_foreground(
     extents = [source.shape[axis] for axis in row_axes]
     each = broadcast(product(extents), source.size)
     bases, own = np.cumsum(each) - each, items.array_of(source, np.arange(len(items)))
-    strides = zip(row_axes, columns.strides(picks(extents, own), 1), strict=True)
+    strides = zip(row_axes, ints.strides(picks(extents, own), 1), strict=True)
     first = pick(bases, own) + sum(field.corner.get(axis, 0) * stride for axis, stride in strides)
     foreground = Foreground(
         keys=bases[array] + rows,

@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 
 from h5feed_server.catalog.model import Catalog, Source
-from h5feed_server.columns import pick, picks, product
 from h5feed_server.index.model import Route
+from h5feed_server.ints import pick, picks, product
 from h5feed_server.store import local
 from h5feed_server.store.local import PROBE_SIZE
 from h5feed_server.store.overlap import overlapped

@@ -14,18 +14,18 @@ from h5feed_server.catalog.bounds import BoundsReader
 from h5feed_server.catalog.content import Content, TableEntries
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import ItemTable
-from h5feed_server.columns import Column, broadcast, collapse, expand, pick, picks, sliced
 from h5feed_server.config.model import DatasetConfig
 from h5feed_server.config.selection import parse_rows
 from h5feed_server.index.model import ArrayPath
+from h5feed_server.ints import Ints, broadcast, collapse, expand, pick, picks, sliced
 
 
 class Locator(NamedTuple):
     """Each item's part of its array."""
 
-    corner: dict[int, Column]
+    corner: dict[int, Ints]
     """Where it begins, on the axes along which it is not the whole array."""
-    extents: list[Column]
+    extents: list[Ints]
     axis: int | None = None
     """The axis that counts its rows, where anything does."""
     indexed: int | None = None
@@ -114,7 +114,7 @@ class _ItemCutter:
             corner[axis] = corner.get(axis, 0) + start
         return Locator(corner, extents, axis, indexed)
 
-    def table_locator(self, content: Content, table: TableEntries, rows: Column | None) -> Locator:
+    def table_locator(self, content: Content, table: TableEntries, rows: Ints | None) -> Locator:
         """`rows` has each item's rows, where any other field has some."""
         lines, *others = content.shape
         if table.of_match is not None:
@@ -134,7 +134,7 @@ class _ItemCutter:
         first = self._first_entries(content, table.name, counts)
         return Locator({0: collapse(first)}, [rows, *others], 0)
 
-    def _first_entries(self, content: Content, name: str, counts: Column | None) -> Indices:
+    def _first_entries(self, content: Content, name: str, counts: Ints | None) -> Indices:
         """Where each item begins in a list that has so many entries for each, in the field's order.
 
         Without `counts` the list has one entry for each match. A CSV file covers all files, and an
@@ -167,7 +167,7 @@ class _ItemCutter:
             first -= np.sort(first)[file.searchsorted(file)]
         return first
 
-    def _per_item(self, column: Column) -> Column:
+    def _per_item(self, column: Ints) -> Ints:
         return collapse(column if self.items.match is None else pick(column, self._match))
 
     def _place(self, content: Content, match: int = 0) -> str:
@@ -216,7 +216,7 @@ class _ItemCutter:
                 "a row for each item needs per_item = true, and one for all static = true"
             )
 
-    def _own_row(self, content: Content, axis: int) -> Column:
+    def _own_row(self, content: Content, axis: int) -> Ints:
         """Each item's row in an array that has one for each item of its match or of its file."""
         rows, counts = broadcast(content.shape[axis], len(self._matches)), self._counts
         row, wanted, owner = self._number, counts, "its item has"

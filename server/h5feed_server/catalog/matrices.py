@@ -11,10 +11,10 @@ from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import Source
 from h5feed_server.catalog.types import element_of
-from h5feed_server.columns import broadcast, collapse, expand, pick
 from h5feed_server.config.model import FieldConfig
 from h5feed_server.index.model import hdf5_path, place
 from h5feed_server.index.outlines import ObjectKind, Outline
+from h5feed_server.ints import broadcast, collapse, expand, pick
 
 _ALIGN_GENES = (
     "give all files the same genes in the same order, as anndata.concat does, or serve them as "

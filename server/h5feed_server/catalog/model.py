@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, collapse, pick
 from h5feed_server.config.model import Color, DatasetConfig, Label, Transform
 from h5feed_server.config.selection import Term
 from h5feed_server.index.model import Encoding, hdf5_path, is_per_file, place
+from h5feed_server.ints import Ints, collapse, pick
 from h5feed_server.names import Names
 from h5feed_server.store.versions import FileVersion
 
@@ -30,20 +30,20 @@ class Source(msgspec.Struct, frozen=True):
     attr: str | None
     size: int
     """The number of arrays: one for each match or, under an absolute path, for each file."""
-    opened: Column
+    opened: Ints
     """The file in which the path is looked up."""
-    holder: Column
+    holder: Ints
     """The file that holds the bytes. An external link makes it another."""
     others: dict[int, tuple[int, ...]]
     """For virtual arrays and external storage, the further files that they read."""
     stacks: dict[int, "Stack"]
     """The virtual arrays whose sources are read in their place."""
-    shape: tuple[Column, ...]
-    chunk: tuple[Column, ...]
+    shape: tuple[Ints, ...]
+    chunk: tuple[Ints, ...]
     """The shape itself where an array is not chunked."""
-    encoding: Column
+    encoding: Ints
     encodings: tuple[Encoding, ...]
-    address: Column
+    address: Ints
     """An offset in the holder or in `values`, or else the first entry in the chunk tables."""
     chunk_offsets: Indices
     chunk_sizes: np.ndarray[tuple[int], np.dtype[np.uint32]]
@@ -65,14 +65,14 @@ class Source(msgspec.Struct, frozen=True):
         own = pick(self.opened, array), pick(self.holder, array)
         return tuple(dict.fromkeys(own + self.others.get(array, ())))
 
-    def by_encoding(self, values: list[int]) -> Column:
+    def by_encoding(self, values: list[int]) -> Ints:
         """A column over the arrays, from one value for each encoding."""
         if len(set(values)) == 1:
             return int(values[0])
         return np.array(values, np.int64)[self.encoding]
 
     @property
-    def itemsize(self) -> Column:
+    def itemsize(self) -> Ints:
         return self.by_encoding([encoding.dtype.itemsize for encoding in self.encodings])
 
 
@@ -91,8 +91,8 @@ class Stack(msgspec.Struct, frozen=True):
 class Cut(msgspec.Struct, frozen=True):
     """What `select` leaves of one axis, for each item. On a window's axis, of the window."""
 
-    start: Column
-    count: Column
+    start: Ints
+    count: Ints
     step: int = 1
     entries: tuple[int, ...] | None = None
     """A list's entries, as written. `start` and `count` then run over them."""
@@ -104,7 +104,7 @@ class Runs(msgspec.Struct, frozen=True):
     axis: int
     bounds: Indices
     """Where each run begins and the last one ends, with all arrays taken as one."""
-    first: Column
+    first: Ints
     """For each item, its array's first entry in `bounds`."""
     mean: float
     longest: int
@@ -155,13 +155,13 @@ class ResolvedField(msgspec.Struct, frozen=True):
     column: str | None
     row_axis: int | None
     """None where every sample of an item gets the item's whole part of the array."""
-    extents: tuple[Column, ...]
+    extents: tuple[Ints, ...]
     """Those of the item's part. Along the axis of `runs` they count runs, as all else here does."""
     cuts: tuple[Cut, ...]
     axes: tuple[int, ...]
     """The axes that a sample keeps, in its order."""
     crop_axes: tuple[int, ...]
-    shape: tuple[Column, ...]
+    shape: tuple[Ints, ...]
     """A sample's, for each item."""
     dtype: DType
     """What the trainer gets: for variable-length arrays, the type inside them."""
@@ -170,7 +170,7 @@ class ResolvedField(msgspec.Struct, frozen=True):
     pad_value: bool | int | float | None
     terms: tuple[Term, ...] = ()
     """What `select` says of each axis."""
-    corner: dict[int, Column] = {}
+    corner: dict[int, Ints] = {}
     """Where the item's part begins, on the axes along which it is not the whole array."""
     runs: Runs | None = None
     sparse: SparseMatrix | None = None
@@ -211,25 +211,25 @@ class ItemTable(msgspec.Struct, frozen=True):
 
     versions: list[FileVersion]
     """The dataset's own files, and then every other one that it reads."""
-    file: Column
+    file: Ints
     """For each match, its file's number in `versions`."""
     paths: Names
     """Those of the matches."""
-    match: Column | None = None
+    match: Ints | None = None
     """For each item, its match. None where the items are the matches."""
     count: int | None = None
 
     def __len__(self) -> int:
         return len(self.paths) if self.count is None else self.count
 
-    def match_of(self, item: Column) -> Column:
+    def match_of(self, item: Ints) -> Ints:
         return item if self.match is None else pick(self.match, item)
 
-    def array_of(self, source: Source, item: Column) -> Column:
+    def array_of(self, source: Source, item: Ints) -> Ints:
         match = self.match_of(item)
         return pick(self.file, match) if source.per_file else match
 
-    def per_item(self, source: Source, column: Column) -> Column:
+    def per_item(self, source: Source, column: Ints) -> Ints:
         """A column over the items, from one over a source's arrays."""
         column = pick(column, self.file) if source.per_file else column
         return column if self.match is None else collapse(pick(column, self.match))
@@ -274,9 +274,9 @@ class Foreground(msgspec.Struct, frozen=True):
 
     keys: Indices
     """For each element, the number of its row among those of all arrays. They ascend."""
-    first: Column
+    first: Ints
     """For each item, the key of its first row."""
-    rows: Column
+    rows: Ints
     """For each item, the rows that one sample has."""
     by_row: bool
     """Whether those begin at the sample's own row, and not at the item's first."""
@@ -293,16 +293,16 @@ class Catalog(msgspec.Struct, frozen=True):
     items: ItemTable
     sources: tuple[Source, ...]
     fields: tuple[ResolvedField, ...]
-    rows: Column
+    rows: Ints
     """For each item, its rows, or 1 where it is one sample."""
-    crop_extents: tuple[Column, ...]
+    crop_extents: tuple[Ints, ...]
     """Empty where random crops are cut from records, whose shapes are not known ahead."""
-    crops: Column
+    crops: Ints
     """For each item, the samples that one row, window or whole item becomes."""
     bounds: Indices
     """Each item's first sample, and then the number of samples."""
     warnings: tuple[str, ...]
-    first_row: Column = 0
+    first_row: Ints = 0
     """For each item, where its first window begins, unless `kept` says otherwise."""
     row_bounds: Indices | None = None
     """Under `window_across`, each item's first row among all, and then the number of rows."""

@@ -10,8 +10,8 @@ from h5feed_protocol.limits import MAX_SAMPLES
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
 from h5feed_server.catalog.model import Catalog, ItemTable, ResolvedField, Source
-from h5feed_server.columns import Column, broadcast, collapse, pick, picks, product
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition
+from h5feed_server.ints import Ints, broadcast, collapse, pick, picks, product
 
 SAMPLE_KEYS = ("_index", "_item", "_row", "_origin", "_valid", "_file", "_path")
 WINDOW_MASK = "window_mask"
@@ -55,13 +55,13 @@ def count_samples(
     )
 
 
-def _steps(config: DatasetConfig, rows: Column) -> Column:
+def _steps(config: DatasetConfig, rows: Ints) -> Ints:
     """The rows or windows that so many rows give."""
     padded = rows + sum(config.window_pad)
     return np.maximum((padded - (config.window or 1)) // config.stride + 1, 0) * (rows > 0)
 
 
-def _steps_across(config: DatasetConfig, row_bounds: Indices) -> tuple[Indices, Column]:
+def _steps_across(config: DatasetConfig, row_bounds: Indices) -> tuple[Indices, Ints]:
     """For each item, the windows that begin in it, and the first row of the first of them."""
     rows, before = row_bounds[-1], config.window_pad[0]
     total = _steps(config, rows)
@@ -85,7 +85,7 @@ def _check_joinable(
                 )
 
 
-def tile_counts(config: DatasetConfig, extents: Sequence[Column]) -> list[Column]:
+def tile_counts(config: DatasetConfig, extents: Sequence[Ints]) -> list[Ints]:
     """The tiles along each cropped axis. The last one is flush with the edge."""
     axes = zip(extents, config.crop or (), config.crop_stride or (), strict=True)
     return [-((crop - extent) // step) + 1 for extent, crop, step in axes]
@@ -109,7 +109,7 @@ def _rows(
     items: ItemTable,
     sources: Sequence[Source],
     fields: Sequence[ResolvedField],
-) -> Column:
+) -> Ints:
     if config.sample == "item":
         return 1
     counted = [
@@ -136,8 +136,8 @@ def _crop_extents(
     items: ItemTable,
     sources: Sequence[Source],
     fields: Sequence[ResolvedField],
-    used: Column,
-) -> tuple[Column, ...]:
+    used: Ints,
+) -> tuple[Ints, ...]:
     if not config.crop:
         return ()
     if config.has_records:
@@ -186,7 +186,7 @@ def _how_to_fit(config: DatasetConfig, field: ResolvedField, item: int) -> str:
 
 
 def _empty_items(
-    config: DatasetConfig, items: ItemTable, rows: Column, empty: Column
+    config: DatasetConfig, items: ItemTable, rows: Ints, empty: Ints
 ) -> tuple[str, ...]:
     if empty.all():
         longest = int(rows.argmax())

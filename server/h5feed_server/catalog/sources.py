@@ -9,7 +9,6 @@ import numpy as np
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import ItemTable, Source, Stack
-from h5feed_server.columns import Column, broadcast, collapse
 from h5feed_server.index.model import (
     HANDLE,
     ArrayPath,
@@ -18,6 +17,7 @@ from h5feed_server.index.model import (
     StackScan,
     unpack_encoding,
 )
+from h5feed_server.ints import Ints, broadcast, collapse
 from h5feed_server.names import Names
 from h5feed_server.store.versions import FileVersion
 
@@ -43,7 +43,7 @@ def join(
     path: ArrayPath,
     results: Sequence[ScanResult],
     items: ItemTable,
-    opened: Column,
+    opened: Ints,
     number_of: FileNumbers,
 ) -> Source:
     tables = [result.table for result in results]

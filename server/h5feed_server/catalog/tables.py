@@ -18,9 +18,9 @@ from h5feed_server.catalog.content import Content, TableEntries
 from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.values import Values, held_source
-from h5feed_server.columns import broadcast, collapse
 from h5feed_server.config.model import FieldConfig
 from h5feed_server.index.values import numbered
+from h5feed_server.ints import broadcast, collapse
 
 
 class TableColumns:

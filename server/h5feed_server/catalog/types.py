@@ -9,9 +9,9 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.catalog.model import ItemTable, Source
-from h5feed_server.columns import Column
 from h5feed_server.config.model import FieldConfig
 from h5feed_server.index.model import Encoding, Route
+from h5feed_server.ints import Ints
 
 
 class Element(NamedTuple):
@@ -45,7 +45,7 @@ def has_opaque_values_of_several_sizes(source: Source) -> bool:
     return len(types) > 1 and all(one.kind == "V" and not (one.names or one.shape) for one in types)
 
 
-def opaque_as_bytes(source: Source) -> tuple[Source, tuple[Column, ...]]:
+def opaque_as_bytes(source: Source) -> tuple[Source, tuple[Ints, ...]]:
     """The same arrays with each element as an axis of bytes, and their shapes with that axis."""
     shape, byte = (*source.shape, source.itemsize), np.dtype(np.uint8)
     if all(encoding.route is Route.CONTIGUOUS for encoding in source.encodings):

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Unpacking
-from h5feed_server.columns import Column
+from h5feed_server.ints import Ints
 
 
 def unpacked(
-    stored: NDArray[Any], unpacking: Unpacking, array: Column, sizes: Indices
+    stored: NDArray[Any], unpacking: Unpacking, array: Ints, sizes: Indices
 ) -> NDArray[Any]:
     """`stored` is flat, and consists of runs of these sizes, each from its `array`."""
 

@@ -10,9 +10,9 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
 from h5feed_server.casts import as_compared
 from h5feed_server.catalog.model import ItemTable, Source
-from h5feed_server.columns import Column, broadcast, collapse, product
 from h5feed_server.index.model import HANDLE, Encoding, Route
 from h5feed_server.index.values import ValueTable, numbered
+from h5feed_server.ints import Ints, broadcast, collapse, product
 from h5feed_server.names import Names, decode
 
 
@@ -20,7 +20,7 @@ class Values(NamedTuple):
     """The values of all arrays of a source."""
 
     data: NDArray[Any]
-    shape: tuple[Column, ...]
+    shape: tuple[Ints, ...]
     first: Indices
     """For each array, where it begins in `data`."""
     labels: Sequence[Any] | None = None
@@ -70,7 +70,7 @@ def attribute_values(source: Source, dtype: np.dtype[Any]) -> Values | None:
     return Values(as_compared(data, dtype) if labels is None else data, source.shape, first, labels)
 
 
-def held_source(values: Values, path: str, attr: str | None, opened: Column, text: bool) -> Source:
+def held_source(values: Values, path: str, attr: str | None, opened: Ints, text: bool) -> Source:
     """`path`, `attr` and `opened` say how its arrays are numbered, and name them in messages."""
     data = values.data.astype(HANDLE) if text else np.ascontiguousarray(values.data)
     return Source(

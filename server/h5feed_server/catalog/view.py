@@ -25,9 +25,9 @@ from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.types import element_of
 from h5feed_server.catalog.values import attribute_values
 from h5feed_server.catalog.where import RowTest, passing
-from h5feed_server.columns import broadcast, product
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
 from h5feed_server.config.view import FieldCondition, StoredForm, ViewConfig, ViewRules
+from h5feed_server.ints import broadcast, product
 
 _BYTES_OF_AN_ENTRY = 64
 """About what building takes for each row that it tests, and for each box that it plans."""

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted, suggestion
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.casts import as_compared
 from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.model import Catalog, KeptSteps, ResolvedField
 from h5feed_server.catalog.unpacking import unpacked
 from h5feed_server.catalog.values import Values
-from h5feed_server.columns import Column, broadcast, collapse, equals, expand, pick, picks
 from h5feed_server.config.model import Condition, Interval, Label
 from h5feed_server.index.values import numbered
+from h5feed_server.ints import Ints, broadcast, collapse, equals, expand, pick, picks
 
 Mask = NDArray[np.bool_]
 
@@ -79,7 +79,7 @@ def passing(catalog: Catalog, own: Sequence[RowTest], of_views: Sequence[RowTest
     return msgspec.structs.replace(_with_rows(catalog, good), warnings=tuple(warnings))
 
 
-def _positions(rows: Indices, first: Column, step: Column) -> Indices:
+def _positions(rows: Indices, first: Ints, step: Ints) -> Indices:
     """For the rows of all items in turn, their entries among a field's values."""
     positions = np.arange(rows.sum())
     positions *= step if type(step) is int else np.repeat(step, rows)
@@ -108,7 +108,7 @@ def _taken(values: Values, entries: Indices) -> Values:
 
 def _values_of(
     catalog: Catalog, finder: SourceFinder, field: ResolvedField, content: Content
-) -> tuple[Values, Column, Column]:
+) -> tuple[Values, Ints, Ints]:
     """A field's values, with each item's first entry there and the step from row to row."""
     others = [axis for axis in range(len(field.cuts)) if axis != field.row_axis]
     single = all(equals(field.cuts[axis].count, 1) for axis in others)
@@ -117,7 +117,7 @@ def _values_of(
             f"where needs one value for each sample or row, and {quoted(field.name)} has more; "
             "add a field that selects one, and name that"
         )
-    start: list[Column] = [field.corner.get(axis, 0) for axis in range(len(field.cuts))]
+    start: list[Ints] = [field.corner.get(axis, 0) for axis in range(len(field.cuts))]
     for axis in others:
         cut = field.cuts[axis]
         own = cut.entries[0] % field.extents[axis] if cut.entries else cut.start
@@ -132,7 +132,7 @@ def _values_of(
         values = _as_served(finder.values(content.location, field.column, tuple(index)), field)
         start = [at if chosen is None else 0 for at, chosen in zip(start, index, strict=True)]
     array = catalog.items.array_of(content.source, np.arange(len(catalog.items)))
-    strides = columns.strides(picks(values.shape, array), 1)
+    strides = ints.strides(picks(values.shape, array), 1)
     first = pick(values.first, array) + sum(
         at * one for at, one in zip(start, strides, strict=True)
     )
@@ -222,8 +222,8 @@ def _good_steps(catalog: Catalog, good: Mask) -> tuple[Indices, Indices]:
         return item, found - bases[item]
     item, step = expand(np.diff(catalog.bounds) // catalog.crops)
     start = (bases + catalog.first_row)[item] + step * config.stride
-    low: Column = 0
-    high: Column = len(good) - 1
+    low: Ints = 0
+    high: Ints = len(good) - 1
     if not config.window_across:
         low, high = bases[item], (bases + rows - 1)[item]
     first, last = (np.clip(start + edge, low, high) for edge in (0, (config.window or 1) - 1))

@@ -13,7 +13,6 @@ from h5feed_protocol.errors import Error
 from h5feed_protocol.messages import Batch, Failure, Start
 from h5feed_protocol.text import printable
 from h5feed_server import memory
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.config.model import Server
 from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.session import Session
@@ -23,6 +22,7 @@ from h5feed_server.schedule.admission import Budget
 from h5feed_server.schedule.scheduler import Scheduler
 from h5feed_server.schedule.streams import BatchPart, Stream
 from h5feed_server.schedule.work import CatalogWork, Work
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.usage import Usage
 from h5feed_server.workers import tasks
 from h5feed_server.workers.pool import LONG_TASK, Assignment, Pool, SharedObject

@@ -19,7 +19,6 @@ import msgspec
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.messages import View
 from h5feed_protocol.text import printable
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.finder import FileLists, files_of
 from h5feed_server.catalog.view import ViewBuilder
 from h5feed_server.config.model import DatasetDefinition
@@ -29,6 +28,7 @@ from h5feed_server.daemon.versions import DatasetVersion, Key, Resources, build_
 from h5feed_server.index.indexer import Indexer, IndexStorage
 from h5feed_server.schedule.fair_queue import ClientQueue
 from h5feed_server.schedule.work import CatalogWork
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.workers import tasks
 from h5feed_server.workers.pool import SharedObject
 from h5feed_server.workers.tasks import Probed

@@ -15,22 +15,22 @@ from h5feed_protocol.messages import Items, Opened
 from h5feed_protocol.text import size
 from h5feed_server import memory
 from h5feed_server.blocks.disk import pages_key
-from h5feed_server.blocks.policy import DiskTier
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.catalog.build import CatalogBasis, build_with_basis
 from h5feed_server.catalog.finder import FileLists
 from h5feed_server.catalog.identity import identify, with_probes
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.columns import broadcast, product
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.config.sizes import setting
 from h5feed_server.index.indexer import Indexer
 from h5feed_server.index.saved import index_key
+from h5feed_server.ints import broadcast, product
 from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.overlap import samples_overlap
 from h5feed_server.plan.samples import is_random
+from h5feed_server.plan.tiers import DiskTier
 from h5feed_server.schedule.admission import Budget
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.finding import versions_of
 from h5feed_server.workers import tasks
 from h5feed_server.workers.pool import SharedObject

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.index import saved
 from h5feed_server.index.items import FoundItems, arrays_in, find_items
 from h5feed_server.index.model import ArrayPath, ScanResult, is_per_file
@@ -21,6 +20,7 @@ from h5feed_server.index.queries import Query, answer_queries
 from h5feed_server.index.saved import FileIndex
 from h5feed_server.index.scan import ScanRequest, scan
 from h5feed_server.names import Names, decode, encode
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.versions import FileVersion
 
 Answer = TypeVar("Answer")

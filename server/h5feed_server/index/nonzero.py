@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol.permutation import Indices, hashed
-from h5feed_server.columns import expand
 from h5feed_server.config.selection import Term
 from h5feed_server.index.queries import QueriedFile
+from h5feed_server.ints import expand
 from h5feed_server.names import Names
 
 # Saved states rely on the elements that these numbers pick, so they never change.

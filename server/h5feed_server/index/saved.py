@@ -13,9 +13,9 @@ import deflate
 import h5py
 import msgspec
 
-from h5feed_server.cache_folder import CacheFolder
 from h5feed_server.index.model import ArrayTable
 from h5feed_server.names import decode
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.versions import FileVersion
 
 FORMAT = 2

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.catalog.model import Catalog, ResolvedField, Source
-from h5feed_server.columns import Column, broadcast, collapse, equals, largest, pick, picks, product
 from h5feed_server.index.model import Route
+from h5feed_server.ints import Ints, broadcast, collapse, equals, largest, pick, picks, product
 from h5feed_server.plan.boxes import Boxes
 from h5feed_server.plan.cost import Cost, bytes_touched, cost_of, lead_axis
 from h5feed_server.plan.grid import Grid
@@ -46,19 +46,19 @@ class BlockGrid(msgspec.Struct, frozen=True):
     """How the arrays of one source are cut into blocks."""
 
     grid: Grid
-    shape: tuple[Column, ...]
-    itemsize: Column
+    shape: tuple[Ints, ...]
+    itemsize: Ints
     lead: int
     """The axis that is outermost in a block."""
     by_rows: bool
     """Whether samples are runs along that axis, and not whole arrays."""
     first: Indices
     """Each array's first block, and then the number of blocks. Some arrays may have none."""
-    strides: tuple[Column, ...]
+    strides: tuple[Ints, ...]
     cost: Cost
-    full_size: Column
+    full_size: Ints
     """For each array, the bytes of a block that is not cut short by the array's end."""
-    portions: Column
+    portions: Ints
     """For each array, the tasks that produce one of its blocks together."""
 
     def __len__(self) -> int:
@@ -72,7 +72,7 @@ class BlockGrid(msgspec.Struct, frozen=True):
             else boxes.take(np.flatnonzero(broadcast(wanted, len(boxes))))
         )
 
-    def locate(self, pieces: Boxes) -> tuple[Indices, list[Column]]:
+    def locate(self, pieces: Boxes) -> tuple[Indices, list[Ints]]:
         """For boxes split along the grid: each one's block, and its corner in that block."""
         cell, within = self.grid.locate(pieces)
         if not equals(pieces.array, 0):
@@ -81,9 +81,9 @@ class BlockGrid(msgspec.Struct, frozen=True):
 
     def touched_by(self, boxes: Sequence[Boxes]) -> Indices:
         found = [self.locate(self.grid.split(self.cached(one)))[0] for one in boxes]
-        return columns.distinct(np.concatenate(found))
+        return ints.distinct(np.concatenate(found))
 
-    def array_of(self, blocks: Indices) -> Column:
+    def array_of(self, blocks: Indices) -> Ints:
         return 0 if len(self.first) == 2 else self.first.searchsorted(blocks, "right") - 1
 
     def boxes(self, blocks: Indices, addresses: Indices) -> Boxes:
@@ -134,7 +134,7 @@ def large_blocks_of(
     unchunked = source.by_encoding(
         [not one.compressed and one.route is not Route.CHUNKS for one in source.encodings]
     )
-    strides = columns.strides(source.shape, source.itemsize)
+    strides = ints.strides(source.shape, source.itemsize)
     chunk = tuple(
         collapse(np.where(unchunked, np.clip(LARGE_READ // np.maximum(stride, 1), 1, unit), unit))
         for stride, unit in zip(strides, source.chunk, strict=True)
@@ -185,7 +185,7 @@ def blocks_of(
     if rearranged:  # Blocks may be larger than chunks, and samples may leave many of them out.
         touched = bytes_touched(catalog, source, fields, grid, cost.cached, all_runs(catalog))
         cost = msgspec.structs.replace(cost, total=float(touched.sum()))
-    strides = columns.strides([unit[lead], *unit[:lead], *unit[lead + 1 :]], source.itemsize)
+    strides = ints.strides([unit[lead], *unit[:lead], *unit[lead + 1 :]], source.itemsize)
     strides.insert(lead, strides.pop(0))
     first = np.concatenate(
         [[0], np.cumsum(broadcast(product(grid.cells) * cost.cached, source.size))]

@@ -12,8 +12,8 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, Cut, ResolvedField
-from h5feed_server.columns import (
-    Column,
+from h5feed_server.ints import (
+    Ints,
     broadcast,
     equals,
     groups,
@@ -40,7 +40,7 @@ class Place(msgspec.Struct, frozen=True):
     """Where samples go in a destination, in bytes."""
 
     targets: Offsets
-    strides: list[Column]
+    strides: list[Ints]
     edges: Indices | None = None
     """Where a sample has several runs: its first among the targets, and then their number."""
 
@@ -75,12 +75,12 @@ class Boxes(msgspec.Struct):
     A reversed axis has a negative stride in the destination instead.
     """
 
-    array: Column
-    start: list[Column]
-    count: list[Column]
+    array: Ints
+    start: list[Ints]
+    count: list[Ints]
     step: list[int]
     target: Offsets
-    strides: list[Column]
+    strides: list[Ints]
 
     def __len__(self) -> int:
         return len(self.target)
@@ -96,7 +96,7 @@ class Boxes(msgspec.Struct):
             picks(self.strides, which),
         )
 
-    def by(self, key: Column) -> Iterator[tuple[int, "Boxes"]]:
+    def by(self, key: Ints) -> Iterator[tuple[int, "Boxes"]]:
         """The boxes for each value of a column."""
         if type(key) is int:
             yield key, self
@@ -104,7 +104,7 @@ class Boxes(msgspec.Struct):
         for which in groups([key]):
             yield int(key[which[0]]), self if len(which) == len(self) else self.take(which)
 
-    def narrowed(self, axis: int, low: Column, high: Column) -> "Boxes":
+    def narrowed(self, axis: int, low: Ints, high: Ints) -> "Boxes":
         """Of each box, the elements from the `low`-th to before the `high`-th along an axis."""
         start, count = list(self.start), list(self.count)
         start[axis] = start[axis] + low * self.step[axis]
@@ -112,7 +112,7 @@ class Boxes(msgspec.Struct):
         target = as_array(self.target) + low * self.strides[axis]
         return msgspec.structs.replace(self, start=start, count=count, target=target).filled()
 
-    def packed(self, itemsize: Column) -> tuple["Boxes", Indices]:
+    def packed(self, itemsize: Ints) -> tuple["Boxes", Indices]:
         """The same boxes, in C order and one after another without gaps, and their sizes."""
         sizes = broadcast(product(self.count) * itemsize, len(self))
         target, steps = np.cumsum(sizes) - sizes, strides(self.count, itemsize)
@@ -193,7 +193,7 @@ def boxes_covering(catalog: Catalog, field: ResolvedField, runs: RowRuns) -> Box
     return _stored(catalog, field, _listed(boxes, field, cuts, None))
 
 
-def _selected(item: Column, size: int, cuts: Sequence[Cut]) -> Boxes:
+def _selected(item: Ints, size: int, cuts: Sequence[Cut]) -> Boxes:
     """Until `_stored` has seen them, boxes name items and count within the items' parts."""
     start = picks([cut.start for cut in cuts], item)
     count = picks([cut.count for cut in cuts], item)

@@ -8,8 +8,8 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, Cut, ResolvedField, Source
-from h5feed_server.columns import (
-    Column,
+from h5feed_server.ints import (
+    Ints,
     broadcast,
     collapse,
     distinct,
@@ -39,9 +39,9 @@ class Cost(msgspec.Struct, frozen=True):
     """The bytes decoded if each chunk is decoded once. What is read in place does not count."""
     pieces: float
     """The most chunks that one sample touches."""
-    cached: Column
+    cached: Ints
     """For each array, whether it is worth keeping decoded."""
-    touched: tuple[Column, ...]
+    touched: tuple[Ints, ...]
     """For each array, the chunks along each axis that any sample touches."""
     partial: tuple[bool, ...]
     """For each axis, whether a crop or `select` leaves chunks out."""
@@ -72,13 +72,13 @@ def cost_of(
         for axis in axes
     ]
     touched = [functools.reduce(np.maximum, by_any[axis]) for axis in axes]
-    by_one: list[Column] = [0] * len(axes)
+    by_one: list[Ints] = [0] * len(axes)
     for axis in axes:
         for field, most in zip(fields, by_any[axis], strict=True):
             chunks = _by_one_sample(catalog, field, axis, chunk[axis], most)
             by_one[axis] = np.maximum(by_one[axis], chunks)
 
-    def by_array(column: Column) -> Column:
+    def by_array(column: Ints) -> Ints:
         """The largest value among each array's items."""
         if not np.ndim(column) or (items.match is None and not source.per_file):
             return collapse(column)
@@ -87,7 +87,7 @@ def cost_of(
         np.maximum.at(result, array, column.astype(np.int64))
         return collapse(result)
 
-    def bytes_in(chunks: Sequence[Column], of: Source | None = None) -> Column:
+    def bytes_in(chunks: Sequence[Ints], of: Source | None = None) -> Ints:
         """For each item, or else for each array of a source."""
         extents = zip(chunks, *((of.chunk, of.shape) if of else (chunk, shape)), strict=True)
         counts = [np.minimum(1.0 * n * unit, most) for n, unit, most in extents]
@@ -136,7 +136,7 @@ def bytes_touched(
     source: Source,
     fields: Sequence[ResolvedField],
     grid: Grid,
-    cached: Column,
+    cached: Ints,
     runs: RowRuns,
 ) -> Indices:
     """For each range of samples, the bytes of the cells that it touches, each counted once."""
@@ -156,7 +156,7 @@ def bytes_touched(
     return np.bincount(owner, sizes, runs.range[-1] + 1).astype(np.int64)
 
 
-def _wanted(source: Source, field: ResolvedField) -> Column:
+def _wanted(source: Source, field: ResolvedField) -> Ints:
     """For each item, the stored bytes of one sample."""
     stored = source.encodings[0].member(field.members[0] if field.members else field.column)[0]
     size = product([1.0 * extent for extent in field.shape]) * stored.base.itemsize
@@ -167,15 +167,13 @@ def _is_run(field: ResolvedField, axis: int) -> bool:
     return field.runs is not None and field.runs.axis == axis
 
 
-def _by_any_sample(
-    field: ResolvedField, axis: int, unit: Column, extent: Column, cells: Column
-) -> Column:
+def _by_any_sample(field: ResolvedField, axis: int, unit: Ints, extent: Ints, cells: Ints) -> Ints:
     if axis == field.row_axis or axis in field.corner or _is_run(field, axis):
         return cells
     return np.minimum(_chunks_in(field.cuts[axis], unit, extent), cells)
 
 
-def _chunks_in(cut: Cut, unit: Column, extent: Column) -> Column:
+def _chunks_in(cut: Cut, unit: Ints, extent: Ints) -> Ints:
     if cut.entries is None:
         last = cut.start + (cut.count - 1) * cut.step
         return np.minimum(abs(last // unit - cut.start // unit) + 1, cut.count)
@@ -185,8 +183,8 @@ def _chunks_in(cut: Cut, unit: Column, extent: Column) -> Column:
 
 
 def _by_one_sample(
-    catalog: Catalog, field: ResolvedField, axis: int, unit: Column, most: Column
-) -> Column:
+    catalog: Catalog, field: ResolvedField, axis: int, unit: Ints, most: Ints
+) -> Ints:
     """The chunks that one sample touches, on average.
 
     A run at a random place touches more chunks than one that is aligned.

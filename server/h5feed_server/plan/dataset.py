@@ -7,15 +7,14 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.order import Plan
-from h5feed_server.blocks import policy
 from h5feed_server.blocks.disk import DiskLayout
-from h5feed_server.blocks.keys import segments_of
-from h5feed_server.blocks.policy import DiskTier, KeptSource, Tier
-from h5feed_server.blocks.record_keys import RecordKeys, record_keys_of
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.index.model import Route
+from h5feed_server.plan import tiers as policy
 from h5feed_server.plan.blocks import SIZE_SLACK, BlockGrid, blocks_of, large_blocks_of
 from h5feed_server.plan.cost import Cost, cost_of
+from h5feed_server.plan.records import RecordKeys, record_keys_of
+from h5feed_server.plan.segments import segments_of
 from h5feed_server.plan.shuffle import (
     fine_plan,
     group_bytes,
@@ -25,6 +24,7 @@ from h5feed_server.plan.shuffle import (
     plan_full,
     shuffle_plan_of,
 )
+from h5feed_server.plan.tiers import DiskTier, KeptSource, Tier
 from h5feed_server.plan.verbatim import VerbatimField, verbatim_of
 
 _UNSHUFFLED_LEASE = 32 << 20

@@ -7,18 +7,18 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, collapse, equals, expand, largest, pick, picks
+from h5feed_server.ints import Ints, collapse, equals, expand, largest, pick, picks
 from h5feed_server.plan.boxes import Boxes
 
 
 class Grid(msgspec.Struct, frozen=True):
     """For each array of a source, a cell's shape and the number of cells along each axis."""
 
-    unit: tuple[Column, ...]
-    cells: tuple[Column, ...]
+    unit: tuple[Ints, ...]
+    cells: tuple[Ints, ...]
 
     @classmethod
-    def over(cls, shape: Sequence[Column], unit: Sequence[Column]) -> Self:
+    def over(cls, shape: Sequence[Ints], unit: Sequence[Ints]) -> Self:
         cells = (collapse(-(-extent // one)) for extent, one in zip(shape, unit, strict=True))
         return cls(tuple(map(collapse, unit)), tuple(cells))
 
@@ -41,7 +41,7 @@ class Grid(msgspec.Struct, frozen=True):
             boxes.count[axis] = collapse(boxes.count[axis])
         return boxes
 
-    def locate(self, boxes: Boxes) -> tuple[Column, list[Column]]:
+    def locate(self, boxes: Boxes) -> tuple[Ints, list[Ints]]:
         """For split boxes: each one's cell, counted in C order, and its corner in that cell."""
         cell = 0
         within = boxes.start[: len(self.cells)]
@@ -57,7 +57,7 @@ class Grid(msgspec.Struct, frozen=True):
             cell = along if equals(cell, 0) else cell * pick(cells, boxes.array) + along
         return cell, within
 
-    def corners(self, array: Column, cell: Column) -> list[Column]:
+    def corners(self, array: Ints, cell: Ints) -> list[Ints]:
         """Where cells begin in their arrays."""
         corner = []
         for unit, cells in zip(

@@ -4,7 +4,7 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
-from h5feed_server.columns import Column, broadcast, expand, pick, picks
+from h5feed_server.ints import Ints, broadcast, expand, pick, picks
 from h5feed_server.plan.blocks import BlockGrid
 from h5feed_server.plan.runs import stored_row
 from h5feed_server.plan.samples import first_row, within_items
@@ -42,14 +42,14 @@ def group_starts(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     return result
 
 
-def _position(field: ResolvedField, axis: int, item: Indices, row: Column) -> Column:
+def _position(field: ResolvedField, axis: int, item: Indices, row: Ints) -> Ints:
     """Where rows of items begin in their arrays."""
     if field.runs:
         return stored_row(field, item, broadcast(row, len(item)))
     return pick(field.corner.get(axis, 0), item) + row
 
 
-def _at_edges(catalog: Catalog, field: ResolvedField, axis: int, unit: Column) -> Indices:
+def _at_edges(catalog: Catalog, field: ResolvedField, axis: int, unit: Ints) -> Indices:
     """For each edge between blocks within an item, the first sample that begins after it."""
     count, bounds = len(catalog.items), catalog.bounds
     every, rows = np.arange(count), broadcast(catalog.rows, count)

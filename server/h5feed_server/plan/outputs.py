@@ -14,7 +14,7 @@ from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
-from h5feed_server.columns import broadcast, pick, picks
+from h5feed_server.ints import broadcast, pick, picks
 from h5feed_server.plan import results
 from h5feed_server.plan.runs import stored_runs
 from h5feed_server.plan.samples import Samples

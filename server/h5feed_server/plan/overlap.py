@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.columns import Column, equals, largest, pick
+from h5feed_server.ints import Ints, equals, largest, pick
 from h5feed_server.plan.samples import Samples
 
 
@@ -19,7 +19,7 @@ def samples_overlap(catalog: Catalog) -> bool:
     return rows_repeat or not (equals(catalog.crops, 1) or _tiles_are_apart(catalog))
 
 
-def spans(catalog: Catalog, samples: Samples) -> list[Column]:
+def spans(catalog: Catalog, samples: Samples) -> list[Ints]:
     """Each sample's first row, and the row after its last."""
     shift, first = _shift(catalog), samples.row
     if catalog.row_bounds is None:

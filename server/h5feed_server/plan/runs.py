@@ -6,7 +6,7 @@ import numpy as np
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
-from h5feed_server.columns import Column, broadcast, equals, expand, pick
+from h5feed_server.ints import Ints, broadcast, equals, expand, pick
 from h5feed_server.plan.samples import Samples, within_items
 
 
@@ -14,9 +14,9 @@ class StoredRuns(NamedTuple):
     """The rows of some samples, in order, each as a run of its array's stored rows."""
 
     sample: Indices
-    number: Column
+    number: Ints
     """Each row's number within its sample."""
-    item: Column
+    item: Ints
     start: Indices
     length: Indices
 
@@ -30,7 +30,7 @@ def stored_runs(catalog: Catalog, field: ResolvedField, samples: Samples) -> Sto
         which = field.crop_axes.index(axis)
         start, count = start + samples.origin[which] * cut.step, config.crop[which]
     sample: Indices = np.arange(len(samples))
-    number: Column = 0
+    number: Ints = 0
     if not equals(count, 1):
         sample, number = expand(broadcast(count, len(samples)))
         item, row, start = (pick(column, sample) for column in (item, row, start))
@@ -46,7 +46,7 @@ def stored_runs(catalog: Catalog, field: ResolvedField, samples: Samples) -> Sto
     return StoredRuns(sample, number, item, first, stored_row(field, item, taken + 1) - first)
 
 
-def stored_row(field: ResolvedField, item: Column, row: Column) -> Column:
+def stored_row(field: ResolvedField, item: Ints, row: Ints) -> Ints:
     """Where the runs of these rows of these items begin in their arrays."""
     assert field.runs
     bounds, first = field.runs.bounds, pick(field.runs.first, item)

@@ -5,7 +5,7 @@ import numpy as np
 from h5feed_protocol import limits
 from h5feed_protocol.messages import ListSamples, SampleFacts
 from h5feed_server.catalog.model import Catalog, ResolvedField
-from h5feed_server.columns import Column, broadcast, pick, picks
+from h5feed_server.ints import Ints, broadcast, pick, picks
 from h5feed_server.plan.overlap import spans
 from h5feed_server.plan.runs import stored_runs
 from h5feed_server.plan.samples import Samples, locate
@@ -15,7 +15,7 @@ def sample_facts(catalog: Catalog, request: ListSamples) -> SampleFacts:
     """One page, whose cost does not grow with the dataset."""
     stop = min(request.start + limits.MAX_SAMPLES_LISTED, catalog.samples)
     samples = locate(catalog, np.arange(min(request.start, stop), stop), None, 0, 0)
-    columns: list[Column]
+    columns: list[Ints]
     if request.fact == "shape":
         field = next((one for one in catalog.fields if one.name == request.field), None)
         columns = _extents(catalog, field, samples) if field else []
@@ -28,7 +28,7 @@ def sample_facts(catalog: Catalog, request: ListSamples) -> SampleFacts:
     return SampleFacts([broadcast(column, len(samples)) for column in columns])
 
 
-def _extents(catalog: Catalog, field: ResolvedField, samples: Samples) -> list[Column]:
+def _extents(catalog: Catalog, field: ResolvedField, samples: Samples) -> list[Ints]:
     """Empty where a sample's lengths lie with its values, or are many."""
     if field.image or field.nested or (field.variable and not field.text):
         return []

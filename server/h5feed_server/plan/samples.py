@@ -6,17 +6,17 @@ import numpy as np
 from h5feed_protocol.permutation import Hashes, Indices, Purpose, hashed, mix
 from h5feed_server.catalog.model import Catalog, Foreground
 from h5feed_server.catalog.samples import tile_counts
-from h5feed_server.columns import Column, broadcast, equals, expand, pick, picks
+from h5feed_server.ints import Ints, broadcast, equals, expand, pick, picks
 
 
 class Samples(msgspec.Struct, frozen=True):
     """Where some samples lie in their items."""
 
     index: Indices
-    item: Column
-    row: Column
+    item: Ints
+    row: Ints
     """The first row. It is negative where a window begins in its padding."""
-    origin: list[Column]
+    origin: list[Ints]
     """For a random crop from a record, a large number that is yet to be reduced to its room."""
     keys: Hashes | None
     """What each sample's random choices follow from."""
@@ -53,7 +53,7 @@ def locate(
     if is_random(catalog):
         keys = hashed(index, mix(Purpose.SAMPLE, seed, epoch))
         keys = hashed(np.zeros_like(index) if draws is None else draws, keys)
-    origin: list[Column] = []
+    origin: list[Ints] = []
     if config.crop:
         within, number = np.divmod(within, pick(catalog.crops, item))
         extents = picks(catalog.crop_extents, item)
@@ -99,7 +99,7 @@ def _focused(catalog: Catalog, foreground: Foreground, samples: Samples) -> Samp
     return msgspec.structs.replace(samples, origin=origin)
 
 
-def within_items(catalog: Catalog, item: Column, row: Indices) -> tuple[Column, Indices]:
+def within_items(catalog: Catalog, item: Ints, row: Indices) -> tuple[Ints, Indices]:
     """The items and rows that stand for rows beyond these items' ends.
 
     They are the rows of the next items under `window_across`, and else the edge rows.
@@ -158,14 +158,14 @@ def _divided(
     return owner[filled], interval[filled], low[filled], high[filled]
 
 
-def _item_of(catalog: Catalog, index: Indices) -> tuple[Column, Indices]:
+def _item_of(catalog: Catalog, index: Indices) -> tuple[Ints, Indices]:
     if len(catalog.bounds) == 2:
         return 0, index
     item = catalog.bounds.searchsorted(index, "right") - 1
     return item, index - catalog.bounds[item]
 
 
-def first_row(catalog: Catalog, item: Column, step: Indices) -> Column:
+def first_row(catalog: Catalog, item: Ints, step: Indices) -> Ints:
     """Where an item's row or window of this number begins."""
     config = catalog.config
     if equals(catalog.rows, 1) and not config.window:

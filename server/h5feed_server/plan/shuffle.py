@@ -12,8 +12,8 @@ from h5feed_protocol.order import Plan
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import size
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.columns import Column, expand, pick
 from h5feed_server.config.sizes import parse_size, setting
+from h5feed_server.ints import Ints, expand, pick
 from h5feed_server.plan.blocks import LARGE_READ, BlockGrid
 from h5feed_server.plan.cost import CHEAP, Cost, bytes_touched
 from h5feed_server.plan.groups import group_starts
@@ -157,9 +157,7 @@ def group_sizes(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     if catalog.is_rearranged(number):
         starts = group_starts(catalog, number, blocks)
     elif blocks.by_rows:
-        rows: Column = catalog.items.per_item(
-            catalog.sources[number], blocks.grid.unit[blocks.lead]
-        )
+        rows: Ints = catalog.items.per_item(catalog.sources[number], blocks.grid.unit[blocks.lead])
         runs = np.broadcast_to(-(-catalog.rows // rows), len(starts))
         joined = -(-int(runs.sum()) // MAX_GROUPS)
         item, run = expand(-(-runs // joined))

@@ -15,11 +15,11 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.order import Order
 from h5feed_protocol.permutation import Indices
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import WINDOW_MASK
-from h5feed_server.columns import broadcast, largest, picks, product
 from h5feed_server.index.model import HANDLE
+from h5feed_server.ints import broadcast, largest, picks, product
 from h5feed_server.plan import outputs, results
 from h5feed_server.plan.boxes import CsrPlace, Place, boxes_covering, boxes_of
 from h5feed_server.plan.dataset import DatasetPlan
@@ -120,7 +120,7 @@ class BatchSpec:
         fields = [field for field in self._stored if field.source == source]
         if len(fields) == 1 and (verbatim := self.plan.verbatim.get(fields[0].name)):
             array = self.catalog.items.array_of(self.catalog.sources[source], samples.item)
-            return columns.distinct(verbatim.cells(array, samples)[0])
+            return ints.distinct(verbatim.cells(array, samples)[0])
         boxes = [boxes_of(self.catalog, field, samples, None) for field in fields]
         return self.plan.blocks[source].touched_by(boxes)
 
@@ -229,7 +229,7 @@ def place_field(
         shape = picks(shape, samples.item)
     if padded:
         shape = list(map(largest, shape))
-    strides = columns.strides(shape, dtype.itemsize)
+    strides = ints.strides(shape, dtype.itemsize)
     if field.ragged and not padded:
         shapes = list(zip(*(broadcast(extent, count).tolist() for extent in shape), strict=True))
         return Place(layout.ragged(field.name, dtype, shapes, nest), strides, edges)

@@ -9,8 +9,8 @@ import msgspec
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
-from h5feed_server.columns import Column, broadcast, collapse, equals, pick, product
 from h5feed_server.index.model import Route
+from h5feed_server.ints import Ints, broadcast, collapse, equals, pick, product
 from h5feed_server.plan.blocks import BlockGrid
 from h5feed_server.plan.grid import Grid
 from h5feed_server.plan.samples import Samples
@@ -24,14 +24,14 @@ class VerbatimField(msgspec.Struct, frozen=True):
     stride: int
     """The bytes from one stored row to the next."""
     by_row: bool
-    corner: Column
+    corner: Ints
     """For each item, the stored row at which its part begins."""
-    first: Column
+    first: Ints
     """For each array, its first chunk or block. Without `unit`, its address in the file."""
-    unit: Column | None
+    unit: Ints | None
     """For each array, the rows of a chunk or block."""
 
-    def cells(self, array: Column, samples: Samples) -> tuple[Indices, Column]:
+    def cells(self, array: Ints, samples: Samples) -> tuple[Indices, Ints]:
         """Each sample's chunk or block, and its row in that."""
         first, unit = pick(self.first, array), pick(self.unit, array)
         cell: Any = self._rows(samples)
@@ -42,18 +42,18 @@ class VerbatimField(msgspec.Struct, frozen=True):
             within = within - cell * unit
         return broadcast(cell if equals(first, 0) else cell + first, len(samples)), within
 
-    def within(self, addresses: Indices, row: Column) -> Indices:
+    def within(self, addresses: Indices, row: Ints) -> Indices:
         """Where samples begin, given the addresses of their chunks or blocks and their rows."""
         return addresses if equals(row, 0) else addresses + row * self.stride
 
-    def origins(self, array: Column, samples: Samples) -> tuple[int, int, Indices]:
+    def origins(self, array: Ints, samples: Samples) -> tuple[int, int, Indices]:
         """For contiguous arrays: a base, a scale and each sample's multiple of that."""
         address, row = pick(self.first, array), self._rows(samples)
         if type(address) is int:
             return address, self.stride, broadcast(row, len(samples))
         return 0, 1, address if equals(row, 0) else address + row * self.stride
 
-    def _rows(self, samples: Samples) -> Column:
+    def _rows(self, samples: Samples) -> Ints:
         row = samples.row if self.by_row else 0
         return row if equals(self.corner, 0) else row + pick(self.corner, samples.item)
 
@@ -114,5 +114,5 @@ def _is_verbatim(catalog: Catalog, field: ResolvedField, last: int) -> bool:
     return uncut and in_order and last < len(source.shape) and all(field.shape)
 
 
-def _equal_ints(one: Column, other: Column) -> bool:
+def _equal_ints(one: Ints, other: Ints) -> bool:
     return type(other) is int and equals(one, other)

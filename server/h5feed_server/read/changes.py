@@ -10,7 +10,7 @@ import numpy as np
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
 from h5feed_server.catalog.model import Catalog, ResolvedField, Source, Stack
-from h5feed_server.columns import Column, broadcast, expand, pick
+from h5feed_server.ints import Ints, broadcast, expand, pick
 from h5feed_server.plan.samples import Samples, within_items
 from h5feed_server.read.source import Handles
 from h5feed_server.store.local import ChangeDetector
@@ -38,7 +38,7 @@ class FileGuard:
         return self.files_of_arrays(source, array, rows, window)
 
     def files_of_arrays(
-        self, source: Source, array: Column, rows: Column = None, count: Column = 1
+        self, source: Source, array: Ints, rows: Ints = None, count: Ints = 1
     ) -> set[int]:
         """`rows` and `count` say which rows are read of each array, where that is known."""
         files = set(_distinct(pick(source.opened, array)))
@@ -80,7 +80,7 @@ class FileGuard:
         return ""
 
 
-def _stacked_files(stack: Stack, rows: Column, count: Column) -> Iterable[int]:
+def _stacked_files(stack: Stack, rows: Ints, count: Ints) -> Iterable[int]:
     first, last = (
         np.maximum(stack.starts.searchsorted(row, "right") - 1, 0)
         for row in (rows, rows + count - 1)
@@ -89,5 +89,5 @@ def _stacked_files(stack: Stack, rows: Column, count: Column) -> Iterable[int]:
     return _distinct(pick(stack.source.opened, stack.arrays[first[owner] + number]))
 
 
-def _distinct(column: Column) -> Iterable[int]:
+def _distinct(column: Ints) -> Iterable[int]:
     return (column,) if type(column) is int else set(column.tolist())

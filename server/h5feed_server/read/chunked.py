@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.catalog.model import Source
-from h5feed_server.columns import broadcast, equals, pick, picks, sorted_groups
 from h5feed_server.index.model import IRREGULAR, Encoding, Route
+from h5feed_server.ints import broadcast, equals, pick, picks, sorted_groups
 from h5feed_server.plan.boxes import Boxes
 from h5feed_server.plan.grid import Grid
 from h5feed_server.read import filters
@@ -38,7 +38,7 @@ class ChunkReader:
             if offsets.max() != IRREGULAR:
                 self.read_plain(pieces.take(offsets != IRREGULAR), encoding, to)
             return
-        strides = columns.strides(picks(self.grid.unit, pieces.array), encoding.dtype.itemsize)
+        strides = ints.strides(picks(self.grid.unit, pieces.array), encoding.dtype.itemsize)
         plan = copies_for(pieces, offsets, within, strides, encoding, to)
         self._ranges.copy(plan, pick(self._source.holder, pieces.array), to.buffer)
 
@@ -51,12 +51,12 @@ class ChunkReader:
                 began = time.perf_counter()
                 self._h5py.read(boxes, encoding, to)
                 meter.now.decoding += time.perf_counter() - began
-                elements = broadcast(columns.product(boxes.count), len(boxes)).sum()
+                elements = broadcast(ints.product(boxes.count), len(boxes)).sum()
                 meter.now.decoded += int(elements) * encoding.dtype.base.itemsize
                 return
         pieces = self.grid.split(boxes)
         cell, within = self.grid.locate(pieces)
-        strides = columns.strides(picks(self.grid.unit, pieces.array), encoding.dtype.itemsize)
+        strides = ints.strides(picks(self.grid.unit, pieces.array), encoding.dtype.itemsize)
         plan = copies_for(pieces, 0, within, strides, encoding, to)
         arrays, cells = broadcast(pieces.array, len(pieces)), broadcast(cell, len(pieces))
         order, edges = sorted_groups([arrays, cells])
@@ -78,8 +78,7 @@ class ChunkReader:
             return False  # NumPy is quicker than HDF5 at putting rows together from narrow chunks.
         rows = int(np.sum(broadcast(boxes.count[0], len(boxes))))
         return (
-            self._h5py.calls_for(boxes) * columns.largest(pick(self.grid.unit[0], boxes.array))
-            <= rows
+            self._h5py.calls_for(boxes) * ints.largest(pick(self.grid.unit[0], boxes.array)) <= rows
         )
 
     def _stored(self, arrays: Indices, cells: Indices) -> tuple[Indices, Indices, Indices]:
@@ -98,7 +97,7 @@ class ChunkReader:
                 stored = self._ranges.read_each(
                     holders[regular], offsets[regular], lengths[regular]
                 )
-        size = columns.product(picks(self._source.chunk, arrays)) * encoding.dtype.itemsize
+        size = ints.product(picks(self._source.chunk, arrays)) * encoding.dtype.itemsize
         table = np.stack([arrays, cells, regular, broadcast(size, len(cells))], axis=1)
         chunk: Buffer
         for array, cell, is_regular, size in table.tolist():

@@ -17,8 +17,8 @@ from h5feed_protocol.permutation import Indices
 from h5feed_server.casts import cast_into
 from h5feed_server.catalog.model import ResolvedField, Source
 from h5feed_server.catalog.unpacking import unpacked
-from h5feed_server.columns import Column, pick
 from h5feed_server.index.model import Encoding
+from h5feed_server.ints import Ints, pick
 from h5feed_server.plan.boxes import Boxes, as_array
 from h5feed_server.read.targets import Destination, bytes_of, copies_for
 
@@ -50,7 +50,7 @@ def read_converted(
 
 
 def convert(
-    field: ResolvedField, stored: NDArray[Any], values: NDArray[Any], array: Column, sizes: Indices
+    field: ResolvedField, stored: NDArray[Any], values: NDArray[Any], array: Ints, sizes: Indices
 ) -> None:
     """Fills `values`. `stored` consists of runs of so many bytes, each from its `array`."""
     if field.unpacking:

@@ -14,8 +14,8 @@ from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
 from h5feed_server.casts import cast, cast_into
-from h5feed_server.columns import (
-    Column,
+from h5feed_server.ints import (
+    Ints,
     broadcast,
     equals,
     expand,
@@ -46,10 +46,10 @@ class CopyPlan(msgspec.Struct):
     scale: int
     index: Indices
     target: Offsets
-    count: list[Column]
-    source_strides: list[Column]
-    target_strides: list[Column]
-    run: Column
+    count: list[Ints]
+    source_strides: list[Ints]
+    target_strides: list[Ints]
+    run: Ints
     """The bytes that are consecutive on both sides, below the axes of `count`."""
     cast: tuple[DType, DType] | None
     """Where the types differ. `run` is then one element of the source."""
@@ -86,7 +86,7 @@ class CopyPlan(msgspec.Struct):
         axes = zip(self.count, self.source_strides, strict=True)
         return broadcast(self.run + sum((count - 1) * stride for count, stride in axes), len(self))
 
-    def joined(self, source: Column = 0) -> tuple["CopyPlan", Column]:
+    def joined(self, source: Ints = 0) -> tuple["CopyPlan", Ints]:
         """The same copies with neighbouring runs as one, where samples are read in order.
 
         `source` says which buffer each box is in, and is given back for the new boxes.
@@ -239,11 +239,11 @@ class CopyPlan(msgspec.Struct):
 
 
 def plan_copies(
-    terms: Iterable[tuple[Column, Column]],
+    terms: Iterable[tuple[Ints, Ints]],
     target: Offsets,
-    count: Sequence[Column],
-    source_strides: Sequence[Column],
-    target_strides: Sequence[Column],
+    count: Sequence[Ints],
+    source_strides: Sequence[Ints],
+    target_strides: Sequence[Ints],
     old: DType,
     new: DType,
 ) -> CopyPlan:
@@ -277,7 +277,7 @@ def _is_plain(array: np.ndarray[Any, Any]) -> bool:
     return array.flags.c_contiguous and array.flags.aligned
 
 
-def _same(one: Column, other: Column) -> bool:
+def _same(one: Ints, other: Ints) -> bool:
     equal = one == other
     return equal if type(equal) is bool else bool(equal.all())
 
@@ -298,7 +298,7 @@ def _elements(
     return dtype, dtype, (), ()
 
 
-def _listed(columns: Sequence[Column], size: int) -> list[tuple[int, ...]]:
+def _listed(columns: Sequence[Ints], size: int) -> list[tuple[int, ...]]:
     if all(type(column) is int for column in columns):
         return [tuple(columns)] * size
     lists = ([one] * size if type(one) is int else one.tolist() for one in columns)

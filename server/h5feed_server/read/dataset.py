@@ -16,12 +16,12 @@ import numpy as np
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.blocks.reader import BlockReader
 from h5feed_server.casts import WIDEN, OutOfRange
 from h5feed_server.catalog.model import ResolvedField
-from h5feed_server.columns import Column, pick
 from h5feed_server.config import host
+from h5feed_server.ints import Ints, pick
 from h5feed_server.plan.boxes import Boxes, Offsets, Place, boxes_of
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.samples import Samples
@@ -70,8 +70,8 @@ class DatasetReader:
         on_disk = all(os.major(file.device) for file in items.versions)
         self.sources = []
         for source, cost in zip(self._catalog.sources, plan.costs, strict=True):
-            each = columns.product(source.shape) * source.itemsize
-            mostly_read = 2 * cost.wanted >= columns.broadcast(each, source.size).sum()
+            each = ints.product(source.shape) * source.itemsize
+            mostly_read = 2 * cost.wanted >= ints.broadcast(each, source.size).sum()
             widen = fits and mostly_read and not self.remote
             habits = ReadHabits(self.remote, keep_mappings, widen, on_disk)
             self.sources.append(SourceReader.of(items, source, handles, habits))
@@ -140,7 +140,7 @@ class DatasetReader:
     def _copy_verbatim(
         self,
         field: ResolvedField,
-        array: Column,
+        array: Ints,
         samples: Samples,
         targets: Offsets,
         buffer: Bytes,

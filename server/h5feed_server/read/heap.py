@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Source
-from h5feed_server.columns import broadcast, equals, pick
 from h5feed_server.index.model import HANDLE, IRREGULAR, REFERENCE, Encoding
+from h5feed_server.ints import broadcast, equals, pick
 from h5feed_server.plan.boxes import Boxes
 from h5feed_server.read.copies import CopyPlan
 from h5feed_server.read.in_place import RangeReader

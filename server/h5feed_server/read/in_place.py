@@ -7,7 +7,7 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
-from h5feed_server.columns import Column, broadcast, groups, largest, pick, smallest, sorted_groups
+from h5feed_server.ints import Ints, broadcast, groups, largest, pick, smallest, sorted_groups
 from h5feed_server.plan.boxes import as_array
 from h5feed_server.read.copies import CopyPlan
 from h5feed_server.store import remote
@@ -55,7 +55,7 @@ class RangeReader:
         self._open = opener
         self._mappable = not habits.remote
 
-    def copy(self, plan: CopyPlan, file: Column, destination: Bytes) -> None:
+    def copy(self, plan: CopyPlan, file: Ints, destination: Bytes) -> None:
         """Carries out a plan whose origins are offsets in these files."""
         plan, file = plan.joined(file)
         try:
@@ -64,7 +64,7 @@ class RangeReader:
             self._mappable = False
             self._copy(plan, file, destination)
 
-    def announce(self, file: Column, starts: Indices, sizes: Indices) -> None:
+    def announce(self, file: Ints, starts: Indices, sizes: Indices) -> None:
         """Lets storage work on all these ranges at once, unless they are warm."""
         if self.warmth.warm and not self.habits.remote:
             return
@@ -101,7 +101,7 @@ class RangeReader:
                 self.announce(files[following], starts[following], sizes[following])
             yield some
 
-    def _copy(self, plan: CopyPlan, file: Column, destination: Bytes) -> None:
+    def _copy(self, plan: CopyPlan, file: Ints, destination: Bytes) -> None:
         warm = self.warmth.warm
         if warm and self._mappable and self.habits.keep_mappings:
             plan, parts = _by_file(plan, file)
@@ -178,7 +178,7 @@ class RangeReader:
             yield mapping, start, stop
 
 
-def _by_file(plan: CopyPlan, file: Column) -> tuple[CopyPlan, list[_FileBoxes]]:
+def _by_file(plan: CopyPlan, file: Ints) -> tuple[CopyPlan, list[_FileBoxes]]:
     """The same plan with each file's boxes together."""
     if type(file) is int:
         return plan, [_FileBoxes(file, 0, len(plan))]

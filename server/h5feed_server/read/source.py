@@ -4,10 +4,10 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.columns import Bytes
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.catalog.model import ItemTable, Source, Stack
-from h5feed_server.columns import Column, broadcast, expand, pick, picks
 from h5feed_server.index.model import IRREGULAR, Encoding, Route
+from h5feed_server.ints import Ints, broadcast, expand, pick, picks
 from h5feed_server.plan.boxes import Boxes, Offsets
 from h5feed_server.plan.grid import Grid
 from h5feed_server.plan.samples import Samples
@@ -80,7 +80,7 @@ class SourceReader:
             )
 
     def read_verbatim(
-        self, field: VerbatimField, array: Column, samples: Samples, targets: Offsets, buffer: Bytes
+        self, field: VerbatimField, array: Ints, samples: Samples, targets: Offsets, buffer: Bytes
     ) -> bool:
         """Returns False, with nothing read, where a chunk is irregular."""
         if field.unit is None:
@@ -134,7 +134,7 @@ class SourceReader:
         self._stacks[array].read(_in_sources(stack, boxes), to)
 
     def _contiguous(self, boxes: Boxes, encoding: Encoding, to: Destination) -> CopyPlan:
-        strides = columns.strides(picks(self._source.shape, boxes.array), encoding.dtype.itemsize)
+        strides = ints.strides(picks(self._source.shape, boxes.array), encoding.dtype.itemsize)
         address = pick(self._source.address, boxes.array)
         return copies_for(boxes, address, boxes.start, strides, encoding, to)
 
@@ -142,7 +142,7 @@ class SourceReader:
 def _in_sources(stack: Stack, boxes: Boxes) -> Boxes:
     """Boxes of a virtual array as boxes of the arrays that it stacks."""
     start, step = broadcast(boxes.start[0], len(boxes)), boxes.step[0]
-    mapping: Column = stack.starts.searchsorted(start, "right") - 1
+    mapping: Ints = stack.starts.searchsorted(start, "right") - 1
     last = stack.starts.searchsorted(start + (boxes.count[0] - 1) * step, "right") - 1
     if (last > mapping).any():
         owner, number = expand(last - mapping + 1)

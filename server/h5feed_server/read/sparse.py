@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from h5feed_protocol.columns import Bytes, csr_arrays
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField, SparseMatrix
-from h5feed_server.columns import broadcast, equals, pick
+from h5feed_server.ints import broadcast, equals, pick
 from h5feed_server.plan.boxes import Boxes, CsrPlace, Place, as_array, boxes_of_runs
 from h5feed_server.plan.runs import StoredRuns, stored_runs
 from h5feed_server.plan.samples import Samples

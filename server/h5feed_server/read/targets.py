@@ -7,9 +7,9 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
-from h5feed_server import columns
-from h5feed_server.columns import Column
+from h5feed_server import ints
 from h5feed_server.index.model import Encoding
+from h5feed_server.ints import Ints
 from h5feed_server.plan.boxes import Boxes
 from h5feed_server.read.copies import CopyPlan, plan_copies
 
@@ -29,9 +29,9 @@ class Destination(NamedTuple):
 
 def copies_for(
     boxes: Boxes,
-    address: Column,
-    corner: Sequence[Column],
-    strides: Sequence[Column],
+    address: Ints,
+    corner: Sequence[Ints],
+    strides: Sequence[Ints],
     encoding: Encoding,
     to: Destination,
 ) -> CopyPlan:
@@ -44,7 +44,7 @@ def copies_for(
         member, offset = encoding.member(to.column)
         old, new = member.base, to.dtype
         if member.shape:
-            strides = [*strides, *columns.strides(member.shape, old.itemsize)]
+            strides = [*strides, *ints.strides(member.shape, old.itemsize)]
     corner = [*corner[:rank], *boxes.start[rank:]]
     terms = [(address, 1), (offset, 1), *zip(corner, strides, strict=True)]
     stepped = [

@@ -8,11 +8,11 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
-from h5feed_server import columns
+from h5feed_server import ints
 from h5feed_server.casts import cast
 from h5feed_server.catalog.model import ItemTable, Source
-from h5feed_server.columns import broadcast, equals, picks
 from h5feed_server.index.model import HANDLE, Encoding
+from h5feed_server.ints import broadcast, equals, picks
 from h5feed_server.plan.boxes import Boxes, as_array
 from h5feed_server.read.targets import Destination, bytes_of, copies_for
 from h5feed_server.store.hdf5_handles import Hdf5Handles, OpenArray
@@ -64,10 +64,10 @@ class H5pyReader:
         geometry = np.array([broadcast(one, number) for one in (*boxes.start[:rank], *count)])
         geometry = geometry.reshape(-1, number).T
         # The boxes are read one after another into a scratch buffer, and copied on from there.
-        sizes = broadcast(columns.product(count) * itemsize, number)
+        sizes = broadcast(ints.product(count) * itemsize, number)
         offsets = np.cumsum(sizes) - sizes
         packed = msgspec.structs.replace(boxes, step=[1] * rank + boxes.step[rank:])
-        strides = columns.strides(count, itemsize)
+        strides = ints.strides(count, itemsize)
         plan = copies_for(packed, offsets, [0] * rank, strides, encoding, to)
         continues = self._continues(boxes)
         single = opened.takes_points and all(equals(extent, 1) for extent in count)

@@ -11,8 +11,8 @@ from h5feed_protocol.messages import Lease, Notice
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import size
 from h5feed_server.blocks.table import ABSENT, READY, BlockTable, Pin
-from h5feed_server.columns import pick
 from h5feed_server.config.sizes import setting
+from h5feed_server.ints import pick
 from h5feed_server.plan.blocks import TASK_BYTES
 from h5feed_server.schedule.actions import Action, Send
 from h5feed_server.schedule.slots import SlotPool

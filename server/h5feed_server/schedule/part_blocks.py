@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.blocks.policy import Tier
 from h5feed_server.blocks.table import ABSENT, READY, BlockSet, BlockTable, Pin
+from h5feed_server.plan.tiers import Tier
 from h5feed_server.schedule.production import ProduceWork, Production
 from h5feed_server.schedule.streams import BatchPart
 

@@ -12,10 +12,10 @@ from typing import TypeVar
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.blocks.policy import Tier
 from h5feed_server.blocks.table import PRODUCING, BlockTable, Pin
-from h5feed_server.columns import broadcast, pick
+from h5feed_server.ints import broadcast, pick
 from h5feed_server.plan.blocks import TASK_BYTES
+from h5feed_server.plan.tiers import Tier
 from h5feed_server.read.dataset import Portion
 from h5feed_server.schedule.actions import Action, Publish
 from h5feed_server.schedule.streams import BatchPart, Stream

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from h5feed_protocol.columns import ALIGNMENT
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.messages import Batch, Failure, Lease, Read
-from h5feed_server.blocks.policy import Tier
 from h5feed_server.blocks.record_table import RecordsMade, RecordTable
 from h5feed_server.blocks.table import BlockTable
 from h5feed_server.plan.spec import BatchSpec
+from h5feed_server.plan.tiers import Tier
 from h5feed_server.schedule import admission
 from h5feed_server.schedule.actions import Action, Discard, Send
 from h5feed_server.schedule.admission import Budget

@@ -10,9 +10,9 @@ import mmap
 from dataclasses import dataclass, field
 
 from h5feed_protocol.limits import MAX_VIEWS
-from h5feed_server.blocks.policy import Tier
 from h5feed_server.blocks.table import BlockTable
 from h5feed_server.plan.blocks import SIZE_SLACK
+from h5feed_server.plan.tiers import Tier
 from h5feed_server.schedule.actions import Action, CloseSlot
 from h5feed_server.schedule.streams import Stream
 from h5feed_server.workers import tasks

@@ -16,12 +16,12 @@ from h5feed_protocol import limits
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
-from h5feed_server.blocks.keys import BlockIds
 from h5feed_server.blocks.record_table import RecordPlaces, RecordsMade
 from h5feed_server.catalog.identity import digest
+from h5feed_server.pipeline.user_code import CodeSnapshot
+from h5feed_server.plan.segments import BlockIds
 from h5feed_server.read.dataset import WHOLE, Portion
 from h5feed_server.usage import Usage
-from h5feed_server.workers.user_code import CodeSnapshot
 
 numbers = itertools.count(1)
 """Names for what is shared with the workers. None is ever used twice."""

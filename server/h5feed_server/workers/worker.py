@@ -19,25 +19,25 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import printable
 from h5feed_server import memory
 from h5feed_server.blocks.disk import BlockFiles, CacheLost, KeptPages, SourceFiles
-from h5feed_server.blocks.policy import Tier
 from h5feed_server.blocks.producers import BlockProducer
 from h5feed_server.blocks.reader import BlockReader, DiskBlocks, MemoryBlocks
 from h5feed_server.blocks.record_files import RecordFiles
-from h5feed_server.cache_folder import CacheFolder
-from h5feed_server.columns import pick
+from h5feed_server.ints import pick
+from h5feed_server.pipeline.batches import BatchMaker
+from h5feed_server.pipeline.records import RecordMaker
+from h5feed_server.pipeline.stages import SampleStages
+from h5feed_server.pipeline.transform import Transformer
 from h5feed_server.plan.spec import BatchSpec
+from h5feed_server.plan.tiers import Tier
 from h5feed_server.read.dataset import DatasetReader
 from h5feed_server.read.source import Handles
 from h5feed_server.store import hdf5, notes
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.files import OpenFiles
 from h5feed_server.store.hdf5_handles import Hdf5Handles
 from h5feed_server.usage import meter
 from h5feed_server.workers import tasks
-from h5feed_server.workers.batches import BatchMaker
 from h5feed_server.workers.pipe import Pipe
-from h5feed_server.workers.records import RecordMaker
-from h5feed_server.workers.stages import SampleStages
-from h5feed_server.workers.transform import Transformer
 
 _BRIEF = 0.0003
 

@@ -1,0 +1,109 @@
+"""A column: one integer for each of many things, or a single int where they all agree.
+
+Most datasets are regular, so most columns are ints. They then take no memory in the catalog, and
+arithmetic on them costs no NumPy call in a batch. The same expressions serve both cases.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from h5feed_protocol.permutation import Indices
+
+Ints = Any
+"""An int or an int64 array. Their union is beyond what NumPy's stubs can follow."""
+
+
+def collapse(values: Ints) -> Ints:
+    """The one int if all values agree, and else the array."""
+    if not isinstance(values, np.ndarray) or not values.ndim:
+        return int(values)
+    if len(values) and (values == values[0]).all():
+        return int(values[0])
+    return values
+
+
+def pick(column: Ints, which: Any) -> Ints:
+    if type(column) is int:
+        return column
+    return int(column[which]) if type(which) is int else column[which]
+
+
+def picks(columns: Sequence[Ints], which: Any) -> list[Ints]:
+    return [column if type(column) is int else pick(column, which) for column in columns]
+
+
+def broadcast(column: Ints, size: int) -> Indices:
+    """The column as an array."""
+    return column if isinstance(column, np.ndarray) else np.full(size, column, np.int64)
+
+
+def largest(column: Ints) -> int:
+    return column if type(column) is int else int(column.max())
+
+
+def smallest(column: Ints) -> int:
+    return column if type(column) is int else int(column.min())
+
+
+def equals(column: Ints, value: int) -> bool:
+    """Whether the column is known to be this int, without looking at any array."""
+    return type(column) is int and column == value
+
+
+def product(columns: Sequence[Ints]) -> Ints:
+    result = 1
+    for column in columns:
+        result = result * column
+    return result
+
+
+def strides(shape: Sequence[Ints], itemsize: Ints) -> list[Ints]:
+    """The bytes between neighbours along each axis of a C-ordered array."""
+    result = []
+    for extent in reversed(shape):
+        result.append(itemsize)
+        itemsize = itemsize * extent
+    return result[::-1]
+
+
+def sliced(term: slice, length: Ints) -> tuple[Ints, Ints]:
+    """The first index and the number of indices that a slice takes of axes of these lengths."""
+    lengths, which = np.unique(length, return_inverse=True)
+    ranges = [range(*term.indices(one)) for one in lengths.tolist()]
+    start, count = np.array([(one.start, len(one)) for one in ranges]).T[:, which]
+    return collapse(start), collapse(count)
+
+
+def distinct(values: Indices) -> Indices:
+    """The distinct values, sorted. `np.unique` takes several times as long over a batch's worth."""
+    ordered = np.sort(values)
+    first = np.ones(len(ordered), bool)
+    first[1:] = ordered[1:] != ordered[:-1]
+    result: Indices = ordered[first]
+    return result
+
+
+def expand(counts: Indices) -> tuple[Indices, Indices]:
+    """For counts [2, 0, 3]: whose each entry is, [0 0 2 2 2], and its number, [0 1 0 1 2]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def sorted_groups(keys: Sequence[Indices]) -> tuple[Indices, list[int]]:
+    """An order that brings equal keys together, and the edges between the groups in that order."""
+    order = np.lexsort(keys[::-1]) if len(keys) > 1 else keys[0].argsort(kind="stable")
+    changes = np.zeros(len(order) - 1, bool)
+    for key in keys:
+        ordered = key[order]
+        changes |= ordered[1:] != ordered[:-1]
+    return order, [0, *(np.flatnonzero(changes) + 1).tolist(), len(order)]
+
+
+def groups(keys: Sequence[Indices]) -> Iterator[Indices]:
+    """For each combination of keys, the positions that have it."""
+    order, edges = sorted_groups(keys)
+    for start, stop in itertools.pairwise(edges):
+        yield order[start:stop]

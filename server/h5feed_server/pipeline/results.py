@@ -1,0 +1,240 @@
+"""Describes the first sample's results, holds all later ones to that form, and writes them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol import dtypes
+from h5feed_protocol.messages import FieldInfo
+from h5feed_protocol.text import listing, quoted
+from h5feed_server.catalog.fields import can_pad
+from h5feed_server.catalog.model import Catalog, ResolvedField
+from h5feed_server.index.encodings import plain
+from h5feed_server.index.model import HANDLE
+from h5feed_server.pipeline.user_function import Misfit, members_of
+from h5feed_server.plan import results
+from h5feed_server.plan.outputs import packed_padding
+
+_MOST_DEPTH = 32
+
+
+class _Expected(NamedTuple):
+    """One value that each result must have."""
+
+    info: FieldInfo
+    dtype: dtypes.DType | None
+    field: ResolvedField | None
+
+
+class ResultWriter:
+    """Takes the results of one client's samples. It belongs to one worker."""
+
+    def __init__(self, catalog: Catalog, infos: list[FieldInfo]) -> None:
+        self.pad_values = results.pad_values(catalog, infos)
+        self._catalog = catalog
+        added = {f"{name}_shape" for name in self.pad_values}
+        fields = {field.name: field for field in catalog.fields}
+        self._expected = [
+            _Expected(
+                info,
+                None if info.dtype is None else dtypes.rebuild(info.dtype),
+                fields.get(info.name),
+            )
+            for info in infos
+            if info.name not in added
+        ]
+        self._targets: list[tuple[_Expected, Any]] = []
+
+    @contextlib.contextmanager
+    def filling(self, columns: Mapping[str, NDArray[Any]]) -> Iterator[dict[str, list[Any]]]:
+        """Within this, results go straight to these columns, and all others to the lists given."""
+        names = [one.info.name for one in self._expected]
+        others: dict[str, list[Any]] = {name: [] for name in names if name not in columns}
+        targets = {**columns, **others}
+        self._targets = [(one, targets[one.info.name]) for one in self._expected]
+        try:
+            yield others
+        finally:
+            self._targets = []  # A view would keep the slot mapped.
+
+    def write(self, at: int, result: Mapping[str, Any]) -> None:
+        for expected, target in self._targets:
+            value = _found(result, expected.info)
+            if type(target) is list:
+                # A transform may fill the same array for every sample.
+                target.append(self._checked(expected, value, copy=bool(self._catalog.transform)))
+            elif (
+                isinstance(value, np.ndarray | np.generic)
+                and value.dtype == expected.dtype
+                and value.shape == expected.info.shape
+            ):
+                target[at] = value
+            else:
+                target[at] = self._checked(expected, value, copy=False)
+
+    def _checked(self, expected: _Expected, value: Any, copy: bool) -> Any:
+        info, dtype, field = expected
+        value = _plain_value(info.name, value, field, copy)
+        leaf, shape = _leaf(value)
+        if isinstance(leaf, str) or dtype is None:
+            if isinstance(leaf, str) and dtype is None:
+                return value
+            if dtype is None and not leaf.size:
+                return []
+            if info.listed and isinstance(value, list) and not value:
+                return value  # A sample may have no runs of a ragged field.
+        elif leaf.dtype == dtype or leaf.dtype.kind == dtype.kind == "S":
+            if leaf.dtype != dtype and not (self._catalog.transform or self._catalog.prepare):
+                value = np.asarray(value, dtype)  # A string that stands alone has lost its width.
+            shape += leaf.shape
+            varies = info.listed or info.name in self.pad_values
+            if shape == info.shape or (varies and len(shape) == len(info.shape)):
+                return value
+            raise Misfit(
+                f"returned {quoted(info.name)} in the shape {shape}, but in {info.shape} for the "
+                f"first sample; {self._remedy('one number of axes' if varies else None)}"
+            )
+        found = "text" if isinstance(leaf, str) else leaf.dtype
+        raise Misfit(
+            f"returned {quoted(info.name)} as {found}, but as {dtype or 'text'} for the first "
+            f"sample; {self._remedy('one type')}"
+        )
+
+    def _remedy(self, required: str | None) -> str:
+        """`required` is what even a result that varies must keep to."""
+        catalog = self._catalog
+        if not (catalog.transform or catalog.prepare):
+            return 'give it a color other than "raw", or convert it in prepare'
+        if required:
+            return f"return {required}"
+        padded = ", or give the field of that name a pad_value" * results.follows_fields(catalog)
+        return f"return one shape, or name it in varying{padded}"
+
+
+def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldInfo]:
+    fields = {field.name: field for field in catalog.fields}
+    kept = {key: one for key, one in result.items() if key in fields or str(key)[:1] != "_"}
+    leaves = list(_leaves(kept, ()))
+    if not leaves:
+        raise Misfit("must return a dict of at least one field, with strings as keys")
+    names = ["/".join(path) for path, _ in leaves]
+    if twice := [name for name in names if "/" in name and names.count(name) > 1]:
+        raise Misfit(f"returned {quoted(twice[0])} as a key and within a dict; rename one")
+    for entry in catalog.config.varying or ():
+        if not any(f"{name}/".startswith(f"{entry}/") for name in names):
+            raise Misfit(f"returned no {quoted(entry)}; in varying, name some of {listing(names)}")
+    infos = []
+    for name, (path, value) in zip(names, leaves, strict=True):
+        inner = path if path[1:] else ()
+        info = _described(catalog, name, inner, value, fields.get(name))
+        padding = results.pad_value(catalog, name)
+        if padding is None or info.dtype is None:
+            infos.append(info)
+            continue
+        dtype = dtypes.rebuild(info.dtype)
+        if not can_pad(padding, dtype) or f"{name}_shape" in names:
+            raise Misfit(
+                f"returned {quoted(name)} as {dtype}, which must hold pad_value {padding}, "
+                f"and h5feed alone may add {name}_shape"
+            )
+        infos.append(msgspec.structs.replace(info, padding=packed_padding(padding, info.dtype)))
+        beside = (*inner[:-1], f"{inner[-1]}_shape") if inner else ()
+        infos.append(FieldInfo(f"{name}_shape", (len(info.shape),), HANDLE.str, path=beside))
+    return infos
+
+
+def varying_sizes(infos: list[FieldInfo], result: Mapping[str, Any]) -> dict[str, int]:
+    """By name, the bytes that this result has of each array whose shape is not known ahead."""
+    varying = (info for info in infos if None in info.shape and info.dtype is not None)
+    values = {info.name: _found(result, info) for info in varying}
+    return {name: np.asarray(_leaf(value)[0]).nbytes for name, value in values.items()}
+
+
+def _described(
+    catalog: Catalog, name: str, path: tuple[str, ...], value: Any, field: ResolvedField | None
+) -> FieldInfo:
+    leaf, lists = _leaf(_plain_value(name, value, field, copy=False))
+    if isinstance(leaf, str):
+        return FieldInfo(name, (None,) * len(lists), None, True, path=path)
+    shape: tuple[int | None, ...] = lists + leaf.shape
+    padded = results.pad_value(catalog, name) is not None
+    if results.follows_fields(catalog):
+        varies = bool(field and (field.ragged or field.variable) and not field.text)
+    else:
+        varies = results.entry_in_varying(catalog, name) is not None
+    if varies := (varies or padded) and bool(leaf.ndim):
+        shape = (None,) * len(shape)
+    listed = varies and not padded
+    # Codes that come back under their field's name, and as integers, are still its codes.
+    categories = field.categories if field and leaf.dtype.kind in "iu" else None
+    return FieldInfo(name, shape, dtypes.describe(leaf.dtype), listed, categories, path=path)
+
+
+def _leaves(
+    level: Mapping[Any, Any], outer: tuple[str, ...]
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value within nested dicts, and the keys that lead to it."""
+    if not all(isinstance(key, str) for key in level):
+        raise Misfit("must return a dict of at least one field, with strings as keys")
+    if len(outer) > _MOST_DEPTH:
+        raise Misfit(f"returned dicts that are nested more than {_MOST_DEPTH} deep; flatten them")
+    for key, value in level.items():
+        members = members_of(value)
+        if members is None or (isinstance(value, tuple) and _is_one_array(value)):
+            yield (*outer, str(key)), value
+        else:
+            yield from _leaves(members, (*outer, str(key)))
+
+
+def _is_one_array(members: tuple[Any, ...]) -> bool:
+    try:
+        return not np.asarray(members).dtype.hasobject
+    except ValueError:
+        return False
+
+
+def _found(result: Mapping[str, Any], info: FieldInfo) -> Any:
+    value: Any = result
+    for key in info.path or (info.name,):
+        members = value if type(value) is dict else members_of(value)
+        if members is None or key not in members:
+            raise Misfit(f"returned no {quoted(info.name)}, as it did for the first sample")
+        value = members[key]
+    return value
+
+
+def _plain_value(name: str, value: Any, field: ResolvedField | None, copy: bool) -> Any:
+    """A string or an array in native order, or nested lists of these where a field has such."""
+    if isinstance(value, str):
+        return value
+    if field and field.nested and not field.image and _is_nested(value):
+        return [_plain_value(name, entry, field, copy) for entry in value]
+    array = np.asarray(value)
+    if array.dtype.kind == "U":
+        return array.tolist()
+    if array.dtype.hasobject:
+        raise Misfit(f"returned {quoted(name)} as objects; return arrays, numbers or strings")
+    if array.dtype.names is None:
+        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        return array.astype(native, copy=copy)
+    clean = np.zeros(array.shape, plain(array.dtype).newbyteorder("="))  # The gaps are zeros.
+    clean[...] = array
+    return clean
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether these are lists of strings or arrays, and not of numbers that make one array."""
+    leaf, shape = _leaf(value)
+    return bool(shape) and (isinstance(leaf, str) or np.ndim(leaf) > 0)
+
+
+def _leaf(value: Any) -> tuple[Any, tuple[int, ...]]:
+    """The first string or array in nested lists, and their shape."""
+    shape: tuple[int, ...] = ()
+    while isinstance(value, list):
+        value, shape = value[0] if value else "", (*shape, len(value))
+    return value, shape

@@ -1,0 +1,164 @@
+"""Numbers and names a dataset's records, so that every dataset and every server knows them again.
+
+The records of one file's items form a segment. Its key covers whatever decides their values: the
+versions of the files that they read, how the fields are cut from those, and `prepare`. It covers
+nothing of the dataset's name, its other files, its crop, its `where` or its transform.
+
+A record is one sample before it is cropped. But windows overlap, so where they are only decoded, a
+record is one *frame*: the images of one row, and nothing else.
+"""
+
+import functools
+import importlib.metadata
+import itertools
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from h5feed_protocol.permutation import Hashes, Indices, hashed
+from h5feed_server.catalog.identity import digest
+from h5feed_server.catalog.model import Catalog, ResolvedField
+from h5feed_server.ints import Ints, broadcast, collapse, distinct, pick
+from h5feed_server.names import Names
+from h5feed_server.plan.samples import Samples, within_items
+
+FORMAT = 3
+"""Raise it whenever a record's bytes, or their place in a cache file, change."""
+
+
+class RecordKeys(msgspec.Struct, frozen=True):
+    """The records of one dataset, numbered item by item."""
+
+    first_of_item: Indices
+    first_row: Ints
+    """For each item, where the window of its first record begins."""
+    stride: int
+    frames: tuple[int, ...]
+    """Where records are frames, the rows of a window that a sample has."""
+    first_of_segment: Indices
+    """Each segment's first record, and then the number of records."""
+    inputs: Names
+    """For each segment, a digest of all that decides its records but the code of `prepare`."""
+    names: Names
+    """Each segment's file, as it may be shown. It is no part of the key."""
+
+    def numbers(self, catalog: Catalog, samples: Samples) -> Indices:
+        """Each sample's record, or the records of its frames, one sample after another."""
+        item, row, count = samples.item, samples.row, len(samples)
+        if self.frames:
+            rows = (broadcast(row, count)[:, None] + np.array(self.frames)).ravel()
+            item, row = within_items(catalog, broadcast(item, count).repeat(len(self.frames)), rows)
+        within = (row - pick(self.first_row, item)) // self.stride
+        return broadcast(pick(self.first_of_item, item) + within, count)
+
+    def segment_of(self, number: int) -> int:
+        return int(self.first_of_segment.searchsorted(number, "right")) - 1
+
+    def key(self, segment: int, edition: str) -> str:
+        """`edition` stands for all that decides what `prepare` makes of its inputs."""
+        return digest([self.inputs[segment], edition])
+
+    def sample_of(self, catalog: Catalog, number: int) -> Samples:
+        """A sample that has this record, where records are not frames."""
+        item = int(self.first_of_item.searchsorted(number, "right")) - 1
+        row = (number - int(self.first_of_item[item])) * self.stride + pick(self.first_row, item)
+        return Samples(catalog.bounds[item : item + 1], item, np.array([row]), [], None)
+
+    def seeds(self, numbers: Indices) -> Hashes:
+        """What the draws of `prepare` follow from: a file's name, and a record's place in it."""
+        segments = self.first_of_segment.searchsorted(numbers, "right") - 1
+        names = [zlib.crc32(os.path.basename(name)) for name in self.names.encoded(segments)]
+        return hashed(numbers - self.first_of_segment[segments], hashed(np.array(names), 0))
+
+
+def record_keys_of(catalog: Catalog) -> RecordKeys:
+    config, items, count = catalog.config, catalog.items, len(catalog.items)
+    frames = _frames_of(catalog)
+    fields = [field for field in catalog.fields if field.image or not frames]
+    if frames:
+        first_row, stride, counts, windows = 0, 1, catalog.rows, None
+    else:
+        first_row, stride = catalog.first_row, config.stride
+        counts = np.maximum(-((first_row - catalog.rows - config.window_pad[1]) // stride), 0)
+        windows = config.window, stride, config.window_pad, config.window_across
+    first = np.concatenate([[0], np.cumsum(broadcast(collapse(counts), count))])
+    files = broadcast(pick(items.file, items.match_of(np.arange(count))), count)
+    # A record that may run into the next file makes all files one segment.
+    joined = config.window_across and not frames
+    edges = [0, *([] if joined else (np.flatnonzero(np.diff(files)) + 1).tolist()), count]
+    common = digest([FORMAT, windows, *_common_parts(catalog, fields)])
+    inputs = (
+        digest([common, *_own_parts(catalog, fields, np.arange(start, stop))])
+        for start, stop in itertools.pairwise(edges)
+    )
+    names = Names.of(map(items.file_name, edges[:-1]))
+    return RecordKeys(first, first_row, stride, frames, first[edges], Names.of(inputs), names)
+
+
+def _frames_of(catalog: Catalog) -> tuple[int, ...]:
+    """Empty unless every image field is the same rows of a window, with nothing to prepare."""
+    window, found = catalog.config.window, set[tuple[int, ...]]()
+    if catalog.prepare or not window:
+        return ()
+    for field in filter(lambda field: field.image, catalog.fields):
+        bytes_on_an_axis = field.dtype.kind not in "SV" and not (field.variable or field.runs)
+        if field.row_axis is None or field.axes[: -1 if bytes_on_an_axis else None][:1] != (
+            field.row_axis,
+        ):
+            return ()
+        cut = field.cuts[field.row_axis]
+        rows = cut.entries or range(cut.start, cut.start + cut.count * cut.step, cut.step)
+        found.add(tuple(row % window for row in rows))
+    return found.pop() if len(found) == 1 else ()
+
+
+def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator[object]:
+    config, prepare = catalog.config, catalog.prepare
+    yield config.sample, config.item_axis
+    yield bool(prepare), config.decodes and _decoder_versions()
+    for field in fields:
+        # These follow from all of the files, and not only from a segment's own.
+        yield field.name, field.dtype, field.categories, field.unpacking and field.unpacking.single
+        if own := (config.fields or {}).get(field.name):
+            yield msgspec.structs.replace(own, files=None, crop_axes=None, pad_value=None)
+            source = catalog.sources[field.source]
+            # A CSV file, and bounds from other files, are known only by what was read from them.
+            if own.csv or own.name:
+                yield source.values, source.texts.edges, source.texts.data, source.address
+            if field.runs and own.ragged and any(one.files for one in own.ragged.arrays):
+                yield field.runs.bounds
+
+
+@functools.cache
+def _decoder_versions() -> list[str]:
+    names = "pillow", "simplejpeg"
+    return [
+        found.version for name in names for found in importlib.metadata.distributions(name=name)
+    ]
+
+
+def _own_parts(catalog: Catalog, fields: Sequence[ResolvedField], own: Indices) -> Iterator[object]:
+    """What decides the records of some consecutive items."""
+    items = catalog.items
+    matches = broadcast(items.match_of(own), len(own))
+    paths = items.paths.cut(int(matches.min()), int(matches.max()) + 1)
+    yield paths.edges, paths.data, matches - matches.min(), collapse(pick(catalog.rows, own))
+    for field in fields:
+        for stored in field.stored:
+            yield [items.versions[file].key for file in _files_of(catalog, stored, own)]
+        yield [collapse(pick(one, own)) for one in (*field.extents, *field.corner.values())]
+
+
+def _files_of(catalog: Catalog, field: ResolvedField, own: Indices) -> list[int]:
+    source = catalog.sources[field.source]
+    arrays = distinct(broadcast(catalog.items.array_of(source, own), len(own)))
+    matches = catalog.items.match_of(own)
+    columns = pick(catalog.items.file, matches), pick(source.opened, arrays)
+    files = [file for column in columns for file in np.ravel(collapse(column)).tolist()]
+    files += np.ravel(collapse(pick(source.holder, arrays))).tolist()
+    if source.others:
+        files += (file for array in arrays.tolist() for file in source.others.get(array, ()))
+    return list(dict.fromkeys(files))

@@ -1,0 +1,305 @@
+"""Turns a layout into the fields that every surveyed item has, and says what is left out."""
+
+import math
+import os
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from h5feed_protocol.dtypes import DType
+from h5feed_protocol.text import counted, listing, quoted
+from h5feed_protocol.urls import shown
+from h5feed_server.catalog.samples import SAMPLE_KEYS
+from h5feed_server.tools.inspection.attributes import common_type, label_attributes
+from h5feed_server.tools.inspection.families import FileFamily
+from h5feed_server.tools.inspection.guess import AddedFields, Fields, LayoutGuess
+from h5feed_server.tools.inspection.images import image_format, propose_decoding
+from h5feed_server.tools.inspection.omissions import omission_notes
+from h5feed_server.tools.inspection.tables import is_writable
+from h5feed_server.tools.inspection.tree import (
+    ArrayNode,
+    GroupNode,
+    TreeNode,
+    arrays_below,
+    servable,
+    weight,
+)
+from h5feed_server.tools.inspection.values import ValueReader, file_axes
+from h5feed_server.tools.inspection.words import split_of, without_split
+
+_LISTED_UP_TO = 12
+_MOST_SUSPECTS = 16
+_PACKING = {"scale_factor", "add_offset", "_Unsigned"}
+_PANDAS_NOTE = (
+    'Left out: the column "index", which is pandas\' own. A block holds the columns of one type, '
+    "whose names pandas has pickled, so they are not read."
+)
+_RAGGED_NOTE = "Samples differ in shape and come as lists; a field with pad_value = 0 is padded."
+
+
+class FieldChooser:
+    """Chooses the fields to propose for one layout in a family. Each step adds to `notes`."""
+
+    def __init__(self, family: FileFamily, layout: LayoutGuess, reader: ValueReader) -> None:
+        self._family, self._layout, self._reader = family, layout, reader
+        self._by_file = {file: layout.examples(tree)[0] for file, tree in family.trees.items()}
+        self._items = [item for items in self._by_file.values() for item in items]
+        self._by_item = layout.keys.get("sample") == "item"
+        self.notes: list[str] = []
+
+    def stored(self) -> Fields:
+        """The arrays in the items themselves."""
+        arrays = servable(*self._items)
+        paths = [path for path in self._layout.fields if path in arrays and is_writable(path)]
+        fields: Fields = {}
+        ragged = False
+        # Looking for image files costs a read for each array, so only so many are looked into.
+        suspects = [path for path in paths if file_axes(arrays[path][0]) is not None]
+        suspects = suspects[:_MOST_SUSPECTS]
+        for path, name in zip(paths, self._names(paths), strict=True):
+            keys, own = self._layout.fields[path], arrays[path]
+            framed = _is_frame(own[0])
+            if framed or (own[0].dtype.names and len({array.dtype for array in own}) > 1):
+                for column, table in _columns(own):
+                    if not (framed and column == "index"):
+                        fields[_unused(column, fields)] = {"path": path, **keys, **table}
+                self.notes += [_PANDAS_NOTE] if framed else []
+            else:
+                name = _unused(name, fields)
+                decoding = self._decoding(name, keys, own) if path in suspects else {}
+                fields[name] = {"path": path, **keys, **(decoding or _conversion(own))}
+                if decoding:
+                    continue
+            shapes = {self._sample_shape(one, keys.get("axis", 0)) for one in own}
+            ragged |= "ragged" in keys or (len(shapes) > 1 and not own[0].stands_for)
+        if ragged and "crop" not in self._layout.keys:
+            self.notes.append(_RAGGED_NOTE)
+        plain = {name: table["path"] for name, table in fields.items() if "column" not in table}
+        self.notes += self._hints({name: arrays[path][0] for name, path in plain.items()})
+        self.notes += omission_notes(self._left_out(paths))
+        return fields
+
+    def optional(self, stored: Fields) -> list[AddedFields]:
+        """The fields from beside the items, from other files and from attributes."""
+        found = [*self._layout.added, self._paired(), *self._constants(), self._attributes()]
+        taken, named = dict(stored), []
+        for fields, note in found:
+            own: Fields = {}
+            for name, table in fields.items():
+                if is_writable(name + table.get("path", "")):
+                    free = _unused(name, taken)
+                    own[free] = taken[free] = table
+            named += [AddedFields(own, note)] if own else []
+        csv = os.path.splitext(self._family.files[0])[0] + ".csv"
+        if len(taken) == 1 and self._by_item and os.path.isfile(csv):
+            self.notes.append(
+                f"For labels from the CSV file, add a field such as {{ csv = {quoted(csv)}, "
+                'key = "id", column = "label" }, where the key column has the names of the items.'
+            )
+        return named
+
+    def _constants(self) -> Iterator[AddedFields]:
+        """The arrays of single files that go with every sample."""
+        for other in self._family.constants:
+            fields: Fields = {
+                posixpath.basename(path): {"path": f"/{path}", "files": other.files, "static": True}
+                for path in servable(other.tree)
+            }
+            note = (
+                f"{quoted(shown(other.files[0]))} has the shape of the samples' last axes, and is "
+                "taken for a map that goes with each. If it is none, remove its fields."
+            )
+            yield AddedFields(fields, note)
+
+    def _paired(self) -> AddedFields:
+        """The arrays that the label files hold for the same items, with the files as a list."""
+        fields: Fields = {}
+        main = max(arrays_below(self._items[0]), key=weight)
+        for role, partner in self._family.partners.items():
+            found = list(self._counterparts(partner, main))
+            for path, own in found:
+                name = role if len(found) == 1 else f"{role}_{posixpath.basename(path)}"
+                table = {"path": path, "files": partner.files, **_cast(one.dtype for one in own)}
+                fields[_unused(name, fields)] = table
+            if not found:
+                names = listing(list(map(shown, partner.files)), 1)
+                self.notes.append(f"Left out, as they do not match: {names}.")
+        return AddedFields(fields)
+
+    def _attributes(self) -> AddedFields:
+        if len(self._items) == 1 and not self._by_item:
+            return AddedFields({})
+        chosen, others = label_attributes(self._by_file)
+        if others:
+            self.notes.append(f'Further attributes, for {{ attr = "NAME" }}: {listing(others, 6)}.')
+        return AddedFields(
+            {name: {"attr": name} | ({"dtype": to} if to else {}) for name, to in chosen.items()}
+        )
+
+    def are_default(self, fields: Fields) -> bool:
+        """Whether they are too many to list, and just what a config without `fields` gives."""
+        return len(fields) > _LISTED_UP_TO and all(
+            isinstance(item, GroupNode)
+            and fields
+            == {a.name: {"path": a.name} for a in item.members if isinstance(a, ArrayNode)}
+            for item in self._items
+        )
+
+    def _names(self, paths: Sequence[str]) -> list[str]:
+        """The last part of each path, or as many parts as tell them apart."""
+        plain = without_split if split_of(self._layout.name) else str
+        parts = [plain("data" if path == "." else path).split("/") for path in paths]
+        lasts = [one[-1] for one in parts]
+        names: Fields = {}
+        for one in parts:
+            name = one[-1] if lasts.count(one[-1]) == 1 else "_".join(one)
+            names[_unused(name, names)] = {}
+        return list(names)
+
+    def _sample_shape(self, array: ArrayNode, axis: int) -> tuple[int, ...]:
+        return array.shape if self._by_item else array.shape[:axis] + array.shape[axis + 1 :]
+
+    def _decoding(
+        self, name: str, keys: dict[str, Any], arrays: Sequence[ArrayNode]
+    ) -> dict[str, Any]:
+        """For a field of image files, the keys that give pixels which can be batched."""
+        # The reader has only the first file, whose items come first.
+        first = arrays[: len(self._by_file[self._family.files[0]])]
+        files = self._reader.image_files(first) if first else []
+        if not files:
+            return {}
+        if keys.keys() - {"rows"} or file_axes(first[0]) != (0 if self._by_item else 1):
+            self.notes.append(
+                f"{quoted(name)} holds {image_format(files[0])} files, which come as their bytes. "
+                'Where each is one sample or one row, decode = "image" gives their pixels.'
+            )
+            return {}
+        proposed = propose_decoding(name, files)
+        self.notes.append(proposed.note)
+        return proposed.keys
+
+    def _hints(self, arrays: dict[str, ArrayNode]) -> Iterator[str]:
+        """What else the fields of these names could be made to give."""
+        if compounds := {name: one.dtype for name, one in arrays.items() if one.dtype.names}:
+            yield (
+                f'For one member of {listing(compounds, 3)}, give its field column = "NAME". For '
+                'several as one array, give it a list of names and a dtype, such as "float32".'
+            )
+        if sparse := [name for name, one in arrays.items() if one.stands_for == "sparse matrix"]:
+            yield (
+                f"{listing(sparse, 3)} is stored sparse and comes as dense rows. For a batch's CSR "
+                "arrays, which is faster, give its field sparse = true."
+            )
+        if coded := [name for name, one in arrays.items() if one.stands_for == "categorical"]:
+            yield (
+                f"The codes of {listing(coded, 3)} mean the same in every file, and "
+                "ds.fields[NAME].categories lists their meanings."
+            )
+        if packed := [name for name, one in arrays.items() if _is_packed(one)]:
+            yield f"For the values of {listing(packed, 3)} as they are stored, remove unpack."
+        if filled := [
+            name for name, one in arrays.items() if _has_fill(one) and name not in packed
+        ]:
+            yield (
+                f"Missing values of {listing(filled, 3)} come as their _FillValue. For NaN in its "
+                'place, add unpack = true, and dtype = "float64" if float32 is too coarse.'
+            )
+
+    def _left_out(self, paths: Sequence[str]) -> dict[str, str]:
+        """Why each further array of the items is no field."""
+        split, common, taken = split_of(self._layout.name), servable(*self._items), set(paths)
+        reasons: dict[str, str] = {}
+        for item in self._items:
+            for array in arrays_below(item):
+                path = array.path[len(item.path) :].lstrip("/") or "."
+                if path in taken or array.path in self._layout.used:
+                    continue
+                if not (split and split_of(path) not in ("", split)):
+                    reasons.setdefault(path, self._why_left_out(array, path in common))
+        return reasons
+
+    def _why_left_out(self, array: ArrayNode, in_all: bool) -> str:
+        if array.problem:
+            return array.problem
+        if array.is_bare_dimension:
+            return "is a dimension without values"
+        if not in_all:
+            return "is not in every item" if array.size else "is empty"
+        if not is_writable(array.path):
+            return "has a name that is not UTF-8, so no config can name it"
+        if "item_axis" in self._layout.keys:
+            return "does not vary by both trajectory and step"
+        if not array.shape:
+            return "is a single value; static = true gives it with each sample"
+        if array.scales:
+            return "lacks the samples' dimension; static = true gives it with each sample"
+        return f"has {counted(array.shape[0], 'row')}, unlike the fields"
+
+    def _counterparts(
+        self, partner: FileFamily, main: ArrayNode
+    ) -> Iterator[tuple[str, list[ArrayNode]]]:
+        """Each array that goes with the first item, and those at its place in other items."""
+        items: list[TreeNode] = [
+            item for tree in partner.trees.values() for item in self._layout.examples(tree)[0]
+        ]
+        if not items or items[0].path != self._items[0].path:
+            items = list(partner.trees.values()) if "*" not in self._layout.items[0] else []
+        for path, own in servable(*items).items():
+            if is_writable(path) and (self._by_item or own[0].shape[:1] == main.shape[:1]):
+                yield path if items[0].path == self._items[0].path else own[0].path, own
+
+
+def spelled(fields: Fields) -> Any:
+    """The shortest way to write these fields in a config."""
+    tables = {
+        name: {key: value for key, value in table.items() if (key, value) != ("path", ".")}
+        for name, table in fields.items()
+    }
+    short = {
+        name: table.get("path", ".") if table.keys() <= {"path"} else table
+        for name, table in tables.items()
+    }
+    as_list = all(isinstance(p, str) and posixpath.basename(p) == name for name, p in short.items())
+    return list(short.values()) if as_list else short
+
+
+def _columns(tables: Sequence[ArrayNode]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Compounds of differing types are no one field, but each of their members can be."""
+    for name in tables[0].dtype.names or ():
+        if all(name in (table.dtype.names or ()) for table in tables):
+            yield name, {"column": name, **_cast(table.dtype[name] for table in tables)}
+
+
+def _is_frame(array: ArrayNode) -> bool:
+    """Whether it is a table that pandas wrote."""
+    names = array.dtype.names or ()
+    return "index" in names and ("values_block_0" in names or "index_kind" in array.attributes)
+
+
+def _conversion(arrays: Sequence[ArrayNode]) -> dict[str, Any]:
+    """The keys that make one field of these arrays, with the values that they stand for."""
+    if any(map(_is_packed, arrays)):
+        return {"unpack": True}
+    return {} if arrays[0].stands_for == "categorical" else _cast(one.dtype for one in arrays)
+
+
+def _has_fill(array: ArrayNode) -> bool:
+    fill = array.marks.get("_FillValue")
+    return isinstance(fill, int | float) and not math.isnan(fill)
+
+
+def _is_packed(array: ArrayNode) -> bool:
+    """Whether `unpack` changes values. For a fill value alone, it would round all but `float32`."""
+    scaled = array.dtype.kind in "iuf" and not _PACKING.isdisjoint(array.attributes)
+    return scaled or (_has_fill(array) and array.dtype.name == "float32")
+
+
+def _cast(dtypes: Iterable[DType]) -> dict[str, str]:
+    dtype = common_type(list(dtypes))
+    return {"dtype": dtype} if dtype else {}
+
+
+def _unused(name: str, taken: Fields) -> str:
+    while name in taken or name in SAMPLE_KEYS:
+        name = name.lstrip("_") if name in SAMPLE_KEYS else f"{name}_"
+    return name

@@ -1,0 +1,276 @@
+"""Recognises what the items and samples of a file are. This is guesswork, from few values.
+
+Where shapes and names allow a second reading, a note says how to get that one.
+"""
+
+import collections
+import glob
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+
+from h5feed_protocol.text import quoted
+from h5feed_server.tools.inspection import words
+from h5feed_server.tools.inspection.bounds import end_flags
+from h5feed_server.tools.inspection.conventions import is_anndata
+from h5feed_server.tools.inspection.guess import AddedFields, Fields, LayoutGuess
+from h5feed_server.tools.inspection.neighbours import add_neighbours, join_namesakes
+from h5feed_server.tools.inspection.rows import RowArrays, rows_of
+from h5feed_server.tools.inspection.series import series_in
+from h5feed_server.tools.inspection.tree import (
+    ArrayNode,
+    GroupNode,
+    TreeNode,
+    arrays_below,
+    servable,
+    weight,
+)
+from h5feed_server.tools.inspection.values import ValueReader
+from h5feed_server.tools.inspection.words import says, split_of
+
+_NEGLIGIBLE = 0.1
+"""A layout with less than this part of the largest one's bytes is taken for metadata."""
+_MOST_LAYOUTS = 8
+_WINDOW_NOTE = "For runs of consecutive steps, add window = 10."
+
+
+def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[LayoutGuess]:
+    """Guesses a file's layouts. A training split comes first, and then the largest."""
+    loose = [one for [one] in servable(root).values()]
+    if not loose:
+        return []
+    if trajectories := _of_trajectories(loose):
+        return [trajectories]
+    series = []
+    candidates = [] if is_anndata(root) else [_of_series(root, one) for one in _series_below(root)]
+    for layout in join_namesakes(root, [one for one in candidates if one.fields]):
+        items, count = layout.examples(root)
+        inside = {array for item in items for array in arrays_below(item)}
+        outside = [one for one in loose if one not in inside and one.path not in layout.used]
+        # cam_1 and cam_2 beside an action of the same length are fields, not items.
+        lengths = {array.shape[:1] for array in inside}
+        fields = count <= 8 and len(lengths) == 1 and any(a.shape[:1] in lengths for a in outside)
+        if layout.weight >= _NEGLIGIBLE**2 * weight(root) and not fields:
+            series.append(layout)
+            loose = outside
+    series.sort(key=lambda layout: -layout.weight)
+    layouts = []
+    for layout in series[:_MOST_LAYOUTS]:
+        layouts += add_neighbours(root, layout, loose, reader)
+        loose = [array for array in loose if array.path not in layout.used]
+    if not layouts and many_files and _is_one_sample(root, loose):
+        whole: Fields = {array.path[1:]: {} for array in loose}
+        return [
+            LayoutGuess("a file per sample", "", ["/"], whole, weight(root), {"sample": "item"})
+        ]
+    layouts += [_of_rows(rows, many_files) for rows in rows_of(root, loose, reader)]
+    least = _NEGLIGIBLE * max((layout.weight for layout in layouts), default=0)
+    # A small validation set is kept if its training set is large enough to be kept.
+    splits = any(split_of(layout.name) and layout.weight >= least for layout in layouts)
+    layouts = [one for one in layouts if one.weight >= least or (splits and split_of(one.name))]
+    layouts.sort(key=lambda layout: (not layout.name.startswith("train"), -layout.weight))
+    return layouts[:_MOST_LAYOUTS]
+
+
+def _series_below(group: GroupNode) -> Iterator[list[str]]:
+    """The globs of the outermost series, or of the inner ones where those are mere folders."""
+    rest = [one for one in group.members if isinstance(one, GroupNode) and not one.alias]
+    for patterns, members in series_in(group):
+        paths = [posixpath.join(glob.escape(group.path), pattern) for pattern in patterns]
+        folders = [member for member in members if isinstance(member, GroupNode)]
+        while folders and _are_folders(folders):
+            paths = [f"{path}/*" for path in paths]
+            folders = [one for one in folders[0].members if isinstance(one, GroupNode)]
+        rest = [one for one in rest if one not in members]
+        yield paths
+    for member in rest:
+        yield from _series_below(member)
+
+
+def _are_folders(groups: Sequence[GroupNode]) -> bool:
+    """Whether each holds just a series, as the folder of a class does."""
+    only_series = [series.patterns for series in series_in(groups[0])] == [["*"]]
+    named = not any(words.is_numbered(one.name) for one in groups)
+    return only_series and (named or groups[0].count >= 8 or len({g.names for g in groups}) > 1)
+
+
+def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
+    folder = posixpath.dirname(patterns[0].partition("*")[0])
+    name = split_of(patterns[0]) or folder.strip("/").replace("/", "_")
+    layout = LayoutGuess("a dataset per sample", name, patterns, {}, 0, {"sample": "item"})
+    items, count = layout.examples(root)
+    typical = max(items, key=weight)
+    arrays = {path: own[items.index(typical)] for path, own in servable(*items).items()}
+    layout.fields = {path: {} for path in arrays}
+    layout.weight = count * sum(map(weight, items)) / len(items)
+    if isinstance(typical, ArrayNode):
+        if typical.dtype.names and len(typical.shape) == 1:
+            layout.kind, layout.keys = "rows of several tables", {}
+        elif typical.shape:
+            layout.notes.append('If each row of these is a sample, remove sample = "item".')
+    elif steps := _steps(typical, arrays):
+        layout.kind, layout.keys = "episodes", {}
+        layout.fields = {
+            path: {} if array.shape else {"static": True}
+            for path, array in arrays.items()
+            if array.shape[:1] in ((), steps)
+        }
+        _add_next_steps(layout, servable(*items))
+        layout.notes.append(f'{_WINDOW_NOTE} For whole episodes, add sample = "item".')
+    else:
+        layout.kind = "a group per sample"
+    if layout.keys and any(
+        len(one.shape) == 3 and min(one.shape) >= 128 for one in arrays.values()
+    ):
+        layout.notes.append("For random boxes from these volumes, add crop = [64, 64, 64].")
+    if patterns[0].count("*") > 1:
+        note = (
+            "The name of an item's group is taken for its class. If it is none, remove that field. "
+            'If the groups hold parts of the same samples, pair them with a path "/GROUP/{item}".'
+        )
+        layout.added.append(AddedFields({"label": {"name": "parent", "categorical": True}}, note))
+    return layout
+
+
+def _add_next_steps(layout: LayoutGuess, arrays: dict[str, list[ArrayNode]]) -> None:
+    """Serves each array with one row more than the episode has steps as two fields."""
+    steps = next(arrays[path] for path, keys in layout.fields.items() if not keys)
+    wanted = [tuple(rows + 1 for rows in array.shape[:1]) for array in steps]
+    longer = [path for path, own in arrays.items() if [one.shape[:1] for one in own] == wanted]
+    for path in longer:
+        layout.fields[path] = {"rows": ":-1"}
+    if longer:
+        note = (
+            f"{quoted(longer[0])} has one row more than there are steps, so its rows are taken for "
+            "the states before and after each step. If they are not, change rows."
+        )
+        after = {f"next_{path.replace('/', '_')}": {"path": path, "rows": "1:"} for path in longer}
+        layout.added.append(AddedFields(after, note))
+
+
+def _steps(item: TreeNode, arrays: dict[str, ArrayNode]) -> tuple[int, ...]:
+    """The length that an episode's arrays share, or nothing where the item is no episode."""
+    shapes = [array.shape for array in arrays.values() if array.shape]
+    if not shapes:
+        return ()
+    [(steps, agreeing)] = collections.Counter(shape[:1] for shape in shapes).most_common(1)
+    # Observations may outnumber the actions by one, and then the actions count the steps.
+    for path, array in arrays.items():
+        if says(path, words.ACTIONS) and array.shape[:1] == (steps[0] - 1,):
+            return array.shape[:1]
+    if any(says(name, words.EPISODES) for name in (item.name, *arrays)):
+        return steps
+    # An image and its mask agree in their first length too, but then also in their second.
+    pictures = len({shape[:2] for shape in shapes}) == 1
+    return steps if agreeing == len(shapes) and not pictures and steps > (4,) else ()
+
+
+def _is_one_sample(root: GroupNode, arrays: Sequence[ArrayNode]) -> bool:
+    main = max(arrays, key=lambda array: array.size)
+    others = [array for array in arrays if array is not main]
+    if _is_volume(arrays) or any(array.scales for array in arrays):
+        return False
+    coloured = len(main.shape) == 3 and main.dtype == "u1" and main.shape[2] in (1, 3, 4)
+    if coloured or (len(main.shape) <= 3 and says(main.name, words.PICTURES)):
+        return not any(array.shape == main.shape[:1] for array in others)
+    if main.shape and any(array.shape[:1] == main.shape[:1] for array in others):
+        return False
+    single = [array.name for array in others if math.prod(array.shape) == 1]
+    return not main.shape or any(says(name, words.LABELS) for name in (*single, *root.attributes))
+
+
+def _is_volume(arrays: Sequence[ArrayNode]) -> bool:
+    """Whether these are volumes of one size, and no stacks of pictures."""
+    arrays = [array for array in arrays if array.shape]
+    if len({array.shape[-3:] for array in arrays}) != 1:
+        return False
+    box, ranks = arrays[0].shape[-3:], {len(array.shape) for array in arrays}
+    square_pictures = box[1:2] == box[2:] != box[:1]
+    return (
+        3 in ranks
+        and ranks <= {3, 4}
+        and min(box) >= 16
+        and box[0] <= 2 * max(box[1:])
+        and (not square_pictures or any(says(array.name, words.VOLUMES) for array in arrays))
+        and not any(array.scales or array.dtype.kind == "c" for array in arrays)
+        and not any(array.chunks == (1, *array.shape[1:]) for array in arrays)
+        and not any(says(array.name, words.STACKS) for array in arrays)
+    )
+
+
+def _of_trajectories(arrays: Sequence[ArrayNode]) -> LayoutGuess | None:
+    """The Well marks the arrays whose first axes count trajectories and their steps."""
+    both = [a for a in arrays if a.marks.get("sample_varying") and a.marks.get("time_varying")]
+    if not both:
+        return None
+    fields: Fields = {array.path[1:]: {} for array in both}
+    size = sum(array.size for array in both)
+    return LayoutGuess("trajectories", "", ["/"], fields, size, {"item_axis": 0}, [_WINDOW_NOTE])
+
+
+def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
+    every = [*rows.axes, *(cut.array for cut in rows.cuts)]
+    item = posixpath.commonpath([posixpath.dirname(array.path) for array in every])
+    fields: Fields = {
+        posixpath.relpath(array.path, item): {"axis": axis} if axis else {}
+        for array, axis in rows.axes.items()
+    }
+    name = rows.split or item.strip("/").replace("/", "_")
+    layout = LayoutGuess(
+        rows.kind, name, [glob.escape(item)], fields, rows.weight, notes=rows.notes
+    )
+    arrays = list(rows.axes)
+    if rows.cuts:
+        _apply_cuts(layout, rows, item)
+    elif flags := end_flags(arrays):
+        layout.kind = "episodes end to end"
+        layout.keys = {"segments": {"last": [posixpath.relpath(one.path, item) for one in flags]}}
+        layout.notes.append(
+            "These flags are taken to mark the last step of each episode; if they do not, remove "
+            "segments. For each step with the next one, add window = 2."
+        )
+    elif rows.kind == "rows" and _is_volume(arrays):
+        box = arrays[0].shape[-3:]
+        crop = [min(64, 1 << (extent // 2).bit_length() - 1) for extent in box]
+        crops = math.prod(box) // math.prod(crop)
+        layout.kind = "volumes to crop"
+        layout.keys = {"sample": "item", "crop": crop, "crops_per_sample": crops}
+        layout.notes += [
+            f"For tiles that cover a volume, replace crops_per_sample by crop_stride = {crop}.",
+            "If this is a stack of pictures, remove sample, crop and crops_per_sample.",
+        ]
+    elif any(says(path, words.EPISODES) for path in fields):
+        layout.notes.append(f"{_WINDOW_NOTE} If the rows hold several episodes, add segments too.")
+    elif rows.kind == "rows" and all(
+        len(one.shape) >= 4 and one.dtype.kind == "f" for one in arrays
+    ):
+        across = " If each file continues the last, add window_across = true." if many_files else ""
+        layout.notes += [
+            f"The first axis is taken to count samples. {_WINDOW_NOTE}{across}",
+            "If it counts trajectories, and the second axis their steps, add item_axis = 0.",
+        ]
+    return layout
+
+
+def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
+    """Makes each segment an episode where the names suggest steps, and else one sample."""
+    tables = {cut.rows: {cut.form: posixpath.relpath(cut.array.path, item)} for cut in rows.cuts}
+    first = rows.cuts[0]
+    layout.used |= {cut.array.path for cut in rows.cuts}
+    stepwise = any(says(array.path, words.EPISODES) for array in (first.array, *rows.axes))
+    if stepwise and len(tables) == 1:
+        parts, layout.keys = "episodes", {"segments": tables[first.rows]}
+        other = f'{_WINDOW_NOTE} For whole episodes, add sample = "item".'
+    else:
+        parts = "sequences"
+        other = "For windows within each, use that table as segments, and per_item for the labels."
+    layout.kind = f"{parts} end to end"
+    for array in rows.axes:
+        keys, table = layout.fields[posixpath.relpath(array.path, item)], tables.get(array.shape[0])
+        if layout.keys and not table:
+            keys["per_item"] = True
+        elif table and not layout.keys:
+            keys["ragged"] = table
+    layout.notes.append(
+        f"{quoted(first.array.path)} is taken for the {first.form} of {parts}. {other}"
+    )
