@@ -3,7 +3,8 @@
 The dispatcher is the real one. It then has as much to do as the trainers can ask of it, which on
 a small machine real workers never allow. The batches are empty, so nothing may look at them.
 
-With `HOLLOW_SECONDS` set, a worker sleeps so long for each block in place of decoding it. The
+With `HOLLOW_SECONDS` set, each sample is a chunk that is not there yet. A worker claims it, gets
+room for it from the dispatcher and publishes it, but sleeps so long in place of decoding it. The
 dispatcher then meets the pace of so many real workers on cores of their own.
 """
 
@@ -11,19 +12,30 @@ import os
 import sys
 import time
 
+import numpy as np
+
+from h5feed_server import memory
 from h5feed_server.__main__ import main
+from h5feed_server.cache.worker_cache import TaskState
+from h5feed_server.plan.samples import Samples
 from h5feed_server.workers import process, tasks, worker
 
 
-def _gather(self: worker.Worker, task: tasks.GatherTask) -> tuple[bytes, int]:
-    gathered = self._known[task.spec].spec.gather_layout(task.read.count, None)
+def _batch(self: worker.Worker, task: tasks.BatchTask) -> tuple[bytes, int] | None:
+    maker, dataset = self._known[task.spec]
+    if not (task.read and task.slot):
+        return None
+    if seconds := os.environ.get("HOLLOW_SECONDS"):
+        self._cache.task = TaskState(dataset)
+        ids = maker.spec.samples(task.read).index[task.start : task.stop] + 1
+        self._cache.find(ids, claims=len(ids))
+        time.sleep(float(seconds) * len(ids))
+        sizes = np.full(len(ids), maker.spec.sample_weight)
+        while len(ids) and (room := self._cache.room_for(False, sizes[: len(ids)])):
+            self._cache.publish(ids[: len(room.addresses)], room)
+            ids = ids[len(room.addresses) :]
+    gathered = maker.spec.gather_layout(Samples(np.empty(task.read.count), 0, 0, [], None))
     return gathered.packed, gathered.layout.size
-
-
-def _produce(self: worker.Worker, task: tasks.ProduceTask) -> bool:
-    if seconds := float(os.environ.get("HOLLOW_SECONDS", 0)):
-        time.sleep(seconds * len(task.blocks))
-    return True
 
 
 if __name__ == "__main__":
@@ -31,7 +43,6 @@ if __name__ == "__main__":
         process.__name__ = __spec__.name  # The module that a worker is started as.
         main()
     else:
-        for name, hollow in {"_gather": _gather, "_produce": _produce}.items():
-            assert hasattr(worker.Worker, name)
-            setattr(worker.Worker, name, hollow)
+        assert worker.Worker._batch and memory.back_with_huge_pages
+        worker.Worker._batch, memory.back_with_huge_pages = _batch, lambda *_: None
         process._main(*map(int, sys.argv[1:]))

@@ -12,8 +12,8 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import deflate
 import h5py
+import imagecodecs
 import numpy as np
 
 from benchmarks.daemon import WORKERS
@@ -41,8 +41,10 @@ def _from_chunks(array: h5py.Dataset, mapped: memoryview) -> Gather:
 
     def gather(rows: np.ndarray, out: np.ndarray) -> None:
         for row, place in zip(rows.tolist(), out.reshape(len(out), -1).view("u1"), strict=True):
-            chunk = chunks[row]
-            place.data[:] = deflate.zlib_decompress(chunk, len(place)) if compressed else chunk
+            if compressed:
+                imagecodecs.deflate_decode(chunks[row], out=place)
+            else:
+                place.data[:] = chunks[row]
 
     return gather
 

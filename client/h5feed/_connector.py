@@ -15,7 +15,7 @@ from h5feed._target import DaemonTarget
 from h5feed._transport import ConnectionLost, ask
 from h5feed_protocol import codec
 from h5feed_protocol.addresses import Address
-from h5feed_protocol.errors import DataError, ProtocolError
+from h5feed_protocol.errors import DataError
 from h5feed_protocol.messages import Definition, Open, Opened, Start, Started, View
 from h5feed_protocol.text import printable
 from h5feed_protocol.urls import shown
@@ -76,7 +76,7 @@ class Connector:
 
     def begin(self, queue: RequestQueue, start: Start) -> None:
         """Lets the queue that uses this connector read batches, now and after a reconnection."""
-        queue.ask(with_client_keys(start), Started)
+        queue.ask(with_trainer_name(start), Started)
         self.start = start
 
     def connect(self, lost: ConnectionLost | None) -> Connection:
@@ -91,10 +91,10 @@ class Connector:
         request = msgspec.structs.replace(self._request, stamp=known.stamp if known else "")
         opened = _unchanged(known, ask(connection, request, Opened), connection)
         if self._view:
-            opened = _unchanged(self.opened, _viewed(connection, self._view), connection)
+            opened = _unchanged(self.opened, ask(connection, self._view, Opened), connection)
         self.opened = opened
         if self.start:
-            connection.started = ask(connection, with_client_keys(self.start), Started)
+            connection.started = ask(connection, with_trainer_name(self.start), Started)
 
 
 def _without_secrets(value: Any) -> Any:
@@ -112,18 +112,6 @@ def _with_request(
     return Connector(target, signed.value or public, *others)
 
 
-def _viewed(connection: Connection, view: View) -> Opened:
-    try:
-        return ask(connection, view, Opened)
-    except ProtocolError as error:
-        if "no known type" not in str(error):
-            raise
-        raise ProtocolError(
-            f"the daemon at {connection} is too old for views, columns and shapes, and for a split "
-            "or a Loader that needs them; upgrade h5feed on the daemon's side"
-        ) from None
-
-
 def _unchanged(known: Opened | None, opened: Opened, connection: Connection) -> Opened:
     """The first description of a dataset, once the latest one is seen to match it."""
     known = known or opened
@@ -139,8 +127,8 @@ def _unchanged(known: Opened | None, opened: Opened, connection: Connection) -> 
     return known
 
 
-def with_client_keys(start: Start) -> Start:
-    """Adds this process's name for `h5feed status`, and what this client is able to unpack."""
+def with_trainer_name(start: Start) -> Start:
+    """Adds this process's name for `h5feed status`."""
     script = os.path.basename(sys.argv[0] if sys.argv else "") or "python"
     name = f"{script[:200]} {os.getpid()}@{socket.gethostname()}"
-    return msgspec.structs.replace(start, trainer=name, list_bundles=True)
+    return msgspec.structs.replace(start, trainer=name)

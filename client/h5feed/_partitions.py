@@ -11,7 +11,6 @@ import numpy as np
 from h5feed._epochs import ShuffleWindows, is_ascending
 from h5feed._indices import occurrences
 from h5feed_protocol import limits
-from h5feed_protocol.errors import ProtocolError
 from h5feed_protocol.messages import Opened, Start
 from h5feed_protocol.order import Plan, Shuffle, Spans, positions_in
 from h5feed_protocol.permutation import Indices, Purpose, mix, permute
@@ -23,13 +22,7 @@ data better, and would have neighbouring nodes read more of the same pages."""
 
 def plan_for_partitions(opened: Opened) -> Plan:
     """The dataset's plan, in groups that are small enough to be dealt."""
-    if opened.fine_plan:
-        return opened.fine_plan
-    if opened.plan.groups and len(opened.plan.sizes()) == 1:
-        raise ProtocolError(
-            f"the daemon of {opened.name} is too old for partitions; upgrade h5feed on its side"
-        )
-    return opened.plan
+    return opened.fine_plan or opened.plan
 
 
 class _Pieces(NamedTuple):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 else:
     Indices = np.ndarray  # msgspec checks a class, not a parametrised alias.
 
-VERSION = 1
+VERSION = 2
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Name = Annotated[str, msgspec.Meta(max_length=1024)]
@@ -60,11 +60,7 @@ class Open(Message, frozen=True):
 
 
 class View(Message, frozen=True):
-    """Replaces the session's dataset with a view of it. The daemon answers with `Opened`.
-
-    It is a message and no key of `Open`, so that a daemon without views refuses it. A key would be
-    ignored, and the client would get the whole dataset.
-    """
+    """Replaces the session's dataset with a view of it. The daemon answers with `Opened`."""
 
     changes: list[dict[str, Any]] = []
     """The keys of each `Dataset.view` call that leads to it, in order."""
@@ -87,8 +83,6 @@ class Start(Message, frozen=True):
     prefetch: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PREFETCH)] | None = None
     trainer: Name = ""
     """How `h5feed status` names this client."""
-    list_bundles: bool = False
-    """Whether the client can cut bundles that hold text and ragged columns."""
     partitions: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PARTITIONS)] = 1
     """The client's shuffle windows then lie within one of so many equal parts of the data."""
 

@@ -6,7 +6,7 @@ states depend on this order, so it never changes.
 """
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Self
 
 import msgspec
@@ -17,6 +17,7 @@ from h5feed_protocol.permutation import Indices, Purpose, mix, permute
 
 Spans = Sequence[tuple[int, int]]
 """Ascending ranges of positions."""
+Permute = Callable[[Indices, int, int], Indices]
 
 _PAGE = 8192
 """Positions that are permuted together and cached, for small batches to be cut from."""
@@ -65,9 +66,15 @@ class Shuffle:
     """
 
     def __init__(
-        self, sizes: Indices, groups_per_shuffle_window: int, seed: int, epoch: int
+        self,
+        sizes: Indices,
+        groups_per_shuffle_window: int,
+        seed: int,
+        epoch: int,
+        permute: Permute = permute,
     ) -> None:
-        count = len(sizes)
+        """The server passes a compiled `permute`."""
+        count, self._permute = len(sizes), permute
         self._key = mix(Purpose.SHUFFLE_WINDOW, seed, epoch)
         self._groups = permute(np.arange(count), count, mix(Purpose.GROUPS, seed, epoch))
         """The groups in their shuffled order."""
@@ -106,7 +113,9 @@ class Shuffle:
             number = int(self.bounds.searchsorted(positions[0], "right")) - 1
             low, high = self.bounds[number : number + 2].tolist()
             count = min(int(positions.searchsorted(high)), _AT_ONCE)
-            places = low + permute(positions[:count] - low, high - low, mix(self._key, number))
+            places = low + self._permute(
+                positions[:count] - low, high - low, mix(self._key, number)
+            )
             if len(self._groups) > 1:
                 places += self._shifts[self._groups_at(places, low, high)]
             parts.append(places)
@@ -136,8 +145,8 @@ def positions_in(spans: Spans) -> Indices:
 class Order:
     """A whole dataset's order in any epoch, shuffled or not. The server keeps one for a client."""
 
-    def __init__(self, plan: Plan, seed: int, shuffle: bool) -> None:
-        self._plan, self._seed, self._shuffle = plan, seed, shuffle
+    def __init__(self, plan: Plan, seed: int, shuffle: bool, permute: Permute = permute) -> None:
+        self._plan, self._seed, self._shuffle, self._permute = plan, seed, shuffle, permute
         self._sizes = plan.sizes()
         self._recent: dict[int, Shuffle] = {}
 
@@ -147,5 +156,7 @@ class Order:
         if epoch not in self._recent:
             if len(self._recent) == 2:  # Prefetch reaches from one epoch into the next.
                 del self._recent[next(iter(self._recent))]
-            self._recent[epoch] = Shuffle(self._sizes, self._plan.window, self._seed, epoch)
+            self._recent[epoch] = Shuffle(
+                self._sizes, self._plan.window, self._seed, epoch, self._permute
+            )
         return self._recent[epoch].take(spans)

@@ -18,7 +18,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 _FIRST = 0xBF58476D1CE4E5B9
 _SECOND = 0x94D049BB133111EB
 _ROUNDS = 6
-_SORTED_UP_TO = 4096
+SORTED_UP_TO = 4096
 _TABULATED_UP_TO = 1 << 28
 _SCRAMBLE, _FOLD, _SPREAD, _ONE = map(np.uint32, (0x7FEB352D, 15, 0x846CA68B, 1))
 
@@ -66,7 +66,7 @@ def uniform(count: int, key: int) -> NDArray[np.float64]:
 
 def permute(positions: Indices, size: int, key: int) -> Indices:
     """Where a keyed permutation of `range(size)` sends the positions. `size` is below 2**60."""
-    if size <= _SORTED_UP_TO:
+    if size <= SORTED_UP_TO:
         # A Feistel network on a few bits is visibly uneven, and sorting so few hashes is cheap.
         return np.argsort(hashed(np.arange(size), key))[positions]
     result = _feistel(positions, size, key)
@@ -82,7 +82,7 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
 
 def _feistel(values: Indices, size: int, key: int) -> Indices:
     """A permutation of the cells of a nearly square table that holds `size` cells or a few more."""
-    bits, rows, round_keys = _network(size, key)
+    bits, rows, round_keys = network(size, key)
     row = (values >> bits).astype(np.uint32)
     column = values.astype(np.uint32) & np.uint32((1 << bits) - 1)
     for turn, round_key in enumerate(round_keys):
@@ -99,7 +99,7 @@ def _feistel(values: Indices, size: int, key: int) -> Indices:
 
 
 @functools.lru_cache(maxsize=256)
-def _network(size: int, key: int) -> tuple[int, np.uint32, list[np.uint32]]:
+def network(size: int, key: int) -> tuple[int, np.uint32, list[np.uint32]]:
     """The bits of a column, the number of rows, and each round's key."""
     bits = (size - 1).bit_length() // 2
     round_keys = [np.uint32(mix(key, turn) >> 32) for turn in range(_ROUNDS)]
@@ -109,5 +109,5 @@ def _network(size: int, key: int) -> tuple[int, np.uint32, list[np.uint32]]:
 @functools.lru_cache(maxsize=64)
 def _overshoots(size: int, key: int) -> Indices:
     """The network's results for all cells from `size` on, which cost little more than a few."""
-    bits, rows, _ = _network(size, key)
+    bits, rows, _ = network(size, key)
     return _feistel(np.arange(size, int(rows) << bits), size, key)

@@ -14,6 +14,14 @@ from h5feed_protocol.permutation import Indices
 
 Ints = Any
 """An int or an int64 array. Their union is beyond what NumPy's stubs can follow."""
+Offsets = range | Indices
+"""A `range` says that the offsets are evenly spaced, and takes no memory."""
+
+
+def as_array(offsets: Offsets) -> Indices:
+    if isinstance(offsets, range):
+        return np.arange(offsets.start, offsets.stop, offsets.step)
+    return offsets
 
 
 def collapse(values: Ints) -> Ints:

@@ -45,18 +45,18 @@ def create(name: str, size: int, sealed: bool = False) -> int:
     return descriptor
 
 
-def view(descriptor: int, size: int, writable: bool = True) -> Bytes:
+def view(descriptor: int, size: int, writable: bool = True, offset: int = 0) -> Bytes:
     """A mapping that lasts while anything refers to it.
 
     Python's own would keep a descriptor open for each, and cannot be aligned for huge pages.
     """
     room = size + (HUGE_PAGE if size >= HUGE_PAGE else 0)
-    reserved = _map(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    reserved = _map(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
     address = reserved + (-reserved % HUGE_PAGE if room > size else 0)
     owner = _Mapping(address, size, writable)
     weakref.finalize(owner, _libc.munmap, reserved, room).atexit = False
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    _map(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor)
+    _map(address, size, protection, mmap.MAP_SHARED | _MAP_FIXED, descriptor, offset)
     return np.asarray(owner)
 
 
@@ -76,8 +76,7 @@ def back_with_huge_pages(mapping: Bytes, start: int, stop: int) -> None:
 
 def discard(descriptor: int, start: int, size: int) -> None:
     """Gives a range back to the system. It reads as zeros afterwards, in every process."""
-    if SEALABLE:
-        _libc.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))
+    _libc.fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))
 
 
 def trim_heap() -> None:
@@ -102,8 +101,8 @@ class _Mapping:
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
 
 
-def _map(address: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
-    result: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+def _map(address: int | None, size: int, access: int, flags: int, file: int, offset: int) -> int:
+    result: int = _libc.mmap(address, size, access, flags, file, offset)
     if result == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -1,6 +1,10 @@
 """What a worker has spent and moved, from which `h5feed status` tells what limits the rate."""
 
+import operator
+
 import msgspec
+import numpy as np
+from msgspec.structs import astuple
 
 
 class Usage(msgspec.Struct, array_like=True):
@@ -17,30 +21,31 @@ class Usage(msgspec.Struct, array_like=True):
     fetched: int = 0
     """Bytes from URLs."""
     requests: int = 0
+    hits: float = 0.0
+    """Samples whose entries were in the cache when they were first looked for."""
+    misses: float = 0.0
     disk_hits: int = 0
-    """Blocks that were found whole in `cache_dir`."""
+    """Entries that were found in `cache_dir`."""
     disk_misses: int = 0
     decoded: int = 0
     """The bytes that came out of compressed chunks."""
 
-    def add(self, other: "Usage") -> None:
-        self.busy += other.busy
-        self.waiting += other.waiting
-        self.decoding += other.decoding
-        self.transform += other.transform
-        self.small_reads += other.small_reads
-        self.fetched += other.fetched
-        self.requests += other.requests
-        self.disk_hits += other.disk_hits
-        self.disk_misses += other.disk_misses
-        self.decoded += other.decoded
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*map(operator.add, astuple(self), astuple(other)))
 
 
 class UsageMeter:
     """Collects this process's usage until it is next reported."""
 
+    SAMPLE, WAITING_SINCE = range(2)
+
     def __init__(self) -> None:
         self.now = Usage()
+        self.progress = np.zeros(2, np.int64)
+        """What the dispatcher can see at any time, and after a death. `SAMPLE` is one more than the
+        sample that is in a decoder or a user's function. `WAITING_SINCE` is when a wait for a
+        server began, in nanoseconds. Each is 0 otherwise.
+        """
 
     def take(self) -> Usage:
         taken, self.now = self.now, Usage()

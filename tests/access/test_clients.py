@@ -70,7 +70,7 @@ def client(daemon):
         yield client
 
 
-@pytest.mark.parametrize(("version", "side"), [(0, "trainer's"), (2, "daemon's")])
+@pytest.mark.parametrize(("version", "side"), [(1, "trainer's"), (3, "daemon's")])
 def test_another_version_is_told_which_side_to_upgrade(client, version, side):
     with pytest.raises(Failure) as caught:
         client.ask("hello", version=version, novelty=[1])
@@ -87,7 +87,7 @@ def test_a_client_can_name_no_code(client, datasets, tmp_path):
     (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'sprung')!r}, 'w')")
     keys = {"files": str(datasets["data"]["files"]), "transform": "trap:spring"}
     definition = {"keys": keys, "folder": str(tmp_path), "search_path": [str(tmp_path)]}
-    client.ask("hello", version=1)
+    client.ask("hello", version=2)
     with pytest.raises(Failure, match="ask for one by name"):
         client.ask("open", name="data", definition=msgpack.packb(definition))
     assert not (tmp_path / "sprung").exists()
@@ -98,7 +98,7 @@ def test_a_client_cannot_reach_anothers_memory(daemon, client):
     held = client.ask("read", id=1, count=8)
     for address in (daemon.ipc, daemon.tcp):
         with Client(address) as other:
-            assert other.ask("hello", version=1, nonce=client.nonce) == {"type": "unknown"}
+            assert other.ask("hello", version=2, nonce=client.nonce) == {"type": "unknown"}
     with Client(daemon.ipc) as other:
         other.begin("data")
         other.send("release", free=[held["slot"]])
@@ -192,7 +192,7 @@ def test_a_client_that_never_reads_is_dropped_and_stalls_nobody(daemon):
     with zmq.Context() as context, context.socket(zmq.DEALER) as deaf:
         deaf.linger, deaf.rcvhwm, deaf.rcvtimeo = 0, 1, 30_000
         deaf.connect(daemon.ipc)
-        deaf.send(msgpack.packb({"type": "hello", "version": 1}))
+        deaf.send(msgpack.packb({"type": "hello", "version": 2}))
         deaf.send(msgpack.packb({"type": "open", "name": "data"}))
         plan = [msgpack.unpackb(deaf.recv()) for _ in range(2)][1]["plan"]
         deaf.send(msgpack.packb({"type": "start", "plan": plan, "trainer": "deaf"}))

@@ -19,7 +19,7 @@ OPENED = {
     "plan": {"samples": 2},
 } | dict.fromkeys(["name", "file", "fingerprint", "origin", "stamp"], "mock")
 REPLIES = {
-    "hello": [{"type": "welcome", "version": 1}],
+    "hello": [{"type": "welcome", "version": 2}],
     "open": [OPENED],
     "start": [{"type": "started", "prefetch": 1}],
 }
@@ -94,7 +94,7 @@ def test_a_daemon_chooses_only_among_h5feeds_errors():
         read(address)
 
 
-@pytest.mark.parametrize(("version", "side"), [(0, "daemon's"), (2, "trainer's")])
+@pytest.mark.parametrize(("version", "side"), [(1, "daemon's"), (3, "trainer's")])
 def test_a_daemon_of_another_version_is_named_with_the_side_to_upgrade(version, side):
     with (
         mock(hello=[{"type": "welcome", "version": version}]) as address,

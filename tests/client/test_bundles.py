@@ -14,7 +14,7 @@ from h5feed._dialling import daemon_status
 from h5feed._pace import Pace
 from h5feed._queue import PendingRequest
 from h5feed._slots import mapping_of
-from h5feed_protocol.messages import Read, Start
+from h5feed_protocol.messages import Read
 from tests.client.data import HOSTILE, ROWS, labels, order, write_rows
 from tests.client.test_interrupts import interrupted
 from tests.client.trainers import Child
@@ -96,7 +96,6 @@ def test_the_client_says_that_it_can_cut_such_bundles(rows, monkeypatch):
     sent, send = [], Connection.send
     monkeypatch.setattr(Connection, "send", lambda self, one: (sent.append(one), send(self, one)))
     Loader(rows).close()
-    assert [one.list_bundles for one in sent if isinstance(one, Start)] == [True]
 
 
 def test_a_prefetch_that_is_given_bounds_the_batches_under_way(rows, bundles):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from h5feed import ConfigError, Loader, StateError, mix
+from h5feed import Loader, StateError, mix
 from h5feed._pace import Pace
 from h5feed._partition_steps import PartitionRequests
 from h5feed._partitions import Partitioning
@@ -156,11 +156,10 @@ def test_a_node_fetches_only_its_part_and_only_once(serve, tmp_path, keys):
 
 def test_memory_need_hold_only_a_partition_of_a_full_shuffle(serve, daemon):
     keys = {"files": daemon.folder / "hostile.h5", "shuffle_plan": "full"}
-    with serve({"train": keys}, memory="3MiB", workers=1).connect("train") as dataset:
-        with pytest.raises(ConfigError, match="a full shuffle takes"):
-            Loader(dataset, 4, shuffle=True)
+    with (small := serve({"train": keys}, memory="3MiB", workers=1)).connect("train") as dataset:
         loader = Loader(dataset, 4, shuffle=True, partitions=4, rank=1, world_size=4)
         assert len(set(order(loader))) == HOSTILE // 4
+    assert not small.status()["cache"]["disk_misses"]
 
 
 @pytest.mark.parametrize(

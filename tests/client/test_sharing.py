@@ -46,7 +46,7 @@ def tight(serve_module):
         {
             "rows": {"files": rows},
             "hostile": {"files": write_hostile(hostile, 4096), "shuffle_buffer": "2560KiB"},
-            "whole": {"files": hostile},
+            "wide": {"files": hostile, "shuffle_buffer": "5MiB"},
             "slow": {"files": narrow, "transform": "slow:slow"},
         }
     )
@@ -183,5 +183,5 @@ def test_many_trainers_finish_where_not_even_a_batch_each_fits(tight):
 )
 def test_what_can_never_fit_is_refused_at_the_start(tight, size, shuffle, message):
     refusal = pytest.raises(h5feed.ConfigError, match=f"{message}.*4 MiB.*set memory")
-    with tight.connect("whole") as whole, refusal:
-        Loader(whole, size, shuffle=shuffle)
+    with tight.connect("wide") as wide, refusal:
+        Loader(wide, size, shuffle=shuffle)

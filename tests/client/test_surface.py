@@ -138,4 +138,4 @@ def test_the_client_never_imports_the_server():
 
 def test_of_the_server_only_the_commands_use_the_client():
     users = {path.parts[0] for path in importers("server/h5feed_server", "h5feed")}
-    assert users <= {"commands", "bench", "caching", "pack", "opening.py"}
+    assert users == {"tools"}

@@ -15,12 +15,10 @@ LAYOUTS = {
     "rows": {"fields": ["contiguous", "chunked", "zstd", "text", "lists", "records"]},
     "parts": {
         "fields": {
-            "column": {"path": "records", "column": "vector", "select": "1:", "dtype": "float64"},
             "across": {"path": "transposed", "axis": 1},
-            "backwards": {"path": "chunked", "select": "::-2, -1"},
-            "listed": {"path": "contiguous", "select": "[3, 0, 3], 1:4"},
+            "strided": {"path": "chunked", "select": "::2, -1", "dtype": "float32"},
             "empty": {"path": "contiguous", "select": "2:2"},
-            "static": {"path": "transposed", "static": True, "select": "[2, 0], ::3"},
+            "static": {"path": "transposed", "static": True, "select": "1:, ::3"},
             "scalar": {"path": "scalar", "static": True},
             "unit": {"path": "contiguous", "attr": "unit"},
         }
@@ -29,18 +27,14 @@ LAYOUTS = {
     | {
         "window": 3,
         "stride": 2,
-        "window_pad": [2, 1],
         "fields": {
             "all": "steps",
             "last": {"path": "steps", "select": "-1"},
-            "ends": {"path": "steps", "select": "[2, 0]"},
             "task": {"attr": "task"},
             "score": {"attr": "score"},
         },
     },
-    "unpadded": EPISODES | {"window": 3},
-    "ragged": EPISODES
-    | {"sample": "item", "fields": {"list": "steps", "padded": {"path": "steps", "pad_value": -1}}},
+    "ragged": EPISODES | {"sample": "item", "fields": {"list": "steps"}},
     "crops": {"fields": ["chunked", "text"], "crop": [2, 3], "crops_per_sample": 2},
     "tiles": EPISODES
     | {"sample": "item", "fields": ["steps"], "crop": [2, 2], "crop_stride": [2, 1]},

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
+from h5feed_server.index.model import DEFLATE
 from h5feed_server.read import filters, in_place
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess
@@ -22,8 +23,8 @@ def volume(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """Gets an entry for each chunk that is decoded in this process."""
-    calls, decode = [], filters.decode
-    monkeypatch.setattr(filters, "decode", lambda *a: calls.append(a) or decode(*a))
+    calls, decode = [], filters.decoder((DEFLATE,), 4)
+    monkeypatch.setattr(filters, "decoder", lambda *_: lambda *a: calls.append(1) or decode(*a))
     return calls
 
 
@@ -56,8 +57,8 @@ def test_tiles_cover_everything_and_end_flush(opened, volume):
 
 @pytest.mark.parametrize("cached", [slice(None), slice(0)], ids=["cached", "uncached"])
 def test_a_crop_decodes_only_the_chunks_that_it_touches(volume, decoded, cached):
-    with InProcess(volume, meta=True, sample="item", crop=[6, 6, 6], crops_per_sample=9) as crops:
-        for index in range(len(crops)):
+    for index in range(9):
+        with InProcess(volume, meta=True, sample="item", crop=[6] * 3, crops_per_sample=9) as crops:
             decoded.clear()
             [origin] = crops.batch([index], cached=cached)["_origin"]
             assert len(decoded) == np.prod((origin + 5) // 8 - origin // 8 + 1)
@@ -86,7 +87,7 @@ def test_cold_portions_of_a_huge_sample_are_left_to_the_kernels_read_ahead(tmp_p
     sample = counting(2, 8, 1024)
     asked, read, preadv = [], [], os.preadv
     monkeypatch.setattr(in_place, "_STREAMED_FROM", sample.nbytes // 8)
-    monkeypatch.setattr("h5feed_server.read.dataset.storage_waits", itertools.count().__next__)
+    monkeypatch.setattr("h5feed_server.store.warmth.storage_waits", itertools.count().__next__)
     with InProcess(write(tmp_path / "huge.h5", x=sample), sample="item") as dataset:
         monkeypatch.setattr(os, "posix_fadvise", lambda *arguments: asked.append(arguments))
         monkeypatch.setattr(os, "preadv", lambda *call: read.append(preadv(*call)) or read[-1])

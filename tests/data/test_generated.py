@@ -12,9 +12,12 @@ import pytest
 
 import h5feed
 from h5feed_protocol.messages import Read
+from h5feed_server.cache.disk import DiskEntries
+from h5feed_server.kernels import copies
 from h5feed_server.plan import blocks
-from h5feed_server.read import copies, in_place
-from h5feed_server.read import dataset as reading
+from h5feed_server.read import blocks as reading_blocks
+from h5feed_server.read import chunked, in_place
+from h5feed_server.store import warmth
 from h5feed_server.store.local import LocalFile
 from tests.daemons import TRANSPORTS
 from tests.data.arranged import Arrangement
@@ -91,14 +94,28 @@ def test_served_public_layouts_give_back_their_samples(serve, tmp_path):
         assert sorted(seen) == list(range(len(arrangement.oracle.samples))), name
 
 
+@pytest.fixture(autouse=True)
+def nothing_is_damaged(monkeypatch):
+    """A block that was saved wrongly would be read from its file, and no value would tell."""
+    copy = DiskEntries.copy
+
+    def checked(*arguments):
+        damaged = copy(*arguments)
+        assert not damaged.any()
+        return damaged
+
+    monkeypatch.setattr(DiskEntries, "copy", checked)
+
+
 def vary_thresholds(rng, patch):
     """Small data then takes the ways that are otherwise for large or for cold data."""
     if rng.random() < 0.6:
         patch.setattr(blocks, "_ROWS_UP_TO", one_of(rng, [1, 200]))
         patch.setattr(blocks, "_WHOLE_UP_TO", one_of(rng, [1, 400]))
     if rng.random() < 0.3:
-        patch.setattr(copies, "_ONE_BY_ONE_FROM", 16)
-    patch.setattr(reading, "storage_waits", one_of(rng, [lambda: 0, itertools.count().__next__]))
+        patch.setattr(chunked, "_AT_ONCE", 100)
+        patch.setattr(reading_blocks, "_AT_ONCE", 100)
+    patch.setattr(warmth, "storage_waits", one_of(rng, [lambda: 0, itertools.count().__next__]))
     if rng.random() < 0.4:
         patch.setattr(in_place, "_STREAMED_FROM", 1)
     if rng.random() < 0.3:
@@ -107,7 +124,8 @@ def vary_thresholds(rng, patch):
         patch.setattr(copies, "_LARGE_GAP", one_of(rng, [1, 8192]))
     if rng.random() < 0.5:
         patch.setattr(blocks, "LARGE_READ", one_of(rng, [1, 300]))
-        patch.setattr(blocks, "TASK_BYTES", one_of(rng, [50, 500]))
+        patch.setattr(blocks, "_LARGEST_TILE", one_of(rng, [50, 500]))
+        patch.setattr(blocks, "_NARROWEST_BAND", one_of(rng, [1, 1, 256]))
 
 
 def vary_storage(rng, folder):
@@ -171,5 +189,6 @@ def check_leases(rng, dataset):
     first, last = np.sort(rng.integers(len(dataset), size=(2, 1)), axis=0)
     spec = dataset.spec
     samples = spec.samples(Read(id=1, count=int(last[0] - first[0]) + 1, start=int(first[0])))
-    for source, leased in spec.blocks_within(first, last + 1).items():
+    for source in spec.kept:
+        leased = spec.blocks_within(first, last + 1, source)
         assert set(spec.blocks_of(samples, source)) <= set(leased)

@@ -251,7 +251,7 @@ def test_select_picks_the_frames_of_a_window_across_files(opened, tmp_path, sele
 def test_overlapping_windows_keep_each_frame_once(opened, tmp_path):
     path = write(tmp_path / "video.h5", jpeg=variable([encoded(64, 64, at) for at in range(40)]))
     epoch(opened(path, fields=image(resize=[64, 64]), window=8, cache_dir=tmp_path / "cache"), 4)
-    [file] = tmp_path.glob("cache/*/*.records")
+    [file] = tmp_path.glob("cache/*/*.entries")
     assert 40 < file.stat().st_size / (64 * 64 * 3) < 42
 
 

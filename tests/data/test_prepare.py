@@ -208,7 +208,7 @@ def test_a_restart_prepares_nothing_again_and_damage_costs_only_time(serve, call
     assert prepared_in_a_run() == ONCE
     daemon.start()
     assert calls.take().total() <= AT_A_LOAD
-    [file] = cache.glob("*/*.records")
+    [file] = cache.glob("*/*.entries")
     data = bytearray(file.read_bytes())
     data[data.index((VALUES[9] * 2).tobytes())] ^= 1
     file.write_bytes(data)
@@ -224,7 +224,7 @@ def test_results_beyond_memory_come_from_cache_dir_until_the_code_changes(serve,
         assert all(is_right(epoch(dataset, 1, shuffle=True, seed=seed)) for seed in range(3))
         assert calls.take() == ONCE
         assert "rows.h5" in run("cache", "list", "--cache-dir", cache).stdout
-        [file] = cache.glob("*/*.records")
+        [file] = cache.glob("*/*.entries")
         os.truncate(file, file.stat().st_size // 2)
         assert is_right(epoch(dataset, 1))
         file.unlink()

@@ -95,13 +95,13 @@ def test_windows_of_rows_belong_to_the_block_of_their_first_row(hostile):
     assert plan.sizes().tolist() == np.bincount(first_rows // BLOCK).tolist()
 
 
-def test_a_block_larger_than_the_budget_is_read_in_order_but_not_shuffled(opened, tmp_path):
+def test_a_block_larger_than_the_budget_is_read_in_order_and_shuffled(opened, tmp_path):
     values = counting(1024, 1024)
     path = write(tmp_path / "large.h5", x=gzip(values, 1024, 64))
     dataset = opened(path, workers=1, memory="2MiB")
     assert_same(epoch(dataset, 16)["x"], values)
-    with pytest.raises(h5feed.ConfigError, match=r"4\.\d+ MiB.*memory"):
-        next(iter(h5feed.Loader(dataset, 16, shuffle=True)))
+    shuffled = epoch(dataset, 16, shuffle=True)
+    assert_same(shuffled["x"], values[shuffled["_index"]])
 
 
 @pytest.mark.parametrize("chunks", [None, (1, 1000, 1024)], ids=["contiguous", "chunked"])

@@ -41,7 +41,10 @@ def test_a_chunk_per_row_is_fully_shuffled_at_no_cost(inspected, compression):
 
 
 def test_hostile_chunks_give_their_cost_and_a_buffer_that_mends_the_mix(inspected):
-    figures, advice = inspected((6563, 1, 4, 4))
+    figures, advice = inspected((6563, 1, 4, 4), server="memory = '8GiB'")
+    assert figures.plan.kind == "cached" and "temporary file" in advice
+
+    figures, advice = inspected((6563, 1, 4, 4), keys='shuffle_plan = "auto"')
     assert (figures.decoded_per_byte, figures.plan.decoded_per_byte) == (6563, 1)
     plan = figures.plan
     assert (plan.kind, plan.groups, plan.groups_per_window) == ("windows", 32, 2)

@@ -49,7 +49,7 @@ def requests(plan):
     start = {"plan": plan, "batch_size": 2, "shuffle": True, "seed": 1, "fields": ["x"]}
     read = {"type": "read", "id": 1, "count": 2, "epoch": 1, "start": 1, "repeats": 1, "rank": 1}
     return [
-        {"type": "hello", "version": 1, "nonce": b""},
+        {"type": "hello", "version": 2, "nonce": b""},
         {"type": "open", "name": "data", "definition": b"", "stamp": ""},
         {"type": "start", **start, "meta": True, "prefetch": 2, "trainer": "fuzz"},
         {"type": "lease", "number": 0, "epoch": 0, "starts": indices([0]), "stops": indices([9])},

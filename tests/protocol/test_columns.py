@@ -1,10 +1,8 @@
 """Columns come out of a buffer as they went in, whole or cut into the batches of a bundle."""
 
-import msgpack
 import numpy as np
 import pytest
 
-from h5feed_protocol import codec, messages
 from h5feed_protocol.columns import (
     Dense,
     Ragged,
@@ -15,7 +13,6 @@ from h5feed_protocol.columns import (
     unpack_bundle,
 )
 from h5feed_protocol.errors import ProtocolError
-from h5feed_protocol.order import Plan
 
 NEST = [(2,), (), (0,), (1, 2), (2, 0), (1,)]
 
@@ -86,10 +83,3 @@ def test_batches_with_the_same_layout_share_no_list(arrays):
     layout, buffer = packed(list("abcdef"), arrays)
     unpack_batch(layout, buffer, 6, 0)["text"].clear()
     assert unpack_batch(layout, buffer, 6, 0)["text"] == list("abcdef")
-
-
-def test_list_bundles_is_off_unless_a_client_sends_it():
-    plain = msgpack.unpackb(codec.pack(messages.Start(Plan(9))))
-    assert "list_bundles" not in plain
-    assert not messages.decode_request(msgpack.packb(plain)).list_bundles
-    assert messages.decode_request(msgpack.packb(plain | {"list_bundles": True})).list_bundles

@@ -76,7 +76,7 @@ class Client:
 
     def begin(self, name, **start):
         """Returns `opened`."""
-        assert self.ask("hello", version=1, nonce=self.nonce) == {"type": "welcome", "version": 1}
+        assert self.ask("hello", version=2, nonce=self.nonce) == {"type": "welcome", "version": 2}
         opened = self.ask("open", name=name)
         assert self.ask("start", **{"plan": opened["plan"], **start})["type"] == "started"
         return opened

@@ -109,7 +109,7 @@ DATASETS = {
     "transform": rows("plain", transform=lambda _, rng: {"x": rng.bit_generator.random_raw(2)}),
 }
 HUGE = {
-    "tall chunks": {"files": "huge.h5", "fields": ["tall"]},
+    "tall chunks": {"files": "huge.h5", "fields": ["tall"], "shuffle_plan": "auto"},
     "flat chunks": {"files": "huge.h5", "fields": ["flat"]},
     "both chunks": {"files": "huge.h5", "shuffle_buffer": "8GiB"},
 }

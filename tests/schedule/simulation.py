@@ -1,11 +1,15 @@
 """Drives the scheduler with simulated workers, and checks its promises at each step.
 
-The trainers run the client's real prefetcher. There are no sockets or processes here, so one seed
-gives one interleaving.
+The trainers run the client's real prefetcher, and the workers use the real cache. But they run one
+at a time, and there are no sockets or processes here, so one seed gives one interleaving.
 """
 
 import functools
+import math
+import os
 import random
+import threading
+import weakref
 from collections import Counter, deque
 
 import numpy as np
@@ -15,11 +19,19 @@ from h5feed_protocol import messages
 from h5feed_protocol.columns import Dense, pack_layout
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Batch, Failure, Notice, Start, Started
+from h5feed_server import memory
+from h5feed_server.cache.entries import Entries, Unreadable
+from h5feed_server.cache.extents import CachedDataset
+from h5feed_server.cache.files import OpenEntryFiles
+from h5feed_server.cache.ids import IdRegistry
+from h5feed_server.cache.worker_cache import TaskPaused, TaskState, WorkerCache
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.spec import BatchSpec
-from h5feed_server.schedule.actions import CloseSlot, Discard, Publish
-from h5feed_server.schedule.admission import Budget
+from h5feed_server.schedule import admission
+from h5feed_server.schedule.actions import CloseSlot, ForgetWindow
+from h5feed_server.schedule.admission import Budget, MemoryNeeds
 from h5feed_server.schedule.scheduler import Scheduler
+from h5feed_server.usage import Usage
 from h5feed_server.workers import tasks
 from tests.client.simulated import SimulatedTrainer, SimulatedTransport
 
@@ -34,7 +46,7 @@ class Trainer:
         """Those that it never gets ahead of, as in an all-reduce or a zip."""
         start = Start(planned.plan, size, shuffle, seed, trainer=options.get("process", ""))
         spec = BatchSpec(planned, field_infos(planned.catalog), start)
-        self.stream = world.scheduler.open(id(planned), spec, self.maps_slots)
+        self.stream = world.open(spec, self.maps_slots)
         self.notices, self.frozen = [], False
         self.allowed, self.largest, self.refused = 1, 1, 0
         self.claimed_bundle = options.get("allowed")
@@ -109,19 +121,113 @@ class Trainer:
         self.world.scheduler.close(self.stream)
 
 
+class Died(BaseException):
+    """Ends a task's thread without letting go of anything."""
+
+
+class Task:
+    """A worker's task. It runs in a thread of its own, but only while the world waits for it."""
+
+    at_once = 4
+
+    def __init__(self, world, seat, work):
+        self.world, self.seat, self.work = world, seat, work
+        self.task, self.cache = world.scheduler.task_for(work), world.caches[seat]
+        self.outcome, self.dies = None, False
+        self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def step(self):
+        self._go.release()
+        self._stopped.acquire()
+
+    def _suspend(self):
+        self._stopped.release()
+        self._go.acquire()
+        if self.dies:
+            raise Died
+
+    def _run(self):
+        self._go.acquire()
+        task, stream, pause = self.task, self.work.stream, None
+        # Time is up after any one group of blocks, in about half of the tasks.
+        deadline = 0 if self.world.random.random() < 0.5 or not task.slot else math.inf
+        self.cache.task = TaskState(
+            stream.dataset, task.window, deadline if task.may_pause else None
+        )
+        try:
+            try:
+                self._read(task, stream.spec)
+            except TaskPaused as paused:
+                pause = paused.args[0]
+            size = task.slot and stream.spec.typical_size(task.read.count)
+            self.cache.end_task()
+            self.outcome = tasks.Done((b"", size), usage=Usage(busy=0.001), pause=pause)
+        except BaseException as error:
+            self.outcome = error
+        self._stopped.release()
+
+    def _read(self, task, spec):
+        for source in spec.kept if task.read else spec.essential:
+            if task.read:
+                blocks = spec.blocks_of(spec.samples(task.read).cut(task.start, task.stop), source)
+            else:
+                ranges = self.work.window.description
+                blocks = spec.blocks_within(ranges.starts, ranges.stops, source)
+            self.kept, entries = spec.plan.kept[source], self.world.entries(self.seat, spec, source)
+            addresses = entries.obtain(blocks, self).addresses
+            self.cache.task.pause_if_lacking()
+            self._suspend()
+            for block, address in zip(blocks, addresses, strict=True):
+                held = self.cache.arena[address : address + 8].view(np.int64)
+                assert address < 0 or held == self._name(block), "a wrong block is read"
+            self.world.uncached += int((addresses < 0).sum()) * bool(task.slot)
+
+    def produce(self, numbers, keep):
+        def fill(some, buffer, offsets):
+            self._suspend()
+            if self.world.unreadable:
+                raise Unreadable
+            for block, offset in zip(numbers[some], offsets, strict=True):
+                buffer[offset : offset + 8].view(np.int64)[0] = self._name(block)
+                self.world.decoded[self._name(block)] += 1
+
+        keep(numbers, self.kept.blocks.boxes(numbers).target, fill)
+
+    def _name(self, block):
+        return int(self.kept.identity[:12], 16) + int(block)
+
+
 class World:
     def __init__(self, budget, seed=0, workers=2, deaths=0.0, step=0.001):
         self.now, self.budget, self.deaths, self.step = 0.0, budget, deaths, step
-        self.scheduler = Scheduler(Budget(budget, 0), workers, 1000, lambda: self.now)
-        self.random, self.workers = random.Random(seed), workers
-        self.trainers, self.running = {}, []
-        self.addresses, self.arena = {}, {}
-        """Each block's address by its id, and by address the block that was written there."""
+        self.scheduler = Scheduler(Budget(budget, 0), workers, workers, 1000, lambda: self.now)
+        self.random, self.trainers, self.running = random.Random(seed), {}, {}
         self.decoded, self.uncached = Counter(), 0
         self.unreadable = False
+        self._registry, self._ids, self._entries = IdRegistry(), {}, {}
+        descriptor = self.scheduler.extents.arena.descriptor
+        weakref.finalize(self, os.close, descriptor)
+        self._arena = memory.view(descriptor, os.fstat(descriptor).st_size)
+        self.caches = [self._new_cache(seat, workers) for seat in range(workers)]
 
     def add(self, planned, *arguments, **options):
         return Trainer(self, planned, *arguments, **options)
+
+    def open(self, spec, maps_slots):
+        dataset, budget, count = id(spec.plan), Budget(self.budget, 0), spec.start.batch_size
+        if dataset not in self._ids:
+            self._ids[dataset], held = self._registry.ids_of(spec.plan, "")
+            self.scheduler.extents.datasets[dataset] = CachedDataset(held)
+        windows = admission.windows_in_memory(spec)
+        window = sum(windows.values()) * spec.start.shuffle
+        admission.check_fit(spec, count, spec.typical_size(count), window, budget)
+        return self.scheduler.open(dataset, spec, MemoryNeeds.of(spec, windows, 0), maps_slots)
+
+    def entries(self, seat, spec, source):
+        ids, essential = self._ids[id(spec.plan)].blocks[source], spec.plan.kept[source].essential
+        new = Entries(self.caches[seat], ids, None, essential=essential)
+        return self._entries.setdefault((self.caches[seat], spec, source), new)
 
     def run(self, until=lambda: False):
         """Until every trainer that is not frozen has finished."""
@@ -130,7 +236,7 @@ class World:
             self._dispatch()
             events = [one.step for one in self.trainers.values() if one.can_step]
             self._dispatch()  # Polling has sent requests.
-            events += [functools.partial(self._finish, job) for job in self.running]
+            events += [functools.partial(self._advance, task) for task in self.running.values()]
             stalled = 0 if events else stalled + 1
             assert stalled < 100, "the scheduler is stuck"
             if events:
@@ -141,26 +247,35 @@ class World:
 
     def drain(self):
         while self._dispatch() or self.running:
-            self._finish(self.running[0])
+            self._advance(next(iter(self.running.values())))
         self.scheduler.tick()
+
+    def _new_cache(self, seat, seats):
+        def ask(wanted):
+            return self.scheduler.grant(self.running[seat].work, wanted)
+
+        return WorkerCache(self._arena, seat, seats, ask, OpenEntryFiles(None), lambda: self.now)
 
     def _dispatch(self):
         scheduler = self.scheduler
-        while len(self.running) < self.workers and (work := scheduler.next_work()):
-            self._act()
-            self.running.append((work, task := scheduler.task_for(work)[0]))
-            self._begin(work, task)
+        for seat in range(len(self.caches)):
+            if seat not in self.running and (work := scheduler.next_work()):
+                self._act()
+                self.running[seat] = task = Task(self, seat, work)
+                trainer = self.trainers.get(task.task.spec)
+                assert not (trainer and task.task.slot in trainer.holds), (
+                    "a slot in use is rewritten"
+                )
+                task.step()
         self._act()
-        arena = scheduler.table.arena
+        arena = scheduler.extents.arena
         assert arena.used + arena.spare + scheduler.slots.bytes <= self.budget
 
     def _act(self):
         for action in self.scheduler.actions:
-            if isinstance(action, Publish):
-                self.addresses |= zip(action.ids.tolist(), action.addresses.tolist(), strict=True)
-            elif isinstance(action, Discard):
-                self.arena.pop(action.start, None)
-            elif trainer := self.trainers.get(action.stream):
+            if not isinstance(action, ForgetWindow) and (
+                trainer := self.trainers.get(action.stream)
+            ):
                 if isinstance(action, CloseSlot):
                     assert not (action.unused and action.slot in trainer.holds)
                 elif isinstance(action.message, Notice):
@@ -170,47 +285,17 @@ class World:
                     trainer.deliver(action)
         self.scheduler.actions.clear()
 
-    def _begin(self, work, task):
-        if isinstance(task, tasks.ProduceTask):
-            for address in task.addresses.tolist():
-                self.arena.pop(address, None)
-        else:
-            trainer = self.trainers.get(task.spec)
-            assert not (trainer and task.slot in trainer.holds), "a slot in use is rewritten"
-            self._read(work, task)
-
-    def _read(self, work, task):
-        spec, absent = work.stream.spec, 0
-        samples = spec.samples(task.read).cut(task.start, task.stop)
-        for source, blocks in work.stream.blocks.items():
-            wanted = spec.blocks_of(samples, source)
-            present = np.setdiff1d(wanted, task.absent.get(source, ()))
-            assert np.isin(wanted, task.leased.get(source, wanted)).all()
-            absent += len(wanted) - len(present)
-            for block, id in zip(present.tolist(), blocks.ids.of(present).tolist(), strict=True):
-                held = self.arena.get(self.addresses[id])
-                assert held == _name(blocks, block), "a wrong block is read"
-        return absent
-
-    def _finish(self, job):
-        self.running.remove(job)
-        work, task = job
-        if not work.deaths and self.random.random() < self.deaths:
-            self.scheduler.lost(work, tasks.Death("died"))
-        elif isinstance(task, tasks.ProduceTask) and self.unreadable:
-            self.scheduler.done(work, tasks.Done(error=OSError()))
-        elif isinstance(task, tasks.ProduceTask):
-            for block, address in zip(task.blocks.tolist(), task.addresses.tolist(), strict=True):
-                self.arena[address] = name = _name(work.stream.blocks[task.source], block)
-                self.decoded[name] += not task.portion.number
-            self.scheduler.done(work, tasks.Done(True))
-        else:
-            self.uncached += self._read(work, task)
-            self.scheduler.done(work, tasks.Done((b"", work.pending.size)))
-
-
-def _name(blocks, block):
-    """A block as any dataset knows it: its segment's key, and its number in that."""
-    segments = blocks.kept.segments
-    segment = int(segments.first_block.searchsorted(block, "right")) - 1
-    return segments.key(segment), block - int(segments.first_block[segment])
+    def _advance(self, task):
+        if not task.outcome:
+            task.dies = not task.task.deaths and self.random.random() < self.deaths
+            task.step()
+        if task.outcome:
+            del self.running[task.seat]
+        if isinstance(task.outcome, Died):
+            self.caches[task.seat] = self._new_cache(task.seat, len(self.caches))
+            self.scheduler.vacated(task.seat)
+            self.scheduler.lost(task.work, tasks.Death("died"))
+        elif isinstance(task.outcome, BaseException):
+            raise task.outcome
+        elif task.outcome:
+            self.scheduler.done(task.work, task.outcome, task.seat)

@@ -135,7 +135,9 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
     assert not any(trainer.left for trainer in trainers)
     scheduler = world.scheduler
     assert (scheduler.streams, scheduler.slots.bytes, scheduler.leases.leased) == ({}, 0, {})
-    assert scheduler.table.room == world.budget
+    for dataset in list(scheduler.extents.datasets):
+        scheduler.extents.remove_dataset(dataset)
+    assert (scheduler.extents.room, scheduler.extents.arena.used) == (world.budget, 0)
 
 
 def test_bundles_shrink_to_a_clients_share_as_others_arrive(plan):
@@ -187,13 +189,13 @@ def test_an_idle_trainers_slots_make_way_for_a_shuffle_window(plan):
     assert not idle.left
 
 
-def test_blocks_that_failed_for_a_while_are_cached_again(plan):
+def test_blocks_that_failed_for_a_while_are_cached_again(plan, monkeypatch):
     world = World(2 * BLOCKS * BLOCK)
     trainer = world.add(plan("tall"), 8, epochs=20)
     world.unreadable = True
     world.run(until=lambda: world.uncached > 100)
     assert not world.decoded
-    world.unreadable, world.now = False, world.now + 60
-    world.scheduler.tick()
+    world.unreadable = False
+    monkeypatch.setattr("h5feed_server.cache.entries._TRIES_AGAIN_AFTER", 0)
     world.run()
     assert (trainer.left, len(world.decoded), set(world.decoded.values())) == (0, BLOCKS, {1})

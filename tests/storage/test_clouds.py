@@ -63,7 +63,7 @@ def test_a_cloud_gives_h5pys_values_and_never_those_of_a_replaced_file(serve, st
         store.upload(name, write(tmp_path / "upload.h5", x=x))
 
     def kept():
-        return sorted(path.name for path in tmp_path.glob("cache/*/*.blocks"))
+        return sorted(path.name for path in tmp_path.glob("cache/*/*.entries"))
 
     upload("part-2.h5", X)
     upload("part-10.h5", gzip(X + 1, 50, 500))

@@ -93,7 +93,7 @@ def test_http_gives_h5pys_values_and_its_signature_appears_nowhere(serve, http, 
         assert "127.0.0.1" in seen[-1]
     seen += [daemon.log, json.dumps(daemon.status())]
     kept = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert {".index", ".blocks"} <= {path.suffix for path in kept}
+    assert {".index", ".entries"} <= {path.suffix for path in kept}
     seen += [(path, path.read_bytes()) for path in kept]
     assert not [one for one in seen if TOKEN in str(one)]
 

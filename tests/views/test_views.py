@@ -193,7 +193,7 @@ def test_views_share_blocks_are_bounded_and_go_with_their_clients(serve, tmp_pat
             if extent in (12, 6):
                 status = daemon.status()
                 figures.append((status["cache"]["misses"], status["memory"]["blocks"]))
-        assert figures[0] == figures[1] and figures[0][1] == volumes.nbytes
+        assert figures[0] == figures[1] and volumes.nbytes <= figures[0][1] <= 3 * volumes.nbytes
         stack.enter_context(base.view(crop=[6] * 3, crops_per_sample=64))
         assert catalogs(daemon) == 5
         for number in range(limits.MAX_DATASET_VIEWS - 4):

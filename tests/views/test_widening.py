@@ -10,7 +10,7 @@ from tests.views.data import LABEL, X
 @pytest.fixture
 def client(daemon):
     with Client(daemon.tcp) as client:
-        client.ask("hello", version=1)
+        client.ask("hello", version=2)
         yield client
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-import deflate
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -68,4 +68,6 @@ class GzipPool:
 
     def _encode(self, rows: NDArray[Any]) -> list[bytearray]:
         elements = np.frombuffer(rows, np.uint8).reshape(len(rows), -1, rows.itemsize)
-        return [deflate.zlib_compress(np.ascontiguousarray(row.T), self.level) for row in elements]
+        return [
+            imagecodecs.deflate_encode(np.ascontiguousarray(row.T), self.level) for row in elements
+        ]

@@ -10,6 +10,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted
 from h5feed_server.casts import misfits
 from h5feed_server.catalog.content import Content
+from h5feed_server.catalog.crops import cropped_axes
 from h5feed_server.catalog.locators import Locator
 from h5feed_server.catalog.model import (
     Cut,
@@ -155,6 +156,11 @@ class FieldResolver:
                     f"select names a column of the sparse matrix {self._place()} twice; name each "
                     "once"
                 )
+        if self._config.sparse and field.axes[-1:] != (1,):
+            raise ConfigError(
+                f"select {quoted(self._config.select)} drops or moves the columns of the sparse "
+                f"matrix {self._place()}; write its integers as slices, or remove sparse"
+            )
         data = msgspec.structs.replace(
             field,
             extents=field.extents[:1],
@@ -192,23 +198,13 @@ class FieldResolver:
         return Cut(term % length if term < 0 else term, 1)
 
     def _crop_axes(self, axes: list[int]) -> tuple[int, ...]:
-        crop, chosen = self._dataset.crop, self._config.crop_axes
-        whole = self._config.attr or self._content.table or self._config.sparse
-        if whole and chosen:
+        crop = self._dataset.crop or ()
+        if self._config.crop_axes and self._config.is_served_whole:
             raise ConfigError(f"{self._place()} is served whole here; remove crop_axes")
-        if not crop or self._dataset.has_records:  # The crop is then cut from each record.
+        if self._dataset.has_records or len(axes) < len(crop):  # Records are cropped later.
             return ()
-        if whole or chosen == () or len(axes) < len(crop):
-            return ()
-        if chosen is None:
-            return tuple(axes[-len(crop) :])
-        result = tuple(axes[axis] for axis in chosen if -len(axes) <= axis < len(axes))
-        if len(set(result)) != len(chosen):
-            raise ConfigError(
-                f"crop_axes {list(chosen)} must name different axes among the {len(axes)} of a "
-                f"sample of {self._place()}"
-            )
-        return result
+        places = cropped_axes(crop, self._config, len(axes), f"a sample of {self._place()}")
+        return tuple(axes[place] for place in places)
 
     def _check_encoded(self, field: ResolvedField) -> None:
         dtype = field.dtype

@@ -201,6 +201,12 @@ class ResolvedField(msgspec.Struct, frozen=True):
         return bool(self.sparse and self.sparse.as_csr)
 
     @property
+    def is_unsized(self) -> bool:
+        """Whether only reading a sample tells its size."""
+        selects = self.sparse and self.sparse.as_csr and self.sparse.positions is not None
+        return self.variable or bool(selects)
+
+    @property
     def stored(self) -> tuple["ResolvedField", ...]:
         """What is read for it, as fields of one source each."""
         return (self.sparse.data, self.sparse.indices) if self.sparse else (self,)

@@ -13,6 +13,7 @@ from h5feed_server.config.selection import parse_rows, parse_selection
 
 MAX_WORKERS = 512
 MAX_FIELDS = 4096
+DEFAULT_SHUFFLE_BUFFER = 4 << 30
 MAX_SIDE = 1 << 16
 
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**40)]
@@ -105,6 +106,11 @@ class FieldConfig(msgspec.Struct, frozen=True):
         )
 
     @property
+    def is_served_whole(self) -> bool:
+        """Whether no crop cuts it."""
+        return bool(self.attr or self.csv or self.name or self.sparse) and not self.decode
+
+    @property
     def given(self) -> set[str]:
         """The keys that do not have their default."""
         defaults = zip(self.__struct_fields__, self.__struct_defaults__, strict=True)
@@ -132,8 +138,8 @@ _EXCLUSIONS = {
     "static": (("rows",), "a static field is given whole, or as select cuts it"),
     "categorical": (("unpack", "sparse"), "a categorical field holds codes"),
     "sparse": (
-        ("select", "pad_value", "static"),
-        "sparse = true delivers whole rows as they are stored, and dense rows come without it",
+        ("pad_value", "static"),
+        "sparse = true delivers each sample's own rows, and dense rows come without it",
     ),
 }
 _KEYS_OF_BOUNDS = {"path", "attr", "column", "files", "axis", "select", "dtype"}
@@ -211,8 +217,8 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     crop_stride: _Box | None = None
     transform: _Text | None = None
     transform_args: dict[str, Any] = msgspec.field(default_factory=dict)
-    shuffle_buffer: int = 4 << 30
-    shuffle_plan: Literal["auto", "full", "blocks"] = "auto"
+    shuffle_buffer: int | None = None
+    shuffle_plan: Literal["auto", "full", "blocks"] | None = None
     segments: BoundsConfig | None = None
     item_axis: _Axis | None = None
     window_across: bool = False
@@ -259,10 +265,6 @@ class DatasetConfig(msgspec.Struct, frozen=True):
             "crop_stride counts its tiles ahead, which takes every image to have one resize = "
             "[height, width], a crop of two axes within that, and no prepare; set those, or "
             "remove crop_stride": self.crop_stride and self.has_records and not self.tiled_size,
-            "decode and prepare work on one sample at a time, so they cannot go with the batch's "
-            "CSR arrays; remove sparse to get dense rows": (
-                self.has_records and any(field.sparse for field in fields)
-            ),
             "without prepare or transform, clients may name every field; remove expose": (
                 self.expose and not (self.prepare or self.transform)
             ),
@@ -279,16 +281,17 @@ class DatasetConfig(msgspec.Struct, frozen=True):
             "crop_focus looks within one item, so it cannot go with window_across; remove one": (
                 self.crop_focus and self.window_across
             ),
-            "a transform gets one sample at a time, so it cannot go with the batch's CSR arrays; "
-            "remove sparse, and it gets dense rows": (
-                self.transform and any(field.sparse for field in fields)
-            ),
             'sparse = true gives equally many rows for each sample, and sample = "item" does not; '
             "remove sparse to get dense rows": (
                 by_item and any(field.sparse and not field.per_item for field in fields)
             ),
         }
         _check(rules)
+
+    @property
+    def buffer_size(self) -> int:
+        """`shuffle_buffer`, or its default."""
+        return self.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER
 
     @property
     def decodes(self) -> bool:

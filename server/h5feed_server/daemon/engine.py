@@ -1,31 +1,36 @@
 """Runs the scheduler: sends its tasks to the workers, and carries out its actions."""
 
+import contextlib
 import logging
 import math
 import os
+import threading
 import time
+import weakref
 from collections import Counter
-from typing import TYPE_CHECKING
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.messages import Batch, Failure, Start
 from h5feed_protocol.text import printable
 from h5feed_server import memory
+from h5feed_server.cache.disk import TemporaryEntries
+from h5feed_server.cache.extents import CachedDataset
+from h5feed_server.cache.ids import IdRegistry
 from h5feed_server.config.model import Server
 from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.session import Session
 from h5feed_server.plan.spec import BatchSpec
-from h5feed_server.schedule.actions import CloseSlot, Publish, Send
-from h5feed_server.schedule.admission import Budget
-from h5feed_server.schedule.scheduler import Scheduler
-from h5feed_server.schedule.streams import BatchPart, Stream
-from h5feed_server.schedule.work import CatalogWork, Work
+from h5feed_server.schedule import admission
+from h5feed_server.schedule.actions import CloseSlot, ForgetWindow, Send
+from h5feed_server.schedule.admission import Budget, MemoryNeeds
+from h5feed_server.schedule.scheduler import Scheduler, queue_of
+from h5feed_server.schedule.streams import BatchPart, CatalogWork, ReadAhead, Stream, Work
 from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.usage import Usage
 from h5feed_server.workers import tasks
-from h5feed_server.workers.pool import LONG_TASK, Assignment, Pool, SharedObject
+from h5feed_server.workers.pool import LONG_TASK, Assignment, Pool
+from h5feed_server.workers.tasks import SharedObject
 
 if TYPE_CHECKING:
     from h5feed_server.daemon.versions import DatasetVersion
@@ -33,13 +38,24 @@ if TYPE_CHECKING:
 log = logging.getLogger("h5feed")
 
 
+class Admitted(NamedTuple):
+    """What has been worked out for a client that starts to read."""
+
+    spec: BatchSpec
+    needs: MemoryNeeds
+    on_disk: dict[int, str]
+
+
 class Engine:
     """Owns all that is shared with the workers: the arena, the slots, the plans and the specs."""
 
     def __init__(self, pool: Pool, server: Server, most_slots: int, client_log: LimitedLog) -> None:
-        self.pool = pool
+        self.pool, pool.supervisor = pool, self
         self.budget = Budget.of(server.memory, len(pool))
-        self.scheduler = Scheduler(self.budget, len(pool), most_slots, time.monotonic)
+        self.scheduler = Scheduler(self.budget, len(pool), pool.seats, most_slots, time.monotonic)
+        self.lost, self.vacated = self.scheduler.lost, self.scheduler.vacated
+        self.grant = self.scheduler.grant
+        self.ids = IdRegistry()
         self.warnings: list[str] = []
         self.cache = self._usable_cache(server)
         self.usage = Usage()
@@ -52,76 +68,77 @@ class Engine:
         self._shared: dict[int, SharedObject] = {}
         self._needs: dict[int, tuple[SharedObject, ...]] = {}
         """By stream, what a worker must have learned for its batches."""
-        self._remote: set[int] = set()
-        """The datasets that are read from URLs."""
-        size, cache_size = self.scheduler.table.arena.size, self.cache.size if self.cache else None
-        self._arena_descriptor = memory.create("h5feed-cache", size)
+        self._temporary = weakref.WeakValueDictionary[str, TemporaryEntries]()
+        """By the identities of their sources. The versions that use them hold them."""
+        self._temporary_lock = threading.Lock()
         settings = tasks.SharedArena(
-            size,
+            pool.seats,
+            self.budget.shared,
             self.budget.reserved // len(pool),
             server.cache_dir if self.cache else None,
-            cache_size,
+            self.cache.size if self.cache else None,
             f"/proc/{os.getpid()}/fd/{memory.create('h5feed-ledger', 0)}",
         )
-        self._arena = SharedObject(next(tasks.numbers), settings, self._arena_descriptor)
-        self._addresses_descriptor = memory.create("h5feed-addresses", 0)
-        self._addresses = SharedObject(
-            next(tasks.numbers), tasks.SharedAddresses(), self._addresses_descriptor
-        )
-        self._address_table = np.empty(0, np.int64)
+        descriptor = self.scheduler.extents.arena.descriptor
+        self.arena = SharedObject(next(tasks.numbers), settings, descriptor)
 
     def share(self, shared: SharedObject) -> None:
         self._shared[shared.number] = shared
 
     def unshare(self, number: int) -> None:
         shared = self._shared.pop(number)
-        self.pool.forget(shared)
+        self.pool.forget(number)
         if shared.descriptor is not None:
             os.close(shared.descriptor)
 
     def add_version(self, version: "DatasetVersion") -> None:
-        number, table = version.shared.number, self.scheduler.table
-        for shared in filter(None, (version.shared, version.code)):
-            self.share(shared)
-        if any(file.url for file in version.plan.catalog.items.versions):
-            self._remote.add(number)
-        table.add_dataset(number, version.plan.kept)
-        if (records := version.plan.records) and (probed := version.probed):
-            self.scheduler.records.add_dataset(
-                number, records, version.record_keys, probed.record_size
-            )
-        if len(table.addresses) > len(self._address_table):
-            os.ftruncate(self._addresses_descriptor, table.addresses.nbytes)
-            self._address_table = memory.view(
-                self._addresses_descriptor, table.addresses.nbytes
-            ).view(np.int64)
+        self.share(version.shared)
+        self.share(version.loaded)
+        self.scheduler.extents.datasets[version.shared.number] = CachedDataset(version.ids)
 
     def remove_version(self, version: "DatasetVersion") -> None:
-        for shared in filter(None, (version.code, version.shared)):
-            self.unshare(shared.number)
-        self._remote.discard(version.shared.number)
-        self.scheduler.records.remove_dataset(version.shared.number)
-        self.scheduler.table.remove_dataset(version.shared.number)
+        self.unshare(version.loaded.number)
+        self.unshare(version.shared.number)
+        self.scheduler.extents.remove_dataset(version.shared.number)
+        version.temporary.clear()
         if version.protection:
             version.protection.close()
 
-    def start(self, session: Session, start: Start) -> Stream:
-        version = session.version
-        assert version
-        number, infos = version.shared.number, version.opened.fields
-        sizes = version.probed.sizes if version.probed else None
-        stream = self.scheduler.open(
-            number, BatchSpec(version.plan, infos, start, sizes), session.maps_slots
-        )
-        ids = {source: blocks.ids for source, blocks in stream.blocks.items()}
-        code = version.code.number if version.code else None
-        spec = SharedObject(stream.number, tasks.SharedSpec(number, code, infos, start, ids))
-        self.share(spec)
+    def admit(self, version: "DatasetVersion", start: Start) -> Admitted:
+        """Runs in a thread of its own, since it takes time that grows with the dataset.
+
+        Raises ConfigError where the client's batches or shuffle windows can never fit.
+        """
+        spec = BatchSpec(version.plan, version.opened.fields, start, version.probed.sizes)
+        windows, on_disk = admission.windows_in_memory(spec), {}
+        with self._temporary_lock, contextlib.suppress(OSError):
+            files = {}
+            for source in admission.beyond_memory(spec, windows, self.budget):
+                kept = version.plan.kept[source]
+                file = self._temporary.get(kept.identity) or TemporaryEntries(kept, windows[source])
+                self._temporary[kept.identity] = files[source] = file
+            version.temporary.update(files.values())
+            on_disk = {source: file.path for source, file in files.items()}
+        windows = {source: size for source, size in windows.items() if source not in on_disk}
+        if count := start.batch_size:
+            window = sum(windows.values()) * start.shuffle
+            admission.check_fit(spec, count, spec.typical_size(count), window, self.budget)
+        return Admitted(spec, MemoryNeeds.of(spec, windows, version.probed.record_size), on_disk)
+
+    def start(self, session: Session, version: "DatasetVersion", admitted: Admitted) -> Stream:
+        spec, needs, on_disk = admitted
+        stream = self.scheduler.open(version.shared.number, spec, needs, session.maps_slots)
+        self._needs[stream.number] = self.share_spec(stream.number, version, spec.start, on_disk)
         self._sessions[stream.number] = session
-        self._needs[stream.number] = tuple(
-            filter(None, (self._arena, self._addresses, version.shared, version.code, spec))
-        )
         return stream
+
+    def share_spec(
+        self, number: int, version: "DatasetVersion", start: Start, on_disk: dict[int, str]
+    ) -> tuple[SharedObject, ...]:
+        """Returns all that a worker must have learned for a task with this spec."""
+        described = tasks.SharedSpec(version.loaded.number, version.opened.fields, start, on_disk)
+        self.share(spec := SharedObject(number, described))
+        return self.arena, version.shared, version.loaded, spec
 
     def stop(self, stream: Stream) -> None:
         del self._sessions[stream.number]
@@ -129,23 +146,34 @@ class Engine:
 
     def dispatch(self) -> None:
         scheduler, pool = self.scheduler, self.pool
-        while (worker := pool.available()) and (work := scheduler.next_work()):
+        while (
+            scheduler.has_work and (worker := pool.available()) and (work := scheduler.next_work())
+        ):
             if scheduler.actions:
                 self._act()
-            task, seconds = scheduler.task_for(work)
-            seconds = LONG_TASK if type(work) is CatalogWork else seconds
-            overlaps = isinstance(task, tasks.ProduceTask) and task.dataset in self._remote
-            assignment = Assignment(work, seconds, self._done, scheduler.lost, overlaps)
+            queue = queue_of(work)
+            brief = type(work) is BatchPart and not queue.fetches
+            assignment = Assignment(work, queue.seconds if brief else LONG_TASK, queue.server)
             try:
-                pool.send(worker, task, self._needs_of(work), assignment)
+                pool.send(worker, scheduler.task_for(work), self._needs_of(work), assignment)
             except OSError as error:
                 reason = f"the daemon cannot share memory: {error.strerror}; raise its limits"
-                scheduler.done(work, tasks.Done(error=Error(reason)))
+                scheduler.done(work, tasks.Done(error=Error(reason)), worker.seat)
         if scheduler.actions:
             self._act()
         pool.flush()
 
+    def done(self, work: Work, done: tasks.Done, seat: int) -> None:
+        self.usage += done.usage
+        self.scheduler.done(work, done, seat)
+
     def tick(self, seconds: float) -> None:
+        for server in self.pool.stalled_servers() - self.scheduler.stalled:
+            self.scheduler.stalled.add(server)
+            self._client_log.log(
+                f"{server} is slow to answer, or does not; until it does, its datasets get half of "
+                "the workers"
+            )
         self.pool.tick(seconds)
         for stream in self.scheduler.tick():
             del self._needs[stream.number]
@@ -166,33 +194,27 @@ class Engine:
             return None
         return cache
 
-    def _done(self, work: Work, done: tasks.Done) -> None:
-        self.usage.add(done.usage)
-        self.scheduler.done(work, done)
-
     def _needs_of(self, work: Work) -> tuple[SharedObject, ...]:
-        if isinstance(work, BatchPart):
-            slot = work.pending.slot
-            assert slot
-            if slot.number not in self._shared:
-                descriptor = memory.create("h5feed-slot", slot.size, sealed=True)
-                self.share(SharedObject(slot.number, tasks.SharedSlot(slot.size), descriptor))
-            return *self._needs[work.stream.number], self._shared[slot.number]
-        if isinstance(work.task, tasks.CatalogTask):
-            return ()
-        return self._arena, self._shared[work.task.dataset]
+        if isinstance(work, CatalogWork):
+            return work.needs
+        if isinstance(work, ReadAhead):
+            return *self._needs[work.stream.number], *filter(None, [work.window])
+        slot = work.pending.slot
+        assert slot
+        if slot.number not in self._shared:
+            descriptor = memory.create("h5feed-slot", slot.size, sealed=True)
+            self.share(SharedObject(slot.number, tasks.SharedSlot(slot.size), descriptor))
+        return *self._needs[work.stream.number], self._shared[slot.number]
 
     def _act(self) -> None:
         actions = self.scheduler.actions
         for action in actions:
             if type(action) is Send:
                 self._send(action)
-            elif type(action) is CloseSlot:
+            elif isinstance(action, CloseSlot):
                 self._close_slot(action)
-            elif isinstance(action, Publish):
-                self._address_table[action.ids] = action.addresses
-            else:
-                memory.discard(self._arena_descriptor, *action)
+            elif isinstance(action, ForgetWindow):
+                self.pool.forget(action.number)
         actions.clear()
 
     def _send(self, action: Send) -> None:

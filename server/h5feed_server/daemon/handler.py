@@ -11,10 +11,11 @@ from h5feed_protocol.errors import ConfigError, Error, ProtocolError
 from h5feed_protocol.messages import Failure, Request
 from h5feed_protocol.text import printable
 from h5feed_server.daemon.endpoints import Router, SlotSockets
-from h5feed_server.daemon.engine import Engine
+from h5feed_server.daemon.engine import Admitted, Engine
 from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.registry import DatasetRegistry, Outcome
 from h5feed_server.daemon.session import Session
+from h5feed_server.daemon.versions import DatasetVersion
 from h5feed_server.daemon.views import ViewRegistry, check_field
 from h5feed_server.plan.sample_facts import sample_facts
 
@@ -133,16 +134,16 @@ class RequestHandler:
             case messages.Open() if session.opening is None:
                 session.opening = request.definition or request.name
                 self._registry.find(request, functools.partial(self._opened, session))
-            case messages.View() if session.version and not (stream or session.viewing):
+            case messages.View() if session.version and not (session.starting or session.viewing):
                 # Whatever becomes of the view, this session can no longer read the whole dataset.
                 base, session.version, session.viewing = session.version, None, True
                 held = {one.version for one in self.sessions.values() if one.version}
                 self._views.find(base, request, held, functools.partial(self._opened, session))
-            case messages.Start() if session.version and not stream:
-                session.stream = self._engine.start(session, request)
-                prefetch = session.stream.prefetch
-                session.send(messages.Started(prefetch.batches, prefetch.reads))
-                log.debug("%s reads %s", *map(printable, _names(session)))
+            case messages.Start() if session.version and not session.starting:
+                session.starting = True
+                admit = functools.partial(_admitted, self._engine, session.version, request)
+                started = functools.partial(self._started, session)
+                self._registry.loader.submit(admit, started, brief=True)
             case messages.ListItems() if session.version:
                 session.send(session.version.items_from(request.start))
             case messages.ListSamples() if session.version:
@@ -159,13 +160,8 @@ class RequestHandler:
     def _progress(self, session: Session) -> str:
         """In words, how far what the client waits for has come, where that is a long job."""
         if session.stream:
-            ready, total = self._engine.scheduler.leases.progress(session.stream)
-            name = session.stream.spec.catalog.name
-            return (
-                f"{name}: reading a shuffle window: {100 * ready // total}%"
-                if ready < total
-                else ""
-            )
+            name, share = session.stream.spec.catalog.name, session.stream.progress
+            return f"{name}: reading a shuffle window: {int(100 * share)}%" if share < 1 else ""
         return self._registry.loader.progress.get(session.opening or "", "")
 
     def _opened(self, session: Session, outcome: Outcome) -> None:
@@ -174,6 +170,16 @@ class RequestHandler:
         elif not session.gone:
             session.version = outcome
             session.send(outcome.opened)
+
+    def _started(self, session: Session, admitted: Admitted | Exception) -> None:
+        if isinstance(admitted, Exception):
+            session.starting = False
+            session.send(Failure.of(admitted))
+        elif session.version and not session.gone:
+            session.stream = self._engine.start(session, session.version, admitted)
+            prefetch = session.stream.prefetch
+            session.send(messages.Started(prefetch.batches, prefetch.reads))
+            log.debug("%s reads %s", *map(printable, _names(session)))
 
     def _end(self, session: Session) -> None:
         if not self.sessions.pop((session.router, session.peer), None):
@@ -186,6 +192,15 @@ class RequestHandler:
             self._slot_sockets.close(session.slot_socket)
         # A session and its slot socket refer to each other, which must not keep a catalog mapped.
         session.version = session.stream = None
+
+
+def _admitted(
+    engine: Engine, version: DatasetVersion, start: messages.Start
+) -> Admitted | ValueError:
+    try:
+        return engine.admit(version, start)
+    except ValueError as error:
+        return error
 
 
 def _names(session: Session) -> tuple[str, str]:

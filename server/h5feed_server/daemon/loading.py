@@ -19,6 +19,7 @@ import msgspec
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.messages import View
 from h5feed_protocol.text import printable
+from h5feed_protocol.urls import is_url
 from h5feed_server.catalog.finder import FileLists, files_of
 from h5feed_server.catalog.view import ViewBuilder
 from h5feed_server.config.model import DatasetDefinition
@@ -26,12 +27,13 @@ from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loop import Loop
 from h5feed_server.daemon.versions import DatasetVersion, Key, Resources, build_version, version_of
 from h5feed_server.index.indexer import Indexer, IndexStorage
+from h5feed_server.pipeline.batches import DatasetCode, Probed
 from h5feed_server.schedule.fair_queue import ClientQueue
-from h5feed_server.schedule.work import CatalogWork
+from h5feed_server.schedule.streams import CatalogWork
 from h5feed_server.store.cache_folder import CacheFolder
+from h5feed_server.store.retries import host_of
 from h5feed_server.workers import tasks
-from h5feed_server.workers.pool import SharedObject
-from h5feed_server.workers.tasks import Probed
+from h5feed_server.workers.tasks import SharedObject
 
 T = TypeVar("T")
 
@@ -58,28 +60,35 @@ class DatasetLoader:
         self._scanning: set[Hashable] = set()
         self._scan_ended = threading.Condition()
 
-    def submit(self, job: Callable[[], T], then: Callable[[T | Error], None]) -> None:
-        """Runs the job in a thread, and `then` in the dispatcher."""
+    def submit(
+        self, job: Callable[[], T], then: Callable[[T | Error], None], brief: bool = False
+    ) -> None:
+        """Runs the job in a thread, and `then` in the dispatcher. A brief job never queues."""
 
         def finish(result: T | Error) -> None:
             self._threads -= 1
             self._start_waiting()
             then(result)
 
-        self._waiting.append(lambda: self._loop.post(functools.partial(finish, _attempt(job))))
-        self._start_waiting()
+        def run() -> None:
+            self._loop.post(functools.partial(finish, _attempt(job)))
+
+        self._waiting.insert(0 if brief else len(self._waiting), run)
+        self._start_waiting(max(self._threads + brief, _MOST_THREADS))
 
     def load(
         self, key: Key, definition: DatasetDefinition, known: Sequence[DatasetVersion]
     ) -> DatasetVersion:
         """For a job to call. Gives one of the known versions, where that is still current."""
-        engine, queue, name = self._engine, ClientQueue[Any](), definition.name
+        urls = filter(is_url, definition.config.files)
+        engine, name = self._engine, definition.name
+        queue = ClientQueue[Any](next(map(host_of, urls), ""))
         storage = (
             IndexStorage(engine.cache)
             if engine.cache
             else IndexStorage(CacheFolder.of_user(), _WORTH_SAVING)
         )
-        resources = Resources(engine.budget, len(engine.pool), engine.cache)
+        resources = Resources(engine.budget, len(engine.pool), engine.cache, engine.ids)
         try:
             files = self._files_of(key, definition)
             for version in known:
@@ -96,10 +105,10 @@ class DatasetLoader:
         """For a job to call. A trusted client may name every field."""
         assert base.basis
         engine, definition, name = self._engine, base.definition, base.definition.name
-        resources = Resources(engine.budget, len(engine.pool), engine.cache)
+        resources = Resources(engine.budget, len(engine.pool), engine.cache, engine.ids)
         builder = ViewBuilder(definition, base.plan.catalog, base.basis, engine.budget.total)
-        code = base.probed.code if base.probed else None
-        probe = functools.partial(self._probe, name, ClientQueue[Any](), code)
+        queue = ClientQueue[Any](base.plan.server)
+        probe = functools.partial(self._probe, name, queue, base.probed.code)
         try:
             catalog = builder.build(request, trusted)
             view = version_of(base.key, definition, base.files, catalog, resources, probe)
@@ -111,11 +120,10 @@ class DatasetLoader:
 
     def _prepares_alike(self, version: DatasetVersion, queue: ClientQueue[Any]) -> bool:
         """Whether `prepare`, as it is now, would make the results that a version keeps."""
-        if not (version.probed and version.definition.prepare):
+        if not version.definition.prepare:
             return True
-        subject = f"{version.definition.name}: the first sample"
-        probed: Probed = self._submit(
-            tasks.ProbeTask(version.shared.number), queue, subject
+        probed: Probed = self._probing(
+            version.definition.name, queue, None, version.shared
         ).result()
         return probed.code.edition == version.probed.code.edition
 
@@ -127,8 +135,8 @@ class DatasetLoader:
         finally:
             del self.progress[key]
 
-    def _start_waiting(self) -> None:
-        while self._waiting and self._threads < _MOST_THREADS:
+    def _start_waiting(self, most: int = _MOST_THREADS) -> None:
+        while self._waiting and self._threads < most:
             # These are no executor's threads, which would hold up the exit.
             thread = threading.Thread(target=self._waiting[0], name="loading", daemon=True)
             try:
@@ -160,16 +168,21 @@ class DatasetLoader:
         self,
         name: str,
         queue: ClientQueue[Any],
-        code: tasks.SharedCode | None,
+        code: DatasetCode | None,
         shared: SharedObject,
     ) -> Probed:
         self._loop.post(lambda: self._engine.share(shared))
-        task = tasks.ProbeTask(shared.number, code)
-        future = self._submit(task, queue, f"{name}: the first sample")
+        future = self._probing(name, queue, code, shared)
         if future.exception():
             self._loop.post(lambda: self._engine.unshare(shared.number))
         probed: Probed = future.result()
         return probed
+
+    def _probing(
+        self, name: str, queue: ClientQueue[Any], code: DatasetCode | None, shared: SharedObject
+    ) -> Future[Any]:
+        task, needs = tasks.ProbeTask(shared.number, code), (self._engine.arena, shared)
+        return self._submit(CatalogWork(task, queue, Future(), f"{name}: the first sample", needs))
 
     def _run(
         self,
@@ -181,7 +194,10 @@ class DatasetLoader:
         calls: Sequence[tuple[Any, ...]],
     ) -> list[Any]:
         label = f"{name}: {activity}"
-        futures = [self._submit(tasks.CatalogTask(function, one), queue, label) for one in calls]
+        works = (
+            CatalogWork(tasks.CatalogTask(function, call), queue, Future(), label) for call in calls
+        )
+        futures = list(map(self._submit, works))
         wait = functools.partial(concurrent.futures.wait, futures, return_when="FIRST_EXCEPTION")
         try:
             waited = wait(_PROMPT)
@@ -201,10 +217,7 @@ class DatasetLoader:
             self.progress.pop(key, None)
             self._loop.post(lambda: [future.cancel() for future in futures])
 
-    def _submit(
-        self, task: tasks.CatalogTask | tasks.ProbeTask, queue: ClientQueue[Any], subject: str
-    ) -> Future[Any]:
-        work = CatalogWork(task, queue, Future(), subject)
+    def _submit(self, work: CatalogWork) -> Future[Any]:
         self._loop.post(lambda: self._engine.scheduler.add_catalog_work(work))
         return work.future
 

@@ -1,6 +1,5 @@
 """Works out the status from running totals, and from that what limits the rate."""
 
-import copy
 import os
 import time
 from collections import deque
@@ -8,6 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from h5feed_protocol.order import Plan
+from h5feed_protocol.text import listing
 from h5feed_server.daemon import status
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.registry import DatasetRegistry, NamedDataset
@@ -40,14 +40,18 @@ _SMALL_READS = (
 )
 
 
+_STALLED = (
+    "Workers wait for {}, which is slow to answer or does not: check that server and the network. "
+    "Other datasets go on."
+)
+
+
 class _Totals(NamedTuple):
     """The running totals at one moment."""
 
     clock: float
     cpu: float
     usage: Usage
-    hits: float
-    misses: float
     sessions: dict[int, tuple[int, float]]
     """By stream: its samples, and the seconds that its trainer has waited."""
 
@@ -73,17 +77,19 @@ class Observer:
             min((getattr(now.usage, use) - getattr(then.usage, use)) / span / len(engine.pool), 1.0)
             for use in ("busy", "waiting", "decoding", "transform")
         )
-        pool, arena, usage = engine.pool, engine.scheduler.table.arena, now.usage
+        pool, arena, usage = engine.pool, engine.scheduler.extents.arena, now.usage
         workers = status.WorkerStatus(
             len(pool), pool.pids(), pool.restarts, usage.busy, busy, disk, decoding, transform
         )
-        hits, misses = now.hits - then.hits, now.misses - then.misses
+        hits, misses = usage.hits - then.usage.hits, usage.misses - then.usage.misses
         blocks, slots = arena.used + arena.spare, engine.scheduler.slots.bytes
         cause = self._cause(trainers, workers, (now.cpu - then.cpu) / span)
         limit, (failed_at, failure) = status.RateLimit(cause, _ADVICE[cause]), engine.last_failure
         small_reads = usage.small_reads - then.usage.small_reads
         if cause == "disk" and small_reads > (usage.waiting - then.usage.waiting) / 2:
             limit = status.RateLimit(cause, _SMALL_READS)
+        if stalled := pool.stalled_servers():
+            limit = status.RateLimit("server", _STALLED.format(listing(sorted(stalled), 3)))
         if now.clock - failed_at < _FAILURE_SHOWN_FOR:
             limit = status.RateLimit("errors", f"Batches fail: {' '.join(failure.split())[:400]}")
         return status.DaemonStatus(
@@ -97,8 +103,8 @@ class Observer:
             datasets=[self._dataset(*named) for named in self._registry.named.items()],
             memory=status.MemoryStatus(engine.budget.total, blocks + slots, blocks, slots),
             cache=status.CacheStatus(
-                int(now.hits),
-                int(now.misses),
+                round(usage.hits),
+                round(usage.misses),
                 hits / (hits + misses) if hits + misses else None,
                 usage.disk_hits,
                 usage.disk_misses,
@@ -113,13 +119,10 @@ class Observer:
         )
 
     def _totals(self, sessions: Collection[Session]) -> _Totals:
-        pinner = self._engine.scheduler.pinner
         return _Totals(
             time.monotonic(),
             time.thread_time(),
-            copy.copy(self._engine.usage),
-            pinner.hits,
-            pinner.misses,
+            self._engine.usage,
             {one.stream.number: (one.samples, one.waited) for one in sessions if one.stream},
         )
 
@@ -181,7 +184,7 @@ class Observer:
         # A task is accounted for when it ends. Only two kinds of work go on for seconds.
         if self._engine.pool.longest_task() >= 1:
             streams = scheduler.streams.values()
-            return "transform" if any(s.spec.transformed for s in streams) else "disk"
+            return "transform" if any(stream.spec.by_sample for stream in streams) else "disk"
         if all(trainer.transport == "tcp" for trainer in waiting):
             return "network"
         return "dispatcher" if dispatcher >= _BUSY else "prefetch"

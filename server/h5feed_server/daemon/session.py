@@ -25,6 +25,8 @@ class Session:
     version: DatasetVersion | None = None
     viewing: bool = False
     """Whether it has asked for a view. It has no version until that is ready."""
+    starting: bool = False
+    """Whether it has asked to start. It has no stream until that is admitted."""
     stream: Stream | None = None
     gone: bool = False
     """Whether something could not be sent. Nothing may follow a gap, so the session must end."""

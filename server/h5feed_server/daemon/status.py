@@ -54,7 +54,7 @@ class CacheStatus(msgspec.Struct, frozen=True):
     """How often what a batch needed was there already."""
 
     hits: int
-    """A sample counts once for each array that is cached."""
+    """In samples. One that has found only some of its entries counts in part."""
     misses: int
     hit_rate: float | None
     disk_hits: int = 0
@@ -90,6 +90,7 @@ Cause = Literal[
     "idle",
     "errors",
     "trainers",
+    "server",
     "disk",
     "decoding",
     "transform",

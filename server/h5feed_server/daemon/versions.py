@@ -2,8 +2,8 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ from h5feed_protocol.errors import Error
 from h5feed_protocol.messages import Items, Opened
 from h5feed_protocol.text import size
 from h5feed_server import memory
-from h5feed_server.blocks.disk import pages_key
+from h5feed_server.cache.disk import TemporaryEntries, pages_key
+from h5feed_server.cache.ids import IdRange, IdRegistry
 from h5feed_server.catalog.build import CatalogBasis, build_with_basis
 from h5feed_server.catalog.finder import FileLists
 from h5feed_server.catalog.identity import identify, with_probes
@@ -24,6 +25,7 @@ from h5feed_server.config.sizes import setting
 from h5feed_server.index.indexer import Indexer
 from h5feed_server.index.saved import index_key
 from h5feed_server.ints import broadcast, product
+from h5feed_server.pipeline.batches import Probed
 from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.overlap import samples_overlap
@@ -33,8 +35,7 @@ from h5feed_server.schedule.admission import Budget
 from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.finding import versions_of
 from h5feed_server.workers import tasks
-from h5feed_server.workers.pool import SharedObject
-from h5feed_server.workers.tasks import Probed
+from h5feed_server.workers.tasks import SharedObject
 
 Key = str | bytes
 """What a client asks for: a name, or the packed arguments of `h5feed.open`."""
@@ -51,6 +52,7 @@ class Resources(NamedTuple):
     budget: Budget
     workers: int
     cache: CacheFolder | None
+    ids: IdRegistry
 
 
 @dataclass(eq=False, slots=True)
@@ -63,14 +65,16 @@ class DatasetVersion:
     plan: DatasetPlan
     opened: Opened
     shared: SharedObject
-    code: SharedObject | None
+    """Its plan."""
+    loaded: SharedObject
+    """Its code, and the ids of its entries."""
+    ids: set[IdRange]
+    probed: Probed
     protection: IO[bytes] | None
     """While this is open, no server evicts the version's entries from `cache_dir`."""
-    record_keys: Sequence[str] = ()
-    """Under `decode` or `prepare`, the key of each segment of records."""
-    probed: Probed | None = None
     basis: CatalogBasis | None = None
     """What its views are built from. A view has none."""
+    temporary: set[TemporaryEntries] = field(default_factory=set)
 
     @property
     def catalog_size(self) -> int:
@@ -86,7 +90,7 @@ class DatasetVersion:
         own = {file for listed in files.values() for file in listed}
         linked = [file for file in self.plan.catalog.items.versions if file not in own]
         with contextlib.suppress(Error):
-            same_code = not self.probed or self.probed.code.is_current()
+            same_code = self.probed.code.is_current()
             return same_code and versions_of([file.name for file in linked]) == linked
         return False
 
@@ -129,21 +133,17 @@ def version_of(
             disk = DiskTier(cache.size, cache.path.stat().st_dev)
     plan, shared, moved = _in_shared_memory(plan_dataset(catalog, resources.budget.shared, disk))
     basis = _with_moved_arrays(basis, moved) if basis else None
-    infos, code, digest, probed = field_infos(catalog), None, "", None
-    record_keys: list[str] = []
-    if catalog.transform or plan.records:
-        probed = probe(shared)
-        infos, code = probed.infos, SharedObject(next(tasks.numbers), probed.code)
-        transform, prepare = probed.code.transform, probed.code.prepare
-        digest = "".join(one.digest for one in (transform, prepare) if one)
-        if records := plan.records:
-            record_keys = [records.key(n, probed.code.edition) for n in range(len(records.names))]
+    probed = probe(shared) if catalog.transform or plan.records else Probed(field_infos(catalog))
+    code = probed.code
+    digest = "".join(snapshot.digest for snapshot in (code.transform, code.prepare) if snapshot)
+    ids, held = resources.ids.ids_of(plan, code.edition)
+    loaded = SharedObject(next(tasks.numbers), tasks.SharedVersion(shared.number, code, ids))
     warnings = (*catalog.warnings, *_huge_chunks(catalog, resources))
     opened = Opened(
         definition.name,
         catalog.items.versions[0].name,
         len(catalog.items),
-        infos,
+        probed.infos,
         plan.plan,
         *identify(catalog, digest),
         random=is_random(catalog),
@@ -152,24 +152,27 @@ def version_of(
         mixing=plan.mixing,
         fine_plan=plan.fine_plan,
         costly=plan.costly,
-        inputs=probed.code.inputs() if probed else {},
+        inputs=code.inputs(),
         overlapping=samples_overlap(catalog),
     )
-    protection, ledger = None, probed.code.ledger if probed else ""
+    protection = None
     with contextlib.suppress(OSError):
-        protection = cache.protect([*cache_keys(plan), *record_keys, ledger]) if cache else None
+        protection = (
+            cache.protect([*_cache_keys(plan, code.edition), code.ledger]) if cache else None
+        )
     return DatasetVersion(
-        key, definition, files, plan, opened, shared, code, protection, record_keys, probed, basis
+        key, definition, files, plan, opened, shared, loaded, held, probed, protection, basis
     )
 
 
-def cache_keys(plan: DatasetPlan) -> Iterator[str]:
+def _cache_keys(plan: DatasetPlan, edition: str) -> Iterator[str]:
     """The keys of all that a dataset may have in `cache_dir`."""
     for file in plan.catalog.items.versions:
         yield index_key(file)
         yield from [pages_key(file)] if file.url else ()
     for kept in plan.kept.values():
-        yield from map(kept.segments.key, range(len(kept.segments)))
+        yield from kept.segments.keys()
+    yield from plan.records.in_edition(edition).keys() if plan.records else ()
 
 
 def _huge_chunks(catalog: Catalog, resources: Resources) -> Iterator[str]:

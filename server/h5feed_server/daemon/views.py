@@ -47,7 +47,7 @@ class ViewRegistry:
         """`held` has the versions that sessions have. Other views are about to be freed."""
         then = functools.partial(_checked, request.field, then)
         # Unless samples are made one by one, the dataset itself can serve a field alone.
-        if not (request.lengths or base.probed):
+        if not (request.lengths or base.plan.records or base.plan.catalog.transform):
             request = msgspec.structs.replace(request, field="")
         if not (request.changes or request.field):
             then(base)

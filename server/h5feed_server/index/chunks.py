@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.index.model import IRREGULAR, Encoding
+from h5feed_server.index.model import COMPRESSORS, FLETCHER32, IRREGULAR, Encoding
 from h5feed_server.store.files import open_version
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.versions import FileVersion
@@ -39,11 +39,14 @@ def chunk_table(
     table = np.frombuffer(listed, np.int64).reshape(-1, len(shape) + 3)
     corners, (masks, offsets, sizes) = table[:, :-3], table[:, -3:].T
     # A variable-length value takes twice the bytes in its chunk that its handle takes in a batch.
-    regular = sizes == math.prod(chunk) * encoding.dtype.itemsize * (1 + encoding.variable)
-    if encoding.filters:
-        # A file may store its partial chunks unfiltered, and their mask does not say so.
-        regular = ~(regular & (corners + chunk > shape).any(axis=1))
-    regular &= (masks == 0) & (corners < shape).all(axis=1)
+    size = math.prod(chunk) * encoding.dtype.itemsize * (1 + encoding.variable)
+    # A file may store its partial chunks unfiltered, and their mask does not say so.
+    regular = ~((sizes == size) & (corners + chunk > shape).any(axis=1)) | (not encoding.filters)
+    # HDF5 skips a compressor that gains nothing. A reader tells that by the chunk's size alone.
+    skipped = sum(1 << at for at, number in enumerate(encoding.filters) if number in COMPRESSORS)
+    uncompressed = sizes == size + 4 * encoding.filters.count(FLETCHER32)
+    regular &= (masks == skipped * uncompressed) & (uncompressed | bool(encoding.filters))
+    regular &= (corners < shape).all(axis=1)
     regular &= (offsets + sizes <= file_size) & (sizes <= _LONGEST_READ)
     grid = _grid(shape, chunk)
     cells = np.ravel_multi_index(tuple((corners[regular] // chunk).T), grid)

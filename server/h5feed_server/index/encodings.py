@@ -4,9 +4,20 @@ import h5py
 import numpy as np
 
 from h5feed_protocol.dtypes import DType
-from h5feed_server.index.model import DEFLATE, HANDLE, SHUFFLE, Encoding, Route
+from h5feed_server.index.model import (
+    BLOSC,
+    COMPRESSORS,
+    FLETCHER32,
+    HANDLE,
+    SHUFFLE,
+    Encoding,
+    Route,
+)
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
+
+_SNAPPY = 3
+"""Among the compressors within Blosc, the one that imagecodecs lacks."""
 
 
 class Unservable(Exception):
@@ -41,10 +52,15 @@ def is_exact(array: Handle) -> bool:
 
 
 def _can_decode(creation: Handle, filters: tuple[int, ...], itemsize: int) -> bool:
+    """Whether these are shuffle, Fletcher-32 and at most one compressor that h5feed knows."""
+    compressors = [number for number in filters if number not in (SHUFFLE, FLETCHER32)]
+    settings = [(number, creation.get_filter(index)[2]) for index, number in enumerate(filters)]
     # Shuffle goes by a width that is stored with the filter, whatever the type's is.
-    return filters.count(DEFLATE) < 2 and all(
-        number == DEFLATE or (number == SHUFFLE and creation.get_filter(index)[2] == (itemsize,))
-        for index, number in enumerate(filters)
+    return (
+        len(compressors) < 2
+        and set(compressors).issubset(COMPRESSORS)
+        and all(values == (itemsize,) for number, values in settings if number == SHUFFLE)
+        and all(values[6:] != (_SNAPPY,) for number, values in settings if number == BLOSC)
     )
 
 

@@ -13,7 +13,10 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.text import printable, quoted
 from h5feed_server.store.versions import FileVersion
 
-DEFLATE, SHUFFLE = 1, 2
+DEFLATE, SHUFFLE, FLETCHER32 = 1, 2, 3
+LZF, BLOSC, LZ4, ZSTD = 32000, 32001, 32004, 32015
+COMPRESSORS = (DEFLATE, LZF, BLOSC, LZ4, ZSTD)
+"""The filters that h5feed undoes itself, by the numbers that the HDF Group has registered."""
 IRREGULAR = -1
 """In place of a chunk's offset: only HDF5 can say what this chunk holds."""
 HANDLE = np.dtype(np.int64)

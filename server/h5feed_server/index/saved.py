@@ -9,8 +9,8 @@ import hashlib
 import os
 from pathlib import Path
 
-import deflate
 import h5py
+import imagecodecs
 import msgspec
 
 from h5feed_server.index.model import ArrayTable
@@ -18,7 +18,7 @@ from h5feed_server.names import decode
 from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.versions import FileVersion
 
-FORMAT = 2
+FORMAT = 3
 """Raise it whenever a scan's results, or what they mean, change."""
 
 _CHECKSUM = 4
@@ -80,8 +80,7 @@ def save(folder: CacheFolder, index: FileIndex) -> bool:
         )
     data = msgspec.msgpack.encode(index)
     try:
-        folder.reserve(len(data) + -len(data) % 4096)
-        with folder.draft() as (path, file):
+        with folder.reserving(len(data) + -len(data) % 4096), folder.draft() as (path, file):
             file.write(_checksum(data) + data)
             path.rename(folder.entry(index.key, "index"))
     except OSError:
@@ -98,5 +97,5 @@ def _parsed(content: bytes) -> FileIndex | None:
 
 
 def _checksum(data: bytes | memoryview) -> bytes:
-    checksum: int = deflate.crc32(data)
+    checksum: int = imagecodecs.deflate_crc32(data)
     return checksum.to_bytes(_CHECKSUM)

@@ -1,1 +1,6 @@
-"""x"""
+"""The one way of a batch through a worker: a chain of stages, each drawing on the one before.
+
+    select -> decode and prepare, kept as records -> crop -> transform
+
+A stage that a dataset lacks is not in its chain, and the last one writes into the slot.
+"""

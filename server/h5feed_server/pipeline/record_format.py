@@ -24,25 +24,27 @@ class Unstorable(Exception):
     """A value that no record can hold. The message names it by its keys."""
 
 
-class RecordDraft:
-    """A sample whose size as a record is known. It refers to the sample's arrays until written."""
+def record_of(sample: Mapping[str, Any]) -> Bytes:
+    draft = _Draft()
+    header = msgpack.packb(draft.described(sample, ""), unicode_errors="surrogatepass")
+    start = aligned(_LENGTH + len(header))
+    record = np.empty(start + draft.end, np.uint8)
+    record.data[: _LENGTH + len(header)] = len(header).to_bytes(_LENGTH, "little") + header
+    for offset, array in draft.arrays:
+        if array.dtype.names is not None:  # A compound's gaps would show what was there before.
+            record[start + offset : start + offset + array.nbytes] = 0
+        np.ndarray(array.shape, array.dtype, record, start + offset)[...] = array
+    return record
 
-    def __init__(self, sample: Mapping[str, Any]) -> None:
-        self._arrays: list[tuple[int, NDArray[Any]]] = []
-        self._end = 0
-        header = msgpack.packb(self._described(sample, ""), unicode_errors="surrogatepass")
-        self._header = len(header).to_bytes(_LENGTH, "little") + header
-        self.size: int = aligned(len(self._header)) + self._end
 
-    def write(self, into: Bytes) -> None:
-        into.data[: len(self._header)] = self._header
-        start = aligned(len(self._header))
-        for offset, array in self._arrays:
-            if array.dtype.names is not None:  # A compound's gaps would show what was there before.
-                into[start + offset : start + offset + array.nbytes] = 0
-            np.ndarray(array.shape, array.dtype, into, start + offset)[...] = array
+class _Draft:
+    """The arrays of a sample, as they are given their places in its record."""
 
-    def _described(self, value: Any, name: str) -> Any:
+    def __init__(self) -> None:
+        self.arrays: list[tuple[int, NDArray[Any]]] = []
+        self.end = 0
+
+    def described(self, value: Any, name: str) -> Any:
         if value is None or type(value) in (str, bytes, bool, float):
             return value
         if type(value) is int and -(2**63) <= value < 2**64:
@@ -53,15 +55,15 @@ class RecordDraft:
             if not all(isinstance(key, str) for key in value):
                 raise Unstorable(name)
             inner = f"{name}/" if name else ""
-            return {str(key): self._described(one, inner + key) for key, one in value.items()}
+            return {str(key): self.described(one, inner + key) for key, one in value.items()}
         if isinstance(value, list | tuple):
             kind = _LIST if isinstance(value, list) else _TUPLE
-            return [kind, [self._described(one, name) for one in value]]
+            return [kind, [self.described(one, name) for one in value]]
         array = np.asarray(value)
         if array.dtype.hasobject:
             raise Unstorable(name)
-        self._arrays.append((offset := self._end, array))
-        self._end += aligned(array.nbytes)
+        self.arrays.append((offset := self.end, array))
+        self.end += aligned(array.nbytes)
         kind = _SCALAR if isinstance(value, np.generic) else _ARRAY
         return [kind, dtypes.describe(array.dtype), array.shape, offset]
 

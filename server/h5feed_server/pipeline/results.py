@@ -1,6 +1,5 @@
 """Describes the first sample's results, holds all later ones to that form, and writes them."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol import dtypes
+from h5feed_protocol.columns import CSR_PARTS
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.text import listing, quoted
 from h5feed_server.catalog.fields import can_pad
@@ -16,8 +16,9 @@ from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.index.encodings import plain
 from h5feed_server.index.model import HANDLE
 from h5feed_server.pipeline.user_function import Misfit, members_of
+from h5feed_server.pipeline.writer import ColumnWriter
 from h5feed_server.plan import results
-from h5feed_server.plan.outputs import packed_padding
+from h5feed_server.plan.outputs import field_infos, packed_padding
 
 _MOST_DEPTH = 32
 
@@ -31,42 +32,39 @@ class _Expected(NamedTuple):
 
 
 class ResultWriter:
-    """Takes the results of one client's samples. It belongs to one worker."""
+    """Takes the results of one task's samples."""
 
-    def __init__(self, catalog: Catalog, infos: list[FieldInfo]) -> None:
-        self.pad_values = results.pad_values(catalog, infos)
-        self._catalog = catalog
-        added = {f"{name}_shape" for name in self.pad_values}
+    def __init__(
+        self,
+        catalog: Catalog,
+        infos: list[FieldInfo],
+        columns: Mapping[str, NDArray[Any]],
+        writer: ColumnWriter,
+    ) -> None:
+        """Results go straight to these columns. All others wait in lists, for the writer."""
+        self._catalog, self._writer = catalog, writer
+        self._pad_values = results.pad_values(catalog, infos)
+        added = {f"{name}_shape" for name in self._pad_values}
         fields = {field.name: field for field in catalog.fields}
-        self._expected = [
-            _Expected(
-                info,
-                None if info.dtype is None else dtypes.rebuild(info.dtype),
-                fields.get(info.name),
-            )
-            for info in infos
-            if info.name not in added
-        ]
         self._targets: list[tuple[_Expected, Any]] = []
-
-    @contextlib.contextmanager
-    def filling(self, columns: Mapping[str, NDArray[Any]]) -> Iterator[dict[str, list[Any]]]:
-        """Within this, results go straight to these columns, and all others to the lists given."""
-        names = [one.info.name for one in self._expected]
-        others: dict[str, list[Any]] = {name: [] for name in names if name not in columns}
-        targets = {**columns, **others}
-        self._targets = [(one, targets[one.info.name]) for one in self._expected]
-        try:
-            yield others
-        finally:
-            self._targets = []  # A view would keep the slot mapped.
+        for info in (info for info in infos if info.name not in added):
+            dtype = None if info.dtype is None else dtypes.rebuild(info.dtype)
+            expected = _Expected(info, dtype, fields.get(info.name))
+            self._targets.append((expected, columns.get(info.name, [])))
+        self._matrices = [
+            info.name[:-5] for info in infos if info.width and info.name[-5:] == "_data"
+        ]
+        self._rows: dict[str, int] = {}
 
     def write(self, at: int, result: Mapping[str, Any]) -> None:
+        for name in self._matrices:
+            self._check_matrix(name, result)
         for expected, target in self._targets:
             value = _found(result, expected.info)
             if type(target) is list:
                 # A transform may fill the same array for every sample.
-                target.append(self._checked(expected, value, copy=bool(self._catalog.transform)))
+                value = self._checked(expected, value, copy=bool(self._catalog.transform))
+                target.append(self._writer.held(value, _size_of(value)))
             elif (
                 isinstance(value, np.ndarray | np.generic)
                 and value.dtype == expected.dtype
@@ -75,6 +73,31 @@ class ResultWriter:
                 target[at] = value
             else:
                 target[at] = self._checked(expected, value, copy=False)
+
+    def finish(self) -> None:
+        """Writes the columns whose size was not known ahead."""
+        lists = {own.info.name: (own.info, to) for own, to in self._targets if type(to) is list}
+        for name in self._matrices:
+            data, indices, pointers = (lists.pop(f"{name}_{part}")[1] for part in CSR_PARTS)
+            ends = np.cumsum(np.append(0, np.diff(pointers)), dtype=indices[0].dtype)
+            self._writer.csr(name, [np.concatenate(data), np.concatenate(indices), ends])
+        for name, (info, values) in lists.items():
+            self._writer.result(info, values, self._pad_values.get(name))
+
+    def _check_matrix(self, name: str, result: Mapping[str, Any]) -> None:
+        data, indices, pointers = (
+            np.asarray(result.get(f"{name}_{part}", ())) for part in CSR_PARTS
+        )
+        rows = self._rows.setdefault(name, len(pointers))
+        if (
+            len(data) != len(indices)
+            or not 0 < len(pointers) == rows
+            or ((pointers[0], pointers[-1]) != (0, len(data)) or (np.diff(pointers) < 0).any())
+        ):
+            raise Misfit(
+                f"returned the arrays of the sparse {quoted(name)} at odds with each other; give "
+                f"it an index for each value, and let {name}_indptr rise from 0 to their number"
+            )
 
     def _checked(self, expected: _Expected, value: Any, copy: bool) -> Any:
         info, dtype, field = expected
@@ -91,7 +114,7 @@ class ResultWriter:
             if leaf.dtype != dtype and not (self._catalog.transform or self._catalog.prepare):
                 value = np.asarray(value, dtype)  # A string that stands alone has lost its width.
             shape += leaf.shape
-            varies = info.listed or info.name in self.pad_values
+            varies = info.listed or info.width or info.name in self._pad_values
             if shape == info.shape or (varies and len(shape) == len(info.shape)):
                 return value
             raise Misfit(
@@ -127,9 +150,16 @@ def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldIn
     for entry in catalog.config.varying or ():
         if not any(f"{name}/".startswith(f"{entry}/") for name in names):
             raise Misfit(f"returned no {quoted(entry)}; in varying, name some of {listing(names)}")
+    # A sparse field stays one if all three of its arrays come back.
+    sparse = {info.name: info for info in field_infos(catalog) if info.width}
     infos = []
     for name, (path, value) in zip(names, leaves, strict=True):
-        inner = path if path[1:] else ()
+        inner, matrix = path if path[1:] else (), name.rpartition("_")[0]
+        if name in sparse and all(f"{matrix}_{part}" in names for part in CSR_PARTS):
+            dtype = np.asarray(value).dtype if name.endswith("_data") else None
+            described = sparse[name].dtype if dtype is None else dtypes.describe(dtype)
+            infos.append(msgspec.structs.replace(sparse[name], dtype=described))
+            continue
         info = _described(catalog, name, inner, value, fields.get(name))
         padding = results.pad_value(catalog, name)
         if padding is None or info.dtype is None:
@@ -224,6 +254,12 @@ def _plain_value(name: str, value: Any, field: ResolvedField | None, copy: bool)
     clean = np.zeros(array.shape, plain(array.dtype).newbyteorder("="))  # The gaps are zeros.
     clean[...] = array
     return clean
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, list):
+        return sum(map(_size_of, value))
+    return len(value) if isinstance(value, str) else int(value.nbytes)
 
 
 def _is_nested(value: Any) -> bool:

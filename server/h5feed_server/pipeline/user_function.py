@@ -2,7 +2,8 @@
 
 import copy
 import traceback
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from h5feed_protocol.errors import ConfigError, DataError
@@ -24,6 +25,9 @@ class Misfit(Exception):
 
 class UserFunction:
     """One function of one dataset, in one process."""
+
+    _active: Callable[[], object] = weakref.ref(set())
+    """Gives the one whose modules are in place."""
 
     def __init__(
         self, dataset: str, named: Transform, role: importing.Role, snapshot: CodeSnapshot | None
@@ -57,10 +61,14 @@ class UserFunction:
         self, generators: ReachedGenerators, sample: dict[str, Any], seeds: SampleSeeds, at: int
     ) -> Any:
         rng = seeds.begin(at, generators)
-        return generators.function(sample, rng) if self._takes_rng else generators.function(sample)
+        function = generators.function
+        return _as_result(function(sample, rng) if self._takes_rng else function(sample))
 
     def activate(self) -> None:
-        """Call this again after any other user's function has run."""
+        """Puts its modules in place, unless they still are."""
+        if UserFunction._active() is self:
+            return
+        UserFunction._active = weakref.ref(set())
         try:
             function = self._loaded.function()
             if not self._generators or self._generators.function is not function:
@@ -72,6 +80,7 @@ class UserFunction:
                 f"{self._failed}: {type(error).__name__}: {printable(error)}; its module must be "
                 f"installed or lie in {listing(self._search_path, 3)}"
             ) from None
+        UserFunction._active = weakref.ref(self)
 
     def take_snapshot(self) -> CodeSnapshot:
         self.activate()
@@ -85,7 +94,7 @@ def members_of(value: Any) -> Mapping[Any, Any] | None:
     return value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else None
 
 
-def as_result(value: Any) -> Mapping[Any, Any]:
+def _as_result(value: Any) -> Mapping[Any, Any]:
     if (members := members_of(value)) is None:
         raise Misfit(f"returned a {type(value).__name__}; it must return a dict or a NamedTuple")
     return members

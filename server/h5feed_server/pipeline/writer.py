@@ -19,8 +19,25 @@ _STACKED_UP_TO = 4096
 class ColumnWriter:
     """Places each column in a layout and writes it at once. What does not fit is only counted."""
 
-    def __init__(self, layout: BatchLayout, slot: Bytes) -> None:
-        self.layout, self._slot = layout, slot
+    def __init__(self, layout: BatchLayout, slot: Bytes, samples: int, limit: int) -> None:
+        self.layout, self._slot, self._samples, self._limit = layout, slot, samples, limit
+        self._held = layout.size
+        self.estimate = 0
+        """The batch's size as its first samples suggest it, once they alone exceed the limit."""
+
+    def held(self, values: Any, size: int) -> Any:
+        """Counts values of so many bytes that wait for their column, and gives what to hold.
+
+        Once the batch has outgrown its slot, that is arrays of their shapes which take no memory.
+        """
+        self._held += size
+        return values if self._held <= len(self._slot) else _hollow(values)
+
+    def has_given_up(self, samples: int) -> bool:
+        """Whether the batch is beyond the limit after so many samples."""
+        if self._held > self._limit:
+            self.estimate = self._held * self._samples // samples
+        return bool(self.estimate)
 
     def result(self, info: FieldInfo, values: Sequence[Any], pad_value: float | None) -> None:
         """Writes what a transform has returned under one key, for each sample."""
@@ -44,6 +61,13 @@ class ColumnWriter:
 
     def dense(self, name: str, array: NDArray[Any]) -> None:
         self._write(self.layout.dense(name, array.dtype, array.shape), array)
+
+    def csr(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
+        data, indices, pointers = arrays
+        self.layout.csr(name, data.dtype, indices.dtype, len(pointers) - 1, len(data))
+        if self.layout.size <= len(self._slot):
+            for part, array in zip(self.layout.parts(name, self._slot), arrays, strict=True):
+                part[...] = array
 
     def text(self, name: str, strings: list[bytes], nest: list[Shape] | None) -> None:
         offset = self.layout.text(name, list(map(len, strings)), nest)
@@ -80,6 +104,14 @@ class ColumnWriter:
             if array.dtype.names is not None:  # A compound's gaps would show an earlier batch.
                 array = array.view(f"V{array.itemsize}")
             np.ndarray(array.shape, array.dtype, self._slot, offset)[...] = array
+
+
+def _hollow(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_hollow, value))
+    if isinstance(value, np.ndarray):
+        return np.broadcast_to(np.zeros((), value.dtype), value.shape)
+    return value
 
 
 def _is_better_stacked(first: NDArray[Any]) -> bool:

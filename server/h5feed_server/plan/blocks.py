@@ -4,9 +4,8 @@ A block is a run of rows that whole chunks cover, laid out row by row. Along an 
 or `select` wants only a part, it is one chunk wide.
 """
 
-import functools
-import mmap
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -27,19 +26,22 @@ keeps a sample that is a whole array from being copied in many pieces."""
 
 LARGE_READ = 1 << 20
 """The least that storage should be asked for at a time, where each request is slow."""
-TASK_BYTES = 8 << 20
-"""The blocks that one task produces. A larger block is produced in portions of about this size."""
-_MOST_PORTIONS = 256
-
-SIZE_SLACK = 17 / 16
-"""The most by which `rounded_sizes` rounds a large block up."""
+_LARGEST_TILE = 16 << 20
+"""Larger blocks are cut into tiles side by side, so that many workers can make them together."""
+_NARROWEST_BAND, _WIDEST_BAND = 256, 64 << 10
+"""Tiles whose rows have so many bytes lie on disk as a band: row by row, across all of them."""
 
 
-def rounded_sizes(sizes: Indices) -> Indices:
-    """The memory that blocks take. Sizes come in steps, so that one block's place suits another."""
-    grain = np.maximum(1 << np.maximum(np.frexp(sizes)[1].astype(np.int64) - 5, 0), mmap.PAGESIZE)
-    result: Indices = -(-sizes // grain) * grain
-    return result
+class Band(NamedTuple):
+    """One tile's place in its band."""
+
+    first: int
+    """The band's first tile."""
+    tiles: int
+    number: int
+    """Its own number among those."""
+    offset: int
+    """The bytes that the tiles before it take of a row."""
 
 
 class BlockGrid(msgspec.Struct, frozen=True):
@@ -54,12 +56,13 @@ class BlockGrid(msgspec.Struct, frozen=True):
     """Whether samples are runs along that axis, and not whole arrays."""
     first: Indices
     """Each array's first block, and then the number of blocks. Some arrays may have none."""
-    strides: tuple[Ints, ...]
     cost: Cost
-    full_size: Ints
-    """For each array, the bytes of a block that is not cut short by the array's end."""
-    portions: Ints
-    """For each array, the tasks that produce one of its blocks together."""
+    chunk: tuple[Ints, ...]
+    """What a block consists of."""
+    even: bool
+    """Whether no block is cut short by its array's end, except along `lead`."""
+    pitch: Ints = 0
+    """For each array, the bytes of a row of a band, or 0 where it has no bands."""
 
     def __len__(self) -> int:
         return int(self.first[-1])
@@ -86,24 +89,66 @@ class BlockGrid(msgspec.Struct, frozen=True):
     def array_of(self, blocks: Indices) -> Ints:
         return 0 if len(self.first) == 2 else self.first.searchsorted(blocks, "right") - 1
 
-    def boxes(self, blocks: Indices, addresses: Indices) -> Boxes:
-        """What fills these blocks, given where they lie."""
+    def extents(self, array: Ints, corner: Sequence[Ints]) -> list[Ints]:
+        """The shapes of the blocks that begin at these corners."""
+        axes = zip(corner, picks(self.grid.unit, array), picks(self.shape, array), strict=True)
+        return [collapse(np.minimum(unit, extent - start)) for start, unit, extent in axes]
+
+    def strides(self, array: Ints, extents: Sequence[Ints]) -> list[Ints]:
+        """Those within blocks of these shapes."""
+        lead, itemsize = self.lead, pick(self.itemsize, array)
+        strides = ints.strides([1, *extents[:lead], *extents[lead + 1 :]], itemsize)
+        strides.insert(lead, strides.pop(0))
+        return strides
+
+    def boxes(self, blocks: Indices) -> Boxes:
+        """What fills these blocks. The targets are the blocks' sizes, until they have places."""
         array = self.array_of(blocks)
         start = self.grid.corners(array, blocks - pick(self.first, array))
-        extents = zip(start, picks(self.grid.unit, array), picks(self.shape, array), strict=True)
-        count = [collapse(np.minimum(unit, extent - corner)) for corner, unit, extent in extents]
-        steps = [1] * len(start)
-        return Boxes(array, start, count, steps, addresses, picks(self.strides, array))
+        strides = self.strides(array, count := self.extents(array, start))
+        sizes = broadcast(count[self.lead] * strides[self.lead], len(blocks))
+        return Boxes(array, start, count, [1] * len(start), sizes, strides)
 
-    def sizes(self, blocks: Indices) -> Indices:
-        boxes = self.boxes(blocks, blocks)
-        return rounded_sizes(
-            broadcast(boxes.count[self.lead] * boxes.strides[self.lead], len(blocks))
+    def band_of(self, block: int) -> Band:
+        boxes, lead = self.boxes(np.array([block])), self.lead
+        array = pick(boxes.array, 0)
+        cells, unit, shape = (
+            picks(x, array) for x in (self.grid.cells, self.grid.unit, self.shape)
         )
+        first, number, offset, before = block, 0, 0, pick(self.itemsize, array)
+        others = [axis for axis in range(len(cells)) if axis != lead]
+        for axis in others:
+            corner = pick(boxes.start[axis], 0)
+            first -= corner // unit[axis] * product(cells[axis + 1 :])
+            number = number * cells[axis] + corner // unit[axis]
+            offset += before * corner * product([shape[n] for n in others if n > axis])
+            before *= pick(boxes.count[axis], 0)
+        return Band(first, product(cells) // cells[lead], number, offset)
+
+    @property
+    def full_size(self) -> Ints:
+        """For each array, the bytes of a block that is not cut short by the array's end."""
+        return collapse(product(self.grid.unit) * self.itemsize)
 
     @property
     def largest(self) -> int:
         return largest(self.full_size * self.cost.cached)
+
+    def tiled(self) -> "BlockGrid":
+        """The same values in blocks that one task can make, as far as the chunks allow."""
+        if self.largest <= _LARGEST_TILE:
+            return self
+        unit = list(self.grid.unit)
+        for axis, chunk in enumerate(self.chunk):
+            if axis != self.lead:
+                tiles = -(-product(unit) * self.itemsize // _LARGEST_TILE)
+                chunks = np.maximum(-(-unit[axis] // chunk) // tiles, 1)
+                unit[axis] = collapse(np.minimum(chunks * chunk, unit[axis]))
+        row, whole = (product(u) // u[self.lead] * self.itemsize for u in (unit, self.grid.unit))
+        banded = (row < whole) & (row >= _NARROWEST_BAND) & (row < _WIDEST_BAND)
+        pitch = collapse(whole * banded * (not any(self.cost.partial)))
+        layout = _cut(self.shape, unit, self.lead, self.cost, len(self.first) - 1)
+        return msgspec.structs.replace(self, **layout, pitch=pitch)
 
     def bytes_under(self, catalog: Catalog, source: Source, runs: RowRuns) -> Indices:
         """The size of the blocks that each run of rows touches."""
@@ -181,28 +226,27 @@ def blocks_of(
             product(unit) * source.itemsize
         )
         unit[lead] = collapse(np.minimum(unit[lead] * np.maximum(joined, 1), whole[lead]))
-    grid = Grid.over(source.shape, unit)
+    layout = _cut(source.shape, unit, lead, cost, source.size)
     if rearranged:  # Blocks may be larger than chunks, and samples may leave many of them out.
-        touched = bytes_touched(catalog, source, fields, grid, cost.cached, all_runs(catalog))
+        runs = all_runs(catalog)
+        touched = bytes_touched(catalog, source, fields, layout["grid"], cost.cached, runs)
         cost = msgspec.structs.replace(cost, total=float(touched.sum()))
-    strides = ints.strides([unit[lead], *unit[:lead], *unit[lead + 1 :]], source.itemsize)
-    strides.insert(lead, strides.pop(0))
-    first = np.concatenate(
-        [[0], np.cumsum(broadcast(product(grid.cells) * cost.cached, source.size))]
-    )
-    size = collapse(unit[lead] * strides[lead])
-    chunks = [-(-extent // chunk) for extent, chunk in zip(unit, source.chunk, strict=True)]
-    divisible = functools.reduce(np.maximum, chunks)
-    portions = collapse(np.minimum(np.minimum(-(-size // TASK_BYTES), divisible), _MOST_PORTIONS))
     return BlockGrid(
-        grid,
-        source.shape,
-        source.itemsize,
-        lead,
-        by_rows,
-        first,
-        tuple(strides),
-        cost,
-        size,
-        portions,
+        shape=source.shape,
+        itemsize=source.itemsize,
+        lead=lead,
+        by_rows=by_rows,
+        cost=cost,
+        chunk=source.chunk,
+        **layout,
     )
+
+
+def _cut(
+    shape: Sequence[Ints], unit: Sequence[Ints], lead: int, cost: Cost, arrays: int
+) -> dict[str, Any]:
+    """The attributes of a `BlockGrid` that follow from the shape of its blocks."""
+    grid = Grid.over(shape, unit)
+    first = np.concatenate([[0], np.cumsum(broadcast(product(grid.cells) * cost.cached, arrays))])
+    even = not any(np.any(shape[axis] % unit[axis]) for axis in range(len(unit)) if axis != lead)
+    return {"grid": grid, "first": first, "even": even}

@@ -14,6 +14,8 @@ from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, Cut, ResolvedField
 from h5feed_server.ints import (
     Ints,
+    Offsets,
+    as_array,
     broadcast,
     equals,
     groups,
@@ -25,15 +27,6 @@ from h5feed_server.ints import (
 )
 from h5feed_server.plan.runs import StoredRuns, stored_row, stored_runs
 from h5feed_server.plan.samples import RowRuns, Samples, within_items
-
-Offsets = range | Indices
-"""A `range` says that the offsets are evenly spaced, which spares the copy a scatter."""
-
-
-def as_array(offsets: Offsets) -> Indices:
-    if isinstance(offsets, range):
-        return np.arange(offsets.start, offsets.stop, offsets.step)
-    return offsets
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -98,10 +91,10 @@ class Boxes(msgspec.Struct):
 
     def by(self, key: Ints) -> Iterator[tuple[int, "Boxes"]]:
         """The boxes for each value of a column."""
-        if type(key) is int:
+        if type(key) is int and len(self):
             yield key, self
             return
-        for which in groups([key]):
+        for which in groups([key]) if len(self) else ():
             yield int(key[which[0]]), self if len(which) == len(self) else self.take(which)
 
     def narrowed(self, axis: int, low: Ints, high: Ints) -> "Boxes":

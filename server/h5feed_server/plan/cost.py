@@ -10,6 +10,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, Cut, ResolvedField, Source
 from h5feed_server.ints import (
     Ints,
+    as_array,
     broadcast,
     collapse,
     distinct,
@@ -18,7 +19,7 @@ from h5feed_server.ints import (
     picks,
     product,
 )
-from h5feed_server.plan.boxes import as_array, boxes_covering
+from h5feed_server.plan.boxes import boxes_covering
 from h5feed_server.plan.grid import Grid
 from h5feed_server.plan.samples import RowRuns, all_runs
 

@@ -7,11 +7,10 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.order import Plan
-from h5feed_server.blocks.disk import DiskLayout
+from h5feed_server.catalog.identity import digest
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.index.model import Route
-from h5feed_server.plan import tiers as policy
-from h5feed_server.plan.blocks import SIZE_SLACK, BlockGrid, blocks_of, large_blocks_of
+from h5feed_server.plan.blocks import BlockGrid, blocks_of, large_blocks_of
 from h5feed_server.plan.cost import Cost, cost_of
 from h5feed_server.plan.records import RecordKeys, record_keys_of
 from h5feed_server.plan.segments import segments_of
@@ -24,8 +23,16 @@ from h5feed_server.plan.shuffle import (
     plan_full,
     shuffle_plan_of,
 )
-from h5feed_server.plan.tiers import DiskTier, KeptSource, Tier
-from h5feed_server.plan.verbatim import VerbatimField, verbatim_of
+from h5feed_server.plan.tiers import (
+    ROOM_FOR_BLOCKS,
+    SIZE_SLACK,
+    DiskTier,
+    KeptSource,
+    Tier,
+    choose_tiers,
+    is_far,
+)
+from h5feed_server.store.retries import host_of
 
 _UNSHUFFLED_LEASE = 32 << 20
 _MUCH_KEPT = 1 << 30
@@ -42,36 +49,40 @@ class DatasetPlan(msgspec.Struct, frozen=True):
     blocks: dict[int, BlockGrid]
     """By source, for those that are kept."""
     kept: dict[int, KeptSource]
-    verbatim: dict[str, VerbatimField]
-    """By field, for those that need no boxes."""
     plan: Plan
     mixing: str
     """A warning for loaders that shuffle, where the plan mixes poorly."""
     lease_length: int
     """The samples that an unshuffled loader leases at a time, or 0 where it needs no lease."""
+    lease_bytes: dict[int, int]
+    """By essential source, the most that the blocks of those samples take."""
+    shuffle_bytes: dict[int, int]
+    """The same for a shuffle window of `plan`."""
     records: RecordKeys | None = None
     """Under `decode` or `prepare`."""
     fine_plan: Plan | None = None
     """Where `plan` is one group, the one that partitions use in its place."""
 
     @property
+    def server(self) -> str:
+        """The one that its first URL lies on, or else ""."""
+        return next((host_of(file.name) for file in self.catalog.items.versions if file.url), "")
+
+    @property
     def costly(self) -> bool:
         """Whether a host saves much work by reading only a part of the data."""
         windows = len(self.plan.sizes()) > self.plan.window
-        remote = any(file.url for file in self.catalog.items.versions)
         kept = sum(blocks.cost.total for blocks in self.blocks.values())
-        return bool(windows or remote or self.records or kept > _MUCH_KEPT)
+        return bool(windows or self.server or self.records or kept > _MUCH_KEPT)
 
-    def window_bytes(
-        self, plan: Plan, sources: Iterable[int], tier: Tier = Tier.MEMORY, partitions: int = 1
-    ) -> int:
-        """The most that a shuffle window of these sources can take of one tier."""
+    def window_bytes(self, plan: Plan, partitions: int = 1) -> dict[int, int]:
+        """By essential source, the most that its blocks take in one shuffle window of any plan."""
         if partitions > 1:  # A partition may begin and end within a group.
             groups = -(-len(plan.sizes()) // partitions) + 1
             plan = msgspec.structs.replace(plan, window=min(plan.window, groups))
-        kept = {number: self.kept[number] for number in sources if number in self.kept}
-        in_tier = {n: one.blocks for n, one in kept.items() if one.essential and one.tier is tier}
-        return sum(_window_bytes(self.catalog, plan, in_tier).values())
+        if plan == self.plan:
+            return self.shuffle_bytes
+        return _window_bytes(self.catalog, plan, {n: self.blocks[n] for n in self.shuffle_bytes})
 
 
 def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) -> DatasetPlan:
@@ -103,41 +114,45 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
     if plan.groups and len(plan.sizes()) == 1:
         fine = fine_plan(catalog, costs, {number: blocks[number] for number in essential})
 
-    if far := [n for n in stored if n not in blocks and policy.is_far(catalog, sources[n], disk)]:
+    if far := [n for n in stored if n not in blocks and is_far(catalog, sources[n], disk)]:
         large = [*large, *far]
         blocks = grids(large, {})
     windows = _window_bytes(catalog, plan, {number: blocks[number] for number in essential})
-    tiers = policy.choose_tiers(blocks, windows, memory, disk)
+    tiers = choose_tiers(blocks, windows, memory, disk)
     records = record_keys_of(catalog) if catalog.config.has_records else None
     if records:  # Cheap blocks would be read once, and would then only take the records' room.
         once = [n for n in tiers if not records.frames or all(one.image for one in fields[n])]
         tiers = {n: tiers[n] for n in tiers if n in essential or n in large or n not in once}
     in_memory = [number for number in essential if tiers[number] is Tier.MEMORY]
     together = sum(blocks[number].largest for number in in_memory)
-    if together > policy.ROOM_FOR_BLOCKS * memory:
+    if together > ROOM_FOR_BLOCKS * memory:
         blocks = grids(large, dict.fromkeys(in_memory, math.ceil(together / (_REDUCED * memory))))
-    blocks = {number: blocks[number] for number in sorted(tiers)}
-
-    kept = {}
-    for number, grid in blocks.items():
-        segments = segments_of(catalog, sources[number], grid)
-        layout = DiskLayout.of(grid, segments) if disk else None
-        kept[number] = KeptSource(grid, segments, tiers[number], number in essential, layout)
-    lease_length = 0
+    lease_length, lease_bytes = 0, dict.fromkeys(essential, 0)
     if plan.groups and essential:
         leader = max(essential, key=lambda number: blocks[number].cost.alone)
         sizes = group_sizes(catalog, leader, blocks[leader])
         group = int(group_bytes(catalog, leader, blocks[leader], sizes).max())
-        lease_length = int(sizes.max()) * max(
-            min(_UNSHUFFLED_LEASE, memory // 8) // max(group, 1), 1
-        )
-    verbatim = {
-        field.name: found
-        for field in catalog.fields
-        if (found := verbatim_of(catalog, field, blocks.get(field.source)))
-    }
+        groups = max(min(_UNSHUFFLED_LEASE, memory // 8) // max(group, 1), 1)
+        lease_length, leased = int(sizes.max()) * groups, {n: blocks[n] for n in essential}
+        lease_bytes = _window_bytes(catalog, Plan.of_groups(sizes, groups), leased)
+    # Tiles come last, so that they change no group and no order.
+    blocks, kept = {number: blocks[number].tiled() for number in sorted(tiers)}, {}
+    for number, grid in blocks.items():
+        segments = segments_of(catalog, sources[number], grid)
+        identity = digest([segments.digests.data])
+        kept[number] = KeptSource(grid, segments, tiers[number], number in essential, identity)
     return DatasetPlan(
-        catalog, costs, blocks, kept, verbatim, plan, mixing, lease_length, records, fine
+        catalog,
+        costs,
+        blocks,
+        kept,
+        plan,
+        mixing,
+        lease_length,
+        lease_bytes,
+        windows,
+        records,
+        fine,
     )
 
 

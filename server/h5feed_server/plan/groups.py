@@ -19,7 +19,7 @@ def group_starts(catalog: Catalog, number: int, blocks: BlockGrid) -> Indices:
     field, source = catalog.readers_of(number)[0], catalog.sources[number]
     bounds, lead, units = catalog.bounds, blocks.lead, list(blocks.grid.unit)
     if field.runs:
-        most = min(_JOINED_BYTES, catalog.config.shuffle_buffer // _JOINED_SHARE)
+        most = min(_JOINED_BYTES, catalog.config.buffer_size // _JOINED_SHARE)
         joined = np.clip(most // np.maximum(blocks.full_size, 1), 1, _MOST_JOINED)
         units[lead] = units[lead] * (joined if np.ndim(joined) else int(joined))
     units = [catalog.items.per_item(source, unit) for unit in units]

@@ -8,7 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol import dtypes
-from h5feed_protocol.columns import Bytes, Column, Csr, Dense, Ragged, Text, aligned, pack_layout
+from h5feed_protocol.columns import (
+    Bytes,
+    Column,
+    Csr,
+    Dense,
+    Ragged,
+    Text,
+    aligned,
+    csr_arrays,
+    pack_layout,
+)
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
 
@@ -73,6 +83,13 @@ class BatchLayout:
             arrays.append(np.ndarray(shape, self._dtypes[name], buffer, offset))
             offset += aligned(arrays[-1].nbytes)
         return arrays
+
+    def parts(self, name: str, buffer: Bytes) -> list[NDArray[Any]]:
+        """Views of the three arrays of a sparse matrix."""
+        column, dtype = self.columns[name], self._dtypes[name]
+        assert isinstance(column, Csr)
+        index = np.dtype(f"i{column.index_size}")
+        return csr_arrays(buffer, column.offset, dtype, index, column.rows, column.values)
 
     def _place(self, column: Column, dtype: DType, size: int) -> int:
         self.columns[column.name], self._dtypes[column.name] = column, dtype

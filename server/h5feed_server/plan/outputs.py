@@ -11,6 +11,7 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo, Start
 from h5feed_protocol.text import quoted, suggestion
+from h5feed_server.catalog import crops
 from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
@@ -41,7 +42,7 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
         if field.sparse and field.as_csr:
             index = field.sparse.indices.dtype.str
             for part, dtype in zip(CSR_PARTS, (field.dtype.str, index, index), strict=True):
-                name, width = f"{field.name}_{part}", field.sparse.width
+                name, width = f"{field.name}_{part}", field.shape[-1]
                 infos.append(FieldInfo(name, (None,), dtype, width=width))
             continue
         if field.runs:
@@ -74,7 +75,7 @@ def _shape_in_batch(
         size = image.resize if isinstance(image.resize, tuple) else (None, None)
         shape = [*(shape if field.dtype.kind in "SV" else shape[:-1]), *size]
         shape.append(_CHANNELS[image.color])
-    axes = results.crop_axes(catalog, field.name, shape)
+    axes = crops.axes_of_result(catalog, field.name, shape)
     cropped = dict(zip(axes, catalog.config.crop or (), strict=False))
     return [cropped.get(axis, extent) for axis, extent in enumerate(shape)]
 
@@ -92,12 +93,12 @@ def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list
     """The fields that a client has asked for. Those that one field gives come together."""
     known = [info.name for info in infos]
     names = set(known if start.fields is None else start.fields)
+    nested = [info.name for info in infos if info.path]
+    valid = {*known, *(field.name for field in catalog.fields if field.as_csr)}
     for name in start.fields or ():
-        if within := [one.name for one in infos if one.path and one.name.startswith(f"{name}/")]:
+        if within := [inner for inner in nested if inner.startswith(f"{name}/")]:
             names.update(within)
-        elif name not in known and not any(
-            one.as_csr and one.name == name for one in catalog.fields
-        ):
+        elif name not in valid:
             raise ConfigError(
                 f"{catalog.name} has no field {quoted(name)}; {suggestion(name, known)}"
             )
@@ -131,7 +132,8 @@ def uniform_results(catalog: Catalog, infos: list[FieldInfo]) -> dict[str, Sampl
     return {
         info.name: SampleForm(tuple(n or 0 for n in info.shape), dtypes.rebuild(info.dtype))
         for info in infos
-        if not (info.listed or info.name in padded) and dtypes.rebuild(info.dtype).kind in "biufc"
+        if not (info.listed or info.width or info.name in padded)
+        and dtypes.rebuild(info.dtype).kind in "biufc"
     }
 
 
@@ -150,7 +152,7 @@ def computed_column(catalog: Catalog, name: str, samples: Samples, repeats: int)
     if name in plain:
         return broadcast(plain[name], count)
     table = samples.origin
-    for field in catalog.fields:
+    for field in () if name == "_origin" else catalog.fields:
         if name == f"{field.name}_shape":
             table = picks(field.shape, samples.item)
             if field.runs:

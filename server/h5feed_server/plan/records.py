@@ -24,9 +24,7 @@ from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.ints import Ints, broadcast, collapse, distinct, pick
 from h5feed_server.names import Names
 from h5feed_server.plan.samples import Samples, within_items
-
-FORMAT = 3
-"""Raise it whenever a record's bytes, or their place in a cache file, change."""
+from h5feed_server.plan.segments import FORMAT, Segments
 
 
 class RecordKeys(msgspec.Struct, frozen=True):
@@ -38,12 +36,7 @@ class RecordKeys(msgspec.Struct, frozen=True):
     stride: int
     frames: tuple[int, ...]
     """Where records are frames, the rows of a window that a sample has."""
-    first_of_segment: Indices
-    """Each segment's first record, and then the number of records."""
-    inputs: Names
-    """For each segment, a digest of all that decides its records but the code of `prepare`."""
-    names: Names
-    """Each segment's file, as it may be shown. It is no part of the key."""
+    segments: Segments
 
     def numbers(self, catalog: Catalog, samples: Samples) -> Indices:
         """Each sample's record, or the records of its frames, one sample after another."""
@@ -54,24 +47,21 @@ class RecordKeys(msgspec.Struct, frozen=True):
         within = (row - pick(self.first_row, item)) // self.stride
         return broadcast(pick(self.first_of_item, item) + within, count)
 
-    def segment_of(self, number: int) -> int:
-        return int(self.first_of_segment.searchsorted(number, "right")) - 1
+    def in_edition(self, edition: str) -> Segments:
+        return msgspec.structs.replace(self.segments, edition=edition)
 
-    def key(self, segment: int, edition: str) -> str:
-        """`edition` stands for all that decides what `prepare` makes of its inputs."""
-        return digest([self.inputs[segment], edition])
-
-    def sample_of(self, catalog: Catalog, number: int) -> Samples:
-        """A sample that has this record, where records are not frames."""
-        item = int(self.first_of_item.searchsorted(number, "right")) - 1
-        row = (number - int(self.first_of_item[item])) * self.stride + pick(self.first_row, item)
-        return Samples(catalog.bounds[item : item + 1], item, np.array([row]), [], None)
+    def samples_of(self, catalog: Catalog, numbers: Indices) -> Samples:
+        """For each record, a sample that has it, where records are not frames."""
+        item = self.first_of_item.searchsorted(numbers, "right") - 1
+        row = (numbers - self.first_of_item[item]) * self.stride + pick(self.first_row, item)
+        return Samples(catalog.bounds[item], item, row, [], None)
 
     def seeds(self, numbers: Indices) -> Hashes:
         """What the draws of `prepare` follow from: a file's name, and a record's place in it."""
-        segments = self.first_of_segment.searchsorted(numbers, "right") - 1
-        names = [zlib.crc32(os.path.basename(name)) for name in self.names.encoded(segments)]
-        return hashed(numbers - self.first_of_segment[segments], hashed(np.array(names), 0))
+        segments = broadcast(self.segments.of(numbers), len(numbers))
+        files = self.segments.names.encoded(segments)
+        names = [zlib.crc32(os.path.basename(name)) for name in files]
+        return hashed(numbers - self.segments.first[segments], hashed(np.array(names), 0))
 
 
 def record_keys_of(catalog: Catalog) -> RecordKeys:
@@ -95,7 +85,9 @@ def record_keys_of(catalog: Catalog) -> RecordKeys:
         for start, stop in itertools.pairwise(edges)
     )
     names = Names.of(map(items.file_name, edges[:-1]))
-    return RecordKeys(first, first_row, stride, frames, first[edges], Names.of(inputs), names)
+    return RecordKeys(
+        first, first_row, stride, frames, Segments(Names.of(inputs), first[edges], names)
+    )
 
 
 def _frames_of(catalog: Catalog) -> tuple[int, ...]:

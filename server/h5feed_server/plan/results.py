@@ -3,15 +3,10 @@
 A value within nested dicts is named by its keys, joined with "/".
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo
-from h5feed_protocol.text import quoted
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.catalog.samples import WINDOW_MASK
-
-_MOST_CHANNELS = 4
 
 
 def follows_fields(catalog: Catalog) -> bool:
@@ -42,25 +37,3 @@ def pad_values(catalog: Catalog, infos: Iterable[FieldInfo]) -> dict[str, float]
     names = {info.name: None for info in infos}
     values = {name: pad_value(catalog, name) for name in names if f"{name}_shape" in names}
     return {name: value for name, value in values.items() if value is not None}
-
-
-def crop_axes(catalog: Catalog, name: str, shape: Sequence[int | None]) -> tuple[int, ...]:
-    """The axes that `crop` cuts of one value of a record, or none where it stays whole."""
-    crop, field = catalog.config.crop or (), (catalog.config.fields or {}).get(name)
-    chosen, rank = field.crop_axes if field else None, len(shape)
-    if not crop or chosen == () or (field and (field.attr or field.csv) and not field.decode):
-        return ()
-    if name == WINDOW_MASK and any(catalog.config.window_pad):
-        return ()
-    if chosen is None:
-        # A prepare may have moved an image's channels to the front, or dropped them.
-        has_channels = field and field.decode and rank > 2 and (shape[-1] or 0) <= _MOST_CHANNELS
-        stop = rank - bool(has_channels)
-        return tuple(range(stop - len(crop), stop)) if stop >= len(crop) else ()
-    axes = tuple(axis % rank for axis in chosen if -rank <= axis < rank)
-    if len(set(axes)) != len(chosen):
-        raise ConfigError(
-            f"crop_axes {list(chosen)} must name different axes among the {rank} that "
-            f"{quoted(name)} has after decode and prepare"
-        )
-    return axes

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.permutation import Hashes, Indices, Purpose, hashed, mix
+from h5feed_server.catalog.crops import origin_of
 from h5feed_server.catalog.model import Catalog, Foreground
 from h5feed_server.catalog.samples import tile_counts
 from h5feed_server.ints import Ints, broadcast, equals, expand, pick, picks
@@ -65,7 +66,7 @@ def locate(
         elif keys is not None:
             for axis in range(len(config.crop)):
                 noise = (hashed(keys, mix(Purpose.ORIGIN, axis)) >> np.uint64(1)).astype(np.int64)
-                origin.append(noise % (slack[axis] + 1) if slack else noise)
+                origin.append(origin_of(noise, slack[axis]) if slack else noise)
     elif not equals(catalog.crops, 1):  # A view of a field before `prepare` repeats it uncropped.
         within = within // pick(catalog.crops, item)
     samples = Samples(index, item, first_row(catalog, item, within), origin, keys, epoch)

@@ -21,6 +21,8 @@ from h5feed_server.plan.samples import row_runs
 
 GOOD_MIX = 16
 """With fewer groups in a window, sorted data trains visibly worse."""
+WIDE_MIX = 64
+"""With fewer, a dataset is shuffled fully, unless its config says how to shuffle."""
 
 _SMALL_FRACTION, _ALWAYS_SMALL = 1 / 20, 64 << 20
 _SAMPLES_IN_FLIGHT, _MOST_IN_FLIGHT = 256, 4 << 30
@@ -33,11 +35,15 @@ _DISK_OVERHEAD = 1.4
 def shuffle_plan_of(catalog: Catalog) -> str:
     """The dataset's `shuffle_plan`, which for URLs is "blocks" unless it says otherwise."""
     remote = any(file.url for file in catalog.items.versions)
-    return (
-        "blocks"
-        if remote and catalog.config.shuffle_plan == "auto"
-        else catalog.config.shuffle_plan
-    )
+    chosen = catalog.config.shuffle_plan or "auto"
+    return "blocks" if remote and chosen == "auto" else chosen
+
+
+def is_too_narrow(catalog: Catalog, window: int, groups: int, samples: int) -> bool:
+    """Whether windows of so many groups give way to a full shuffle."""
+    unset = not (catalog.config.shuffle_plan or catalog.config.shuffle_buffer)
+    # Where each sample is a group, permuting the groups is a full shuffle already.
+    return unset and window < min(WIDE_MIX, groups) and groups < samples
 
 
 def plan_full(catalog: Catalog, costs: Sequence[Cost]) -> Plan:
@@ -86,14 +92,14 @@ def _deciding(
 ) -> dict[int, BlockGrid]:
     """Leaves out the sources that are small enough to be kept whole, as labels are."""
     least = sum(cost.least for cost in costs)
-    small = min(least * _SMALL_FRACTION, max(catalog.config.shuffle_buffer, _ALWAYS_SMALL))
+    small = min(least * _SMALL_FRACTION, max(catalog.config.buffer_size, _ALWAYS_SMALL))
     return {number: blocks for number, blocks in costly.items() if blocks.cost.total > small}
 
 
 def _plan_windows(
     catalog: Catalog, costs: Sequence[Cost], costly: Mapping[int, BlockGrid]
 ) -> tuple[Plan, str]:
-    buffer, deciding = catalog.config.shuffle_buffer, _deciding(catalog, costs, costly)
+    buffer, deciding = catalog.config.buffer_size, _deciding(catalog, costs, costly)
     decoded = sum(blocks.cost.total for blocks in deciding.values())
     if decoded <= buffer:
         return _one_window(catalog), ""
@@ -109,6 +115,8 @@ def _plan_windows(
             + remedy(group * min(GOOD_MIX, len(sizes)), sample, decoded)
         )
     window = max(buffer // group, 1)
+    if is_too_narrow(catalog, window, len(sizes), catalog.samples):
+        return _one_window(catalog), ""
     if window >= min(GOOD_MIX, len(sizes)):
         return Plan.of_groups(sizes, min(window, len(sizes))), ""
     return Plan.of_groups(sizes, window), (

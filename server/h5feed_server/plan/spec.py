@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5feed_protocol import dtypes
-from h5feed_protocol.columns import CSR_PARTS, aligned
+from h5feed_protocol.columns import ALIGNMENT
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.order import Order
@@ -20,6 +20,7 @@ from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import WINDOW_MASK
 from h5feed_server.index.model import HANDLE
 from h5feed_server.ints import broadcast, largest, picks, product
+from h5feed_server.kernels import library
 from h5feed_server.plan import outputs, results
 from h5feed_server.plan.boxes import CsrPlace, Place, boxes_covering, boxes_of
 from h5feed_server.plan.dataset import DatasetPlan
@@ -62,51 +63,57 @@ class BatchSpec:
         self.catalog = catalog = plan.catalog
         if start.plan.samples != catalog.samples:
             raise ValueError("the plan is for a dataset of another length")
-        self._order = Order(start.plan, start.seed, start.shuffle)
+        self._order = Order(start.plan, start.seed, start.shuffle, library.permute)
         self.infos = outputs.chosen_infos(catalog, infos, start)
         self.meta = outputs.meta_forms(catalog) if start.meta else {}
-        self.keys = [*(info.name for info in self.infos), *self.meta]
-        sparse = {f"{f.name}_{p}": f.name for f in catalog.fields if f.as_csr for p in CSR_PARTS}
-        self.column_names = list(dict.fromkeys(sparse.get(key, key) for key in self.keys))
-        """As `keys`, but that the three arrays of a sparse matrix are one column."""
-        self.transformed = bool(catalog.transform or plan.records)
-        """Whether samples pass through Python one by one: for decode, prepare or a transform."""
-        self.fields = [
-            field
-            for field in catalog.fields
-            if self.transformed
-            or (f"{field.name}_data" if field.as_csr else field.name) in self.keys
-        ]
-        """Those that are read."""
-        self.fixed = [field for field in self.fields if not field.variable]
-        self.variable = [field for field in self.fields if field.variable]
-        self._stored = [one for field in self.fields for one in field.stored]
-        self.sources = list(dict.fromkeys(field.source for field in self._stored))
-        self.kept = [number for number in self.sources if number in plan.kept]
-        self.decodes_every_batch = any(
-            plan.costs[n].total for n in self.sources if n not in self.kept
+        keys = [(info.name, info.width) for info in self.infos] + [(key, None) for key in self.meta]
+        names = dict.fromkeys(
+            key if width is None else key.rpartition("_")[0] for key, width in keys
         )
-        self.ragged = any(field.ragged or field.as_csr for field in self.fixed)
-        """Whether a batch's layout depends on which samples it has."""
-        if self.transformed:
+        self.column_names = list(names)
+        """The keys of a batch, but that the three arrays of a sparse matrix are one column."""
+        self.by_sample = bool(catalog.transform or plan.records)
+        """Whether samples pass through Python one by one: for decode, prepare or a transform."""
+        self.fields = [field for field in catalog.fields if self.by_sample or field.name in names]
+        """Those that are read."""
+        self.fixed = [field for field in self.fields if not field.is_unsized]
+        self.unsized = [field for field in self.fields if field.is_unsized]
+        self.readers: dict[int, list[ResolvedField]] = {}
+        """By source, what is read of it."""
+        for stored in (stored for field in self.fields for stored in field.stored):
+            self.readers.setdefault(stored.source, []).append(stored)
+        self.kept = [number for number in self.readers if number in plan.kept]
+        self.essential = [number for number in self.kept if plan.kept[number].essential]
+        direct = [plan.costs[number] for number in self.readers if number not in plan.kept]
+        self.decodes_every_batch = any(cost.total for cost in direct)
+        self._ragged = any(field.ragged or field.as_csr for field in self.fixed)
+        padded = [field for field in self.fields if field.pad_value is not None]
+        self.prefills = {f.name: f.pad_value for f in padded if f.ragged and not f.variable}
+        """By field, what to write first where the boxes leave some of its bytes as they are."""
+        self._computed = {} if self.by_sample else dict(self.meta)
+        if any(catalog.config.window_pad) and (self.by_sample or WINDOW_MASK in names):
+            self._computed[WINDOW_MASK] = SampleForm((catalog.config.window or 1,), outputs.BOOL)
+        if self.by_sample:
             self.padded = bool(results.pad_values(catalog, self.infos)) or any(
                 dtypes.rebuild(info.dtype).kind == "S" for info in self.infos if info.dtype
             )
+            self.results, self.prefills = outputs.uniform_results(catalog, self.infos), {}
         else:
-            self.padded = any(
-                field.pad_value is not None and (field.ragged or field.variable)
-                for field in self.fields
-            )
-        self.results = outputs.uniform_results(catalog, self.infos) if self.transformed else {}
-        self.sized = len(self.results) == len(self.infos) if self.transformed else not self.variable
-        """Whether a batch's layout is known ahead, so that several workers can make it."""
-        self.prefills = {} if self.transformed else _prefills(catalog, self.fixed)
-        """By field, what to write first where the boxes leave some of its bytes as they are."""
-        self._computed = {} if self.transformed else dict(self.meta)
-        if any(catalog.config.window_pad) and (self.transformed or WINDOW_MASK in self.keys):
-            self._computed[WINDOW_MASK] = SampleForm((catalog.config.window or 1,), outputs.BOOL)
+            self.padded, self.results = any(f.ragged or f.variable for f in padded), {}
+            for field in (field for field in padded if not field.is_unsized):
+                axes = len(field.shape) + bool(field.runs)
+                self._computed[f"{field.name}_shape"] = SampleForm((axes,), outputs.INT64)
+        self.sized = len(self.results) == len(self.infos) if self.by_sample else not self.unsized
+        """Whether a batch's layout follows from its samples, so that workers can share it."""
+        self.uniform = self.sized and (self.by_sample or not self._ragged)
+        """Whether it even follows from their number."""
         self._layouts: dict[int, GatherLayout] = {}
-        self._field_sizes = list(map(sample_sizes, self.fields))
+        stored_sizes = [*map(sample_sizes, self.fields), *map(_sizes_of, self._computed.values())]
+        served = [*map(self._result_sizes, self.infos), *map(_sizes_of, self.meta.values())]
+        self._sizes = np.array(served if self.by_sample else stored_sizes).reshape(-1, 2).T
+        pieces = max(sum(cost.pieces for cost in direct) - len(self.readers), 0)
+        self.sample_weight = int(sum(mean for mean, _ in stored_sizes) + pieces * _PIECE_WEIGHT)
+        """The work of reading one sample, in bytes."""
 
     def samples(self, read: Read) -> Samples:
         index = read.indices
@@ -114,102 +121,69 @@ class BatchSpec:
             index = self._order.samples(read.epoch, read.spans())
         return locate(self.catalog, index, read.draws, self.start.seed, read.epoch)
 
-    # The blocks that batches need.
-
     def blocks_of(self, samples: Samples, source: int) -> Indices:
-        fields = [field for field in self._stored if field.source == source]
-        if len(fields) == 1 and (verbatim := self.plan.verbatim.get(fields[0].name)):
-            array = self.catalog.items.array_of(self.catalog.sources[source], samples.item)
-            return ints.distinct(verbatim.cells(array, samples)[0])
-        boxes = [boxes_of(self.catalog, field, samples, None) for field in fields]
+        boxes = [boxes_of(self.catalog, field, samples, None) for field in self.readers[source]]
         return self.plan.blocks[source].touched_by(boxes)
 
-    def blocks_within(self, starts: Indices, stops: Indices) -> dict[int, Indices]:
-        """By source, the blocks that are worth leasing for these ranges of samples."""
+    def blocks_within(self, starts: Indices, stops: Indices, source: int) -> Indices:
+        """All that these ranges of samples may need."""
         runs = row_runs(self.catalog, starts, stops)
-        return {
-            source: self.plan.blocks[source].touched_by(
-                [boxes_covering(self.catalog, f, runs) for f in self._stored if f.source == source]
-            )
-            for source in self.kept
-            if self.plan.kept[source].essential
-        }
-
-    # The size of batches.
+        boxes = [boxes_covering(self.catalog, field, runs) for field in self.readers[source]]
+        return self.plan.blocks[source].touched_by(boxes)
 
     def typical_size(self, count: int) -> int:
-        """The bytes of a batch: exactly where samples are alike, and else on average.
+        """The bytes of a batch: exactly where the spec is `uniform`, and else on average.
 
         Of variable-length values, and of a transform's strings, nothing is known ahead.
         """
-        if not self.transformed:
-            return self._read_size(count)
-        sizes = [
-            self._first_sizes.get(info.name)
-            or math.prod(extent or 1 for extent in info.shape)
-            * dtypes.rebuild(info.dtype or "|S16").itemsize
-            for info in self.infos
-        ]
-        return sum(aligned(count * size) for size in sizes) + _size_of(self.meta, count)
+        mean, most = self._sizes
+        return int((np.ceil(np.maximum(count * mean, most) / ALIGNMENT) * ALIGNMENT).sum())
 
-    def sample_weight(self) -> int:
-        """The work in one sample, in bytes."""
-        pieces = sum(self.plan.costs[n].pieces for n in self.sources if n not in self.kept)
-        return self._read_size(1024) // 1024 + int(
-            max(pieces - len(self.sources), 0) * _PIECE_WEIGHT
-        )
-
-    # The layout of batches.
-
-    def gather_layout(self, count: int, samples: Samples | None) -> GatherLayout:
-        """Where the fields of fixed length are read to. Only a ragged spec needs the samples."""
-        if self.ragged:
-            return self._lay_out(count, samples)
-        if count not in self._layouts:
+    def gather_layout(self, samples: Samples) -> GatherLayout:
+        """Where the fields whose size is known ahead are read to."""
+        if self._ragged:
+            return self._lay_out(samples)
+        if len(samples) not in self._layouts:
             if len(self._layouts) > _REMEMBERED_LAYOUTS:
                 self._layouts.clear()
-            self._layouts[count] = self._lay_out(count, None)
-        return self._layouts[count]
+            self._layouts[len(samples)] = self._lay_out(samples)
+        return self._layouts[len(samples)]
 
     def result_layout(self, count: int) -> BatchLayout:
-        """The columns of a transformed batch whose size is known ahead."""
+        """Where samples go by one, the columns whose size is known ahead."""
         layout = BatchLayout()
         for name, form in (self.results | self.meta).items():
             layout.dense(name, form.dtype, (count, *form.shape))
         return layout
 
-    def _read_size(self, count: int) -> int:
-        sizes = (aligned(max(math.ceil(count * mean), most)) for mean, most in self._field_sizes)
-        return int(sum(sizes)) + _size_of(self._computed, count)
+    def _result_sizes(self, info: FieldInfo) -> tuple[float, int]:
+        elements = math.prod(1 if extent is None else extent for extent in info.shape)
+        typical = elements * dtypes.rebuild(info.dtype or "|S16").itemsize
+        return self._first_sizes.get(info.name) or typical, 0
 
-    def _lay_out(self, count: int, samples: Samples | None) -> GatherLayout:
-        layout, places, computed = BatchLayout(), {}, dict(self._computed)
+    def _lay_out(self, samples: Samples) -> GatherLayout:
+        layout, places = BatchLayout(), {}
         for field in self.fixed:
-            padded = field.pad_value is not None and not self.transformed
-            places[field.name] = place_field(layout, self.catalog, field, count, samples, padded)
-            if padded:
-                computed[f"{field.name}_shape"] = SampleForm(
-                    (len(field.shape) + bool(field.runs),), outputs.INT64
-                )
-        for name, form in computed.items():
-            layout.dense(name, form.dtype, (count, *form.shape))
-        complete = self.sized and not self.transformed
-        return GatherLayout(layout, places, list(computed), layout.packed() if complete else b"")
+            padded = field.pad_value is not None and not self.by_sample
+            places[field.name] = place_field(layout, self.catalog, field, samples, padded)
+        for name, form in self._computed.items():
+            layout.dense(name, form.dtype, (len(samples), *form.shape))
+        packed = layout.packed(self.column_names) if self.sized and not self.by_sample else b""
+        return GatherLayout(layout, places, list(self._computed), packed)
 
 
 def place_field(
     layout: BatchLayout,
     catalog: Catalog,
     field: ResolvedField,
-    count: int,
-    samples: Samples | None,
+    samples: Samples,
     padded: bool = False,
 ) -> Place:
     """Adds a field's column to a layout, and says where each sample goes."""
-    dtype, shape = gathered_as(field), list(field.shape)
+    dtype, shape, count = gathered_as(field), list(field.shape), len(samples)
     nest: list[Shape] | None = None
     edges = None
-    if samples is not None and field.sparse and field.as_csr:
+    if field.sparse and field.as_csr:
         lengths = stored_runs(catalog, field.sparse.data, samples).length
         index, values = field.sparse.indices.dtype, int(lengths.sum())
         pointers = np.append(0, np.cumsum(lengths))
@@ -217,7 +191,7 @@ def place_field(
         return CsrPlace(
             range(offset, offset + 1), [], pointers=pointers, first=0, rows=len(lengths) // count
         )
-    if samples is not None and field.runs:
+    if field.runs:
         runs = stored_runs(catalog, field, samples)
         shape = picks(shape[field.nested :], runs.item)
         shape.insert(field.runs.position, runs.length)
@@ -225,7 +199,7 @@ def place_field(
             counts = np.bincount(runs.sample, minlength=count)
             nest, edges = [(n,) for n in counts.tolist()], np.append(0, np.cumsum(counts))
         count = len(runs.length)
-    elif samples is not None:
+    else:
         shape = picks(shape, samples.item)
     if padded:
         shape = list(map(largest, shape))
@@ -257,20 +231,5 @@ def gathered_as(field: ResolvedField) -> DType:
     return HANDLE if field.variable else field.dtype
 
 
-def _prefills(catalog: Catalog, fields: list[ResolvedField]) -> dict[str, float | None]:
-    """A pad value, or None for zeros: under sparse rows, and in a converted compound's gaps."""
-    prefills: dict[str, float | None] = {}
-    for field in fields:
-        encodings = catalog.sources[field.source].encodings
-        converted = any(one.member(field.column)[0].base != field.dtype for one in encodings)
-        if field.ragged and field.pad_value is not None:
-            prefills[field.name] = field.pad_value
-        elif (field.sparse and not field.as_csr) or (field.dtype.names is not None and converted):
-            prefills[field.name] = None
-    return prefills
-
-
-def _size_of(forms: dict[str, SampleForm], count: int) -> int:
-    return sum(
-        aligned(count * math.prod(form.shape) * form.dtype.itemsize) for form in forms.values()
-    )
+def _sizes_of(form: SampleForm) -> tuple[float, int]:
+    return math.prod(form.shape) * form.dtype.itemsize, 0

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from h5feed_server.blocks.disk import DiskLayout
 from h5feed_server.catalog.model import Catalog, Source
 from h5feed_server.ints import distinct
 from h5feed_server.plan.blocks import BlockGrid
@@ -19,6 +18,8 @@ from h5feed_server.plan.segments import Segments
 
 ROOM_FOR_BLOCKS = 0.75
 """The fraction of the budget that blocks can count on beside the batches."""
+SIZE_SLACK = 17 / 16
+"""What entries take of the arena over their own bytes, since each worker has room in reserve."""
 _WORTHWHILE = 3
 """Cheap blocks of more than so many budgets are evicted before most are wanted again."""
 
@@ -29,6 +30,7 @@ class Tier(enum.Enum):
     MEMORY = enum.auto()
     """The arena. With a `cache_dir` the blocks are also saved there, and loaded from there."""
     DISK = enum.auto()
+    """`cache_dir`, or a temporary file."""
 
 
 class DiskTier(NamedTuple):
@@ -46,7 +48,8 @@ class KeptSource(msgspec.Struct, frozen=True):
     tier: Tier
     essential: bool
     """Whether doing without a block is costly. Such blocks are leased, and may evict others."""
-    disk: DiskLayout | None
+    identity: str
+    """A digest of all its keys. Sources of other datasets that have the same are the same."""
 
 
 def is_far(catalog: Catalog, source: Source, disk: DiskTier | None) -> bool:

@@ -24,7 +24,12 @@ class FileGuard:
         self._catalog, self._handles = catalog, handles
         self._detector = ChangeDetector()
 
-    def files_of_field(self, field: ResolvedField, samples: Samples) -> set[int]:
+    def files_of(self, fields: Iterable[ResolvedField], samples: Samples) -> set[int]:
+        if len(self._catalog.items.versions) == 1:
+            return {0}
+        return set[int]().union(*(self._files_of_field(field, samples) for field in fields))
+
+    def _files_of_field(self, field: ResolvedField, samples: Samples) -> set[int]:
         source = self._catalog.sources[field.source]
         item, row, window = samples.item, samples.row, self._catalog.config.window or 1
         if self._catalog.config.window_across and field.row_axis is not None:
@@ -74,7 +79,7 @@ class FileGuard:
         for field in fields:
             source = self._catalog.sources[field.source]
             for at in range(len(samples)):
-                if file in self.files_of_field(field, samples.cut(at, at + 1)):
+                if file in self._files_of_field(field, samples.cut(at, at + 1)):
                     where = items.place_in(source, pick(samples.item, at))
                     return f", so sample {samples.index[at]} of {where} cannot be read"
         return ""

@@ -1,23 +1,32 @@
 """Reads boxes of chunked arrays by way of the chunk tables. Irregular chunks are left to h5py."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
 from h5feed_server import ints
 from h5feed_server.catalog.model import Source
-from h5feed_server.index.model import IRREGULAR, Encoding, Route
-from h5feed_server.ints import broadcast, equals, pick, picks, sorted_groups
+from h5feed_server.index.model import IRREGULAR, SHUFFLE, Encoding, Route
+from h5feed_server.ints import Ints, as_array, broadcast, equals, pick, picks, sorted_groups
+from h5feed_server.kernels import library
+from h5feed_server.kernels.copies import CopyPlan
 from h5feed_server.plan.boxes import Boxes
 from h5feed_server.plan.grid import Grid
 from h5feed_server.read import filters
-from h5feed_server.read.copies import Buffer
 from h5feed_server.read.in_place import RangeReader
 from h5feed_server.read.targets import Destination, copies_for
 from h5feed_server.read.through_h5py import H5pyReader
+from h5feed_server.store.ranges import batches_of
 from h5feed_server.usage import meter
+
+_AT_ONCE = 256 << 10
+"""Chunks are decoded so many bytes at a time, and copied on while they are in the CPU's cache."""
+
+_Decode = Callable[[Iterable[memoryview]], None]
+"""Decodes the next chunks, one into each of these buffers."""
 
 
 class ChunkReader:
@@ -27,86 +36,137 @@ class ChunkReader:
         self.grid = Grid.over(source.shape, source.chunk)
         self._source, self._ranges, self._h5py = source, ranges, h5py
 
-    def read_plain(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
-        """Copies from unfiltered chunks as they lie."""
+    def read(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
+        """Decodes each chunk that the boxes touch once, and copies from it."""
+        if encoding.route is Route.FILTERED:
+            self._read_filtered(boxes, encoding, to)
+            return
         pieces = self.grid.split(boxes)
         cell, within = self.grid.locate(pieces)
         entries = broadcast(cell + pick(self._source.address, pieces.array), len(pieces))
         offsets = self._source.chunk_offsets[entries]
         if offsets.min() == IRREGULAR:
-            self._h5py.read(pieces.take(offsets == IRREGULAR), encoding, to)
+            by_h5py = self._read_filtered if encoding.filters else self._h5py.read
+            by_h5py(pieces.take(offsets == IRREGULAR), encoding, to)
             if offsets.max() != IRREGULAR:
-                self.read_plain(pieces.take(offsets != IRREGULAR), encoding, to)
+                self.read(pieces.take(offsets != IRREGULAR), encoding, to)
             return
-        strides = ints.strides(picks(self.grid.unit, pieces.array), encoding.dtype.itemsize)
-        plan = copies_for(pieces, offsets, within, strides, encoding, to)
-        self._ranges.copy(plan, pick(self._source.holder, pieces.array), to.buffer)
+        holders = pick(self._source.holder, pieces.array)
+        if not encoding.filters:
+            plan = self._copies(pieces, offsets, within, encoding, to)
+            self._ranges.copy(plan, holders, to.buffer)
+            return
+        # The copy undoes a shuffle that came first.
+        shuffled, itemsize = encoding.filters[0] == SHUFFLE, encoding.dtype.itemsize
+        undo = filters.decoder(encoding.filters[shuffled:], itemsize)
 
-    def read_compressed(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
-        """Decodes each chunk that the boxes touch once, and copies from it."""
-        if encoding.route is Route.FILTERED:
-            if not self._ranges.warmth.warm:
-                self.announce(boxes, encoding)
-            if self._suits_h5py(boxes):
-                began = time.perf_counter()
-                self._h5py.read(boxes, encoding, to)
-                meter.now.decoding += time.perf_counter() - began
-                elements = broadcast(ints.product(boxes.count), len(boxes)).sum()
-                meter.now.decoded += int(elements) * encoding.dtype.base.itemsize
-                return
-        pieces = self.grid.split(boxes)
-        cell, within = self.grid.locate(pieces)
-        strides = ints.strides(picks(self.grid.unit, pieces.array), encoding.dtype.itemsize)
-        plan = copies_for(pieces, 0, within, strides, encoding, to)
-        arrays, cells = broadcast(pieces.array, len(pieces)), broadcast(cell, len(pieces))
-        order, edges = sorted_groups([arrays, cells])
-        chunks = self._decoded(arrays[order[edges[:-1]]], cells[order[edges[:-1]]], encoding)
-        plan.take(order).copy_from(zip(chunks, edges, edges[1:], strict=False), to.buffer)
+        def decoder(first: Indices) -> _Decode:
+            sizes = self._source.chunk_sizes[entries[first]].astype(np.int64)
+            stored = self._ranges.read_each(pick(holders, first), offsets[first], sizes)
+
+            def decode(buffers: Iterable[memoryview]) -> None:
+                for into, chunk in zip(buffers, stored, strict=False):
+                    undo(chunk, into)
+
+            return decode
+
+        plan = self._copies(pieces, 0, within, encoding, to)
+        self._decode(
+            plan, [entries], self._size(pieces, itemsize), decoder, to, itemsize * shuffled
+        )
 
     def announce(self, boxes: Boxes, encoding: Encoding) -> None:
         """Begins to read the chunks that the boxes touch."""
         if encoding.indexed:
-            pieces = self.grid.split(boxes)
+            source, pieces = self._source, self.grid.split(boxes)
             cells = broadcast(self.grid.locate(pieces)[0], len(pieces))
-            holders, offsets, sizes = self._stored(broadcast(pieces.array, len(pieces)), cells)
-            if (regular := offsets != IRREGULAR).any():
-                self._ranges.announce(holders[regular], offsets[regular], sizes[regular])
+            entries = pick(source.address, pieces.array) + cells
+            if len(regular := np.flatnonzero(source.chunk_offsets[entries] != IRREGULAR)):
+                holders, entries = (
+                    pick(pick(source.holder, pieces.array), regular),
+                    entries[regular],
+                )
+                sizes = source.chunk_sizes[entries].astype(np.int64)
+                self._ranges.announce(holders, source.chunk_offsets[entries], sizes)
+
+    def _read_filtered(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
+        if not self._ranges.warmth.warm:
+            self.announce(boxes, encoding)
+        if self._suits_h5py(boxes):
+            began = time.perf_counter()
+            self._h5py.read(boxes, encoding, to)
+            meter.now.decoding += time.perf_counter() - began
+            elements = broadcast(ints.product(boxes.count), len(boxes)).sum()
+            meter.now.decoded += int(elements) * encoding.dtype.base.itemsize
+            return
+        pieces = self.grid.split(boxes)
+        cell, within = self.grid.locate(pieces)
+        keys = [broadcast(pieces.array, len(pieces)), broadcast(cell, len(pieces))]
+
+        def decoder(first: Indices) -> _Decode:
+            chunks = zip(keys[0][first].tolist(), keys[1][first].tolist(), strict=True)
+
+            def decode(buffers: Iterable[memoryview]) -> None:
+                for into, (array, cell) in zip(buffers, chunks, strict=False):
+                    into[:] = self._h5py.chunk(array, self.grid.corners(array, cell), encoding).data
+
+            return decode
+
+        plan = self._copies(pieces, 0, within, encoding, to)
+        self._decode(plan, keys, self._size(pieces, encoding.dtype.itemsize), decoder, to)
 
     def _suits_h5py(self, boxes: Boxes) -> bool:
         """Whether h5py can take the boxes as they are, without decoding a chunk many times."""
         if not all(equals(cells, 1) for cells in self.grid.cells[1:]):
-            return False  # NumPy is quicker than HDF5 at putting rows together from narrow chunks.
+            return False  # HDF5 is slow at putting rows together from narrow chunks.
         rows = int(np.sum(broadcast(boxes.count[0], len(boxes))))
-        return (
-            self._h5py.calls_for(boxes) * ints.largest(pick(self.grid.unit[0], boxes.array)) <= rows
-        )
+        unit = ints.largest(pick(self.grid.unit[0], boxes.array))
+        return self._h5py.calls_for(boxes) * unit <= rows
 
-    def _stored(self, arrays: Indices, cells: Indices) -> tuple[Indices, Indices, Indices]:
-        """The file, offset and stored size of each chunk."""
-        source = self._source
-        entries = pick(source.address, arrays) + cells
-        holders = broadcast(pick(source.holder, arrays), len(cells))
-        return holders, source.chunk_offsets[entries], source.chunk_sizes[entries].astype(np.int64)
+    def _size(self, pieces: Boxes, itemsize: int) -> Ints:
+        return ints.product(picks(self.grid.unit, pieces.array)) * itemsize
 
-    def _decoded(self, arrays: Indices, cells: Indices, encoding: Encoding) -> Iterator[Buffer]:
-        regular = np.zeros(len(cells), bool)
-        stored: Iterator[bytes | bytearray] = iter(())
-        if encoding.route is Route.INFLATED:
-            holders, offsets, lengths = self._stored(arrays, cells)
-            if (regular := offsets != IRREGULAR).any():
-                stored = self._ranges.read_each(
-                    holders[regular], offsets[regular], lengths[regular]
-                )
-        size = ints.product(picks(self._source.chunk, arrays)) * encoding.dtype.itemsize
-        table = np.stack([arrays, cells, regular, broadcast(size, len(cells))], axis=1)
-        chunk: Buffer
-        for array, cell, is_regular, size in table.tolist():
-            data = next(stored) if is_regular else None
-            began = time.perf_counter()
-            if data is None:
-                chunk = self._h5py.chunk(array, self.grid.corners(array, cell), encoding)
-            else:
-                chunk = filters.decode(data, encoding, size)
-            meter.now.decoding += time.perf_counter() - began
-            meter.now.decoded += size
-            yield chunk
+    def _copies(
+        self, pieces: Boxes, address: Ints, within: list[Ints], encoding: Encoding, to: Destination
+    ) -> CopyPlan:
+        strides = ints.strides(picks(self.grid.unit, pieces.array), encoding.dtype.itemsize)
+        return copies_for(pieces, address, within, strides, encoding, to)
+
+    def _decode(
+        self,
+        plan: CopyPlan,
+        keys: list[Indices],
+        size: Ints,
+        decoder: Callable[[Indices], _Decode],
+        to: Destination,
+        shuffle_width: int = 0,
+    ) -> None:
+        """Boxes with equal keys lie in one chunk, of that size. `decoder` gets a box of each."""
+        order, edges = sorted_groups(keys)
+        first, began, waited = order[edges[:-1]], time.perf_counter(), meter.now.waiting
+        sizes, decode = broadcast(pick(size, first), len(first)), decoder(first)
+        whole = plan.is_plain and len(first) == len(plan) and np.all(plan.run == size)
+        if whole and not shuffle_width:
+            targets = as_array(plan.target)[first]
+            decode(_slices(to.buffer, targets, targets + sizes))
+        else:
+            groups, starts = batches_of(sizes, _AT_ONCE), np.cumsum(sizes) - sizes
+            for some in groups:
+                starts[some] -= starts[some.start]
+            plan, stops = plan.take(order), starts + sizes
+            scratch, counts = np.empty(stops.max(), np.uint8), np.diff(edges)
+            frames = library.Shuffled(shuffle_width, starts.repeat(counts), pick(size, order))
+            plan.origin = plan.origin + frames.start
+
+            def decoded() -> Iterator[tuple[Bytes, int, int]]:
+                for some in groups:
+                    decode(_slices(scratch, starts[some], stops[some]))
+                    yield scratch, edges[some.start], edges[some.stop]
+
+            library.copy_from(plan, decoded(), to.buffer, frames if shuffle_width else None)
+        meter.now.decoding += time.perf_counter() - began - (meter.now.waiting - waited)
+        meter.now.decoded += int(sizes.sum())
+
+
+def _slices(buffer: Bytes, starts: Indices, stops: Indices) -> Iterator[memoryview]:
+    return map(buffer.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))

@@ -1,40 +1,87 @@
-"""Undoes deflate and shuffle, the two filters that h5feed decodes itself."""
+"""Undoes the filters of a chunk, into a given buffer. The codecs are those of imagecodecs."""
 
-import deflate
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import imagecodecs
 import numpy as np
 
-from h5feed_server.index.model import DEFLATE, Encoding
-from h5feed_server.read.copies import Buffer
+from h5feed_server.index.model import BLOSC, DEFLATE, FLETCHER32, LZ4, LZF, SHUFFLE, ZSTD
+from h5feed_server.kernels import library
+from h5feed_server.kernels.copies import CopyPlan
 
-_PLANE_BY_PLANE_UP_TO = 16
+Decoder = Callable[[memoryview, memoryview], None]
+"""Fills its second argument from a stored chunk, or raises OSError."""
+
+_CODECS = {DEFLATE: "deflate", LZF: "lzf", BLOSC: "blosc", LZ4: "lz4h5", ZSTD: "zstd"}
+_BLOSC_HEADER = 16
+_DAMAGED = "a compressed chunk is damaged"
 
 
-def decode(stored: Buffer, encoding: Encoding, size: int) -> Buffer:
-    """A chunk of `size` bytes. libdeflate verifies the stream's checksum."""
-    data = stored
-    for number in reversed(encoding.filters):
-        if number == DEFLATE:
-            try:
-                data = deflate.zlib_decompress(data, size)
-            except deflate.DeflateError:
-                raise OSError("a compressed chunk is damaged") from None
-        else:
-            data = _unshuffled(data, encoding.dtype.itemsize)
-    if len(data) != size:
-        raise OSError(f"a chunk holds {len(data)} bytes in place of {size}")
+@functools.cache
+def decoder(filters: tuple[int, ...], itemsize: int) -> Decoder:
+    """`filters` are in the order in which they were applied."""
+    if not filters:
+        return _unchanged
+    *earlier, last = filters
+    inner = decoder(tuple(earlier), itemsize)
+    if last == FLETCHER32:
+        return lambda stored, into: inner(_verified(stored), into)
+    undo = functools.partial(_unshuffle, itemsize) if last == SHUFFLE else _decompressor(last)
+    if not earlier:
+        return undo
+
+    def decode(stored: memoryview, into: memoryview) -> None:
+        size = len(stored) if last == SHUFFLE else len(into) + 4 * earlier.count(FLETCHER32)
+        undo(stored, between := np.empty(size, np.uint8).data)
+        inner(between, into)
+
+    return decode
+
+
+def _decompressor(number: int) -> Decoder:
+    decode: Any = getattr(imagecodecs, f"{_CODECS[number]}_decode")
+    if number == BLOSC:
+        decode = functools.partial(_from_blosc, decode)
+
+    def decompress(stored: memoryview, into: memoryview) -> None:
+        if len(stored) == len(into):  # The index lists such a chunk only if it is not compressed.
+            into[:] = stored
+            return
+        try:
+            size = len(decode(stored, out=into))
+        except (RuntimeError, ValueError):
+            raise OSError(_DAMAGED) from None
+        if size != len(into):
+            raise OSError(f"a chunk holds {size} bytes in place of {len(into)}")
+
+    return decompress
+
+
+def _from_blosc(decode: Any, stored: memoryview, out: memoryview) -> Any:
+    """Blosc reads as many bytes as its header names, whatever it was given."""
+    if not _BLOSC_HEADER <= int.from_bytes(stored[12:_BLOSC_HEADER], "little") <= len(stored):
+        raise OSError(_DAMAGED)
+    return decode(stored, out=out, numthreads=1)
+
+
+def _unchanged(stored: memoryview, into: memoryview) -> None:
+    if len(stored) != len(into):
+        raise OSError(f"a chunk holds {len(stored)} bytes in place of {len(into)}")
+    into[:] = stored
+
+
+def _verified(stored: memoryview) -> memoryview:
+    data, saved = stored[:-4], stored[-4:].tobytes()
+    found = imagecodecs.h5checksum_fletcher32(data).to_bytes(4, "little") if data else b""
+    # HDF5 before 1.6.3 swapped the bytes of each half.
+    if saved != found and saved != found[1::-1] + found[:1:-1]:
+        raise OSError("a chunk fails its Fletcher-32 checksum")
     return data
 
 
-def _unshuffled(data: Buffer, itemsize: int) -> Buffer:
-    shuffled = np.frombuffer(data, np.uint8)
-    # HDF5 leaves in place the bytes past the last whole element, as after deflate.
-    whole = len(shuffled) // itemsize * itemsize
-    result = np.empty_like(shuffled)
-    planes, elements = shuffled[:whole].reshape(itemsize, -1), result[:whole].reshape(-1, itemsize)
-    if itemsize <= _PLANE_BY_PLANE_UP_TO:
-        for byte, plane in enumerate(planes):  # NumPy would otherwise loop over the short axis.
-            elements[:, byte] = plane
-    else:
-        elements[...] = planes.T
-    result[whole:] = shuffled[whole:]
-    return result
+def _unshuffle(itemsize: int, stored: memoryview, into: memoryview) -> None:
+    plan = CopyPlan(np.zeros(1, np.int64), range(1), len(into))
+    frame = library.Shuffled(itemsize, 0, len(stored))
+    library.copy(plan, np.frombuffer(stored, np.uint8), np.frombuffer(into, np.uint8), frame)

@@ -13,8 +13,8 @@ from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Source
 from h5feed_server.index.model import HANDLE, IRREGULAR, REFERENCE, Encoding
 from h5feed_server.ints import broadcast, equals, pick
+from h5feed_server.kernels.copies import CopyPlan
 from h5feed_server.plan.boxes import Boxes
-from h5feed_server.read.copies import CopyPlan
 from h5feed_server.read.in_place import RangeReader
 
 _SMALLEST_COLLECTION, _HEADERS = 4096, 32
@@ -63,7 +63,7 @@ def _references(
             references[at], missing[at] = np.frombuffer(data, REFERENCE)[0], False
     if missing.any():
         places = np.flatnonzero(missing) * size
-        plan = CopyPlan(0, 1, offsets[missing], places, [], [], [], size, None)
+        plan = CopyPlan(offsets[missing], places, size)
         ranges.copy(plan, files[missing], references.view(np.uint8))
     return references
 

@@ -7,9 +7,18 @@ import numpy as np
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
-from h5feed_server.ints import Ints, broadcast, groups, largest, pick, smallest, sorted_groups
-from h5feed_server.plan.boxes import as_array
-from h5feed_server.read.copies import CopyPlan
+from h5feed_server.ints import (
+    Ints,
+    as_array,
+    broadcast,
+    groups,
+    largest,
+    pick,
+    smallest,
+    sorted_groups,
+)
+from h5feed_server.kernels import library
+from h5feed_server.kernels.copies import CopyPlan
 from h5feed_server.store import remote
 from h5feed_server.store.overlap import overlapped
 from h5feed_server.store.ranges import ByteSource, batches_of, merged
@@ -34,14 +43,6 @@ class ReadHabits(NamedTuple):
     """Whether the files lie on block devices, where announcing ranges does the work of threads."""
 
 
-class _FileBoxes(NamedTuple):
-    """The consecutive boxes of a copy plan that lie in one file."""
-
-    file: int
-    start: int
-    stop: int
-
-
 class _NoMapping(Exception):
     """A file cannot be mapped."""
 
@@ -57,7 +58,6 @@ class RangeReader:
 
     def copy(self, plan: CopyPlan, file: Ints, destination: Bytes) -> None:
         """Carries out a plan whose origins are offsets in these files."""
-        plan, file = plan.joined(file)
         try:
             self._copy(plan, file, destination)
         except _NoMapping:
@@ -79,13 +79,25 @@ class RangeReader:
 
         overlapped(announce_one, list(groups([files])))
 
-    def read_each(
-        self, files: Indices, starts: Indices, sizes: Indices
-    ) -> Iterator[bytes | bytearray]:
+    def read_each(self, file: Ints, starts: Indices, sizes: Indices) -> Iterator[memoryview]:
         """The bytes of each range, with only a bounded amount in memory at a time."""
+        if (
+            self._maps
+            and type(file) is int
+            and (mapping := self._open(file).mapping(True)) is not None
+        ):
+            return map(
+                mapping.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())
+            )
+        return self._read_each(broadcast(file, len(starts)), starts, sizes)
 
-        def read(job: list[int]) -> bytes | bytearray:
-            return self._open(job[0]).read(job[1], job[2])
+    @property
+    def _maps(self) -> bool:
+        return self.warmth.warm and self._mappable and self.habits.keep_mappings
+
+    def _read_each(self, files: Indices, starts: Indices, sizes: Indices) -> Iterator[memoryview]:
+        def read(job: list[int]) -> memoryview:
+            return memoryview(self._open(job[0]).read(job[1], job[2]))
 
         for some in self._announced(files, starts, sizes):
             jobs = np.stack([files[some], starts[some], sizes[some]], axis=1).tolist()
@@ -102,32 +114,30 @@ class RangeReader:
             yield some
 
     def _copy(self, plan: CopyPlan, file: Ints, destination: Bytes) -> None:
-        warm = self.warmth.warm
-        if warm and self._mappable and self.habits.keep_mappings:
-            plan, parts = _by_file(plan, file)
-            plan.copy_from(self._mappings(parts, keep=True), destination)
+        if self._maps:
+            self._copy_mapped(plan, file, destination, keep=True)
             return
-        if not plan.cast and smallest(plan.run) >= _STREAMED_FROM:
+        plan, file = plan.joined(file)
+        if not plan.conversion and smallest(plan.run) >= _STREAMED_FROM:
             # A worker's portion of a huge sample may be several such runs.
             plan, box = plan.unrolled(len(plan.count))
             self._read_runs(plan, broadcast(pick(file, box), len(plan)), destination)
             return
-        compact, sizes, box = plan.without_large_gaps()
-        files = broadcast(pick(file, box), len(compact))
+        compact, box = plan.without_large_gaps()
+        files, sizes = broadcast(pick(file, box), len(compact)), compact.reach()
         if not self.habits.remote:
-            self.announce(files, compact.origins, sizes)
-        if not plan.count and not plan.cast and not _is_crowded(plan, files):
+            self.announce(files, compact.origin, sizes)
+        if plan.is_plain and not _is_crowded(plan, files):
             self._read_runs(plan, files, destination)
         elif self._mappable:
             # The pages are on their way, so the faults of a mapping wait for nothing more.
-            plan, parts = _by_file(plan, file)
-            plan.copy_from(self._mappings(parts, keep=False), destination)
+            self._copy_mapped(plan, file, destination, keep=False)
         else:
             self._copy_through_scratch(compact, files, sizes, destination)
 
     def _read_runs(self, plan: CopyPlan, files: Indices, destination: Bytes) -> None:
         """Reads each box straight into its place."""
-        into, origins, sizes = destination.data, plan.origins, broadcast(plan.run, len(plan))
+        into, origins, sizes = destination.data, plan.origin, broadcast(plan.run, len(plan))
         jobs = np.stack([files, origins, as_array(plan.target), sizes], axis=1).tolist()
 
         def read(job: list[int]) -> None:
@@ -149,7 +159,7 @@ class RangeReader:
         self, plan: CopyPlan, files: Indices, sizes: Indices, destination: Bytes
     ) -> None:
         """Reads the ranges that cover the boxes, with neighbours as one, and copies from those."""
-        origins = plan.origins
+        origins = plan.origin
         order = np.lexsort((origins, files))
         # As offsets in one imagined file, far apart, the ranges of all files merge in one step.
         span = int((origins + sizes).max()) + _SCRATCH
@@ -164,32 +174,30 @@ class RangeReader:
             lengths, covering = stops - starts, starts.searchsorted(places[some], "right") - 1
             offsets = np.cumsum(lengths) - lengths
             scratch = np.empty(int(lengths.sum()), np.uint8)
-            reads = CopyPlan(0, 1, starts % span, offsets, [], [], [], lengths, None)
+            reads = CopyPlan(starts % span, offsets, lengths)
             self._read_runs(reads, files[which][places[some].searchsorted(starts)], scratch)
             boxes = plan.take(which)
-            boxes.base, boxes.scale = 0, 1
-            boxes.index = places[some] - starts[covering] + offsets[covering]
-            boxes.copy(scratch, destination)
+            boxes.origin = places[some] - starts[covering] + offsets[covering]
+            library.copy(boxes, scratch, destination)
 
-    def _mappings(self, parts: list[_FileBoxes], keep: bool) -> Iterator[tuple[Bytes, int, int]]:
-        for file, start, stop in parts:
-            if (mapping := self._open(file).mapping(keep)) is None:
-                raise _NoMapping
-            yield mapping, start, stop
+    def _copy_mapped(self, plan: CopyPlan, file: Ints, destination: Bytes, keep: bool) -> None:
+        files, edges = [file], [0, len(plan)]
+        if type(file) is not int:
+            order, edges = sorted_groups([file])
+            plan, files = plan.take(order), file[order[edges[:-1]]].tolist()
 
+        def mappings() -> Iterator[tuple[Bytes, int, int]]:
+            for file, start, stop in zip(files, edges, edges[1:], strict=False):
+                if (mapping := self._open(file).mapping(keep)) is None:
+                    raise _NoMapping
+                yield mapping, start, stop
 
-def _by_file(plan: CopyPlan, file: Ints) -> tuple[CopyPlan, list[_FileBoxes]]:
-    """The same plan with each file's boxes together."""
-    if type(file) is int:
-        return plan, [_FileBoxes(file, 0, len(plan))]
-    order, edges = sorted_groups([file])
-    parts = list(map(_FileBoxes, file[order[edges[:-1]]].tolist(), edges, edges[1:]))
-    return plan.take(order) if len(parts) > 1 else plan, parts
+        library.copy_from(plan, mappings(), destination)
 
 
 def _is_crowded(plan: CopyPlan, files: Indices) -> bool:
     """Whether many small runs lie in a few pages, so that a read for each would be wasteful."""
     if largest(plan.run) >= _PAGE:
         return False
-    pages = np.unique(plan.origins // (2 * _PAGE) + (files << 40))
+    pages = np.unique(plan.origin // (2 * _PAGE) + (files << 40))
     return len(plan) > 4 * len(pages)

@@ -3,17 +3,15 @@
 import msgspec
 import numpy as np
 
-from h5feed_protocol.columns import Bytes
 from h5feed_server import ints
 from h5feed_server.catalog.model import ItemTable, Source, Stack
-from h5feed_server.index.model import IRREGULAR, Encoding, Route
+from h5feed_server.index.model import Encoding, Route
 from h5feed_server.ints import Ints, broadcast, expand, pick, picks
-from h5feed_server.plan.boxes import Boxes, Offsets
+from h5feed_server.kernels import library
+from h5feed_server.kernels.copies import CopyPlan
+from h5feed_server.plan.boxes import Boxes
 from h5feed_server.plan.grid import Grid
-from h5feed_server.plan.samples import Samples
-from h5feed_server.plan.verbatim import VerbatimField
 from h5feed_server.read.chunked import ChunkReader
-from h5feed_server.read.copies import CopyPlan
 from h5feed_server.read.heap import announce_values
 from h5feed_server.read.in_place import RangeReader, ReadHabits
 from h5feed_server.read.targets import Destination, copies_for
@@ -60,40 +58,20 @@ class SourceReader:
         return self._divisible.portion(boxes, number, portions)
 
     def read(self, boxes: Boxes, to: Destination) -> None:
-        if len(boxes):
-            for number, alike in boxes.by(pick(self._source.encoding, boxes.array)):
-                self._read(alike, self._source.encodings[number], to)
+        for number, alike in boxes.by(pick(self._source.encoding, boxes.array)):
+            self._read(alike, self._source.encodings[number], to)
 
     def announce(self, boxes: Boxes) -> None:
         """Begins to read what these boxes will need."""
-        for number, alike in (
-            boxes.by(pick(self._source.encoding, boxes.array)) if len(boxes) else ()
-        ):
+        for number, alike in boxes.by(pick(self._source.encoding, boxes.array)):
             encoding = self._source.encodings[number]
             if encoding.route is not Route.CONTIGUOUS:
                 self._chunks.announce(alike, encoding)
                 continue
             plan = self._contiguous(alike, encoding, Destination(np.empty(0, np.uint8)))
-            plan, sizes, box = plan.without_large_gaps()
-            self.ranges.announce(
-                pick(pick(self._source.holder, alike.array), box), plan.origins, sizes
-            )
-
-    def read_verbatim(
-        self, field: VerbatimField, array: Ints, samples: Samples, targets: Offsets, buffer: Bytes
-    ) -> bool:
-        """Returns False, with nothing read, where a chunk is irregular."""
-        if field.unit is None:
-            base, scale, index = field.origins(array, samples)
-        else:
-            chunks, row = field.cells(array, samples)
-            offsets = self._source.chunk_offsets[chunks]
-            if offsets.min() == IRREGULAR:
-                return False
-            base, scale, index = 0, 1, field.within(offsets, row)
-        plan = CopyPlan(base, scale, index, targets, [], [], [], field.size, None)
-        self.ranges.copy(plan, pick(self._source.holder, array), buffer)
-        return True
+            plan, box = plan.without_large_gaps()
+            files = pick(pick(self._source.holder, alike.array), box)
+            self.ranges.announce(files, plan.origin, plan.reach())
 
     def _read(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
         route = encoding.route
@@ -101,10 +79,10 @@ class SourceReader:
             plan = self._contiguous(boxes, encoding, to)
             self.ranges.copy(plan, pick(self._source.holder, boxes.array), to.buffer)
         elif route is Route.CHUNKS:
-            self._chunks.read_plain(boxes, encoding, to)
+            self._chunks.read(boxes, encoding, to)
         elif route is Route.ATTRIBUTE:
             # For text this copies handles, which count within the source's `texts`.
-            self._contiguous(boxes, encoding, to).copy(self._source.values, to.buffer)
+            library.copy(self._contiguous(boxes, encoding, to), self._source.values, to.buffer)
         elif not self._source.stacks:
             self._read_by_library(boxes, encoding, to)
         else:
@@ -116,7 +94,7 @@ class SourceReader:
 
     def _read_by_library(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
         if encoding.compressed:
-            self._chunks.read_compressed(boxes, encoding, to)
+            self._chunks.read(boxes, encoding, to)
             return
         if encoding.variable and (self.ranges.habits.remote or not self.ranges.warmth.warm):
             announce_values(self._source, boxes, encoding, self.ranges, self._kept_bytes)

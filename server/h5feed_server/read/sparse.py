@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol.columns import Bytes, csr_arrays
-from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField, SparseMatrix
-from h5feed_server.ints import broadcast, equals, pick
-from h5feed_server.plan.boxes import Boxes, CsrPlace, Place, as_array, boxes_of_runs
+from h5feed_server.ints import as_array, picks
+from h5feed_server.kernels import library
+from h5feed_server.plan.boxes import Boxes, CsrPlace, Place, boxes_of_runs
 from h5feed_server.plan.runs import StoredRuns, stored_runs
 from h5feed_server.plan.samples import Samples
 from h5feed_server.read.targets import Destination, bytes_of
@@ -27,7 +27,6 @@ def read_sparse(
     buffer: Bytes,
     read: SourcesReader,
 ) -> None:
-    """Dense rows are added to zeros, which the buffer must hold unless the field is padded."""
     matrix = field.sparse
     assert matrix
     runs = stored_runs(catalog, matrix.data, samples)
@@ -40,9 +39,31 @@ def read_sparse(
         packed = Place(first * values.itemsize, [values.itemsize])
         boxes = boxes_of_runs(catalog, part, runs, samples, packed)
         read(part.source, boxes, Destination(bytes_of(values), values.dtype))
-    _check_range(matrix, indices, runs, first)
-    if not isinstance(place, CsrPlace):
-        _scatter(field, samples, runs, place, buffer, data, indices)
+    try:
+        if isinstance(place, CsrPlace):
+            unsigned = indices.view(f"u{indices.itemsize}")  # A negative index is then too large.
+            if unsigned.max(initial=0) >= matrix.width:
+                raise library.BadIndex(np.argmax(unsigned >= matrix.width))
+        else:
+            library.scatter(_dense_rows(field, samples, runs, place, data, indices), buffer)
+    except library.BadIndex as error:
+        run = int(first.searchsorted(at := error.args[0], "right")) - 1
+        raise ValueError(
+            f"entry {runs.start[run] + at - first[run]} of its indices is {indices[at]}, but the "
+            f"matrix has {matrix.width} columns"
+        ) from None
+
+
+def selected_columns(matrix: SparseMatrix, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """What `select` leaves of a matrix's CSR arrays, with each row's indices in order."""
+    data, indices, pointers = arrays
+    if matrix.positions is None:
+        return arrays
+    columns = matrix.positions[indices]
+    kept = np.flatnonzero(columns >= 0)
+    order = kept[np.lexsort((columns[kept], pointers.searchsorted(kept, "right")))]
+    index = indices.dtype
+    return [data[order], columns[order].astype(index), kept.searchsorted(pointers).astype(index)]
 
 
 def _in_batch(
@@ -64,50 +85,27 @@ def _in_batch(
     return data[values], indices[values]
 
 
-def _check_range(
-    matrix: SparseMatrix, indices: NDArray[Any], runs: StoredRuns, first: Indices
-) -> None:
-    unsigned = indices.view(f"u{indices.itemsize}")  # A negative index then counts as too large.
-    if len(indices) and unsigned.max() >= matrix.width:
-        at = int(np.argmax(unsigned >= matrix.width))
-        run = int(first.searchsorted(at, "right")) - 1
-        raise ValueError(
-            f"entry {runs.start[run] + at - first[run]} of its indices is {indices[at]}, but the "
-            f"matrix has {matrix.width} columns"
-        )
-
-
-def _scatter(
+def _dense_rows(
     field: ResolvedField,
     samples: Samples,
     runs: StoredRuns,
     place: Place,
-    buffer: Bytes,
     data: NDArray[Any],
     indices: NDArray[Any],
-) -> None:
+) -> library.SparseRows:
     assert field.sparse
-    size = field.dtype.itemsize
-    strides = {
-        axis: pick(stride, runs.sample) // size
-        for axis, stride in zip(field.axes, place.strides, strict=True)
-    }
-    rows = as_array(place.targets)[runs.sample] // size + runs.number * strides.get(0, 0)
-    step, width = strides.get(1, 0), field.shape[field.axes.index(1)] if 1 in field.axes else 1
-    into = buffer[: len(buffer) // size * size].view(field.dtype)
-    if field.ragged and field.pad_value:
-        into[rows[:, None] + broadcast(step, len(rows))[:, None] * np.arange(width)] = 0
-    column = indices
-    if field.sparse.positions is not None:
-        column = field.sparse.positions[column]
+    strides = dict(zip(field.axes, picks(place.strides, runs.sample), strict=True))
+    origin = 0
     if 1 in field.crop_axes:
         origin = samples.origin[field.crop_axes.index(1)][runs.sample]
-        column = column - np.repeat(origin, runs.length)
-    wanted = None if column is indices else (column >= 0) & (column < width)
-    if not equals(step, 1):
-        column = column * np.repeat(broadcast(step, len(rows)), runs.length)
-    places = np.repeat(rows, runs.length)
-    places += column
-    if wanted is not None:
-        places, data = places[wanted], data[wanted]
-    np.add.at(into, places, data)  # An index may repeat in a row, and SciPy then sums too.
+    return library.SparseRows(
+        values=data,
+        indices=indices,
+        lengths=runs.length,
+        columns=field.sparse.width,
+        places=field.sparse.positions,
+        origin=origin,
+        width=field.shape[field.axes.index(1)] if 1 in field.axes else 1,
+        target=as_array(place.targets)[runs.sample] + runs.number * strides.get(0, 0),
+        step=strides.get(1, 0),
+    )

@@ -12,8 +12,9 @@ from h5feed_server import ints
 from h5feed_server.casts import cast
 from h5feed_server.catalog.model import ItemTable, Source
 from h5feed_server.index.model import HANDLE, Encoding
-from h5feed_server.ints import broadcast, equals, picks
-from h5feed_server.plan.boxes import Boxes, as_array
+from h5feed_server.ints import as_array, broadcast, equals, picks
+from h5feed_server.kernels import library
+from h5feed_server.plan.boxes import Boxes
 from h5feed_server.read.targets import Destination, bytes_of, copies_for
 from h5feed_server.store.hdf5_handles import Hdf5Handles, OpenArray
 
@@ -73,10 +74,10 @@ class H5pyReader:
         single = opened.takes_points and all(equals(extent, 1) for extent in count)
         if single and np.count_nonzero(~continues) * _POINTS_PER_CALL >= number - 1:
             values = opened.points(geometry[:, :rank])
-            plan.copy(bytes_of(_with_handles(values, encoding, to)), to.buffer)
+            library.copy(plan, bytes_of(_with_handles(values, encoding, to)), to.buffer)
             return
         # Where that copy would move each box unchanged, the destination serves as the buffer.
-        direct = not (plan.count or plan.cast or encoding.variable) and np.all(plan.run == sizes)
+        direct = plan.is_plain and not encoding.variable and np.all(plan.run == sizes)
         if direct:
             buffer, offsets = to.buffer, as_array(plan.target)
             continues &= offsets[1:] == (offsets + sizes)[:-1]
@@ -98,7 +99,7 @@ class H5pyReader:
         else:
             opened.boxes_into(calls, step, targets)
         if not direct:
-            plan.copy(buffer, to.buffer)
+            library.copy(plan, buffer, to.buffer)
 
     def _continues(self, boxes: Boxes) -> np.ndarray[Any, np.dtype[np.bool_]]:
         """For each box but the first, whether it only adds the next rows to the one before."""

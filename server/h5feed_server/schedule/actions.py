@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from h5feed_protocol.messages import Batch, Failure, Notice
-from h5feed_protocol.permutation import Indices
 
 
 class Send(NamedTuple):
@@ -26,18 +25,10 @@ class CloseSlot(NamedTuple):
     """Whether it is certain that the client has no view of it."""
 
 
-class Publish(NamedTuple):
-    """Enters blocks in the shared table from which the workers learn their addresses."""
+class ForgetWindow(NamedTuple):
+    """Lets the workers forget a shuffle window that is no longer leased."""
 
-    ids: Indices
-    addresses: Indices
-
-
-class Discard(NamedTuple):
-    """Gives a range of the arena back to the system."""
-
-    start: int
-    size: int
+    number: int
 
 
-Action = Send | CloseSlot | Publish | Discard
+Action = Send | CloseSlot | ForgetWindow

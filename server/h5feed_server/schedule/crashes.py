@@ -9,9 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from h5feed_protocol.errors import DataError
-from h5feed_server.schedule.production import ProduceWork
-from h5feed_server.schedule.streams import BatchPart
-from h5feed_server.schedule.work import CatalogWork, Work
+from h5feed_server.schedule.streams import BatchPart, CatalogWork
 from h5feed_server.workers.tasks import Death
 
 FATAL_DEATHS = 3
@@ -40,17 +38,15 @@ class CrashLog:
     def __bool__(self) -> bool:
         return bool(self._suspects)
 
-    def blame(self, work: Work, death: Death, now: float) -> DataError | None:
+    def blame(self, work: BatchPart | CatalogWork, death: Death, now: float) -> DataError | None:
         """Notes a death, and returns the error if the work must not be tried again."""
         work.deaths += 1
         if isinstance(work, BatchPart) and death.sample is not None:
             suspect = self._suspects.setdefault((work.stream.dataset, death.sample), _Suspect())
             suspect.deaths, suspect.last, suspect.at = suspect.deaths + 1, death, now
             return None  # `screen` fails the part once the count is reached.
-        # Where blocks or a bundle fail, single batches are tried next, and those get three tries.
-        has_second_chance = isinstance(work, ProduceWork) or (
-            isinstance(work, BatchPart) and work.pending.read.batches > 1
-        )
+        # Where a bundle fails, single batches are tried next, and those get three tries.
+        has_second_chance = isinstance(work, BatchPart) and work.pending.read.batches > 1
         if work.deaths >= FATAL_DEATHS or (has_second_chance and death.crashed):
             return _fatal(work, work.deaths, death)
         return None
@@ -90,7 +86,7 @@ class CrashLog:
         return {key: self._suspects[key] for key in own if key[1] in part.samples.index}
 
 
-def _fatal(work: Work, deaths: int, death: Death) -> DataError:
+def _fatal(work: BatchPart | CatalogWork, deaths: int, death: Death) -> DataError:
     if isinstance(work, BatchPart):
         catalog = work.stream.spec.catalog
         index = work.samples.index if death.sample is None else np.array([death.sample])
@@ -99,7 +95,7 @@ def _fatal(work: Work, deaths: int, death: Death) -> DataError:
         which = f"sample {index[0]}" if len(index) == 1 else f"a batch with sample {index[0]}"
         subject = f"{catalog.name}: {which}, from {places}{' and others' * len(items[4:5])},"
     else:
-        subject = work.subject if isinstance(work, CatalogWork) else "a block"
+        subject = work.subject
     return DataError(
         f"{subject} has ended {deaths} workers, the last of which {death.how}; look for a "
         "crash or an endless wait in the transform or in prepare, a damaged file, or too little RAM"

@@ -4,31 +4,29 @@ This is start-time fair queuing: the client that has been served least goes next
 idle gets no credit for that time.
 """
 
-import enum
 import heapq
 import itertools
 from collections import deque
 from typing import Generic, TypeVar
+
+from h5feed_server.usage import Usage
 
 T = TypeVar("T")
 
 _SMOOTHING = 0.25
 
 
-class Priority(enum.IntEnum):
-    """Within one client, a batch that can be made goes before any work on blocks or catalogs."""
-
-    BATCH = 0
-    OTHER = 1
-
-
 class ClientQueue(Generic[T]):
     """One client's waiting work. Only `FairQueue` changes it."""
 
-    def __init__(self) -> None:
-        self.waiting: tuple[deque[T], deque[T]] = deque(), deque()
-        self.seconds = [0.005, 0.02]
-        """By priority, what a task has lately taken."""
+    def __init__(self, server: str = "") -> None:
+        self.server = server
+        """The one that its files lie on, if they are behind URLs."""
+        self.waiting: deque[T] = deque()
+        self.seconds = 0.005
+        """What a task has lately taken."""
+        self.fetches = bool(server)
+        """Whether its latest task has asked that server for anything."""
         self.served = 0.0
 
 
@@ -43,26 +41,24 @@ class FairQueue(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self._heap)
 
-    def push(
-        self, client: ClientQueue[T], priority: Priority, work: T, first: bool = False
-    ) -> None:
-        if not any(client.waiting):
+    def push(self, client: ClientQueue[T], work: T, first: bool = False) -> None:
+        if not client.waiting:
             client.served = max(client.served, self._served)
             heapq.heappush(self._heap, (client.served, next(self._ties), client))
         if first:
-            client.waiting[priority].appendleft(work)
+            client.waiting.appendleft(work)
         else:
-            client.waiting[priority].append(work)
+            client.waiting.append(work)
 
     def pop(self) -> T:
         self._served, _, client = heapq.heappop(self._heap)
-        priority = 0 if client.waiting[0] else 1
-        work = client.waiting[priority].popleft()
-        client.served += client.seconds[priority]
-        if any(client.waiting):
+        work = client.waiting.popleft()
+        client.served += client.seconds
+        if client.waiting:
             heapq.heappush(self._heap, (client.served, next(self._ties), client))
         return work
 
-    def learn(self, client: ClientQueue[T], priority: Priority, seconds: float) -> None:
-        """Notes how long a task has taken."""
-        client.seconds[priority] += _SMOOTHING * (seconds - client.seconds[priority])
+    def learn(self, client: ClientQueue[T], usage: Usage) -> None:
+        """Notes what a task has taken."""
+        client.seconds += _SMOOTHING * (usage.busy - client.seconds)
+        client.fetches = usage.requests > 0

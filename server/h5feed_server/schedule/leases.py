@@ -1,22 +1,23 @@
-"""Which shuffle windows have their blocks pinned.
+"""Which shuffle windows have room set aside for their blocks, which nothing then evicts.
 
 A client leases its current shuffle window and, where there is room, its next. Where the current
 ones do not fit together, clients take turns by whole windows. Dividing the room batch by batch
 instead would produce every block again for nearly every batch.
 """
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from h5feed_protocol.messages import Lease, Notice
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import size
-from h5feed_server.blocks.table import ABSENT, READY, BlockTable, Pin
+from h5feed_server.cache.extents import Extents
 from h5feed_server.config.sizes import setting
-from h5feed_server.ints import pick
-from h5feed_server.plan.blocks import TASK_BYTES
-from h5feed_server.schedule.actions import Action, Send
+from h5feed_server.schedule.actions import Action, ForgetWindow, Send
+from h5feed_server.schedule.admission import Budget, MemoryNeeds
 from h5feed_server.schedule.slots import SlotPool
-from h5feed_server.schedule.streams import Stream
+from h5feed_server.schedule.streams import ReadAhead, Stream
+from h5feed_server.workers import tasks
 
 IDLE_AFTER, IDLE_IN_ONE_PROCESS = 3.0, 0.1
 """Seconds after which a client that takes no batches loses its turn to one that waits.
@@ -24,7 +25,6 @@ IDLE_AFTER, IDLE_IN_ONE_PROCESS = 3.0, 0.1
 Where both are in one process, the one that waits is most likely why the other takes none.
 """
 _PATIENCE = 1.0
-_LOOKED_AT_ONCE = 4096
 
 
 @dataclass(eq=False, slots=True)
@@ -32,20 +32,24 @@ class ShuffleWindow:
     """Ranges of samples that a client has announced that it will mix."""
 
     epoch: int
-    signature: tuple[int, int]
-    """The dataset's number, and a hash of `starts` and `stops`."""
+    signature: Hashable
+    """Equal for the same ranges of the same sources."""
     starts: Indices
     stops: Indices
-    blocks: dict[int, Indices] | None = None
-    """By source. They are worked out when first needed."""
-    pins: dict[int, Pin] = field(default_factory=dict)
-    """By source, while it is leased."""
-    unproduced: list[tuple[int, Indices]] = field(default_factory=list)
-    """Sources with the blocks that nobody has yet looked at to produce them ahead."""
 
     def is_twin_of(self, other: "ShuffleWindow") -> bool:
         """The ranks of one job announce twins, and take their turn together."""
         return (self.epoch, self.signature) == (other.epoch, other.signature)
+
+
+@dataclass(eq=False, slots=True)
+class _Lease:
+    """The room of all leased shuffle windows that have one signature."""
+
+    number: int
+    needs: MemoryNeeds
+    holders: list[Stream]
+    ahead: ReadAhead
 
 
 @dataclass(eq=False, slots=True)
@@ -62,15 +66,21 @@ class Leases:
     """The shuffle windows of all clients, and whose turn it is."""
 
     def __init__(
-        self, budget: int, memory: int, table: BlockTable, slots: SlotPool, actions: list[Action]
+        self,
+        budget: Budget,
+        extents: Extents,
+        slots: SlotPool,
+        actions: list[Action],
+        ahead: dict[ReadAhead, None],
     ) -> None:
-        """`budget` is the part of the `memory` setting that blocks and slots have."""
+        """It adds each leased shuffle window to `ahead`, for as long as the lease lasts."""
         self.leased: dict[ShuffleWindow, Stream] = {}
         self.waiting: dict[Stream, float] = {}
         """The streams that wait for a turn, in order, and since when."""
-        self._budget, self._memory = budget, memory
-        self._table, self._slots, self._actions = table, slots, actions
+        self._budget, self._extents, self._slots = budget, extents, slots
+        self._actions, self._ahead = actions, ahead
         self._clients: dict[Stream, _ClientWindows] = {}
+        self._leases: dict[Hashable, _Lease] = {}
 
     def add(self, stream: Stream) -> None:
         self._clients[stream] = _ClientWindows()
@@ -82,7 +92,8 @@ class Leases:
         return self._clients[stream].announced
 
     def announce(self, stream: Stream, lease: Lease) -> None:
-        signature = stream.dataset, hash((lease.starts.tobytes(), lease.stops.tobytes()))
+        ranges = hash((lease.starts.tobytes(), lease.stops.tobytes()))
+        signature = stream.dataset, ranges, *stream.spec.essential, stream.needs.window_bytes
         window = ShuffleWindow(lease.epoch, signature, lease.starts, lease.stops)
         self.announced(stream)[lease.number] = window
         self.look_ahead(stream)
@@ -103,19 +114,17 @@ class Leases:
         return True
 
     def pass_over(self, stream: Stream, number: int) -> None:
-        """For a read that needs no block of its shuffle window. It gives up earlier ones too."""
+        """For a read that is not expected to need any block. It gives up earlier windows too."""
         client = self._clients[stream]
         if client.current != number:
             self._forget_before(client, number)
             self.waiting.pop(stream, None)
             client.current = None
 
-    def pinned(self, stream: Stream, number: int | None) -> dict[int, tuple[Indices, Pin]]:
-        """By source, the blocks of one of a client's shuffle windows, if that is leased."""
-        window = None if number is None else self.announced(stream).get(number)
-        if not (window and window.blocks):
-            return {}
-        return {source: (window.blocks[source], pin) for source, pin in window.pins.items()}
+    def number_of(self, stream: Stream, number: int) -> int:
+        """The server's number for one of a client's shuffle windows, or 0 unless that is leased."""
+        window = self.announced(stream).get(number)
+        return self._leases[window.signature].number if window and window in self.leased else 0
 
     def look_ahead(self, stream: Stream) -> None:
         """Leases the client's next shuffle window, where nobody waits for the room."""
@@ -128,37 +137,8 @@ class Leases:
         elif current and following and following not in self.leased:
             self._lease(stream, following)
 
-    def next_unproduced(self) -> tuple[Stream, int, Indices] | None:
-        """A task's worth of leased blocks that no batch has asked for yet, with their source."""
-        for window, stream in self.leased.items():
-            while window.unproduced:
-                source, blocks = window.unproduced.pop(0)
-                kept, grid = stream.blocks[source], stream.spec.plan.blocks[source]
-                each = pick(grid.full_size, pick(grid.array_of(blocks[:1]), 0))
-                near = blocks[:_LOOKED_AT_ONCE]
-                absent = near[kept.state(near) == ABSENT][: max(TASK_BYTES // each, 1)]
-                rest = blocks[
-                    blocks.searchsorted(absent[-1] if len(absent) else near[-1], "right") :
-                ]
-                if len(rest):
-                    window.unproduced.append((source, rest))
-                if len(absent):
-                    return stream, source, absent
-        return None
-
-    def progress(self, stream: Stream) -> tuple[int, int]:
-        """How many blocks of the client's current shuffle window are ready, and of how many."""
-        client = self._clients[stream]
-        window = None if client.current is None else client.announced.get(client.current)
-        blocks = (window.blocks or {}) if window else {}
-        ready = sum(
-            int((stream.blocks[n].state(some) == READY).sum()) for n, some in blocks.items()
-        )
-        return ready, sum(map(len, blocks.values()))
-
     def revoke_spare(self, waiter: Stream, now: float) -> None:
         """Ends the leases that look ahead, and those that their clients do not need at present."""
-        self._table.release_whole_pins()
         for window, stream in list(self.leased.items()):
             client = self._clients[stream]
             if client.current is None or client.announced.get(client.current) is not window:
@@ -191,56 +171,59 @@ class Leases:
         if self._lease(stream, window):
             return True
         self.revoke_spare(stream, now)
-        self._slots.reclaim(self._unpinned_bytes(stream, window))
+        self._slots.reclaim(self._extra_bytes(stream, window))
         if self._lease(stream, window):
             return True
-        # No turn will come for a window that does not fit even where nothing is pinned.
-        needed = sum(
-            int(stream.blocks[n].sizes(some).sum())
-            for n, some in self._blocks(stream, window).items()
-        )
-        waited = now - self.waiting[stream]
-        if needed > self._budget or (not self._table.pinned_bytes and waited > _PATIENCE):
+        # No turn will come for a window that does not fit even where nothing else is leased.
+        needed, waited = stream.needs.window_bytes, now - self.waiting[stream]
+        if needed > self._budget.shared or (not self.leased and waited > _PATIENCE):
             self._warn(stream, "decodes blocks again and again", [needed])
             return True
         return False
 
     def _lease(self, stream: Stream, window: ShuffleWindow) -> bool:
-        if self._unpinned_bytes(stream, window) > max(self._table.room, 0):
+        if (extra := self._extra_bytes(stream, window)) > max(self._extents.room, 0):
             return False
-        window.unproduced = [one for one in self._blocks(stream, window).items() if len(one[1])]
-        window.pins = {
-            source: stream.blocks[source].pin(some) for source, some in window.unproduced
-        }
+        if window.signature not in self._leases:
+            number = next(tasks.numbers)
+            shared = tasks.SharedObject(number, tasks.SharedWindow(window.starts, window.stops))
+            ahead = ReadAhead(stream, tasks.BatchTask(stream.number, number), shared)
+            self._leases[window.signature] = _Lease(number, stream.needs, [], ahead)
+            self._ahead[ahead] = None
+            self._extents.leased.add(number)
+            self._extents.reserved += extra
+        self._leases[window.signature].holders.append(stream)
         self.leased[window] = stream
         return True
 
     def _revoke(self, window: ShuffleWindow) -> None:
-        for pin in window.pins.values():
-            pin.release()
-        window.pins, window.unproduced = {}, []
-        self.leased.pop(window, None)
+        if not (stream := self.leased.pop(window, None)):
+            return
+        lease = self._leases[window.signature]
+        lease.holders.remove(stream)
+        unfinished = self._ahead.pop(lease.ahead, False) is None
+        if not lease.holders:
+            del self._leases[window.signature]
+            self._extents.leased.remove(lease.number)
+            self._extents.reserved = _bytes_of(own.needs for own in self._leases.values())
+            self._actions.append(ForgetWindow(lease.number))
+        elif unfinished:  # The stream that it was read for may be about to close.
+            stream = lease.holders[0]
+            task = tasks.BatchTask(stream.number, lease.number)
+            lease.ahead = ReadAhead(stream, task, lease.ahead.window)
+            self._ahead[lease.ahead] = None
 
-    def _unpinned_bytes(self, stream: Stream, window: ShuffleWindow) -> int:
-        blocks = self._blocks(stream, window).items()
-        return sum(stream.blocks[source].unpinned_bytes(some) for source, some in blocks)
-
-    def _blocks(self, stream: Stream, window: ShuffleWindow) -> dict[int, Indices]:
-        if window.blocks is None:
-            # A dataset that is one shuffle window announces the same one for every epoch.
-            others = self.announced(stream).values()
-            alike = (one.blocks for one in others if one.signature == window.signature)
-            window.blocks = next(filter(None, alike), None)
-        if window.blocks is None:
-            window.blocks = stream.spec.blocks_within(window.starts, window.stops)
-        return window.blocks
+    def _extra_bytes(self, stream: Stream, window: ShuffleWindow) -> int:
+        if window.signature in self._leases:
+            return 0
+        needs = [stream.needs, *(lease.needs for lease in self._leases.values())]
+        return _bytes_of(needs) - self._extents.reserved
 
     def _warn_of_turns(self, stream: Stream) -> None:
-        if stream.window_bytes and not self._clients[stream].warned:
+        if stream.spec.start.shuffle and not self._clients[stream].warned:
             # The ranks of a job count once.
-            jobs = {
-                _job_of(one): one.window_bytes for one in (*self.leased.values(), *self.waiting)
-            }
+            others = (*self.leased.values(), *self.waiting)
+            jobs = {_job_of(other): other.needs.window_bytes for other in others}
             if len(jobs) > 1:
                 self._warn(stream, "takes turns with others", list(jobs.values()))
 
@@ -249,14 +232,24 @@ class Leases:
         if client.warned:
             return
         client.warned = True
-        need, rest = sum(windows), self._memory - self._table.capacity
+        memory = self._budget.total
+        need, rest = sum(windows), memory - self._extents.capacity
         whose = "their shuffle windows need" if windows[1:] else "its shuffle window needs"
         warning = (
             f"{stream.spec.catalog.name}: this loader {what}, because memory is "
-            f"{size(self._memory)}, and {whose} {size(need)} beside {size(rest)} of batches; set "
-            f"memory = {setting(max(need + rest, self._memory) * 5 // 4)}, or lower shuffle_buffer"
+            f"{size(memory)}, and {whose} {size(need)} beside {size(rest)} of batches; set "
+            f"memory = {setting(max(need + rest, memory) * 5 // 4)}, or lower shuffle_buffer"
         )
         self._actions.append(Send(stream.number, Notice(warning)))
+
+
+def _bytes_of(needs: Iterable[MemoryNeeds]) -> int:
+    """The shuffle windows of one source never take more together than all its blocks."""
+    sizes: dict[str, int] = {}
+    for window, total, _ in needs:
+        for source, own in window.items():
+            sizes[source] = min(sizes.get(source, 0) + own, total[source])
+    return sum(sizes.values())
 
 
 def _job_of(stream: Stream) -> tuple[int, int, bool]:
@@ -265,7 +258,7 @@ def _job_of(stream: Stream) -> tuple[int, int, bool]:
 
 def _can_do_without(holder: Stream, current: int, waiter: Stream, now: float) -> bool:
     """Reads that wait for a slot do not count as use: they wait for the holder's own trainer."""
-    if holder.under_way or holder.without_blocks:
+    if holder.under_way or holder.without_turn:
         return False
     cuts = holder.without_slot[0].read.leases if holder.without_slot else ()
     if cuts and cuts[0][0] != current:  # The holder has asked for all that it wants of this one.

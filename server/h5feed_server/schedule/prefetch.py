@@ -48,11 +48,10 @@ def prefetch_for(spec: BatchSpec, batch_bytes: int, workers: int, remote: bool) 
     enough = min(max(busy, min(trip.bytes // size, trip.batches), 3), _REMOTE.batches)
     batches = min(start.prefetch or enough, limits.MAX_PENDING_SAMPLES // count)
     # Padding follows from a batch's own samples, so it would differ in a bundle.
-    listed = any(info.listed or info.width is not None for info in spec.infos)
-    if spec.padded or not start.batch_size or (listed and not start.list_bundles):
+    if spec.padded or not start.batch_size:
         return Prefetch(batches)
     reads = min(max(workers + 2, trip.reads), batches)
-    weight = max(size, count * spec.sample_weight())
+    weight = max(size, count * spec.sample_weight)
     bundle = min(trip.bundle_bytes // weight, _BUNDLED_SAMPLES // count, limits.MAX_BUNDLE)
     if start.prefetch:
         bundle = min(bundle, batches // reads)

@@ -10,9 +10,7 @@ import mmap
 from dataclasses import dataclass, field
 
 from h5feed_protocol.limits import MAX_VIEWS
-from h5feed_server.blocks.table import BlockTable
-from h5feed_server.plan.blocks import SIZE_SLACK
-from h5feed_server.plan.tiers import Tier
+from h5feed_server.cache.extents import Extents, Urgency
 from h5feed_server.schedule.actions import Action, CloseSlot
 from h5feed_server.schedule.streams import Stream
 from h5feed_server.workers import tasks
@@ -59,14 +57,14 @@ def slot_size(size: int) -> int:
 
 
 class SlotPool:
-    """The slots of all clients. What they take of the budget, the block table goes without."""
+    """The slots of all clients. What they take of the budget, the cache goes without."""
 
-    def __init__(self, budget: int, most: int, table: BlockTable, actions: list[Action]) -> None:
+    def __init__(self, budget: int, most: int, extents: Extents, actions: list[Action]) -> None:
         """`most` bounds the borrowed slots, since each takes a descriptor."""
         self.bytes = 0
         self.starved: dict[Stream, float] = {}
         """The streams that lack even the slot that they are owed, in order, and since when."""
-        self._budget, self._most, self._table, self._actions = budget, most, table, actions
+        self._budget, self._most, self._extents, self._actions = budget, most, extents, actions
         self._count = 0
         self._clients: dict[Stream, _ClientSlots] = {}
         self._pool = self._share = self._lean_pool = self._lean_share = budget
@@ -103,10 +101,14 @@ class SlotPool:
         size = slot_size(size)
         if owed or all(slot.state is SlotState.LENT for slot in client.by_number.values()):
             self.starved.setdefault(stream, now)
-            if next(iter(self.starved)) is not stream or size > self._table.room:
+            if next(iter(self.starved)) is not stream or size > self._extents.room:
+                return None
+            if not self._extents.make_room(size, Urgency.ANY):
                 return None
             del self.starved[stream]
-        elif not self._can_borrow(client, size):
+        elif not (
+            self._can_borrow(client, size) and self._extents.make_room(size, Urgency.UNLEASED)
+        ):
             return None
         slot = Slot(next(tasks.numbers), size)
         client.by_number[slot.number] = slot
@@ -171,11 +173,11 @@ class SlotPool:
             for slot in client.by_number.values()
             if slot.state is not SlotState.FILLING
         ]
-        if self._table.room + sum(slot.size for _, slot in spare) < room:
+        if self._extents.room + sum(slot.size for _, slot in spare) < room:
             return
         spare.sort(key=lambda one: (one[1].state is not SlotState.FREE, one[1].since))
         for stream, slot in spare:
-            if self._table.room < room:
+            if self._extents.room < room:
                 self._close(stream, slot)
 
     def reclaim_delivered(self, room: int, before: float) -> None:
@@ -183,7 +185,7 @@ class SlotPool:
         for stream in self._clients:
             for slot in self.slots_of(stream):
                 delivered = slot.state in (SlotState.LENT, SlotState.PASSING)
-                if delivered and slot.since < before and self._table.room < room:
+                if delivered and slot.since < before and self._extents.room < room:
                     self._close(stream, slot)
 
     def close_free(self, before: float) -> None:
@@ -202,15 +204,15 @@ class SlotPool:
 
     def _divide(self) -> None:
         streams = [stream for stream in self._clients if not stream.closed]
-        self._pool = self._budget - max((stream.window_bytes for stream in streams), default=0)
+        self._pool = self._budget - max(
+            (stream.needs.window_bytes for stream in streams), default=0
+        )
         loaders = sum(
             bool(one.spec.start.batch_size or self._clients[one].by_number) for one in streams
         )
         self._share = self._pool // max(loaders, 1)
-        sources = {blocks for stream in streams for blocks in stream.blocks.values()}
-        kept = sum(one.kept.blocks.cost.total for one in sources if one.kept.tier is Tier.MEMORY)
-        kept += sum(one.expected_bytes for one in {stream.records for stream in streams} if one)
-        self._lean_pool = max(self._budget - int(SIZE_SLACK * kept), self._budget // _LEAN_PART)
+        kept = {source: size for stream in streams for source, size in stream.needs.total.items()}
+        self._lean_pool = max(self._budget - sum(kept.values()), self._budget // _LEAN_PART)
         self._lean_share = min(self._lean_pool // max(loaders, 1), self._share)
 
     def _can_borrow(self, client: _ClientSlots, size: int) -> bool:
@@ -220,7 +222,7 @@ class SlotPool:
             and self._within_share(len(client.by_number) + 1, size)
             and self.bytes + size <= self._pool
             and (len(client.by_number) < _FEW or self.bytes + size <= self._lean_pool)
-            and size <= self._table.room
+            and size <= self._extents.room
         )
 
     def _is_oversized(self, stream: Stream, slot: Slot) -> bool:
@@ -235,4 +237,4 @@ class SlotPool:
     def _account(self, count: int, size: int) -> None:
         self._count += count
         self.bytes += size
-        self._table.resize(self._budget - self.bytes)
+        self._extents.resize(self._budget - self.bytes)

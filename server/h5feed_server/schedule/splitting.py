@@ -2,7 +2,6 @@
 
 import math
 
-from h5feed_server.read.dataset import Portion
 from h5feed_server.schedule.streams import BatchPart, PendingRead, Stream
 
 _TASK_BYTES = 32 << 20
@@ -10,13 +9,13 @@ _TASK_SECONDS = 0.025
 _MOST_PARTS = 256
 
 
-def parts_of(stream: Stream, pending: PendingRead) -> list[BatchPart]:
+def parts_of(stream: Stream, pending: PendingRead, size: int) -> list[BatchPart]:
     spec, read, count = stream.spec, pending.read, pending.read.count
     windows: tuple[tuple[int | None, int], ...] = read.leases or ((None, count),)
-    sample = max(stream.sample_weight, pending.size // count)
+    sample = max(spec.sample_weight, size // count)
     # A long task would keep other clients waiting, and other workers idle. So a batch is cut by
     # its bytes, a transformed one by its time too, and a bundle by its time alone.
-    finest = _MOST_PARTS if spec.transformed else read.batches
+    finest = _MOST_PARTS if spec.by_sample else read.batches
     in_time = max(_TASK_SECONDS / stream.sample_seconds, count / finest)
     most_bytes = _TASK_BYTES * read.batches
     small = len(windows) == 1 and sample * count <= most_bytes and count <= in_time
@@ -24,7 +23,7 @@ def parts_of(stream: Stream, pending: PendingRead) -> list[BatchPart]:
         return [BatchPart(stream, pending, 0, count, windows[0][0])]
     task = max(most_bytes, sample * count // _MOST_PARTS)
     # Each portion of a sample would write the sample's padding, over what the others have read.
-    portions = 1 if spec.prefills or spec.transformed else max(math.ceil(sample / task), 1)
+    portions = 1 if spec.prefills or spec.by_sample else max(math.ceil(sample / task), 1)
     most = min(task / sample if sample else count, in_time)
     parts: list[BatchPart] = []
     first = 0
@@ -33,8 +32,6 @@ def parts_of(stream: Stream, pending: PendingRead) -> list[BatchPart]:
         for piece in range(pieces):
             start, stop = (first + length * edge // pieces for edge in (piece, piece + 1))
             for number in range(portions):
-                parts.append(
-                    BatchPart(stream, pending, start, stop, lease, Portion(number, portions))
-                )
+                parts.append(BatchPart(stream, pending, start, stop, lease, (number, portions)))
         first += length
     return parts

@@ -1,27 +1,42 @@
-"""The scheduler's records of one client's reads.
+"""The scheduler's state for one client's reads, and the work that a worker can be given.
 
-Only `Scheduler` changes a stream and its reads. `SlotPool`, `Leases` and `Production` each keep
-their own account of a stream, and only look at these.
+Only `Scheduler` changes these. `SlotPool` and `Leases` each keep their own account of a stream.
 """
 
 from __future__ import annotations
 
+import enum
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from h5feed_protocol.messages import Read
-from h5feed_server.blocks.record_table import RecordClaim, RecordSet
-from h5feed_server.blocks.table import BlockSet
 from h5feed_server.plan.samples import Samples
 from h5feed_server.plan.spec import BatchSpec
-from h5feed_server.read.dataset import WHOLE, Portion
 from h5feed_server.schedule.fair_queue import ClientQueue
 from h5feed_server.schedule.prefetch import Prefetch
+from h5feed_server.workers import tasks
 
 if TYPE_CHECKING:
-    from h5feed_server.schedule.part_blocks import PartBlocks
+    from h5feed_server.schedule.admission import MemoryNeeds
     from h5feed_server.schedule.slots import Slot
+
+
+class ReadState(enum.Enum):
+    """Where a read is on its way. An answered read has no state, since nothing refers to it.
+
+    NEW, OUTGROWN -> RUNNING      It gets a slot, and is cut into parts.
+    RUNNING -> OUTGROWN           Its parts have ended, and the batch was larger than the slot.
+    RUNNING -> FAILED             A part has failed. It is answered once the others have ended.
+    any -> CANCELLED              Its client has withdrawn it. Its slot comes back unused.
+    """
+
+    NEW = enum.auto()
+    RUNNING = enum.auto()
+    OUTGROWN = enum.auto()
+    FAILED = enum.auto()
+    CANCELLED = enum.auto()
 
 
 @dataclass(eq=False, slots=True)
@@ -29,22 +44,15 @@ class PendingRead:
     """One request for a batch or a bundle, from its arrival to its answer."""
 
     read: Read
-    size: int = 0
-    """The bytes that its slot must have."""
+    arrival: int
+    """Counts the reads of its stream."""
+    state: ReadState = ReadState.NEW
+    known_size: int = 0
+    """The batch's bytes, once it has outgrown a slot."""
     slot: Slot | None = None
     unfinished_parts: int = 0
-    result: Any = None
-    """The batch's layout and size, once a worker has made it."""
-    error: Exception | None = None
-    cancelled: bool = False
-    outgrew_slot: bool = False
-    _samples: Samples | None = None
-
-    def samples(self, spec: BatchSpec) -> Samples:
-        """The dispatcher works them out only for the few reads whose samples it needs."""
-        if self._samples is None:
-            self._samples = spec.samples(self.read)
-        return self._samples
+    outcome: Any = None
+    """The batch's layout and size, or its error."""
 
 
 @dataclass(eq=False, slots=True)
@@ -56,18 +64,53 @@ class BatchPart:
     start: int
     stop: int
     lease: int | None
-    """The number of the shuffle window that its samples are from."""
-    portion: Portion = WHOLE
-    blocks: PartBlocks | None = None
-    records: RecordClaim | None = None
+    """The client's number for the shuffle window that its samples are from."""
+    portion: tuple[int, int] = (0, 1)
+    window: int = 0
+    """The server's number for that shuffle window, where it is leased."""
     deaths: int = 0
     """The workers that have died of it."""
-    losses: int = 0
-    """How often it has found that blocks which it was promised were not there."""
+    found: int = -1
+    """The most entries that it had when it paused."""
+    setbacks: int = 0
+    """Grows with each pause that has brought it no further."""
 
     @property
     def samples(self) -> Samples:
-        return self.pending.samples(self.stream.spec).cut(self.start, self.stop)
+        """The dispatcher works them out only where a worker has died."""
+        return self.stream.spec.samples(self.pending.read).cut(self.start, self.stop)
+
+
+@dataclass(eq=False, slots=True)
+class ReadAhead:
+    """Entries that idle workers may make: those of a shuffle window, or of a part that has paused.
+
+    Any number of workers may have it at once.
+    """
+
+    stream: Stream
+    task: tasks.BatchTask
+    window: tasks.SharedObject | None = None
+    running: int = 0
+    has_more: bool = False
+    """Until a first task has said so, there is only that one."""
+    rests_until: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class CatalogWork:
+    """A task for a dataset that is being loaded, or for `h5feed cache fill`. It has no client."""
+
+    task: tasks.CatalogTask | tasks.ProbeTask | tasks.FillTask
+    queue: ClientQueue[Any]
+    """Each dataset that is being loaded has its own, so that a large one holds up no other."""
+    future: Future[Any]
+    subject: str
+    needs: tuple[tasks.SharedObject, ...] = ()
+    deaths: int = 0
+
+
+Work = BatchPart | ReadAhead | CatalogWork
 
 
 @dataclass(eq=False, slots=True)
@@ -77,27 +120,29 @@ class Stream:
     number: int
     dataset: int
     spec: BatchSpec
-    blocks: dict[int, BlockSet]
-    """By source, for those of its sources that are kept."""
+    needs: MemoryNeeds
     maps_slots: bool
     prefetch: Prefetch
-    window_bytes: int
-    """The memory that one of its shuffle windows takes."""
-    sample_weight: int
+    queue: ClientQueue[Any]
     sample_bytes: float
-    """What a sample takes in a slot. Where that is not known ahead, it grows with experience."""
-    records: RecordSet | None = None
+    """What a sample takes in a slot. Where that is not known ahead, it follows experience."""
+    needs_leases: bool
+    """Whether its latest task has needed essential blocks. One whose records are there does not."""
     sample_seconds: float = 0.001
-    queue: ClientQueue[Any] = field(default_factory=ClientQueue)
     reads: dict[int, PendingRead] = field(default_factory=dict)
-    """All that are unanswered, by their ids."""
+    """All that are unanswered, by their ids and in the order of their arrival."""
+    arrivals: int = 0
     pending_samples: int = 0
     without_slot: deque[PendingRead] = field(default_factory=deque)
-    without_blocks: deque[BatchPart] = field(default_factory=deque)
+    without_turn: deque[BatchPart] = field(default_factory=deque)
     under_way: int = 0
-    """The parts that have their blocks, and have not ended."""
+    """The parts that have had their turn, and have not ended."""
+    reading_ahead: int = 0
+    """The tasks that workers have for it without a slot."""
     last_with_slot: int = 0
     """The id of the latest read to be given a slot."""
+    progress: float = 1.0
+    """The share of its entries that a part had, where its latest task has paused."""
     active_at: float = 0.0
     closed: bool = False
 

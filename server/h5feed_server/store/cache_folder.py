@@ -1,4 +1,4 @@
-"""The folder in which saved indexes and blocks lie, and the bound on its size.
+"""The folder in which saved indexes and the cache's entries lie, and the bound on its size.
 
 It is only a cache: whatever goes wrong here raises OSError, and callers go on without it. Any
 number of servers may use one folder at once. They share a count of its bytes, and each lists the
@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|blocks|records|ledger|users|partial)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|entries|blocks|records|ledger|users|partial)")
 _COUNT = "bytes-used"
 _RECOUNT_EVERY = 5.0
 """Seconds. Counting a full folder anew for each block would cost more than the block."""
@@ -26,12 +26,12 @@ _ABANDONED_AFTER = 600.0
 _USER_CACHE_SIZE = 1 << 30
 
 
-class CacheEntry(NamedTuple):
+class CacheFile(NamedTuple):
     """One file that h5feed has written."""
 
     path: Path
     size: int
-    """The bytes that it takes on disk. Files of blocks are sparse."""
+    """The bytes that it takes on disk."""
     used: float
 
 
@@ -77,13 +77,13 @@ class CacheFolder:
     def entry(self, key: str, kind: str) -> Path:
         return self.path / f"{key}.{kind}"
 
-    def entries(self) -> list[CacheEntry]:
+    def entries(self) -> list[CacheFile]:
         found = []
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
             for file in filter(lambda file: _ENTRY.fullmatch(file.name), listing):
                 with contextlib.suppress(FileNotFoundError):
                     status = file.stat(follow_symlinks=False)
-                    found.append(CacheEntry(Path(file), status.st_blocks * 512, status.st_mtime))
+                    found.append(CacheFile(Path(file), status.st_blocks * 512, status.st_mtime))
         return found
 
     @contextlib.contextmanager
@@ -96,8 +96,12 @@ class CacheFolder:
         finally:
             path.unlink(missing_ok=True)
 
-    def reserve(self, size: int) -> None:
-        """Counts bytes that are about to be written, and evicts to make room for them."""
+    @contextlib.contextmanager
+    def reserving(self, size: int) -> Iterator[None]:
+        """Evicts to make room for bytes that the caller allocates within this, and counts them.
+
+        No recount can run meanwhile, and so none misses them.
+        """
         self.prepare()
         with open(self.path / _COUNT, "a+b", buffering=0, opener=_private) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -108,8 +112,9 @@ class CacheFolder:
             fits = used + size <= self.size
             file.truncate(0)
             file.write((used + size * fits).to_bytes(8))
-        if not fits:
-            raise OSError(errno.ENOSPC, "cache_size is reached")
+            if not fits:
+                raise OSError(errno.ENOSPC, "cache_size is reached")
+            yield
 
     def protect(self, keys: Iterable[str]) -> IO[bytes]:
         """Keeps the entries with these keys from eviction, until the returned file is closed."""

@@ -106,7 +106,7 @@ class Hdf5Handles:
         """A range of a URL, if HDF5 would find it without a fetch."""
         if not (version.url and (store := self._pages_of(version))):
             return None
-        pages = [store.load(page) for page in range(offset // PAGE, -(-(offset + size) // PAGE))]
+        pages = store.load(range(offset // PAGE, -(-(offset + size) // PAGE)))
         data = b"".join(filter(None, pages))[offset % PAGE :][:size]
         return data if all(pages) and len(data) == size else None
 

@@ -29,7 +29,7 @@ class LocalFile:
 
     def __init__(self, descriptor: int, size: int) -> None:
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self.descriptor, self._size = descriptor, size
+        self.descriptor, self.size = descriptor, size
         self._mapping: Bytes | None = None
         self._mappable = True
 
@@ -59,7 +59,7 @@ class LocalFile:
         mapping = self._mapping
         if mapping is None and self._mappable:
             try:
-                mapping = memory.view(self.descriptor, self._size, writable=False)
+                mapping = memory.view(self.descriptor, self.size, writable=False)
             except OSError:  # A mount with direct_io refuses, and so does `ulimit -v`.
                 self._mappable = False
         self._mapping = mapping if keep else None

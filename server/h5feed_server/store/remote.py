@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.store import services
+from h5feed_server.store import retries, services
 from h5feed_server.store.overlap import IN_FLIGHT
 from h5feed_server.store.versions import FileVersion
 from h5feed_server.usage import meter
@@ -92,21 +92,26 @@ class RemoteFile:
         with _lock:
             request = self._by_page.get(page) or self._request(range(page, page + 1))
             _requests.move_to_end(id(request))
-        began = time.perf_counter()
+        # Other threads only fetch ahead, and nobody waits for them.
+        waits, began = threading.current_thread() is threading.main_thread(), time.monotonic_ns()
         try:
+            if waits:
+                meter.progress[meter.WAITING_SINCE] = began
             return request.pages.start * PAGE, request.data.result()
         except BaseException:
             with _lock:
                 _forget(request)  # The next read asks again.
             raise
         finally:
-            if threading.current_thread() is threading.main_thread():
-                meter.now.waiting += time.perf_counter() - began
+            if waits:
+                meter.progress[meter.WAITING_SINCE] = 0
+                meter.now.waiting += (time.monotonic_ns() - began) / 1e9
 
     def _request(self, pages: range) -> _Request:
         global _kept_pages
         stop = min(pages.stop * PAGE, self.version.size)
-        data = _threads().submit(services.fetch, self.version, pages.start * PAGE, stop)
+        threads = _threads(retries.host_of(self.version.name))
+        data = threads.submit(services.fetch, self.version, pages.start * PAGE, stop)
         request = _Request(self, pages, data)
         self._by_page.update(dict.fromkeys(pages, request))
         _requests[id(request)] = request
@@ -131,7 +136,8 @@ def open_version(version: FileVersion) -> RemoteFile:
 
 
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
+def _threads(host: str) -> ThreadPoolExecutor:
+    """Each host has its own, so that one which does not answer holds up no other."""
     return ThreadPoolExecutor(IN_FLIGHT, "h5feed-fetch")
 
 

@@ -31,9 +31,9 @@ _INNER_NODES = (b"EAHD", b"EAIB", b"EASB", b"FAHD", b"BTHD", b"BTIN", b"FRHP", b
 class PageStore(Protocol):
     """Somewhere to keep the pages of one file, so that they are fetched only once."""
 
-    def load(self, page: int) -> bytes | None: ...
+    def load(self, pages: range) -> list[bytes | None]: ...
 
-    def save(self, page: int, data: bytes | bytearray) -> None: ...
+    def save(self, pages: list[int], data: list[bytes | bytearray]) -> None: ...
 
 
 class RemoteStream(io.RawIOBase):
@@ -70,18 +70,14 @@ class RemoteStream(io.RawIOBase):
 
     def _read_kept(self, store: PageStore, view: memoryview, offset: int) -> None:
         numbers = range(offset // PAGE, -(-(offset + len(view)) // PAGE))
-        kept = {page: store.load(page) for page in numbers}
-        self._file.prefetch((page * PAGE, (page + 1) * PAGE) for page in numbers if not kept[page])
-        for page in numbers:
-            data: bytes | bytearray | None = kept[page]
-            if not data:
-                data = self._file.read(
-                    page * PAGE, min(PAGE, self._file.version.size - page * PAGE)
-                )
-                store.save(page, data)
-            part = data[max(offset - page * PAGE, 0) :][: len(view)]
-            view[: len(part)] = part
-            view = view[len(part) :]
+        kept: dict[int, Any] = dict(zip(numbers, store.load(numbers), strict=True))
+        if absent := [page for page in numbers if not kept[page]]:
+            self._file.prefetch((page * PAGE, (page + 1) * PAGE) for page in absent)
+            for page in absent:
+                size = min(PAGE, self._file.version.size - page * PAGE)
+                kept[page] = self._file.read(page * PAGE, size)
+            store.save(absent, [kept[page] for page in absent])
+        view[:] = memoryview(b"".join(kept.values()))[offset % PAGE :][: len(view)]
 
     def _look_ahead(self, offset: int, node: bytes) -> None:
         if offset not in self._seen and (children := self._children(node)):

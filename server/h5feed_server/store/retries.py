@@ -104,9 +104,9 @@ def fault_of(url: str, status: int, headers: Mapping[str, str]) -> Exception:
     seconds, rest = _pause_in(headers), _rest_of_pause(url)
     if seconds <= 0:
         return PassingFault(f"the server answers {status}")
-    notes.put(f"pause {_host(url)}", time.monotonic() + max(seconds, rest))
+    notes.put(f"pause {host_of(url)}", time.monotonic() + max(seconds, rest))
     if rest <= 0:
-        log.warning("%s asks for a pause of %.0f s", printable(_host(url)), seconds)
+        log.warning("%s asks for a pause of %.0f s", printable(host_of(url)), seconds)
     return Paused(seconds)
 
 
@@ -135,8 +135,8 @@ def _pause_in(headers: Mapping[str, str]) -> float:
 
 
 def _rest_of_pause(url: str) -> float:
-    return (notes.get(f"pause {_host(url)}") or 0) - time.monotonic()
+    return (notes.get(f"pause {host_of(url)}") or 0) - time.monotonic()
 
 
-def _host(url: str) -> str:
+def host_of(url: str) -> str:
     return "/".join(shown(url).split("/")[:3])

@@ -4,9 +4,13 @@ A mapping is by far the quickest way to read warm data and the slowest way to re
 each page fault waits for storage by itself and reads far more than it needs.
 """
 
+import contextlib
 import resource
+import time
+from collections.abc import Iterator
 
 from h5feed_server.store import overlap
+from h5feed_server.usage import meter
 
 _MOST_PATIENCE = 256
 
@@ -38,3 +42,17 @@ class Warmth:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         self._reads_without_wait = 0 if waited else self._reads_without_wait + 1
         self.warm = self._reads_without_wait >= self._patience
+
+    @contextlib.contextmanager
+    def watching(self, small_reads: bool = False) -> Iterator[None]:
+        """Notes whether the reads within had to wait for storage, and for how long."""
+        usage, waits, waited = meter.now, storage_waits(), meter.now.waiting
+        idle = time.perf_counter() - time.process_time()
+        yield
+        # Waits for a URL have counted themselves.
+        cold = storage_waits() > waits or usage.waiting > waited
+        self.observe(cold)
+        if cold and usage.waiting == waited:
+            usage.waiting += max(time.perf_counter() - time.process_time() - idle, 0)
+        if small_reads:
+            usage.small_reads += usage.waiting - waited

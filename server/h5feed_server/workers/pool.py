@@ -7,29 +7,35 @@ can still be writing to its destination.
 import contextlib
 import logging
 import math
+import operator
 import os
 import selectors
 import signal
 import subprocess
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from h5feed_protocol.columns import Bytes
+import numpy as np
+
 from h5feed_protocol.errors import Error
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import printable
 from h5feed_server import memory
+from h5feed_server.cache.extents import Grant, RoomWanted
 from h5feed_server.config.limits import process_limits
 from h5feed_server.store import notes, retries
+from h5feed_server.usage import meter
 from h5feed_server.workers import tasks
 from h5feed_server.workers.process import Process, spawn
-from h5feed_server.workers.tasks import Death
+from h5feed_server.workers.tasks import Death, SharedObject
 
 log = logging.getLogger("h5feed")
+_load_of = operator.attrgetter("load")
 
-_STOPPED_FOR, _FROZEN = 2.0, "was frozen"
+_STOPPED_FOR = 2.0
+_FROZEN, _RETIRED, _IN_THE_WAY = "was frozen", "retired", "held up other datasets for a server"
 _BOOT_WITHIN = 120.0
 _BOOT_TRIES = 10
 _END_WITHIN = 2.0
@@ -39,15 +45,10 @@ _SHORT, _LONG, _DEEPEST = 0.002, 0.03, 24
 """Seconds of queued work below which a worker may be given several more tasks, or just one."""
 LONG_TASK = _LONG
 """An estimate that keeps any other task from being queued behind a task."""
-_OVERLAPPED = 4
-
-
-class SharedObject(NamedTuple):
-    """Something that a worker is told of before the first task that needs it."""
-
-    number: int
-    description: tasks.Description
-    descriptor: int | None = None
+_STALLED_AFTER = 1.0
+"""Seconds of one wait for a server, after which a worker counts as lost to other datasets."""
+_NEEDED_FOR = 10.0
+"""Seconds for which a worker that stood in for a stalled one is kept."""
 
 
 class Assignment(NamedTuple):
@@ -56,41 +57,61 @@ class Assignment(NamedTuple):
     work: Any
     seconds: float
     """An estimate of its time."""
-    done: Callable[[Any, tasks.Done], None]
-    lost: Callable[[Any, Death | None], None]
-    """Gets the worker's death if this task may have caused it, and otherwise None."""
-    overlaps: bool = False
-    """Whether the worker can fetch for further tasks meanwhile, so that it should have some."""
+    server: str = ""
+    """The one that it may have to wait for."""
+
+
+class Supervisor(Protocol):
+    """Hears from the pool. A seat is a worker's place in the arena's table of pins."""
+
+    def done(self, work: Any, done: tasks.Done, seat: int) -> None: ...
+
+    def lost(self, work: Any, death: Death | None) -> None:
+        """Gets the worker's death if this task may have caused it, and otherwise None."""
+
+    def vacated(self, seat: int) -> None:
+        """For a worker that has been reaped."""
+
+    def grant(self, work: Any, wanted: RoomWanted | int) -> Grant | bool | None: ...
 
 
 class _WorkerHandle:
     """What the dispatcher knows of one worker process."""
 
-    def __init__(self, process: Process) -> None:
-        self.child, self.pipe = process
+    def __init__(self, process: Process, seat: int) -> None:
+        (self.child, self.pipe), self.seat = process, seat
         self.born = time.monotonic()
         self.booted = self.ready = False
         self.known: set[int] = set()
         self.assigned: deque[Assignment] = deque()
-        self.load = 0.0
-        """The estimated seconds of its assigned tasks."""
+        self.load = math.inf
+        """The estimated seconds of its assigned tasks, or infinity unless it is ready."""
         self.silent = 0.0
         self.stopped: float | None = None
         """For how many seconds a signal has kept it stopped."""
-        self.progress: Bytes | None = None
-        """Shared memory, in which it notes the sample that it is transforming."""
+        self.progress: Indices | None = None
+        """Its `meter.progress`."""
         self.verdict = ""
         """Why the dispatcher has killed it."""
         self.backlog = False
 
+    @property
+    def is_stalled(self) -> bool:
+        since = 0 if self.progress is None else self.progress[meter.WAITING_SINCE]
+        return bool(self.assigned and 0 < since < time.monotonic_ns() - _STALLED_AFTER * 1e9)
+
 
 class Pool:
-    """The worker processes. It keeps their number constant."""
+    """The worker processes. It keeps their number, and adds some while servers stall most."""
 
     def __init__(
-        self, started: Iterable[Process], selector: selectors.BaseSelector, task_timeout: float
+        self, started: Sequence[Process], selector: selectors.BaseSelector, task_timeout: float
     ) -> None:
+        self.supervisor: Supervisor
         self._selector, self._task_timeout = selector, task_timeout
+        self._size = self._wanted = len(started)
+        self._wanted_until = 0.0
+        self._idle: dict[_WorkerHandle, None] = {}
         self._workers: list[_WorkerHandle] = []
         self._unflushed: set[_WorkerHandle] = set()
         self._failed_boots = 0
@@ -99,10 +120,17 @@ class Pool:
         self.restarts = 0
         for process in started:
             self._adopt(process)
-        self._size = len(self._workers)
 
     def __len__(self) -> int:
         return self._size
+
+    @property
+    def seats(self) -> int:
+        """The most workers that there ever are."""
+        return 2 * self._size
+
+    def stalled_servers(self) -> set[str]:
+        return {worker.assigned[0].server for worker in self._workers if worker.is_stalled} - {""}
 
     def pids(self) -> list[int]:
         return [worker.child.pid for worker in self._workers]
@@ -120,21 +148,15 @@ class Pool:
 
         A task in reserve hides the dispatcher's latency. More would delay whoever comes next.
         """
-        best = None
-        for worker in self._workers:
-            if worker.ready and not worker.assigned:
-                return worker
-            if worker.ready and (best is None or worker.load < best.load):
-                best = worker
+        if self._idle:
+            return next(reversed(self._idle))  # Its caches are the warmest.
+        best = min(self._workers, key=_load_of, default=None)
         if (
             best
-            and len(best.assigned) < (_DEEPEST if best.load < _SHORT else 2)
             and best.load < _LONG
+            and len(best.assigned) < (_DEEPEST if best.load < _SHORT else 2)
         ):
             return best
-        for worker in self._workers:
-            if worker.ready and len(worker.assigned) < _OVERLAPPED and worker.assigned[-1].overlaps:
-                return worker
         return None
 
     def send(
@@ -145,10 +167,10 @@ class Pool:
         assignment: Assignment,
     ) -> None:
         if worker.progress is None:
-            descriptor = memory.create("h5feed-progress", 8)
+            descriptor = memory.create("h5feed-progress", meter.progress.nbytes)
             try:
-                progress = memory.view(descriptor, 8)
-                self._send(worker, tasks.Learn(0, tasks.SharedProgress()), descriptor)
+                progress = memory.view(descriptor, meter.progress.nbytes).view(np.int64)
+                self._send(worker, tasks.Learn(0, tasks.SharedProgress(worker.seat)), descriptor)
                 self._send(worker, tasks.Learn(0, tasks.SharedNotes()), notes.descriptor)
                 worker.progress = progress
             finally:
@@ -159,15 +181,16 @@ class Pool:
                     worker, tasks.Learn(shared.number, shared.description), shared.descriptor
                 )
                 worker.known.add(shared.number)
+        self._idle.pop(worker, None)
         worker.assigned.append(assignment)
         worker.load += assignment.seconds
         self._send(worker, task)
 
-    def forget(self, shared: SharedObject) -> None:
+    def forget(self, number: int) -> None:
         for worker in self._workers:
-            if shared.number in worker.known and worker.ready:
-                worker.known.remove(shared.number)
-                self._send(worker, tasks.Forget(shared.number))
+            if number in worker.known and worker.ready:
+                worker.known.remove(number)
+                self._send(worker, tasks.Forget(number))
 
     def flush(self) -> None:
         """Nothing that `send` and `forget` have said goes out before this."""
@@ -177,6 +200,7 @@ class Pool:
 
     def tick(self, seconds: float) -> None:
         """Kills workers that are frozen or silent. `seconds` has passed while the daemon ran."""
+        self._stand_in()
         self._fill_up()
         silence = 0.0 if retries.is_waiting() else seconds  # A service's pause is no hang.
         for worker in list(self._workers):
@@ -206,10 +230,22 @@ class Pool:
                 worker.child.wait(max(deadline - time.monotonic(), 0))
             worker.pipe.close()
 
+    def _stand_in(self) -> None:
+        """Keeps half as many workers free for other datasets as there should be in all."""
+        stalled, now = [worker for worker in self._workers if worker.is_stalled], time.monotonic()
+        wanted = self._size + min(max(len(stalled) - self._size // 2, 0), self._size)
+        if wanted >= self._wanted or now > self._wanted_until:
+            self._wanted, self._wanted_until = wanted, now + _NEEDED_FOR
+        if self._idle and sum(not worker.verdict for worker in self._workers) > self._wanted:
+            self._kill(next(iter(self._idle)), _RETIRED)
+        for worker in stalled:
+            if len({assignment.server for assignment in worker.assigned}) > 1:
+                self._kill(worker, _IN_THE_WAY)
+
     def _fill_up(self) -> None:
         """A shortage of descriptors or memory may pass, so this is tried again at each tick."""
         try:
-            while len(self._workers) < self._size:
+            while len(self._workers) < self._wanted:
                 self._adopt(spawn())
             self._short_since = None
         except OSError as error:
@@ -220,7 +256,8 @@ class Pool:
                 raise Error(f"no worker can start: {error.strerror}; raise the limits") from None
 
     def _adopt(self, process: Process) -> None:
-        worker = _WorkerHandle(process)
+        taken = {worker.seat for worker in self._workers}
+        worker = _WorkerHandle(process, min(set(range(self.seats)) - taken))
         self._workers.append(worker)
         self._selector.register(
             worker.pipe.socket, selectors.EVENT_READ, lambda: self._serve(worker)
@@ -253,8 +290,12 @@ class Pool:
             self._hang_up(worker)
             return []
 
+    def _withdraw(self, worker: _WorkerHandle) -> None:
+        worker.ready, worker.load = False, math.inf
+        self._idle.pop(worker, None)
+
     def _hang_up(self, worker: _WorkerHandle) -> None:
-        worker.ready = False
+        self._withdraw(worker)
         self._unflushed.discard(worker)
         if worker.pipe.socket.fileno() >= 0:
             self._selector.unregister(worker.pipe.socket)
@@ -265,15 +306,22 @@ class Pool:
             worker.silent = 0.0
             if isinstance(message, tasks.Done):
                 assignment = worker.assigned.popleft()
-                worker.load = worker.load - assignment.seconds if worker.assigned else 0.0
-                assignment.done(assignment.work, message)
+                worker.load -= assignment.seconds
+                self.supervisor.done(assignment.work, message, worker.seat)
+            elif isinstance(message, tasks.MemoryRequest):
+                if worker.ready:
+                    granted = self.supervisor.grant(worker.assigned[0].work, message.wanted)
+                    self._send(worker, tasks.MemoryReply(granted))
             elif isinstance(message, tasks.Ready):
                 worker.booted, worker.ready, self._failed_boots = True, not worker.verdict, 0
             else:
                 raise Error(f"a worker cannot start: {printable(message)}; {_boot_advice()}")
+        if worker.ready and not worker.assigned:
+            worker.load, self._idle[worker] = 0.0, None
 
     def _kill(self, worker: _WorkerHandle, verdict: str) -> None:
-        worker.verdict, worker.ready = verdict, False
+        worker.verdict = verdict
+        self._withdraw(worker)
         if worker.child.returncode is None:
             os.kill(worker.child.pid, signal.SIGKILL)
 
@@ -282,6 +330,9 @@ class Pool:
             self._hear(worker, messages)
         self._hang_up(worker)
         self._workers.remove(worker)
+        self.supervisor.vacated(worker.seat)
+        if worker.verdict == _RETIRED:
+            return
         code = worker.child.returncode
         how = worker.verdict or (
             f"exited with status {code}"
@@ -296,14 +347,14 @@ class Pool:
                 )
         log.warning("worker %d %s, and is replaced", worker.child.pid, how)
         self.restarts += 1
-        noted = 0 if worker.progress is None else int.from_bytes(worker.progress, sys.byteorder)
+        noted = 0 if worker.progress is None else int(worker.progress[meter.SAMPLE])
         crashed = code not in (-signal.SIGKILL, -signal.SIGTERM)
         death = (
             Death(how, noted - 1 if noted else None, crashed) if self._blames_task(worker) else None
         )
         self._fill_up()
         for position, assignment in reversed(list(enumerate(worker.assigned))):
-            assignment.lost(assignment.work, None if position else death)
+            self.supervisor.lost(assignment.work, None if position else death)
 
     def _blames_task(self, worker: _WorkerHandle) -> bool:
         """Where all workers are killed at once, one task passes from each to the next.
@@ -312,7 +363,7 @@ class Pool:
         """
         killed = worker.child.returncode in (-signal.SIGKILL, -signal.SIGTERM)
         if not (killed and worker.verdict in ("", _FROZEN) and worker.assigned):
-            return True
+            return worker.verdict != _IN_THE_WAY
         now = time.monotonic()
         if worker.born < self._last_kill and now - self._last_kill < _SAME_KILL:
             return False

@@ -8,19 +8,17 @@ import itertools
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from h5feed_protocol import limits
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import FieldInfo, Read, Start
 from h5feed_protocol.permutation import Indices
-from h5feed_server.blocks.record_table import RecordPlaces, RecordsMade
-from h5feed_server.catalog.identity import digest
-from h5feed_server.pipeline.user_code import CodeSnapshot
-from h5feed_server.plan.segments import BlockIds
-from h5feed_server.read.dataset import WHOLE, Portion
+from h5feed_server.cache.extents import Grant, RoomWanted
+from h5feed_server.cache.ids import DatasetIds
+from h5feed_server.cache.worker_cache import Pause
+from h5feed_server.pipeline.batches import DatasetCode
 from h5feed_server.usage import Usage
 
 numbers = itertools.count(1)
@@ -28,7 +26,10 @@ numbers = itertools.count(1)
 
 
 class SharedProgress(msgspec.Struct, frozen=True):
-    """Comes with the memory in which a worker notes the sample that it is transforming."""
+    """Comes with the memory of the worker's `meter.progress`."""
+
+    seat: int
+    """Its place in the arena's table of pins."""
 
 
 class SharedNotes(msgspec.Struct, frozen=True):
@@ -36,18 +37,15 @@ class SharedNotes(msgspec.Struct, frozen=True):
 
 
 class SharedArena(msgspec.Struct, frozen=True):
-    """Comes with the memory in which blocks lie, and has the settings for reading."""
+    """Comes with the memory in which entries lie, and has the settings for reading."""
 
-    size: int
+    seats: int
+    budget: int
     chunk_caches: int
     cache_dir: Path | None
     cache_size: int | None
     ledger: str
     """The path of the file that all ledgers share where there is no `cache_dir`."""
-
-
-class SharedAddresses(msgspec.Struct, frozen=True):
-    """Comes with the table of the blocks' addresses by their ids, which grows."""
 
 
 class SharedDataset(msgspec.Struct, frozen=True):
@@ -62,36 +60,29 @@ class SharedDataset(msgspec.Struct, frozen=True):
         return pickle.loads(self.pickled, buffers=buffers)
 
 
-class SharedCode(msgspec.Struct, frozen=True):
-    """The code that a dataset's transform and prepare were loaded with."""
+class SharedVersion(msgspec.Struct, frozen=True):
+    """What is known of a dataset once it has been loaded."""
 
     dataset: int
-    transform: CodeSnapshot | None
-    prepare: CodeSnapshot | None
-    ledger: str = ""
-    """The key of the ledger of `prepare`."""
-    edition: str = ""
-    """The edition of its results in that ledger."""
-
-    def is_current(self) -> bool:
-        return all(code.is_current() for code in (self.transform, self.prepare) if code)
-
-    def inputs(self) -> dict[str, str]:
-        """As `Opened.inputs`."""
-        files = (code.files.items() for code in (self.transform, self.prepare) if code)
-        first = itertools.islice(itertools.chain(*files), limits.MAX_INPUTS_LISTED)
-        return {digest([path]): digest([state.size, state.digest]) for path, state in first}
+    code: DatasetCode
+    ids: DatasetIds
 
 
 class SharedSpec(msgspec.Struct, frozen=True):
     """What a worker needs to make one client's batches."""
 
-    dataset: int
-    code: int | None
+    version: int
     infos: list[FieldInfo]
     start: Start
-    block_ids: dict[int, BlockIds]
-    """By source."""
+    on_disk: dict[int, str]
+    """As `BatchMaker` takes it."""
+
+
+class SharedWindow(msgspec.Struct, frozen=True):
+    """The ranges of samples in a leased shuffle window."""
+
+    starts: Indices
+    stops: Indices
 
 
 class SharedSlot(msgspec.Struct, frozen=True):
@@ -104,12 +95,20 @@ Description = (
     SharedProgress
     | SharedNotes
     | SharedArena
-    | SharedAddresses
     | SharedDataset
-    | SharedCode
+    | SharedVersion
+    | SharedWindow
     | SharedSpec
     | SharedSlot
 )
+
+
+class SharedObject(NamedTuple):
+    """Something that a worker is told of before the first task that needs it."""
+
+    number: int
+    description: Description
+    descriptor: int | None = None
 
 
 class Learn(msgspec.Struct, frozen=True):
@@ -125,60 +124,41 @@ class Forget(msgspec.Struct, frozen=True):
     number: int
 
 
-class ProduceTask(msgspec.Struct, frozen=True):
-    """Produces some blocks, or a portion of a large one. Its result says whether they are kept."""
+class BatchTask(msgspec.Struct, frozen=True, array_like=True):
+    """Finds or makes the entries for some of a batch's samples, and writes those to the slot.
 
-    dataset: int
-    source: int
-    blocks: Indices
-    addresses: Indices
-    portion: Portion = WHOLE
-    unused: tuple[int, int] = (0, 0)
-    """A range of the arena that has never held anything."""
-
-
-class FillTask(ProduceTask, frozen=True):
-    """Produces blocks in `cache_dir` alone, whichever tier batches would read them from."""
-
-
-class GatherTask(msgspec.Struct, frozen=True):
-    """Writes some of a batch's samples, or one portion of each, to its slot.
-
-    Its result is the batch's layout and size. A size beyond the slot's asks for a larger slot.
+    Its result is `Written`. Without a slot it only makes some of the entries, and without a read
+    some of the shuffle window's.
     """
 
     spec: int
-    slot: int
-    read: Read
+    window: int = 0
+    read: Read | None = None
+    start: int = 0
+    stop: int = 0
+    slot: int = 0
+    new_slot: bool = False
+    portion: tuple[int, int] = (0, 1)
+    has_paused: bool = False
+    may_pause: bool = True
+    deaths: int = 0
+    """The workers that have died of it."""
+
+
+class FillTask(msgspec.Struct, frozen=True):
+    """Makes all blocks of a range of samples. Its result says whether the disk had room."""
+
+    spec: int
     start: int
     stop: int
-    portion: Portion = WHOLE
-    absent: dict[int, Indices] = {}
-    """By source, the blocks that the task must do without. All others are pinned for it."""
-    leased: dict[int, Indices] = {}
-    """By source, the only blocks that are pinned, where the worker must check the samples."""
-    new_slot: bool = False
-    suspect: bool = False
-    """Whether a worker has died of it."""
-    records: RecordPlaces | None = None
 
 
 class ProbeTask(msgspec.Struct, frozen=True):
     """Makes the first sample. Its result is `Probed`."""
 
     dataset: int
-    code: SharedCode | None = None
+    code: DatasetCode | None = None
     """For a view, the code that its dataset was loaded with."""
-
-
-class Probed(msgspec.Struct, frozen=True):
-    """What the first sample has shown of a dataset."""
-
-    infos: list[FieldInfo]
-    sizes: dict[str, int]
-    """By field, its bytes of those that vary in shape."""
-    code: SharedCode
-    record_size: int
 
 
 class CatalogTask(msgspec.Struct, frozen=True):
@@ -188,11 +168,24 @@ class CatalogTask(msgspec.Struct, frozen=True):
     arguments: tuple[Any, ...]
 
 
-Task = ProduceTask | GatherTask | ProbeTask | CatalogTask
+Task = BatchTask | FillTask | ProbeTask | CatalogTask
 
 
 class Ready(msgspec.Struct, frozen=True):
     """A worker's first message."""
+
+
+class MemoryRequest(msgspec.Struct, frozen=True):
+    """Asks for memory in the middle of a task. The dispatcher answers at once."""
+
+    wanted: RoomWanted | int
+    """An extent, or slots in the table for so many entries."""
+
+
+class MemoryReply(msgspec.Struct, frozen=True):
+    """Answers a `MemoryRequest`."""
+
+    granted: Grant | bool | None
 
 
 class Done(msgspec.Struct, frozen=True):
@@ -201,10 +194,9 @@ class Done(msgspec.Struct, frozen=True):
     result: Any = None
     error: Exception | None = None
     usage: Usage = msgspec.field(default_factory=Usage)
-    lost_blocks: bool = False
-    """Whether the task stopped because blocks that it was promised were not there."""
-    records: RecordsMade | None = None
-    """Those that it has made. They are good even where a later sample failed."""
+    pause: Pause | None = None
+    needed_essential: bool = False
+    """Whether it has looked for any block that is worth a lease."""
 
 
 class Death(msgspec.Struct, frozen=True):

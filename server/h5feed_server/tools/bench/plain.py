@@ -6,49 +6,57 @@ sides of a comparison do the same job.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
-from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Order, Plan
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
-from h5feed_server.catalog.samples import WINDOW_MASK
-from h5feed_server.ints import broadcast, pick
-from h5feed_server.names import encode
-from h5feed_server.pipeline.transform import Transformer
+from h5feed_server.ints import broadcast, pick, picks
+from h5feed_server.names import decode, encode
+from h5feed_server.pipeline.transform import transformed
+from h5feed_server.pipeline.user_function import UserFunction
+from h5feed_server.plan.boxes import boxes_of
 from h5feed_server.plan.samples import Samples, locate
 from h5feed_server.store import hdf5
-from h5feed_server.tools.bench.cutter import Cutter, cutter, is_uncut
 
 _OPEN_ARRAYS = 256
 _CHUNK_CACHE, _CHUNK_SLOTS = 8 << 20, 8191
 """HDF5 2.0's defaults, which are well above the earlier ones."""
-_KEPT_WHOLE = 1 << 20
-"""A static array up to this size is read only once."""
-_LAYOUT_KEYS = {"ragged", "per_item", "rows", "name", "csv", "categorical", "unpack", "decode"}
+_PLAIN_KEYS = {"path", "attr", "files", "axis", "static", "select", "dtype", "crop_axes"}
 
 
 def beyond_h5py(catalog: Catalog) -> str | None:
-    """Names what the dataset uses that a few lines of h5py would not read, if there is any."""
+    """Names what the dataset uses that one index into each array would not read, if anything."""
     config, fields = catalog.config, catalog.config.fields or {}
-    keys = ["segments"] * bool(config.segments) + ["item_axis"] * (config.item_axis is not None)
-    keys += ["window_across"] * config.window_across
-    keys += ["prepare"] * bool(config.prepare) + ["varying"] * bool(config.varying)
-    keys += sorted({key for field in fields.values() for key in field.given & _LAYOUT_KEYS})
-    keys = [f"the key {key}" for key in keys]
+    used: dict[str, object] = {
+        "the key segments": config.segments,
+        "the key item_axis": config.item_axis is not None,
+        "the key window_across": config.window_across,
+        "the key window_pad": any(config.window_pad),
+        "the key prepare": config.prepare,
+        "the key varying": config.varying,
+    }
+    used |= {
+        f"the key {key}": True for f in fields.values() for key in sorted(f.given - _PLAIN_KEYS)
+    }
     for field in catalog.fields:
-        keys += ["a sparse matrix"] * bool(field.sparse) + ["a list in column"] * bool(
-            field.members
-        )
-        keys += ["opaque values of several sizes"] * catalog.sources[field.source].opaque
-        # The codes of a single array are served as they are stored.
-        several = catalog.sources[field.source].size > 1
-        keys += ["a categorical"] * (field.categories is not None and several)
-    return next(iter(keys), None)
+        source, rank = catalog.sources[field.source], len(catalog.sources[field.source].shape)
+        plain = all(cut.step > 0 and not cut.entries for cut in field.cuts)
+        plain &= list(field.axes) == sorted(field.axes) and max(field.crop_axes, default=-1) < rank
+        plain &= all(term == slice(None) for term in field.terms[rank:])
+        for reason, applies in {
+            "a sparse matrix": field.sparse,
+            "opaque values of several sizes": source.opaque,
+            # The codes of a single array are served as they are stored.
+            "a categorical": field.categories is not None and source.size > 1,
+            "a selection that is no plain slicing": not plain,
+        }.items():
+            used[reason] = used.get(reason) or applies
+    return next((reason for reason, applies in used.items() if applies), None)
 
 
 class PlainReader:
@@ -57,76 +65,74 @@ class PlainReader:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._file = functools.lru_cache(_OPEN_ARRAYS)(hdf5.open_file)
-        self._cutter = functools.lru_cache(_OPEN_ARRAYS)(self._new_cutter)
-        self._transformer = Transformer(catalog) if catalog.transform else None
+        self._array = functools.lru_cache(_OPEN_ARRAYS)(self._open)
+        self._transform = catalog.transform and UserFunction(
+            catalog.name, catalog.transform, "transform", None
+        )
 
     def batch(self, indices: Indices, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
         """Reads one batch. `indices` must rise, as h5py needs them to."""
         catalog = self._catalog
         samples = locate(catalog, indices, None, seed, epoch)
-        batch = self._read(samples)
-        if self._transformer:
-            batch = self._transformer.apply(batch, samples, self._transformed_fields)
-        for field in catalog.fields:
-            if field.pad_value is not None and field.name in batch:
-                batch |= _padded(field.name, batch[field.name], field.pad_value)
+        batch = {f.name: self._read(number, samples) for number, f in enumerate(catalog.fields)}
+        if self._transform:
+            inputs = (
+                dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)
+            )
+            results = list(transformed(catalog, self._transform, samples, inputs))
+            batch = {
+                key: [result[key] for result in results] for key in results[0] if key[:1] != "_"
+            }
         listed = {field.name for field in catalog.fields if field.ragged or field.variable}
         return {
             name: values if name in listed or isinstance(values[0], str) else np.asarray(values)
             for name, values in batch.items()
         }
 
-    @functools.cached_property
-    def _transformed_fields(self) -> list[FieldInfo]:
-        assert self._transformer
-        first = locate(self._catalog, np.array([0]), None, 0, 0)
-        return self._transformer.describe(self._read(first), first)
-
-    @functools.cached_property
-    def _read_by_batch(self) -> dict[int, h5py.Dataset]:
-        """The arrays for which one indexed read of a batch is quicker than a read a sample."""
-        config = self._catalog.config
-        if len(self._catalog.items) > 1 or config.window or config.crop:
-            return {}
-        arrays = {
-            number: self._open(field, 0)
-            for number, field in enumerate(self._catalog.fields)
-            if field.row_axis == 0 and is_uncut(config, field)
-        }
-        return {
-            number: array
-            for number, array in arrays.items()
-            if not array.chunks or _overflows_chunk_cache(array)
-        }
-
-    def _read(self, samples: Samples) -> dict[str, Any]:
-        catalog, count = self._catalog, len(samples)
-        rows = broadcast(samples.row, count)
-        origins = np.transpose(samples.origin).tolist() if samples.origin else [[]] * count
-        batch: dict[str, Any] = {}
-        for number, field in enumerate(catalog.fields):
-            if number in self._read_by_batch:
-                batch[field.name] = np.asarray(self._read_by_batch[number][rows], field.dtype)
-                continue
-            places = zip(
-                broadcast(samples.item, count).tolist(), rows.tolist(), origins, strict=True
-            )
-            batch[field.name] = [
-                self._cutter(number, item)(row, origin) for item, row, origin in places
+    def _read(self, number: int, samples: Samples) -> Any:
+        catalog, field, count = self._catalog, self._catalog.fields[number], len(samples)
+        boxes, rank = (
+            boxes_of(catalog, field, samples, None),
+            len(catalog.sources[field.source].shape),
+        )
+        if len(boxes) < count:
+            return [
+                np.empty(picks(field.shape, pick(samples.item, at)), field.dtype)
+                for at in range(count)
             ]
-        if any(catalog.config.window_pad):
-            window = rows[:, None] + np.arange(catalog.config.window or 1)
-            lengths = broadcast(pick(catalog.rows, samples.item), count)
-            batch[WINDOW_MASK] = (window >= 0) & (window < lengths[:, None])
-        return batch
+        terms: list[list[Any]] = []
+        for axis in range(rank):
+            starts = broadcast(boxes.start[axis], count)
+            stops, step = starts + boxes.count[axis] * boxes.step[axis], boxes.step[axis]
+            cuts = map(slice, starts.tolist(), stops.tolist(), itertools.repeat(step))
+            terms.append(list(cuts) if axis in field.axes else starts.tolist())
+        # A user would leave out the last axes, where those are whole.
+        while terms and (field.terms[axis := len(terms) - 1], False) == (
+            slice(None),
+            axis == field.row_axis or axis in field.crop_axes,
+        ):
+            terms.pop()
+        items = broadcast(samples.item, count).tolist()
+        if (
+            len(terms) == 1
+            and 0 not in field.axes
+            and len(catalog.items) == 1
+            and not field.variable
+        ):
+            array = self._array(number, 0)
+            distinct = field.row_axis == 0 and (np.diff(terms[0]) > 0).all()
+            if distinct and (not array.chunks or _overflows_chunk_cache(array)):
+                return np.asarray(
+                    array[terms[0]], field.dtype
+                )  # One read for the batch is quicker.
+        indexes = zip(*terms, strict=True) if terms else [()] * count
+        values = [self._array(number, item)[at] for item, at in zip(items, indexes, strict=True)]
+        if field.variable:
+            return [_variable(value, field) for value in values]
+        return [np.asarray(value, field.dtype) for value in values]
 
-    def _new_cutter(self, number: int, item: int) -> Cutter:
-        field = self._catalog.fields[number]
-        return cutter(self._catalog.config, field, item, self._open(field, item))
-
-    def _open(self, field: ResolvedField, item: int) -> Any:
-        """h5py's array, or the values themselves where they are few and never change."""
-        items, fields = self._catalog.items, self._catalog.config.fields
+    def _open(self, number: int, item: int) -> Any:
+        items, field = self._catalog.items, self._catalog.fields[number]
         source = self._catalog.sources[field.source]
         array = items.array_of(source, item)
         file = self._file(items.versions[pick(source.opened, array)])
@@ -134,9 +140,15 @@ class PlainReader:
         if source.attr:
             return np.asarray(file[path].attrs[source.attr], object if field.text else None)
         access = _access(source.encodings[pick(source.encoding, array)].filters)
-        stored = h5py.Dataset(h5py.h5d.open(file.id, encode(path), access), readonly=True)
-        static = fields and fields[field.name].static
-        return stored[...] if static and stored.nbytes <= _KEPT_WHOLE else stored
+        return h5py.Dataset(h5py.h5d.open(file.id, encode(path), access), readonly=True)
+
+
+def _variable(value: Any, field: ResolvedField) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return [_variable(entry, field) for entry in value]
+    if field.text:
+        return decode(value) if isinstance(value, bytes) else str(value)
+    return value.astype(field.dtype, copy=False)
 
 
 def _overflows_chunk_cache(array: h5py.Dataset) -> bool:
@@ -154,14 +166,6 @@ def _access(filters: tuple[int, ...]) -> hdf5.Handle:
     # Without a chunk cache HDF5 reads unfiltered chunks straight into place.
     access.set_chunk_cache(_CHUNK_SLOTS, _CHUNK_CACHE if filters else 0, 0.75)
     return access
-
-
-def _padded(name: str, arrays: Sequence[Any], value: float) -> dict[str, Any]:
-    shapes = np.array([array.shape for array in arrays], np.int64)
-    padded = np.full((len(arrays), *shapes.max(axis=0)), value, arrays[0].dtype)
-    for target, array in zip(padded, arrays, strict=True):
-        target[(*map(slice, array.shape), ...)] = array
-    return {name: padded, f"{name}_shape": shapes}
 
 
 def batches(catalog: Catalog, size: int, seed: int, start: int, stop: int) -> Iterator[int]:

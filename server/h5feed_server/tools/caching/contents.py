@@ -5,17 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from h5feed_protocol.text import printable, size
-from h5feed_server.blocks import disk, record_files
+from h5feed_server.cache import files
 from h5feed_server.index import saved
-from h5feed_server.store.cache_folder import CacheEntry, CacheFolder
+from h5feed_server.store.cache_folder import CacheFile, CacheFolder
 
-_NAME_READERS = {".blocks": disk.name_in, ".records": record_files.name_in, ".index": saved.name_in}
-_UNKNOWN = "(unfinished or damaged)"
+_NAME_READERS = {".entries": files.name_in, ".index": saved.name_in}
+_UNKNOWN = "(unfinished, damaged or outdated)"
 
 
 def contents(folder: CacheFolder) -> Iterator[str]:
     """A line for the folder, and one for each data file, with the one used last on top."""
-    by_file: dict[str, list[CacheEntry]] = defaultdict(list)
+    by_file: dict[str, list[CacheFile]] = defaultdict(list)
     for entry in sorted(folder.entries(), key=lambda entry: -entry.used):
         if entry.path.suffix != ".users":
             read_name = _NAME_READERS.get(entry.path.suffix)
@@ -31,7 +31,7 @@ def contents(folder: CacheFolder) -> Iterator[str]:
         yield _line(_total(blocks), _total(indexes), used, printable(name))
 
 
-def _total(entries: Sequence[CacheEntry]) -> str:
+def _total(entries: Sequence[CacheFile]) -> str:
     return size(sum(entry.size for entry in entries)) if entries else "-"
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 import h5feed
 from h5feed_protocol.errors import ConfigError, Error
+from h5feed_protocol.messages import Start
 from h5feed_protocol.text import printable, size
 from h5feed_server.config.model import Config, DatasetDefinition, Server
 from h5feed_server.config.sizes import setting
@@ -21,11 +22,11 @@ from h5feed_server.daemon.dispatcher import Dispatcher
 from h5feed_server.daemon.versions import DatasetVersion
 from h5feed_server.index.saved import index_key
 from h5feed_server.schedule.fair_queue import ClientQueue
-from h5feed_server.schedule.work import CatalogWork
+from h5feed_server.schedule.streams import CatalogWork
 from h5feed_server.store import remote
 from h5feed_server.store.cache_folder import CacheFolder
-from h5feed_server.tools.caching.wanted import fill_tasks
 from h5feed_server.tools.opening import open_privately
+from h5feed_server.workers import tasks
 from h5feed_server.workers.process import spawn_all
 
 Progress = Callable[[int, int], object]
@@ -33,7 +34,7 @@ Progress = Callable[[int, int], object]
 
 _ROOM_OVER_BLOCKS, _ROOM_FOR_A_FILE = 1.1, 64 << 10
 """These allow for indexes, for checksums and for the rounding to a disk's pages."""
-_VALUES_AT_A_TIME = 64
+_VALUES_AT_A_TIME, _RANGE_BYTES = 64, 32 << 20
 
 
 @dataclass
@@ -111,8 +112,7 @@ class _BlockFiller:
                     "so a later run could use nothing of it; have it send an ETag, or download it"
                 )
                 continue
-            for task, count in fill_tasks(named.version.plan, named.version.shared.number):
-                work = CatalogWork(task, queue, Future(), f"{name}: filling the cache")
+            for work, count in self._works(named.version, queue):
                 outcome.wanted += count
                 outcome.unfinished.add(work.future)
                 work.future.add_done_callback(functools.partial(self._ended, outcome, count))
@@ -120,6 +120,20 @@ class _BlockFiller:
             self._total += outcome.wanted
         if self._finished:
             self._dispatcher.stop()
+
+    def _works(
+        self, version: DatasetVersion, queue: ClientQueue[Any]
+    ) -> Iterator[tuple[CatalogWork, int]]:
+        """Equal ranges of samples, each with its share of the blocks' bytes."""
+        plan, number = version.plan, next(tasks.numbers)
+        on_disk, samples = dict.fromkeys(plan.kept, ""), plan.catalog.samples
+        needs = self._dispatcher.engine.share_spec(number, version, Start(plan.plan), on_disk)
+        total = round(sum(blocks.cost.total for blocks in plan.blocks.values()))
+        count = min(-(-total // _RANGE_BYTES), samples)
+        for at in range(count):
+            task = tasks.FillTask(number, samples * at // count, samples * (at + 1) // count)
+            subject = f"{plan.catalog.name}: filling the cache"
+            yield CatalogWork(task, queue, Future(), subject, needs), (total + at) // count
 
     def _ended(self, outcome: FillOutcome, count: int, future: Future[Any]) -> None:
         outcome.unfinished.discard(future)
@@ -186,10 +200,10 @@ def _lacks_an_index(version: DatasetVersion, cache: CacheFolder) -> bool:
 
 def _has_room(cache: CacheFolder) -> bool:
     try:
-        cache.reserve(remote.PAGE)
+        with cache.reserving(remote.PAGE):
+            return True
     except OSError:
         return False
-    return True
 
 
 def _summary(outcome: FillOutcome) -> str:
@@ -222,6 +236,4 @@ def _upper_bound(outcome: FillOutcome) -> int:
         return 0
     plan = outcome.version.plan
     values = sum(file.size for file in plan.catalog.items.versions if outcome.variable_fields)
-    # A block that is partly written has its whole room, and its other portions count once more.
-    partial = sum(grid.largest for grid in plan.blocks.values())
-    return outcome.wanted + values + partial + _ROOM_FOR_A_FILE * len(plan.catalog.items.versions)
+    return outcome.wanted + values + _ROOM_FOR_A_FILE * len(plan.catalog.items.versions)

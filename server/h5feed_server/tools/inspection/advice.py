@@ -8,9 +8,9 @@ from h5feed_server.config.sizes import setting
 from h5feed_server.index.model import Route
 from h5feed_server.plan.cost import CHEAP
 from h5feed_server.plan.dataset import DatasetPlan
-from h5feed_server.plan.shuffle import GOOD_MIX, disk_for, memory_for, remedy, shuffle_plan_of
+from h5feed_server.plan.shuffle import GOOD_MIX, disk_for, memory_for, remedy
+from h5feed_server.store.mounts import any_on_a_mount
 from h5feed_server.tools.inspection.figures import DatasetFigures, times
-from h5feed_server.tools.inspection.mounts import any_on_a_mount
 from h5feed_server.tools.inspection.resources import PlanningLimits
 
 _BATCH, _BATCHES = 32, 4
@@ -66,13 +66,16 @@ def _on_memory(
     needs, memory = figures.memory, limits.budget.total
     remote = any(file.url for file in planned.catalog.items.versions)
     work = "fetches" if remote else "decodes" if figures.decoded_bytes else "reads"
-    if (needs.window + needs.whole_sample) * _LOOSE > memory:
-        full = shuffle_plan_of(planned.catalog) == "full"
-        what = "a full shuffle" if full else "a shuffle window"
-        what = f"{what} takes {size(needs.window)} and " if needs.window else ""
-        enough = int((needs.window + _BATCHES * needs.whole_sample * _batch(figures)) * _LOOSE)
-        others = f", or {_room_on_disk(needs.window, limits)}"
-        others += "" if full else ", or lower shuffle_buffer"
+    enough = int((needs.window + _BATCHES * needs.whole_sample * _batch(figures)) * _LOOSE)
+    if figures.plan.kind == "cached" and needs.window * _LOOSE > memory:
+        yield (
+            f"a full shuffle takes {size(needs.window)}, but memory is {size(memory)}, so each "
+            f"server first {work} all of it into a temporary file; to do that only once, set "
+            f"{_room_on_disk(needs.window, limits)}, or to do without, memory = {setting(enough)}"
+        )
+    elif (needs.window + needs.whole_sample) * _LOOSE > memory:
+        what = f"a shuffle window takes {size(needs.window)} and " if needs.window else ""
+        others = f", or {_room_on_disk(needs.window, limits)}, or lower shuffle_buffer"
         yield (
             f"{what}a sample takes {size(needs.whole_sample)}, but memory is {size(memory)}, "
             f"which is too little for a loader; set memory = {setting(enough)}"
@@ -124,7 +127,7 @@ def _on_small_reads(
         where = "a mount"
     else:
         return
-    window = min(catalog.config.shuffle_buffer, figures.epoch_bytes)
+    window = min(catalog.config.buffer_size, figures.epoch_bytes)
     smaller = f" and shuffle_buffer = {setting(memory // 4)}" if 2 * window > memory else ""
     yield (
         f"samples of {size(needs.whole_sample)} are read one by one from {where}, so small random "

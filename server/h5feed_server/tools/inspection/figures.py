@@ -15,7 +15,7 @@ from h5feed_protocol.order import Plan
 from h5feed_server.index.model import Route
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.outputs import field_infos
-from h5feed_server.plan.shuffle import leading_group_sizes
+from h5feed_server.plan.shuffle import is_too_narrow, leading_group_sizes
 from h5feed_server.plan.spec import sample_sizes
 from h5feed_server.plan.tiers import Tier, choose_tiers
 from h5feed_server.tools.inspection.lengths import variable_bytes
@@ -150,11 +150,11 @@ def _plan(
     if not plan.groups:
         return PlanFigures("full", 1, 1, samples, ratio), dict.fromkeys(Tier, 0)
     groups, window = len(plan.sizes()), plan.window
-    needs = {tier: planned.window_bytes(plan, leased, tier) for tier in Tier}
+    tiers, each = {n: planned.kept[n].tier for n in leased}, planned.shuffle_bytes
     if scale != 1:
         groups, window, each = _windows_at_scale(planned, leased, scale)
         tiers = choose_tiers(planned.blocks, each, limits.budget.shared, limits.disk)
-        needs = {tier: sum(each[n] for n in leased if tiers[n] is tier) for tier in Tier}
+    needs = {tier: sum(each[n] for n in leased if tiers[n] is tier) for tier in Tier}
     if window >= groups:
         return PlanFigures("cached", 1, 1, samples, ratio), needs
     mixed = samples // math.ceil(groups / window)
@@ -171,9 +171,10 @@ def _windows_at_scale(
     catalog, blocks = planned.catalog, planned.blocks
     sizes = leading_group_sizes(catalog, {number: blocks[number] for number in leased})
     groups, decoded = round(len(sizes) * scale), scale * sum(blocks[n].cost.total for n in leased)
-    window = int(np.clip(catalog.config.shuffle_buffer * groups // decoded, 1, groups))
-    one_window = Plan.of_groups(sizes, len(sizes))
-    whole = {n: sum(planned.window_bytes(one_window, [n], tier) for tier in Tier) for n in leased}
+    window = int(np.clip(catalog.config.buffer_size * groups // decoded, 1, groups))
+    if is_too_narrow(catalog, window, groups, round(catalog.samples * scale)):
+        window = groups
+    whole = planned.window_bytes(Plan.of_groups(sizes, len(sizes)))
     return groups, window, {n: math.ceil(whole[n] * scale * window / groups) for n in leased}
 
 

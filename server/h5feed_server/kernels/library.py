@@ -1,0 +1,308 @@
+"""Loads the compiled kernels, and is their only caller.
+
+Every array is passed with its length, and is held here until the call returns. The structures that
+are packed here consist of eight-byte words only, in the order of their declarations in C.
+"""
+
+import array
+import ctypes
+import enum
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol import permutation
+from h5feed_protocol.columns import Bytes
+from h5feed_protocol.permutation import Indices
+from h5feed_server.casts import OutOfRange
+from h5feed_server.ints import Ints, Offsets
+from h5feed_server.kernels.conversions import NUMBER_TYPES, number_type
+from h5feed_server.kernels.copies import CopyPlan
+
+PIECE = 512
+"""The bytes of an entry on disk that one checksum covers."""
+_STREAMED_FROM, _NEVER = 512, 1 << 62
+
+_ADDRESS, _INT = ctypes.c_void_p, ctypes.c_int64
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "has_avx2": (ctypes.c_bool,),
+    "copy_boxes": (ctypes.c_int, _ADDRESS, _INT, _INT, _ADDRESS, _INT, _ADDRESS, _INT, _ADDRESS),
+    "sum_pieces": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT),
+    "scatter_rows": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS),
+    "permute": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _INT),
+    "pin": (_INT, _ADDRESS, _INT, _INT, _INT),
+    "retire": (ctypes.c_bool, _ADDRESS, _INT),
+    "end_task": (None, _ADDRESS, _INT),
+    "find_entries": (None, _ADDRESS, _INT, _INT, _ADDRESS, _ADDRESS, _INT, _INT),
+    "publish_entries": (None, _ADDRESS, _INT, _INT, _ADDRESS, _ADDRESS, _INT),
+    "replace_table": (None, _ADDRESS, _INT),
+    "move_slots": (None, _ADDRESS, _INT, _INT),
+}
+_Fault = _INT * 3
+
+
+class _Status(enum.IntEnum):
+    """How a kernel has ended."""
+
+    DONE = 0
+    OUT_OF_BOUNDS = 1
+    OUT_OF_RANGE = 2
+    NO_MEMORY = 3
+
+
+class Shuffled(NamedTuple):
+    """For each box, the chunk that it lies in, which HDF5's shuffle filter has rearranged."""
+
+    width: int
+    start: Ints
+    size: Ints
+
+
+class Checked(NamedTuple):
+    """For each box, the entry on disk that it lies in, whose rows have checksums."""
+
+    key: int
+    entry: Ints
+    start: Ints
+    row_size: Ints
+    pitch: Ints
+    checksums: Ints
+
+
+class SparseRows(NamedTuple):
+    """The values and the indices of some rows of a matrix, and where their dense forms go."""
+
+    values: NDArray[Any]
+    indices: NDArray[Any]
+    lengths: Indices
+    columns: int
+    places: Indices | None
+    """Each column's place in a row, or -1."""
+    origin: Ints
+    """For each row, the first of the `width` places that it keeps."""
+    width: int
+    target: Offsets
+    step: Ints
+
+
+class BadIndex(ValueError):
+    """An index of a sparse matrix that is outside its columns. Its argument is the position."""
+
+
+def load(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def builds(folder: Path = Path(__file__).parent) -> list[Path]:
+    """Those that this processor can run, with the quickest last."""
+    baseline = folder / "kernels-baseline.so"
+    return [baseline, *[folder / "kernels-avx2.so"] * load(baseline).has_avx2()]
+
+
+_library = load(builds()[-1])
+
+
+def copy(plan: CopyPlan, source: Bytes, destination: Bytes, frames: Shuffled | None = None) -> None:
+    """Raises OutOfRange for a value that does not fit, and OSError for a box out of bounds."""
+    copy_from(plan, [(source, 0, len(plan))], destination, frames)
+
+
+def copy_checked(plan: CopyPlan, source: Bytes, destination: Bytes, entries: Checked) -> Any:
+    """Returns, for each box, whether it was damaged. Such a box leaves no useful values."""
+    damaged = np.zeros(len(plan), bool)
+    copy_from(plan, [(source, 0, len(plan))], destination, entries, damaged)
+    return damaged
+
+
+def copy_from(
+    plan: CopyPlan,
+    sources: Iterable[tuple[Bytes, int, int]],
+    destination: Bytes,
+    frames: Shuffled | Checked | None = None,
+    damaged: NDArray[np.bool_] | None = None,
+) -> None:
+    """Each buffer serves a range of the boxes."""
+    words, conversion = [_STREAMED_FROM if plan.streamed else _NEVER], plan.conversion
+    if conversion:
+        members = conversion.table
+        words += members.ctypes.data, len(members), conversion.old.itemsize, conversion.new.itemsize
+    else:
+        words += 0, 0, 1, 1
+    columns: list[Ints]
+    if frames is None:
+        words += (0,) * 18
+        columns = [plan.origin, plan.target, plan.run]
+    elif isinstance(frames, Shuffled):
+        words += frames.width, 0, 0
+        columns = [frames.start, frames.size, 0, 0, 0, plan.origin, plan.target, plan.run]
+    else:
+        assert damaged is not None
+        words += 0, frames.key, damaged.ctypes.data
+        columns = [*frames[2:], frames.entry, plan.origin, plan.target, plan.run]
+    for axis in zip(plan.count, plan.source_strides, plan.target_strides, strict=True):
+        columns += axis
+    request, fault = _Arguments([len(plan.count), *words], columns, len(plan)), _Fault()
+    into = _writable(destination)
+    for source, start, stop in sources:
+        assert 0 <= start <= stop <= len(plan)
+        status = _library.copy_boxes(request.packed, start, stop, *_readable(source), *into, fault)
+        if status == _Status.OUT_OF_RANGE and conversion:
+            member = conversion.members[fault[0]]
+            value = np.frombuffer(bytes(fault), NUMBER_TYPES[member.old], 1, 8)[0]
+            raise OutOfRange(f"it has the value {value}, which {conversion.new.base} cannot hold")
+        _check(status)
+
+
+def checksums(
+    source: Bytes, key: int, entry: Indices, start: Indices, rows: Ints, row_size: Indices
+) -> NDArray[np.uint32]:
+    """Those of every piece of these entries, whose rows lie in the source without gaps."""
+    result = np.empty(int((-(-row_size // PIECE) * rows).sum()), np.uint32)
+    request = _Arguments([len(entry), key], [start, row_size, rows, entry], len(entry))
+    _check(_library.sum_pieces(request.packed, *_readable(source), result.ctypes.data, len(result)))
+    return result
+
+
+def scatter(rows: SparseRows, destination: Bytes) -> None:
+    """Writes dense rows, zeros included. Repeated indices add up."""
+    values, indices, places = rows.values, rows.indices, rows.places
+    assert values.dtype.isnative and len(values) == len(indices) and indices.flags.aligned
+    assert indices.dtype in (np.int32, np.int64)
+    assert places is None or (places.dtype == np.int64 and len(places) == rows.columns)
+    words = [len(rows.lengths), *number_type(values.dtype)]
+    words += _readable(values)[0], _readable(indices)[0], len(values), indices.itemsize
+    words += rows.columns, 0 if places is None else _readable(places)[0], rows.width
+    columns = [rows.lengths, rows.target, rows.step, rows.origin]
+    request, fault = _Arguments(words, columns, len(rows.lengths)), _Fault()
+    status = _library.scatter_rows(request.packed, *_writable(destination), fault)
+    if status == _Status.OUT_OF_RANGE:
+        raise BadIndex(fault[0])
+    _check(status)
+
+
+def permute(positions: Indices, size: int, key: int) -> Indices:
+    """Gives what the protocol's `permute` gives."""
+    if size <= permutation.SORTED_UP_TO:
+        return permutation.permute(positions, size, key)
+    bits, rows, keys = permutation.network(size, key)
+    positions, result = (
+        np.ascontiguousarray(positions, np.int64),
+        np.empty(len(positions), np.int64),
+    )
+    network = array.array("q", [size, bits, int(rows), *map(int, keys)]).tobytes()
+    _check(_library.permute(network, positions.ctypes.data, result.ctypes.data, len(result)))
+    return result
+
+
+class SharedTable:
+    """The start of the arena, as table.c declares it. Only the server's own processes map it."""
+
+    EXTENTS, GRAIN = 1 << 16, 64
+    ABSENT, CLAIMED, CROWDED, BUSY = -1, -2, -3, -4
+    LAST_GENERATION = (1 << 24) - 1
+    _EXTENT = np.dtype(
+        [(name, np.int64) for name in ["generation", "entries", "used", "start", "size"]]
+    )
+    _HEADER = 64
+    _SEAT = 64 + 4 * EXTENTS
+
+    def __init__(self, arena: Bytes, seats: int) -> None:
+        """A seat is a worker's place among the pins."""
+        assert len(arena) >= self.size(seats)
+        self._arena, self._address = arena, _writable(arena)[0]
+        self._header = arena[: self._HEADER].view(np.int64)
+        self._header[3] = seats
+        self.extents = np.ndarray(self.EXTENTS, self._EXTENT, arena, self._HEADER)
+        self._tasks = np.ndarray(seats, np.uint32, arena, self.size(0), (self._SEAT,))
+
+    @classmethod
+    def size(cls, seats: int) -> int:
+        return cls._HEADER + cls.EXTENTS * cls._EXTENT.itemsize + seats * cls._SEAT
+
+    @staticmethod
+    def reference(extent: int, generation: int) -> int:
+        """Names an extent's first byte, for as long as the extent has this generation."""
+        return (generation << 16 | extent) << 23
+
+    @property
+    def filled(self) -> int:
+        """The slots that have an id."""
+        return int(self._header[2])
+
+    def seat_of(self, busy: int) -> int | None:
+        """The worker behind an answer of `find`, unless the task that it was at has ended."""
+        seat, task = divmod(self.BUSY - busy, 1 << 32)
+        return seat if self._tasks[seat] == task else None
+
+    def find(self, seat: int, now: int, ids: Indices, claims: int = 0) -> Indices:
+        ids, found = np.ascontiguousarray(ids, np.int64), np.empty(len(ids), np.int64)
+        addresses = ids.ctypes.data, found.ctypes.data
+        _library.find_entries(self._address, seat, now, *addresses, len(ids), claims)
+        return found
+
+    def publish(self, seat: int, ids: Indices, reference: int, offsets: Indices) -> None:
+        ids, offsets = np.ascontiguousarray([ids, offsets], np.int64)
+        addresses = ids.ctypes.data, offsets.ctypes.data
+        _library.publish_entries(self._address, seat, reference, *addresses, len(ids))
+
+    def pin(self, seat: int, now: int, reference: int) -> int:
+        address: int = _library.pin(self._address, seat, reference, now)
+        return address
+
+    def end_task(self, seat: int) -> None:
+        _library.end_task(self._address, seat)
+
+    def retire(self, extent: int) -> bool:
+        pinned: bool = _library.retire(self._address, extent)
+        return pinned
+
+    def replace(self, reference: int) -> None:
+        _library.replace_table(self._address, reference)
+
+    def move_slots(self, start: int, stop: int) -> None:
+        _library.move_slots(self._address, start, stop)
+
+    def drop_previous(self) -> None:
+        self._header[1] = 0
+
+
+class _Arguments:
+    """Some words, and then columns of `count` integers as `Ints`. It holds their arrays."""
+
+    def __init__(self, words: list[int], columns: Sequence[Ints | Offsets], count: int) -> None:
+        self._arrays = []
+        for column in columns:
+            if type(column) is int:
+                words += 0, column, 0
+            elif type(column) is range:
+                words += 0, column.start, column.step
+            else:
+                self._arrays.append(values := np.ascontiguousarray(column, np.int64))
+                if values.shape != (count,):
+                    raise ValueError(f"a column has the shape {values.shape}, for {count} boxes")
+                words += values.ctypes.data, 0, 0
+        self.packed = array.array("q", words).tobytes()
+
+
+def _readable(buffer: NDArray[Any]) -> tuple[int, int]:
+    assert buffer.flags.c_contiguous
+    return buffer.ctypes.data, buffer.nbytes
+
+
+def _writable(buffer: NDArray[Any]) -> tuple[int, int]:
+    assert buffer.flags.writeable
+    return _readable(buffer)
+
+
+def _check(status: int) -> None:
+    if status == _Status.NO_MEMORY:
+        raise MemoryError
+    if status:
+        raise OSError("its bytes would lie outside their file or chunk")

@@ -1,0 +1,190 @@
+"""The first stage: reads the stored values of samples, as `select` and a crop of boxes cut them."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_protocol.columns import CSR_PARTS, Bytes, csr_rows
+from h5feed_server.catalog.model import ResolvedField
+from h5feed_server.index.model import HANDLE, Route
+from h5feed_server.ints import broadcast, picks
+from h5feed_server.names import decode
+from h5feed_server.pipeline.stage import Part, Sample, Stage, Written
+from h5feed_server.pipeline.writer import ColumnWriter
+from h5feed_server.plan.layout import BatchLayout, Shape
+from h5feed_server.plan.outputs import computed_column
+from h5feed_server.plan.samples import Samples
+from h5feed_server.plan.spec import BatchSpec, GatherLayout, place_field
+from h5feed_server.read.blocks import BlockReader
+from h5feed_server.read.dataset import DatasetReader, FieldTarget
+from h5feed_server.read.sparse import selected_columns
+from h5feed_server.read.targets import Destination
+
+_AT_ONCE, _AT_ONCE_FROM_SLOW = 3 << 20, 32 << 20
+"""The bytes of samples that a worker holds at a time. The first fits memory that `malloc` keeps."""
+
+
+class Select(Stage):
+    """As the last stage it gathers each value straight into the slot, and sees no single sample."""
+
+    name = "reading"
+
+    def __init__(
+        self, spec: BatchSpec, reader: DatasetReader, blocks: Mapping[int, BlockReader]
+    ) -> None:
+        super().__init__(spec)
+        self.reader, self.blocks, self._catalog = reader, blocks, spec.catalog
+        self._value_sizes: dict[str, int] = {}
+        """By variable-length field, the bytes that a sample has lately had."""
+
+    def obtain(self, samples: Samples, images: bool = True) -> None:
+        for source, blocks in self.blocks.items():
+            if images or not all(field.image for field in self.spec.readers[source]):
+                blocks.entries.obtain(self.spec.blocks_of(samples, source), blocks)
+
+    def write(self, part: Part) -> Written:
+        spec, gathered = self.spec, self.spec.gather_layout(part.batch)
+        if gathered.layout.size > len(part.slot):
+            return Written(b"", gathered.layout.size)
+        self._gather(part, gathered, spec.fixed, streamed=True)
+        if spec.sized:
+            return Written(gathered.packed, gathered.layout.size)
+        samples = part.samples
+        writer = ColumnWriter(gathered.layout.copy(), part.slot, len(samples), part.limit)
+        for field in spec.unsized:
+            if field.as_csr:
+                writer.csr(field.name, self._csr_arrays(field, samples))
+                continue
+            values = itertools.chain.from_iterable(self._values(field, samples, writer))
+            if field.text:
+                writer.text(field.name, list(values), self._nest(field, samples))
+            elif field.pad_value is not None:
+                writer.padded(field.name, list(values), field.dtype, field.pad_value)
+            else:
+                writer.ragged(field.name, values, field.dtype, self._nest(field, samples))
+            if writer.estimate:
+                return Written(b"", writer.estimate)
+        return Written(writer.layout.packed(spec.column_names), writer.layout.size)
+
+    def each(self, samples: Samples, images: bool = True) -> Iterator[Sample]:
+        """They lie in the worker's own memory, which is never rewritten."""
+        fields = [field for field in self.spec.fields if images or not field.image]
+        length = max(self._bytes_at_once() // max(self.spec.sample_weight, 1), 1)
+        for start in range(0, len(samples), length):
+            run = samples.cut(start, min(start + length, len(samples)))
+            columns = self._columns(run, fields)
+            rows = zip(*columns.values(), strict=True) if columns else [()] * len(run)
+            yield from (dict(zip(columns, row, strict=True)) for row in rows)
+
+    def _bytes_at_once(self) -> int:
+        """Slow storage is asked for more at a time."""
+        direct = (self.reader.sources[n] for n in self.spec.readers if n not in self.blocks)
+        warm = all(source.ranges.warmth.warm and not self.reader.remote for source in direct)
+        return _AT_ONCE if warm else _AT_ONCE_FROM_SLOW
+
+    def _columns(self, samples: Samples, fields: list[ResolvedField]) -> dict[str, Any]:
+        """Under each key of a sample, something that gives the samples' values in turn."""
+        gathered, count = self.spec.gather_layout(samples), len(samples)
+        layout, buffer = gathered.layout, np.empty(gathered.layout.size, np.uint8)
+        fixed = [field for field in fields if not field.is_unsized]
+        self._gather(Part(samples, 0, count, buffer, 0), gathered, fixed, streamed=False)
+        columns: dict[str, Any] = {}
+        for field in fields:
+            if field.as_csr:
+                unread = field.is_unsized
+                arrays = (
+                    self._csr_arrays(field, samples) if unread else layout.parts(field.name, buffer)
+                )
+                rows = zip(*(csr_rows(arrays, at, count) for at in range(count)), strict=True)
+                columns |= zip((f"{field.name}_{part}" for part in CSR_PARTS), rows, strict=True)
+            elif field.variable:
+                columns[field.name] = self._nested_values(field, samples)
+            else:
+                values = columns[field.name] = layout.samples(field.name, buffer)
+                if (edges := gathered.places[field.name].edges) is not None:
+                    columns[field.name] = [values[a:b] for a, b in itertools.pairwise(edges)]
+        return columns | {name: layout.array(name, buffer) for name in gathered.computed}
+
+    def _gather(
+        self, part: Part, gathered: GatherLayout, fields: list[ResolvedField], streamed: bool
+    ) -> None:
+        layout, own, samples = gathered.layout, slice(part.start, part.stop), part.samples
+        for name, value in self.spec.prefills.items():
+            layout.array(name, part.slot)[own] = value
+        targets = [
+            FieldTarget(
+                field,
+                gathered.places[field.name].cut(part.start, part.stop),
+                Destination(part.slot, field.dtype, field.column, streamed),
+            )
+            for field in fields
+        ]
+        if targets:
+            self.reader.gather(samples, targets, self.blocks, part.portion)
+        for name in () if part.portion.number else gathered.computed:
+            column = computed_column(self._catalog, name, samples, part.own_repeats)
+            layout.array(name, part.slot)[own] = column
+
+    def _read_apart(
+        self, field: ResolvedField, samples: Samples, values: list[Any] | None = None
+    ) -> tuple[BatchLayout, Bytes]:
+        """Reads one field into a buffer of its own."""
+        place = place_field(layout := BatchLayout(), self._catalog, field, samples)
+        buffer = np.empty(layout.size, np.uint8)
+        to = Destination(buffer, HANDLE, field.column, values=values, inner=field.dtype)
+        self.reader.gather(samples, [FieldTarget(field, place, to)], self.blocks)
+        return layout, buffer
+
+    def _csr_arrays(self, field: ResolvedField, samples: Samples) -> list[NDArray[Any]]:
+        assert field.sparse
+        layout, buffer = self._read_apart(field, samples)
+        return selected_columns(field.sparse, layout.parts(field.name, buffer))
+
+    def _values(
+        self, field: ResolvedField, samples: Samples, writer: ColumnWriter | None = None
+    ) -> Iterator[list[Any]]:
+        """A variable-length field's values, sample after sample and in C order within each.
+
+        They come in lists that each take little memory, until the writer gives up.
+        """
+        source, start = self._catalog.sources[field.source], 0
+        while start < len(samples):
+            each = self._value_sizes.get(field.name, _AT_ONCE_FROM_SLOW // 4)
+            stop = min(start + self._bytes_at_once() // each + 1, len(samples))
+            found = list[Any]()
+            layout, buffer = self._read_apart(field, samples.cut(start, stop), found)
+            handles = layout.samples(field.name, buffer)
+            if not isinstance(handles, np.ndarray):
+                handles = np.concatenate([own.ravel() for own in handles])
+            if source.encodings[0].route is Route.ATTRIBUTE:
+                values = source.texts.encoded(handles.ravel())
+            else:
+                values = list(map(found.__getitem__, handles.ravel().tolist()))
+            size = sum(map(len, values)) * (1 if field.text else field.dtype.itemsize)
+            # The guess falls only step by step, since the next values may be far larger.
+            self._value_sizes[field.name] = max(size // (stop - start), each // 16) + 128
+            yield writer.held(values, size) if writer else values
+            if writer and writer.has_given_up(stop):
+                return
+            start = stop
+
+    def _nested_values(self, field: ResolvedField, samples: Samples) -> Iterator[Any]:
+        found = itertools.chain.from_iterable(self._values(field, samples))
+        values = map(decode, found) if field.text else (one.astype(field.dtype) for one in found)
+        return (
+            _nested(values, shape) for shape in self._nest(field, samples) or [()] * len(samples)
+        )
+
+    def _nest(self, field: ResolvedField, samples: Samples) -> list[Shape] | None:
+        """Where a sample has several variable-length values: the shape of each sample's lists."""
+        if not field.shape:
+            return None
+        extents = picks(field.shape, samples.item)
+        return list(zip(*(broadcast(n, len(samples)).tolist() for n in extents), strict=True))
+
+
+def _nested(values: Iterator[Any], shape: Shape) -> Any:
+    return [_nested(values, shape[1:]) for _ in range(shape[0])] if shape else next(values)
