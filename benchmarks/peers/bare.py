@@ -19,7 +19,9 @@ import numpy as np
 from benchmarks.daemon import WORKERS
 from benchmarks.processes import Start, together
 from benchmarks.trainer import Stream, rate
-from h5feed_server.workers.process import STREAMING_COPIES
+
+STREAMING_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x10000"}
+"""Has `memcpy` write past the processor's caches from 64 KiB on, as h5feed's kernels do."""
 
 Gather = Callable[[np.ndarray, np.ndarray], object]
 
@@ -80,7 +82,7 @@ def _job(
 
 
 def from_file(path: Path, batch_size: int, seconds: float) -> float:
-    """Samples a second out of the mapped file, with the `memcpy` that h5feed's workers get."""
+    """Samples a second out of the mapped file."""
     command = [sys.executable, "-m", __name__, str(path), str(batch_size), str(seconds)]
     root = Path(__file__).parents[2]
     return float(subprocess.check_output(command, cwd=root, env=os.environ | STREAMING_COPIES))

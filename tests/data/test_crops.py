@@ -24,7 +24,7 @@ def volume(tmp_path):
 def decoded(monkeypatch):
     """Gets an entry for each chunk that is decoded in this process."""
     calls, decode = [], filters.decoder((DEFLATE,), 4)
-    monkeypatch.setattr(filters, "decoder", lambda *_: lambda *a: calls.append(1) or decode(*a))
+    monkeypatch.setattr(filters, "decoder", lambda *_: lambda *a: calls.extend(a[0]) or decode(*a))
     return calls
 
 

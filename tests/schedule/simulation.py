@@ -269,7 +269,7 @@ class World:
                 task.step()
         self._act()
         arena = scheduler.extents.arena
-        assert arena.used + arena.spare + scheduler.slots.bytes <= self.budget
+        assert arena.backed + scheduler.slots.bytes <= self.budget
 
     def _act(self):
         for action in self.scheduler.actions:

@@ -51,6 +51,15 @@ def test_an_epoch_decodes_each_block_once_where_only_a_window_fits(plan):
     assert not world.uncached
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_window_stays_until_its_last_batch_is_made_and_is_then_left_alone(plan, seed):
+    world = World(16 * BLOCK, seed, workers=4)
+    world.add(plan("tall", window=6), 16, epochs=3)
+    world.run()
+    assert world.decoded.total() <= 3 * BLOCKS + 12
+    assert not world.uncached
+
+
 def test_loaders_whose_windows_do_not_fit_together_take_turns(plan):
     world, planned = World(9 * BLOCK), plan("tall", window=6)
     trainers = [world.add(planned, 4, seed) for seed in (1, 2)]

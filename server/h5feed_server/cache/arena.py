@@ -16,6 +16,33 @@ def in_pages(size: int) -> int:
     return size + -size % mmap.PAGESIZE
 
 
+class _FreeRanges:
+    """Ranges in the order of their addresses. Those that touch are joined."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.ranges: list[tuple[int, int]] = []
+
+    def add(self, start: int, size: int) -> None:
+        ranges, stop, self.size = self.ranges, start + size, self.size + size
+        at = bisect.bisect(ranges, (start, stop))
+        if at < len(ranges) and ranges[at][0] == stop:
+            stop = ranges.pop(at)[1]
+        if at and ranges[at - 1][1] == start:
+            start = ranges.pop(at := at - 1)[0]
+        ranges.insert(at, (start, stop))
+
+    def take(self, least: int, most: int) -> tuple[int, int] | None:
+        """The start and the size of up to `most` bytes, from the first range that has `least`."""
+        for at, (start, stop) in enumerate(self.ranges):
+            if stop - start >= least:
+                size = min(stop - start, most)
+                self.ranges[at : at + 1] = [(start + size, stop)] * (start + size < stop)
+                self.size -= size
+                return start, size
+        return None
+
+
 class Arena:
     """The dispatcher's account of the arena."""
 
@@ -26,49 +53,38 @@ class Arena:
         self.descriptor = memory.create("h5feed-cache", end)
         self.table = SharedTable(memory.view(self.descriptor, end), seats)
         self.used = 0
-        self.spare = 0
-        """The bytes of freed ranges that still have their memory."""
-        self._spare: list[tuple[int, int]] = []
-        """Their sizes and starts, in order."""
-        self._unbacked = [(start, end)]
-        """The starts and stops of the other free ranges, in order. They read as zeros."""
+        self._spare, self._unbacked = _FreeRanges(), _FreeRanges()
+        """The free ranges that still have their memory, and those that read as zeros."""
+        self._unbacked.add(start, end - start)
+
+    @property
+    def backed(self) -> int:
+        """The bytes that it may have memory for."""
+        return self.used + self._spare.size
 
     def reuse(self, least: int, size: int) -> tuple[int, int] | None:
-        """The start and size of a spare range: of `size` or a little more, or else of `least`."""
-        at = bisect.bisect_left(self._spare, (size, 0))
-        if at == len(self._spare) or self._spare[at][0] > size + size // 8:
-            at -= 1
-        if at < 0 or self._spare[at][0] < least:
-            return None
-        size, start = self._spare.pop(at)
-        self.used, self.spare = self.used + size, self.spare - size
-        return start, size
+        """The start and the size of a range that has its memory: of `size`, or else of `least`."""
+        if taken := self._spare.take(size, size) or self._spare.take(least, size):
+            self.used += taken[1]
+        return taken
 
-    def take(self, size: int, capacity: int) -> int | None:
-        """The start of a range of zeros. `used + size` must be within `capacity`."""
+    def take(self, size: int, capacity: int) -> tuple[int, int] | None:
+        """A range of zeros. `used + size` must be within `capacity`."""
         for room in (capacity - size, 0):
             self.trim(room)
-            for at, (start, stop) in enumerate(self._unbacked):
-                if stop - start >= size:
-                    self._unbacked[at : at + 1] = [(start + size, stop)] * (stop - start > size)
-                    self.used += size
-                    return start
+            if taken := self._unbacked.take(size, size):
+                self.used += size
+                return taken
         return None
 
     def free(self, start: int, size: int) -> None:
-        self.used, self.spare = self.used - size, self.spare + size
-        bisect.insort(self._spare, (size, start))
+        self.used -= size
+        self._spare.add(start, size)
 
     def trim(self, capacity: int) -> None:
         """Gives spare memory back to the system until the whole is within `capacity`."""
-        free = self._unbacked
-        while self._spare and self.used + self.spare > capacity:
-            size, start = self._spare.pop(0)
-            self.spare, stop = self.spare - size, start + size
-            memory.discard(self.descriptor, start, size)
-            at = bisect.bisect(free, (start, stop))
-            if at < len(free) and free[at][0] == stop:
-                stop = free.pop(at)[1]
-            if at and free[at - 1][1] == start:
-                start = free.pop(at := at - 1)[0]
-            free.insert(at, (start, stop))
+        while (excess := self.backed - capacity) > 0 and (
+            taken := self._spare.take(1, in_pages(excess))
+        ):
+            memory.discard(self.descriptor, *taken)
+            self._unbacked.add(*taken)

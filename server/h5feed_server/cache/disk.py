@@ -69,8 +69,8 @@ class DiskEntries:
         for label, which, own in self._by_file(numbers):
             with contextlib.suppress(OSError):
                 file = self._files.get(label)
-                rows = file.index[own]
-                rows[~file.holds(rows[:, _START], rows[:, _ROW_SIZE])] = 0
+                rows = file.index.take(own, axis=0)
+                rows[:, _START] *= file.holds(rows[:, _START], rows[:, _ROW_SIZE])
                 places[which] = rows
         return places
 

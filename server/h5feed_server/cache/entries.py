@@ -107,16 +107,17 @@ class Entries:
 
     def _look_up(self, numbers: Indices, on_disk: bool) -> tuple[Places, Indices | None]:
         """Also gives a mask of the absent entries, if there are any."""
-        if self._in_memory:
-            addresses = self.cache.find(self._ids.of(numbers))
-            if addresses.min(initial=0) >= 0:
-                return Places(addresses), None
+        if not self._in_memory:
+            assert self.disk
+            addresses, saved = np.full(len(numbers), SharedTable.ABSENT), self.disk.locate(numbers)
+            absent = saved[:, 0] == 0
+        elif (addresses := self.cache.find(self._ids.of(numbers))).min(initial=0) >= 0:
+            return Places(addresses), None
         else:
-            addresses = np.full(len(numbers), SharedTable.ABSENT)
-        elsewhere, saved = addresses < 0, np.zeros((len(numbers), 3), np.int64)
-        if self.disk and on_disk:
-            saved[elsewhere] = self.disk.locate(numbers[elsewhere])
-        absent = elsewhere & (saved[:, 0] == 0)
+            absent, saved = addresses < 0, np.zeros((len(numbers), 3), np.int64)
+            if self.disk and on_disk:
+                saved[absent] = self.disk.locate(numbers[absent])
+                absent &= saved[:, 0] == 0
         return Places(addresses, saved), absent if absent.any() else None
 
     def _make(self, numbers: Indices, producer: Producer) -> bool:

@@ -26,6 +26,8 @@ _ROOM_FOR_CHEAP = 7 / 8
 """A fraction of the budget. With the rest, slots come and go without evicting anything."""
 _LEAST_EVICTION = 1 / 64
 """A fraction of the budget. Choosing victims takes a sort, so it is done in bulk."""
+_IN_USE_FOR = 1.0
+"""Of the extents that were used within so many seconds, those of the earliest window go first."""
 _DRAINS_WITHIN = 1.0
 """Seconds after which an evicted extent that is still pinned is no longer waited for."""
 _SLOT, _SLOTS_AT_A_TIME, _SHRINKS_AFTER = 16, 1 << 18, 10.0
@@ -77,8 +79,8 @@ class _Owner:
     """Their sizes, by their numbers."""
 
 
-_Candidate = tuple[Urgency, float, int, _Owner]
-"""What it takes to evict an extent, when that was last used, its number and its owner."""
+_Candidate = tuple[Urgency, tuple[float, ...], int, _Owner]
+"""What it takes to evict an extent, how recent that is, its number and its owner."""
 
 
 class Extents:
@@ -133,9 +135,15 @@ class Extents:
         """`expected` is what all such entries may come to. Cheap ones leave room for `windows`."""
         dataset, least = self.datasets[number], in_pages(request.least)
         owner = dataset.owners.setdefault(window if request.essential else None, _Owner())
+        if window and request.essential:  # Each request is a round trip, which spare room can save.
+            expected += min(max(self.room, 0), 3 * expected)
         share = max(min(expected, self._budget), owner.size) // _EXTENTS_OF_A_WORKER
-        share = min(share // self._workers, _LARGEST) // request.least * request.least
-        size = in_pages(max(min(request.wanted, _LARGEST), least, share * (share >= 8 * least)))
+        share = min(share // self._workers, _LARGEST)
+        size = max(min(request.wanted, _LARGEST), least)
+        if share >= 4 * least:  # Sizes that repeat leave no gaps that are of no use.
+            share = 1 << share.bit_length() - 1
+            size = -(-size // share) * share
+        size = in_pages(size)
         urgency, most = Urgency(request.essential), self.capacity
         if not request.essential:
             allowed = int(_ROOM_FOR_CHEAP * self._budget) - max(windows, self.reserved)
@@ -144,7 +152,9 @@ class Extents:
             most = allowed - self._cheap_bytes()
         size = min(size, most)
         if size >= least:
-            self.make_room(size, urgency, dataset)
+            # What is evicted now may be pinned for a moment, so the next requests are provided for.
+            reserve = min(size * self._workers, self._budget // 16) * request.essential
+            self.make_room(size + reserve, urgency, dataset)
         size = min(size, self.capacity - self.arena.used)
         return (
             self._new_extent(owner, least, size - size % mmap.PAGESIZE) if size >= least else None
@@ -230,10 +240,10 @@ class Extents:
                 return None
             self._free_numbers.append(len(self._generations))
             self._generations.append(0)
-        spare = None if zeros else self.arena.reuse(max(least, size // 4), size)
-        start, size = spare or (self.arena.take(size, self.capacity), size)
-        if start is None:
+        spare = None if zeros else self.arena.reuse(max(least, size // 8), size)
+        if not (taken := spare or self.arena.take(size, self.capacity)):
             return None
+        start, size = taken
         extent = self._free_numbers.pop()
         self._generations[extent] += 1
         self._shared[extent] = self._generations[extent], 0, self._clock() * 1e6, start, size
@@ -274,7 +284,14 @@ class Extents:
                 if (idle or rank <= urgency) and (key is None or not only_cheap):
                     for extent in owner.extents:
                         unused = rank is Urgency.UNLEASED and used_at[extent] <= idle_since
-                        yield Urgency.IDLE if unused else rank, used_at[extent], extent, owner
+                        # Later windows keep using an old one's extents, for a few shared blocks.
+                        age = min(used_at[extent], now - _IN_USE_FOR), key or math.inf
+                        yield (
+                            Urgency.IDLE if unused else rank,
+                            (*age, used_at[extent]),
+                            extent,
+                            owner,
+                        )
 
     def _evict(self, victims: Iterable[tuple[_Owner, int]]) -> None:
         for owner, extent in victims:

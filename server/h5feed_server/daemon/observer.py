@@ -82,7 +82,7 @@ class Observer:
             len(pool), pool.pids(), pool.restarts, usage.busy, busy, disk, decoding, transform
         )
         hits, misses = usage.hits - then.usage.hits, usage.misses - then.usage.misses
-        blocks, slots = arena.used + arena.spare, engine.scheduler.slots.bytes
+        blocks, slots = arena.backed, engine.scheduler.slots.bytes
         cause = self._cause(trainers, workers, (now.cpu - then.cpu) / span)
         limit, (failed_at, failure) = status.RateLimit(cause, _ADVICE[cause]), engine.last_failure
         small_reads = usage.small_reads - then.usage.small_reads

@@ -8,7 +8,7 @@
 
 #include "bytes.h"
 
-enum { MOST_AXES = 72, STAGED_BYTES = 16384, STAGED_ELEMENTS = 2048, BOXES_AHEAD = 12 };
+enum { MOST_AXES = 72, STAGED_BYTES = 16384, STAGED_ELEMENTS = 2048, BOXES_AHEAD = 32 };
 
 /* Consecutive values within an element, which are converted alike. */
 typedef struct {
@@ -21,8 +21,8 @@ typedef struct {
 
 typedef struct {
     int64_t axis_count;
-    /* Runs of so many bytes or more are written past the caches. */
-    int64_t streamed_from;
+    /* Whether the destination is best written past the caches. */
+    int64_t streamed;
     /* Without members, elements are single bytes and stay as they are. */
     const Member *members;
     int64_t member_count, source_itemsize, target_itemsize;
@@ -46,7 +46,8 @@ typedef struct {
     /* The frame of the present box, and the piece of it that was checked last. */
     int64_t box, frame, frame_size, pitch, checksums, piece_at;
     uint64_t salt;
-    uint32_t piece[PIECE / 4];
+    uint32_t piece_sum;
+    uint8_t piece[PIECE];
     /* The elements that wait to be converted together, and the runs that they go to. */
     uint8_t *staged, *converted;
     int64_t capacity, staged_count, pending_count;
@@ -60,31 +61,48 @@ __attribute__((constructor)) static void draw_piece_keys(void) {
         piece_keys[at] = (uint32_t)scramble(at + 1);
 }
 
+/* Asks for the first lines of a run. The processor's own prefetcher takes over from there. */
+INLINE void prefetch(const uint8_t *source, int64_t offset, int64_t size) {
+    uintptr_t start = (uintptr_t)source + (uintptr_t)offset, last = start + (uintptr_t)least(size, 4 * LINE) - 1;
+    for (uintptr_t line = start / LINE * LINE; size > 0 && last - line < 5 * LINE; line += LINE)
+        __builtin_prefetch((const void *)line);
+}
+
+/* Asks for the piece in which a box of an entry of one row begins, and for its checksum. */
+INLINE void prefetch_piece(const Copies *copies, const uint8_t *source, int64_t box) {
+    uint64_t frame = int_at(&copies->frame, box), piece = (int_at(&copies->origin, box) - frame) / PIECE;
+    prefetch(source, (int64_t)(frame + piece * PIECE), PIECE);
+    prefetch(source, (int64_t)(int_at(&copies->checksums, box) + 4 * piece), 1);
+}
+
 /* The bytes that are checked are the bytes that are copied, whatever happens to the file meanwhile. */
 static bool load_checked(Copier *self, uint8_t *to, int64_t offset, int64_t size, bool streaming) {
-    if (offset < self->frame || self->frame < 0 || self->pitch < self->frame_size || self->pitch < 1)
+    int64_t frame = self->frame, row_size = self->frame_size, pitch = self->pitch;
+    if (offset < frame || frame < 0 || pitch < row_size || row_size < 1 || pitch > self->source_size)
         return false;
-    int64_t row = (offset - self->frame) / self->pitch, start = self->frame + row * self->pitch;
-    if (!within(start, self->frame_size, self->source_size) ||
-        !within(offset - start, size, self->frame_size))
+    int64_t row = offset - frame < pitch ? 0 : (offset - frame) / pitch, start = frame + row * pitch;
+    int64_t at = offset - start, end = at + size, first = row * ((row_size + PIECE - 1) / PIECE);
+    if (!within(start, row_size, self->source_size) || end > row_size ||
+        !within(self->checksums, 4 * (first + (end + PIECE - 1) / PIECE), self->source_size))
         return false;
-    int64_t first_of_row = row * ((self->frame_size + PIECE - 1) / PIECE);
-    for (int64_t at = offset - start, end = at + size; at < end;) {
-        int64_t piece = at / PIECE * PIECE, part = least(end, piece + PIECE) - at;
-        if (self->piece_at != start + piece) {
-            int64_t number = first_of_row + at / PIECE;
-            uint32_t saved;
-            if (!within(self->checksums, 4 * number + 4, self->source_size))
-                return false;
-            memcpy(&saved, self->source + self->checksums + 4 * number, 4);
-            take_piece(self->piece, self->source + start + piece, least(PIECE, self->frame_size - piece));
-            self->piece_at = -1;
-            if (saved != checksum(self->piece, self->salt + (uint64_t)number))
-                return false;
-            self->piece_at = start + piece;
+    const uint8_t *from = self->source + start, *checksums = self->source + self->checksums + 4 * first;
+    uint64_t salt = self->salt + (uint64_t)first;
+    for (int64_t part; at < end; to += part, at += part) {
+        int64_t number = at / PIECE, piece = number * PIECE;
+        uint32_t saved, found;
+        memcpy(&saved, checksums + 4 * number, 4);
+        if ((part = least(end, piece + PIECE) - at) == PIECE) {
+            prefetch(from, at + 8 * PIECE, PIECE);
+            found = streaming && (uintptr_t)to % LINE == 0 ? copy_piece(to, from + at, salt + number, true)
+                                                           : copy_piece(to, from + at, salt + number, false);
+        } else {
+            if (self->piece_at != start + piece)
+                self->piece_sum = take_piece(self->piece, from + piece, least(PIECE, row_size - piece), salt + number);
+            self->piece_at = start + piece, found = self->piece_sum;
+            copy_run(to, self->piece + (at - piece), part, streaming);
         }
-        copy_run(to, (uint8_t *)self->piece + (at - piece), part, streaming);
-        to += part, at += part;
+        if (found != saved)
+            return false;
     }
     return true;
 }
@@ -139,7 +157,7 @@ static void flush(Copier *self) {
     const uint8_t *from = self->converted;
     for (int64_t at = 0; at < self->pending_count; at++) {
         int64_t size = self->pending[at].count * new;
-        copy_run(self->pending[at].to, from, size, size >= copies->streamed_from);
+        copy_run(self->pending[at].to, from, size, copies->streamed);
         from += size;
     }
     self->staged_count = self->pending_count = 0;
@@ -162,28 +180,28 @@ static void stage(Copier *self, uint8_t *to, int64_t offset, int64_t count) {
     }
 }
 
-/* The innermost axis of a box: so many runs. */
+/* The innermost axis of a box: so many runs. Those at `next` will follow. */
 INLINE void copy_axis(Copier *self, uint8_t *to, int64_t to_stride, int64_t offset, int64_t stride,
-                      int64_t count, int64_t run) {
+                      int64_t count, int64_t run, int64_t next) {
     const Copies *copies = self->copies;
-    bool streaming = run >= copies->streamed_from;
+    bool streaming = copies->streamed;
     if (copies->members) {
         for (int64_t at = 0, elements = run / copies->source_itemsize; at < count; at++)
             stage(self, to + at * to_stride, offset + at * stride, elements);
     } else if (copies->shuffle_width || copies->damaged) {
         for (int64_t at = 0; at < count; at++)
             load(self, to + at * to_stride, offset + at * stride, run, streaming);
+    } else if (stride >= LINE && next != offset) {
+        for (int64_t at = 0; at < count; at++) {
+            prefetch(self->source, (int64_t)((uint64_t)next + (uint64_t)(at * stride)), run);
+            copy_run(to + at * to_stride, self->source + offset + at * stride, run, streaming);
+        }
     } else {
         copy_runs(to, to_stride, self->source + offset, stride, count, run, streaming);
     }
 }
 
-INLINE void prefetch(const Copier *self, int64_t offset, int64_t size) {
-    for (int64_t at = 0; at < least(size, 4 * LINE) + LINE - 1; at += LINE)
-        __builtin_prefetch((const void *)((uintptr_t)self->source + (uintptr_t)offset + (uintptr_t)at));
-}
-
-static Status copy_box(Copier *self, uint8_t *destination, int64_t destination_size) {
+static Status copy_box(Copier *self, int64_t next_box, uint8_t *destination, int64_t destination_size) {
     const Copies *copies = self->copies;
     int64_t box = self->box, axes = 0, counts[MOST_AXES], reads[MOST_AXES], writes[MOST_AXES];
     int64_t origin = int_at(&copies->origin, box), target = int_at(&copies->target, box);
@@ -219,20 +237,41 @@ static Status copy_box(Copier *self, uint8_t *destination, int64_t destination_s
             return OUT_OF_BOUNDS;
     }
     if (!axes) {
-        copy_axis(self, destination + target, 0, origin, 0, 1, run);
+        copy_axis(self, destination + target, 0, origin, 0, 1, run, origin);
         return DONE;
     }
     /* The outer axes count like the wheels of an odometer. */
     int64_t inner = axes - 1, wheels[MOST_AXES];
     memset(wheels, 0, axes * sizeof *wheels);
     for (int64_t axis = 0; axis >= 0;) {
-        copy_axis(self, destination + target, writes[inner], origin, reads[inner], counts[inner], run);
+        int64_t from = origin, to = target;
         for (axis = inner - 1; axis >= 0 && ++wheels[axis] == counts[axis]; axis--) {
             origin -= (counts[axis] - 1) * reads[axis], target -= (counts[axis] - 1) * writes[axis];
             wheels[axis] = 0;
         }
         if (axis >= 0)
             origin += reads[axis], target += writes[axis];
+        copy_axis(self, destination + to, writes[inner], from, reads[inner], counts[inner], run, axis < 0 ? next_box : origin);
+    }
+    return DONE;
+}
+
+/* The commonest copy: each box is one run, which stays as it is. With short runs the time goes into
+ * waiting for memory, so this loop is kept short enough for many of those waits to overlap.
+ */
+static Status copy_plain(const Copies *copies, int64_t start, int64_t stop, const uint8_t *source,
+                         int64_t source_size, uint8_t *destination, int64_t destination_size) {
+    const Ints origins = copies->origin, targets = copies->target, runs = copies->run;
+    const bool streamed = copies->streamed;
+    for (int64_t box = start; box < stop; box++) {
+        int64_t origin = int_at(&origins, box), target = int_at(&targets, box), run = int_at(&runs, box);
+        if (box + BOXES_AHEAD < stop)
+            prefetch(source, int_at(&origins, box + BOXES_AHEAD), run);
+        if (run <= 0)
+            continue;
+        if (!within(origin, run, source_size) || !within(target, run, destination_size))
+            return OUT_OF_BOUNDS;
+        copy_runs(destination + target, 0, source + origin, 0, 1, run, streamed);
     }
     return DONE;
 }
@@ -263,11 +302,18 @@ EXPORT Status copy_boxes(const Copies *copies, int64_t start, int64_t stop, cons
         self.converted = calloc(self.capacity, copies->target_itemsize);
         self.status = self.staged && self.converted ? DONE : NO_MEMORY;
     }
-    for (self.box = start; self.box < stop && self.status == DONE; self.box++) {
-        if (self.box + BOXES_AHEAD < stop)
-            prefetch(&self, int_at(&copies->origin, self.box + BOXES_AHEAD), int_at(&copies->run, self.box));
-        if (copy_box(&self, destination, destination_size) != DONE)
-            self.status = OUT_OF_BOUNDS, fault->at = self.box;
+    bool plain = !(copies->axis_count || copies->members || copies->shuffle_width || copies->damaged);
+    if (plain)
+        self.status = copy_plain(copies, start, stop, source, source_size, destination, destination_size);
+    for (self.box = start; !plain && self.box < stop && self.status == DONE; self.box++) {
+        int64_t ahead = least(self.box + BOXES_AHEAD / 2, stop - 1);
+        if (copies->damaged)
+            prefetch_piece(copies, source, ahead);
+        else
+            prefetch(source, int_at(&copies->origin, ahead), int_at(&copies->run, ahead));
+        int64_t next = int_at(&copies->origin, least(self.box + 1, stop - 1));
+        if (copy_box(&self, next, destination, destination_size) != DONE)
+            self.status = OUT_OF_BOUNDS;
     }
     if (self.staged_count && self.status == DONE)
         flush(&self);
@@ -284,17 +330,15 @@ typedef struct {
 /* Writes the checksums of entries whose rows lie without gaps, one entry's after another's. */
 EXPORT Status sum_pieces(const DenseEntries *entries, const uint8_t *source, int64_t source_size,
                          uint32_t *checksums, int64_t room) {
-    uint32_t piece[PIECE / 4];
+    uint8_t piece[PIECE];
     for (int64_t at = 0; at < entries->count; at++) {
         int64_t start = int_at(&entries->start, at), size = int_at(&entries->row_size, at);
         uint64_t salt = salt_of(entries->key, int_at(&entries->entry, at), size);
         for (int64_t rows = size ? int_at(&entries->rows, at) : 0; rows > 0; rows--, start += size) {
             if (!within(start, size, source_size) || (room -= (size + PIECE - 1) / PIECE) < 0)
                 return OUT_OF_BOUNDS;
-            for (int64_t offset = 0; offset < size; offset += PIECE) {
-                take_piece(piece, source + start + offset, least(PIECE, size - offset));
-                *checksums++ = checksum(piece, salt++);
-            }
+            for (int64_t offset = 0; offset < size; offset += PIECE)
+                *checksums++ = take_piece(piece, source + start + offset, least(PIECE, size - offset), salt++);
         }
     }
     return DONE;

@@ -7,7 +7,7 @@
 #include <immintrin.h>
 #endif
 
-enum { LINE = 64, PIECE = 512 };
+enum { LINE = 64, PIECE = 256 };
 
 /* Writes past the processor's caches, which spares fetching each line only to overwrite it. */
 INLINE void stream(uint8_t *to, const uint8_t *from, int64_t size) {
@@ -37,7 +37,8 @@ INLINE void end_streaming(void) {
 
 /* For short runs, a call of `memcpy` would take longer than the copy. */
 INLINE void copy_run(uint8_t *to, const uint8_t *from, int64_t size, bool streaming) {
-    if (streaming) {
+    /* Streaming a part of a line costs more than it spares, unless many whole ones follow. */
+    if (streaming && (size >= 16 * LINE || ((uintptr_t)to | (uintptr_t)size) % LINE == 0)) {
         stream(to, from, size);
     } else if (size >= 32 && size <= 512) {
         for (int64_t at = 0; at < size - 32; at += 32)
@@ -49,13 +50,13 @@ INLINE void copy_run(uint8_t *to, const uint8_t *from, int64_t size, bool stream
 }
 
 #define COPY_EACH(size)                                                                            \
-    for (int64_t at = 0; at < count; at++)                                                         \
+    _Pragma("GCC unroll 4") for (int64_t at = 0; at < count; at++)                                 \
         copy_run(to + at * to_stride, from + at * from_stride, size, streaming);                   \
     break;
 
 INLINE void copy_runs(uint8_t *to, int64_t to_stride, const uint8_t *from, int64_t from_stride,
                       int64_t count, int64_t size, bool streaming) {
-    switch (streaming ? 0 : size) {
+    switch (size) {
     case 1: COPY_EACH(1)
     case 2: COPY_EACH(2)
     case 4: COPY_EACH(4)
@@ -94,27 +95,42 @@ static inline void unshuffle(uint8_t *to, const uint8_t *chunk, int64_t chunk_si
 
 extern uint32_t piece_keys[PIECE / 4];
 
-/* The NH hash of UMAC, cut to 32 bits. It misses a change once in about two billion times, like a
- * CRC, and takes a fraction of the time. A short piece is filled up with zeros.
+/* Copies one piece, and returns the checksum of the very bytes that it has written. That is the NH
+ * hash of UMAC, cut to 32 bits, which misses a change once in about two billion times, like a CRC,
+ * and costs next to nothing beside the copy. To be streamed, the piece must begin on a line.
  */
-INLINE uint32_t checksum(const uint32_t *piece, uint64_t salt) {
-    enum { HALFWAY = PIECE / 8 };
+INLINE uint32_t copy_piece(uint8_t *to, const uint8_t *from, uint64_t salt, bool streaming) {
     uint64_t sum = 0;
-    for (int at = 0; at < HALFWAY; at++)
-        sum += (uint64_t)(piece[at] + piece_keys[at]) * (piece[at + HALFWAY] + piece_keys[at + HALFWAY]);
-    return (uint32_t)scramble(sum + scramble(salt));
+#ifdef __AVX2__
+    __m256i sums = _mm256_setzero_si256();
+    for (int at = 0; at < PIECE; at += 32) {
+        __m256i words = _mm256_loadu_si256((const void *)(from + at));
+        streaming ? _mm256_stream_si256((void *)(to + at), words) : _mm256_storeu_si256((void *)(to + at), words);
+        words = _mm256_add_epi32(words, _mm256_loadu_si256((const void *)(piece_keys + at / 4)));
+        sums = _mm256_add_epi64(sums, _mm256_mul_epu32(words, _mm256_srli_epi64(words, 32)));
+    }
+    for (int lane = 0; lane < 4; lane++)
+        sum += (uint64_t)sums[lane];
+#else
+    uint32_t words[PIECE / 4];
+    memcpy(words, from, PIECE);
+    copy_run(to, (uint8_t *)words, PIECE, streaming);
+    for (int at = 0; at < PIECE / 4; at += 2)
+        sum += (uint64_t)(words[at] + piece_keys[at]) * (words[at + 1] + piece_keys[at + 1]);
+#endif
+    return (uint32_t)scramble(sum + salt * 0x9E3779B97F4A7C15u);
 }
 
-INLINE void take_piece(uint32_t *piece, const uint8_t *from, int64_t size) {
-    if (size == PIECE) {
-        copy_run((uint8_t *)piece, from, PIECE, false);
-    } else {
-        memset(piece, 0, PIECE);
-        memcpy(piece, from, size);
+/* The same into a buffer of the caller's, for a piece that may be short. Zeros fill that up. */
+INLINE uint32_t take_piece(uint8_t *piece, const uint8_t *from, int64_t size, uint64_t salt) {
+    if (size < PIECE) {
+        memset(piece + size, 0, PIECE - size);
+        from = memcpy(piece, from, size);
     }
+    return copy_piece(piece, from, salt, false);
 }
 
 /* Covers which entry of which file a piece is of, so that no other one passes for it. */
 INLINE uint64_t salt_of(int64_t key, int64_t entry, int64_t row_size) {
-    return scramble(scramble((uint64_t)key + (uint64_t)entry) + (uint64_t)row_size);
+    return scramble((uint64_t)key + (uint64_t)entry + ((uint64_t)row_size << 32));
 }

@@ -20,7 +20,7 @@ typedef struct {
     int64_t first, step;
 } Ints;
 
-/* Says what a kernel has stopped at: a box, a member or an entry, and the bytes of its value. */
+/* Says what a kernel has stopped at: a member or an entry, and the bytes of its value. */
 typedef struct {
     int64_t at;
     uint8_t value[16];

@@ -22,9 +22,8 @@ from h5feed_server.ints import Ints, Offsets
 from h5feed_server.kernels.conversions import NUMBER_TYPES, number_type
 from h5feed_server.kernels.copies import CopyPlan
 
-PIECE = 512
+PIECE = 256
 """The bytes of an entry on disk that one checksum covers."""
-_STREAMED_FROM, _NEVER = 512, 1 << 62
 
 _ADDRESS, _INT = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -129,7 +128,7 @@ def copy_from(
     damaged: NDArray[np.bool_] | None = None,
 ) -> None:
     """Each buffer serves a range of the boxes."""
-    words, conversion = [_STREAMED_FROM if plan.streamed else _NEVER], plan.conversion
+    words, conversion = [int(plan.streamed)], plan.conversion
     if conversion:
         members = conversion.table
         words += members.ctypes.data, len(members), conversion.old.itemsize, conversion.new.itemsize

@@ -25,6 +25,8 @@ from h5feed_server.read.targets import Destination
 
 _AT_ONCE, _AT_ONCE_FROM_SLOW = 3 << 20, 32 << 20
 """The bytes of samples that a worker holds at a time. The first fits memory that `malloc` keeps."""
+_STREAMED_FROM = 1 << 20
+"""A smaller slot may well be in the processor's caches still."""
 
 
 class Select(Stage):
@@ -49,7 +51,7 @@ class Select(Stage):
         spec, gathered = self.spec, self.spec.gather_layout(part.batch)
         if gathered.layout.size > len(part.slot):
             return Written(b"", gathered.layout.size)
-        self._gather(part, gathered, spec.fixed, streamed=True)
+        self._gather(part, gathered, spec.fixed, streamed=gathered.layout.size >= _STREAMED_FROM)
         if spec.sized:
             return Written(gathered.packed, gathered.layout.size)
         samples = part.samples

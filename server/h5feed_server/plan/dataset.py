@@ -30,6 +30,7 @@ from h5feed_server.plan.tiers import (
     KeptSource,
     Tier,
     choose_tiers,
+    is_decoded_nearby,
     is_far,
 )
 from h5feed_server.store.retries import host_of
@@ -114,8 +115,11 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
     if plan.groups and len(plan.sizes()) == 1:
         fine = fine_plan(catalog, costs, {number: blocks[number] for number in essential})
 
-    if far := [n for n in stored if n not in blocks and is_far(catalog, sources[n], disk)]:
-        large = [*large, *far]
+    far = [n for n in stored if n not in blocks and is_far(catalog, sources[n], disk)]
+    # The last run of each group reaches into the next block, which would double the decoding.
+    narrow = [n for n in large if fields[n][0].runs and is_decoded_nearby(catalog, costs[n])]
+    if far or narrow:
+        large = [number for number in (*large, *far) if number not in narrow]
         blocks = grids(large, {})
     windows = _window_bytes(catalog, plan, {number: blocks[number] for number in essential})
     tiers = choose_tiers(blocks, windows, memory, disk)

@@ -5,6 +5,7 @@ the order of the samples.
 """
 
 import enum
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ import msgspec
 import numpy as np
 
 from h5feed_server.catalog.model import Catalog, Source
-from h5feed_server.ints import distinct
+from h5feed_server.ints import distinct, equals
 from h5feed_server.plan.blocks import BlockGrid
+from h5feed_server.plan.cost import Cost
 from h5feed_server.plan.segments import Segments
 
 ROOM_FOR_BLOCKS = 0.75
@@ -56,6 +58,11 @@ def is_far(catalog: Catalog, source: Source, disk: DiskTier | None) -> bool:
     """Whether even a plain copy is worth keeping: of a URL, or of another device than the cache."""
     files = (catalog.items.versions[file] for file in distinct(np.ravel(source.holder)).tolist())
     return any(file.url or (disk and file.device != disk.device) for file in files)
+
+
+def is_decoded_nearby(catalog: Catalog, cost: Cost) -> bool:
+    """Whether a source is compressed and lies on a disk, where the size of reads matters little."""
+    return equals(cost.cached, 1) and all(os.major(file.device) for file in catalog.items.versions)
 
 
 def choose_tiers(

@@ -101,18 +101,18 @@ class BlockReader:
             corner = [start - offset for start, offset in zip(pieces.start, within, strict=False)]
             extents = grid.extents(pieces.array, corner)
         strides = grid.strides(pieces.array, extents)
-        plan = copies_for(pieces, addresses, within, strides, encoding, to)
+        if on_disk is None or addresses.max() >= 0:
+            plan = copies_for(pieces, addresses, within, strides, encoding, to)
+            library.copy(plan if on_disk is None else plan.take(addresses >= 0), arena, to.buffer)
         if on_disk is None:
-            library.copy(plan, arena, to.buffer)
             return None, None
         in_memory, saved, damaged = addresses >= 0, on_disk[:, 0] > 0, np.zeros(len(pieces), bool)
-        if in_memory.any():
-            library.copy(plan.take(in_memory), arena, to.buffer)
         if disk and saved.any():
             if np.any(pitch := disk.pitches(blocks)):
                 strides[grid.lead] = collapse(np.where(pitch, pitch, strides[grid.lead]))
-            plan = copies_for(pieces, 0, within, strides, encoding, to).take(saved)
-            damaged[saved] = disk.copy(plan, blocks[saved], on_disk[saved], to.buffer)
+            which = slice(None) if saved.all() else saved
+            plan = copies_for(pieces, 0, within, strides, encoding, to).take(which)
+            damaged[which] = disk.copy(plan, blocks[which], on_disk[which], to.buffer)
         return _chosen(pieces, ~(in_memory | saved)), _chosen(pieces, damaged)
 
 

@@ -62,7 +62,11 @@ class FileGuard:
     ) -> None:
         """Raises DataError where one has changed, and names a sample that it affects."""
         versions, probes, numbers = self._catalog.items.versions, self._catalog.probes, list(files)
-        changes = overlapped(lambda n: self._detector.change(versions[n], probes.get(n)), numbers)
+
+        def change(file: int) -> str | None:
+            return self._detector.change(versions[file], probes.get(file))
+
+        changes = overlapped(change, numbers) if len(numbers) > 1 else map(change, numbers)
         for file, what in zip(numbers, changes, strict=True):
             if what:
                 # What was opened meanwhile must not serve the file once it is restored.

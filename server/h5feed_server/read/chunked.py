@@ -1,7 +1,8 @@
 """Reads boxes of chunked arrays by way of the chunk tables. Irregular chunks are left to h5py."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from h5feed_server.usage import meter
 _AT_ONCE = 256 << 10
 """Chunks are decoded so many bytes at a time, and copied on while they are in the CPU's cache."""
 
-_Decode = Callable[[Iterable[memoryview]], None]
+_Decode = Callable[[filters.Chunks], None]
 """Decodes the next chunks, one into each of these buffers."""
 
 
@@ -63,12 +64,7 @@ class ChunkReader:
         def decoder(first: Indices) -> _Decode:
             sizes = self._source.chunk_sizes[entries[first]].astype(np.int64)
             stored = self._ranges.read_each(pick(holders, first), offsets[first], sizes)
-
-            def decode(buffers: Iterable[memoryview]) -> None:
-                for into, chunk in zip(buffers, stored, strict=False):
-                    undo(chunk, into)
-
-            return decode
+            return lambda into: undo(list(itertools.islice(stored, len(into))), into)
 
         plan = self._copies(pieces, 0, within, encoding, to)
         self._decode(
@@ -106,7 +102,7 @@ class ChunkReader:
         def decoder(first: Indices) -> _Decode:
             chunks = zip(keys[0][first].tolist(), keys[1][first].tolist(), strict=True)
 
-            def decode(buffers: Iterable[memoryview]) -> None:
+            def decode(buffers: filters.Chunks) -> None:
                 for into, (array, cell) in zip(buffers, chunks, strict=False):
                     into[:] = self._h5py.chunk(array, self.grid.corners(array, cell), encoding).data
 
@@ -146,11 +142,14 @@ class ChunkReader:
         first, began, waited = order[edges[:-1]], time.perf_counter(), meter.now.waiting
         sizes, decode = broadcast(pick(size, first), len(first)), decoder(first)
         whole = plan.is_plain and len(first) == len(plan) and np.all(plan.run == size)
+        groups = batches_of(sizes, _AT_ONCE)
         if whole and not shuffle_width:
             targets = as_array(plan.target)[first]
-            decode(_slices(to.buffer, targets, targets + sizes))
+            buffers = _slices(to.buffer, targets, targets + sizes)
+            for some in groups:
+                decode(buffers[some])
         else:
-            groups, starts = batches_of(sizes, _AT_ONCE), np.cumsum(sizes) - sizes
+            starts = np.cumsum(sizes) - sizes
             for some in groups:
                 starts[some] -= starts[some.start]
             plan, stops = plan.take(order), starts + sizes
@@ -168,5 +167,6 @@ class ChunkReader:
         meter.now.decoded += int(sizes.sum())
 
 
-def _slices(buffer: Bytes, starts: Indices, stops: Indices) -> Iterator[memoryview]:
-    return map(buffer.data.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+def _slices(buffer: Bytes, starts: Indices, stops: Indices) -> filters.Chunks:
+    data = buffer.data
+    return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]

@@ -11,8 +11,9 @@ from h5feed_server.index.model import BLOSC, DEFLATE, FLETCHER32, LZ4, LZF, SHUF
 from h5feed_server.kernels import library
 from h5feed_server.kernels.copies import CopyPlan
 
-Decoder = Callable[[memoryview, memoryview], None]
-"""Fills its second argument from a stored chunk, or raises OSError."""
+Chunks = list[memoryview]
+Decoder = Callable[[Chunks, Chunks], None]
+"""Fills each buffer of its second argument from a stored chunk of its first, or raises OSError."""
 
 _CODECS = {DEFLATE: "deflate", LZF: "lzf", BLOSC: "blosc", LZ4: "lz4h5", ZSTD: "zstd"}
 _BLOSC_HEADER = 16
@@ -23,53 +24,47 @@ _DAMAGED = "a compressed chunk is damaged"
 def decoder(filters: tuple[int, ...], itemsize: int) -> Decoder:
     """`filters` are in the order in which they were applied."""
     if not filters:
-        return _unchanged
+        return functools.partial(_decompress, _without_codec)
     *earlier, last = filters
     inner = decoder(tuple(earlier), itemsize)
     if last == FLETCHER32:
-        return lambda stored, into: inner(_verified(stored), into)
-    undo = functools.partial(_unshuffle, itemsize) if last == SHUFFLE else _decompressor(last)
-    if not earlier:
-        return undo
+        return lambda stored, into: inner(list(map(_verified, stored)), into)
+    if last == SHUFFLE:
+        undo = functools.partial(_unshuffle, itemsize)
+    else:
+        codec = getattr(imagecodecs, f"{_CODECS[last]}_decode")
+        undo = functools.partial(_decompress, _from_blosc if last == BLOSC else codec)
 
-    def decode(stored: memoryview, into: memoryview) -> None:
-        size = len(stored) if last == SHUFFLE else len(into) + 4 * earlier.count(FLETCHER32)
-        undo(stored, between := np.empty(size, np.uint8).data)
+    def decode(stored: Chunks, into: Chunks) -> None:
+        checksums = 4 * earlier.count(FLETCHER32)
+        sizes = map(len, stored) if last == SHUFFLE else (len(chunk) + checksums for chunk in into)
+        undo(stored, between := [np.empty(size, np.uint8).data for size in sizes])
         inner(between, into)
 
-    return decode
+    return decode if earlier else undo
 
 
-def _decompressor(number: int) -> Decoder:
-    decode: Any = getattr(imagecodecs, f"{_CODECS[number]}_decode")
-    if number == BLOSC:
-        decode = functools.partial(_from_blosc, decode)
-
-    def decompress(stored: memoryview, into: memoryview) -> None:
-        if len(stored) == len(into):  # The index lists such a chunk only if it is not compressed.
-            into[:] = stored
-            return
-        try:
-            size = len(decode(stored, out=into))
-        except (RuntimeError, ValueError):
-            raise OSError(_DAMAGED) from None
-        if size != len(into):
-            raise OSError(f"a chunk holds {size} bytes in place of {len(into)}")
-
-    return decompress
+def _decompress(codec: Any, stored: Chunks, into: Chunks) -> None:
+    try:
+        for data, chunk in zip(stored, into, strict=True):
+            if len(data) == (size := len(chunk)):  # The index lists no compressed chunk so large.
+                chunk[:] = data
+            elif (found := len(codec(data, out=chunk))) != size:
+                raise OSError(f"a chunk holds {found} bytes in place of {size}")
+    except (RuntimeError, ValueError):
+        raise OSError(_DAMAGED) from None
 
 
-def _from_blosc(decode: Any, stored: memoryview, out: memoryview) -> Any:
+def _without_codec(data: memoryview, out: memoryview) -> memoryview:
+    """In place of a codec, for a chunk that has none and yet is not of its full size."""
+    return data
+
+
+def _from_blosc(stored: memoryview, out: memoryview) -> Any:
     """Blosc reads as many bytes as its header names, whatever it was given."""
     if not _BLOSC_HEADER <= int.from_bytes(stored[12:_BLOSC_HEADER], "little") <= len(stored):
         raise OSError(_DAMAGED)
-    return decode(stored, out=out, numthreads=1)
-
-
-def _unchanged(stored: memoryview, into: memoryview) -> None:
-    if len(stored) != len(into):
-        raise OSError(f"a chunk holds {len(stored)} bytes in place of {len(into)}")
-    into[:] = stored
+    return imagecodecs.blosc_decode(stored, out=out, numthreads=1)
 
 
 def _verified(stored: memoryview) -> memoryview:
@@ -81,7 +76,8 @@ def _verified(stored: memoryview) -> memoryview:
     return data
 
 
-def _unshuffle(itemsize: int, stored: memoryview, into: memoryview) -> None:
-    plan = CopyPlan(np.zeros(1, np.int64), range(1), len(into))
-    frame = library.Shuffled(itemsize, 0, len(stored))
-    library.copy(plan, np.frombuffer(stored, np.uint8), np.frombuffer(into, np.uint8), frame)
+def _unshuffle(itemsize: int, stored: Chunks, into: Chunks) -> None:
+    for data, chunk in zip(stored, into, strict=True):
+        plan = CopyPlan(np.zeros(1, np.int64), range(1), len(chunk))
+        frame = library.Shuffled(itemsize, 0, len(data))
+        library.copy(plan, np.frombuffer(data, np.uint8), np.frombuffer(chunk, np.uint8), frame)

@@ -16,7 +16,7 @@ from h5feed_server.config.sizes import setting
 from h5feed_server.schedule.actions import Action, ForgetWindow, Send
 from h5feed_server.schedule.admission import Budget, MemoryNeeds
 from h5feed_server.schedule.slots import SlotPool
-from h5feed_server.schedule.streams import ReadAhead, Stream
+from h5feed_server.schedule.streams import BatchPart, ReadAhead, Stream
 from h5feed_server.workers import tasks
 
 IDLE_AFTER, IDLE_IN_ONE_PROCESS = 3.0, 0.1
@@ -46,10 +46,13 @@ class ShuffleWindow:
 class _Lease:
     """The room of all leased shuffle windows that have one signature."""
 
+    signature: Hashable
     number: int
     needs: MemoryNeeds
     holders: list[Stream]
     ahead: ReadAhead
+    parts: int = 0
+    """Those under way. They keep the room after their client has moved on."""
 
 
 @dataclass(eq=False, slots=True)
@@ -81,6 +84,7 @@ class Leases:
         self._actions, self._ahead = actions, ahead
         self._clients: dict[Stream, _ClientWindows] = {}
         self._leases: dict[Hashable, _Lease] = {}
+        self._entered: dict[BatchPart, _Lease] = {}
 
     def add(self, stream: Stream) -> None:
         self._clients[stream] = _ClientWindows()
@@ -121,10 +125,18 @@ class Leases:
             self.waiting.pop(stream, None)
             client.current = None
 
-    def number_of(self, stream: Stream, number: int) -> int:
-        """The server's number for one of a client's shuffle windows, or 0 unless that is leased."""
-        window = self.announced(stream).get(number)
-        return self._leases[window.signature].number if window and window in self.leased else 0
+    def enter(self, part: BatchPart) -> None:
+        """Has a part count against its shuffle window, if that is leased, until it `leaves`."""
+        window = None if part.lease is None else self.announced(part.stream).get(part.lease)
+        if window and window in self.leased:
+            lease = self._entered[part] = self._leases[window.signature]
+            part.window, lease.parts = lease.number, lease.parts + 1
+
+    def leave(self, part: BatchPart) -> None:
+        if lease := self._entered.pop(part, None):
+            lease.parts -= 1
+            if self._end_if_unused(lease) and not self._slots.starved:
+                self.look_ahead(part.stream)
 
     def look_ahead(self, stream: Stream) -> None:
         """Leases the client's next shuffle window, where nobody waits for the room."""
@@ -176,7 +188,7 @@ class Leases:
             return True
         # No turn will come for a window that does not fit even where nothing else is leased.
         needed, waited = stream.needs.window_bytes, now - self.waiting[stream]
-        if needed > self._budget.shared or (not self.leased and waited > _PATIENCE):
+        if needed > self._budget.shared or (not self._leases and waited > _PATIENCE):
             self._warn(stream, "decodes blocks again and again", [needed])
             return True
         return False
@@ -188,7 +200,9 @@ class Leases:
             number = next(tasks.numbers)
             shared = tasks.SharedObject(number, tasks.SharedWindow(window.starts, window.stops))
             ahead = ReadAhead(stream, tasks.BatchTask(stream.number, number), shared)
-            self._leases[window.signature] = _Lease(number, stream.needs, [], ahead)
+            self._leases[window.signature] = _Lease(
+                window.signature, number, stream.needs, [], ahead
+            )
             self._ahead[ahead] = None
             self._extents.leased.add(number)
             self._extents.reserved += extra
@@ -202,16 +216,21 @@ class Leases:
         lease = self._leases[window.signature]
         lease.holders.remove(stream)
         unfinished = self._ahead.pop(lease.ahead, False) is None
-        if not lease.holders:
-            del self._leases[window.signature]
-            self._extents.leased.remove(lease.number)
-            self._extents.reserved = _bytes_of(own.needs for own in self._leases.values())
-            self._actions.append(ForgetWindow(lease.number))
-        elif unfinished:  # The stream that it was read for may be about to close.
+        if lease.holders and unfinished:  # The stream that it was read for may be about to close.
             stream = lease.holders[0]
             task = tasks.BatchTask(stream.number, lease.number)
             lease.ahead = ReadAhead(stream, task, lease.ahead.window)
             self._ahead[lease.ahead] = None
+        self._end_if_unused(lease)
+
+    def _end_if_unused(self, lease: _Lease) -> bool:
+        if lease.holders or lease.parts:
+            return False
+        del self._leases[lease.signature]
+        self._extents.leased.remove(lease.number)
+        self._extents.reserved = _bytes_of(other.needs for other in self._leases.values())
+        self._actions.append(ForgetWindow(lease.number))
+        return True
 
     def _extra_bytes(self, stream: Stream, window: ShuffleWindow) -> int:
         if window.signature in self._leases:

@@ -331,7 +331,7 @@ class Scheduler:
                 self.leases.pass_over(stream, lease)
             elif not self.leases.acquire(stream, lease, self._clock()):
                 return False
-        part.window = self.leases.number_of(stream, lease)
+        self.leases.enter(part)
         return True
 
     def _make_room(self, size: int, now: float) -> None:
@@ -413,11 +413,12 @@ class Scheduler:
 
     def _paused(self, part: BatchPart, pause: Pause) -> None:
         stream = part.stream
-        if pause.lack is Lack.TIME and part.found < 0:
+        if pause.lack is Lack.TIME and not part.ahead:
             task = tasks.BatchTask(
                 stream.number, part.window, part.pending.read, part.start, part.stop
             )
-            self._ahead[ReadAhead(stream, task, has_more=True)] = None
+            part.ahead = ReadAhead(stream, task, has_more=True)
+            self._ahead[part.ahead] = None
         part.setbacks += _SETBACKS[pause.lack] * (pause.found <= part.found)
         part.found = max(part.found, pause.found)
         stream.progress = part.found / max(pause.looked_for, part.found, 1)
@@ -445,6 +446,9 @@ class Scheduler:
             pending.outcome = done.error or done.result
         self._end_trial(part, survived=done.usage.busy > 0 and not done.pause)
         stream.under_way -= 1
+        self.leases.leave(part)
+        if part.ahead:
+            self._ahead.pop(part.ahead, None)
         self._end_part(part)
         self._retry_blocked(stream)
 

@@ -72,6 +72,8 @@ class BatchPart:
     """The workers that have died of it."""
     found: int = -1
     """The most entries that it had when it paused."""
+    ahead: ReadAhead | None = None
+    """Lets other workers help with its entries, once it has had no time for all."""
     setbacks: int = 0
     """Grows with each pause that has brought it no further."""
 

@@ -20,11 +20,6 @@ _OPEN_FILES = 1 << 16
 ONE_THREAD = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
 )
-STREAMING_COPIES = {"GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x10000"}
-"""Has `memcpy` write past the processor's caches from 64 KiB on, and not only from many MiB.
-
-A worker never reads a slot back, and this spares fetching each line only to overwrite it.
-"""
 _THREAD_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 """Under these, every worker whose transform imports PyTorch would bind itself to the first core."""
 
@@ -72,7 +67,7 @@ def _environment() -> dict[str, str]:
         "H5FEED_EXTFILE_PREFIX": own.get("HDF5_EXTFILE_PREFIX", ""),
         "H5FEED_FILE_LOCKING": own.get("HDF5_USE_FILE_LOCKING", ""),
     }
-    return ONE_THREAD | STREAMING_COPIES | own | hdf5 | chosen
+    return ONE_THREAD | own | hdf5 | chosen
 
 
 def _main(descriptor: int, parent: int) -> None:
