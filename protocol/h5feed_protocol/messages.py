@@ -249,7 +249,7 @@ class Batch(Message, frozen=True):
     lent: bool = False
     """Whether the client may keep views. If not, it copies and frees the slot at once."""
     slotted: Count = 0
-    """The latest read that has a slot. Until a later one is open, freeing slots is not urgent."""
+    """The latest read that is sure of a slot. Until a later one is open, freeing is not urgent."""
     bundle: Bundle = 1
     """The most batches that further reads should bundle."""
 

@@ -64,8 +64,8 @@ def test_data_that_fits_the_buffer_is_fully_shuffled_from_the_cache(inspected):
 
 def test_too_little_memory_is_told_with_a_value_that_is_enough(inspected):
     _, advice = inspected((6563, 1, 4, 4), server="memory = '1GiB'")
-    assert "too little" in advice
-    assert "too little" not in inspected((6563, 1, 4, 4), server=suggested("memory", advice))[1]
+    assert "temporary file" in advice
+    assert "temporary file" not in inspected((6563, 1, 4, 4), server=suggested("memory", advice))[1]
 
 
 def test_figures_from_some_items_agree_with_those_from_all(tmp_path):

@@ -85,7 +85,7 @@ def test_a_poor_shuffle_is_mended_by_the_first_advice_in_the_room_that_it_names(
 
     figures, advice, _ = inspected(tmp_path, "a.h5", server, keys)
     assert figures.memory.window >= 128 * MIB
-    assert "too little" in advice
+    assert "temporary file" in advice
     assert "shuffle_buffer" not in advice
 
     server += "cache_dir = 'cache'\n"

@@ -108,6 +108,7 @@ class BatchSpec:
         self.uniform = self.sized and (self.by_sample or not self._ragged)
         """Whether it even follows from their number."""
         self._layouts: dict[int, GatherLayout] = {}
+        self._latest_size = -1, 0
         stored_sizes = [*map(sample_sizes, self.fields), *map(_sizes_of, self._computed.values())]
         served = [*map(self._result_sizes, self.infos), *map(_sizes_of, self.meta.values())]
         self._sizes = np.array(served if self.by_sample else stored_sizes).reshape(-1, 2).T
@@ -136,8 +137,11 @@ class BatchSpec:
 
         Of variable-length values, and of a transform's strings, nothing is known ahead.
         """
-        mean, most = self._sizes
-        return int((np.ceil(np.maximum(count * mean, most) / ALIGNMENT) * ALIGNMENT).sum())
+        if count != self._latest_size[0]:
+            mean, most = self._sizes
+            sizes = np.ceil(np.maximum(count * mean, most) / ALIGNMENT) * ALIGNMENT
+            self._latest_size = count, int(sizes.sum())
+        return self._latest_size[1]
 
     def gather_layout(self, samples: Samples) -> GatherLayout:
         """Where the fields whose size is known ahead are read to."""

@@ -44,6 +44,7 @@ _SIZING_SAMPLES = 1024
 _SETBACKS = {Lack.CLAIM: 1, Lack.TIME: 2, Lack.ROOM: 4}
 _MOST_SETBACKS = 16
 """From here on a part no longer pauses, and reads from the files what it lacks."""
+_QUEUED = 2
 _REST = 0.02
 _ROOM = -1
 """In place of the seat of a worker that a part waits for."""
@@ -151,8 +152,11 @@ class Scheduler:
             server = queue_of(work).server
             if isinstance(work, CatalogWork) and work.future.cancelled():
                 continue
-            if isinstance(work, BatchPart) and not self._screen(work):
-                continue
+            if isinstance(work, BatchPart):
+                if work.stream.without_slot:
+                    self._advance(work.stream)
+                if not self._screen(work):
+                    continue
             if self._has_its_share(server):
                 self._hold(work, server)
                 continue
@@ -261,11 +265,22 @@ class Scheduler:
     # A slot and a turn.
 
     def _advance(self, stream: Stream) -> None:
-        while stream.without_slot and self._give_slot(stream, stream.without_slot[0]):
-            stream.without_slot.popleft()
-        while stream.without_turn and self._give_turn(stream.without_turn[0]):
-            stream.under_way += 1
-            self._queue.push(stream.queue, stream.without_turn.popleft())
+        reads, parts, queued = stream.without_slot, stream.without_turn, stream.queue.waiting
+        while True:
+            while parts and self._give_turn(parts[0]):
+                stream.under_way += 1
+                self._queue.push(stream.queue, parts.popleft())
+            # A read gets its slot only shortly before a worker is free, so few slots go round.
+            early = (
+                reads and reads[0].state is ReadState.NEW and len(queued) + len(parts) >= _QUEUED
+            )
+            if not reads or early:
+                stream.lacks_slot = False
+                break
+            if not self._give_slot(stream, reads[0]):
+                stream.lacks_slot = True
+                break
+            reads.popleft()
         if stream in self.slots.starved or stream in self.leases.waiting:
             self._blocked[stream] = None
 
@@ -291,15 +306,16 @@ class Scheduler:
         # Later batches may hold all of the client's slots, and it takes none before this one.
         outgrown = pending.state is ReadState.OUTGROWN
         owed = outgrown and pending is next(iter(stream.reads.values()))
+        # A client that was promised this slot frees none until a further batch says otherwise.
+        owed |= pending.read.id <= stream.promised and not (stream.under_way or stream.without_turn)
         pending.slot = self.slots.take(stream, size, owed, now)
         if not pending.slot and stream in self.slots.starved:
             self.leases.revoke_spare(stream, now)
-            if owed:
+            if owed and outgrown:
                 self.slots.reclaim(slot_size(size))
             pending.slot = self.slots.take(stream, size, owed, now)
         if not pending.slot:
             return False
-        stream.last_with_slot = max(stream.last_with_slot, pending.read.id)
         parts = parts_of(stream, pending, size)
         pending.state, pending.unfinished_parts, pending.outcome = (
             ReadState.RUNNING,
@@ -476,7 +492,8 @@ class Scheduler:
         lent = self.slots.deliver(stream, slot, now)
         # A pause within a bundle would cost the client its turn, where others wait for one.
         bundle = 1 if self.leases.waiting else self.slots.bundle_for(stream)
-        batch = Batch(read.id, slot.number, layout, lent, stream.last_with_slot, bundle)
+        stream.promised = 0 if stream.lacks_slot else next(reversed(stream.reads))
+        batch = Batch(read.id, slot.number, layout, lent, stream.promised, bundle)
         self._answer(stream, pending, batch, size)
 
     def _answer(

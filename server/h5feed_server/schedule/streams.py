@@ -141,8 +141,10 @@ class Stream:
     """The parts that have had their turn, and have not ended."""
     reading_ahead: int = 0
     """The tasks that workers have for it without a slot."""
-    last_with_slot: int = 0
-    """The id of the latest read to be given a slot."""
+    lacks_slot: bool = False
+    """Whether its next read has been refused one."""
+    promised: int = 0
+    """The latest batch's `slotted`."""
     progress: float = 1.0
     """The share of its entries that a part had, where its latest task has paused."""
     active_at: float = 0.0
