@@ -124,6 +124,9 @@ static void convert_values(Copier *self, const Member *member, uint8_t *from, ui
     int64_t width = width_of(member->from);
     if (member->swapped)
         swap_bytes(from, count, width);
+    if (member->from == BOOL) /* As in NumPy, any byte but zero is true. */
+        for (int64_t at = 0; at < count; at++)
+            from[at] = from[at] != 0;
     if (member->from == member->to) {
         memcpy(to, from, count * width);
     } else if (!cast(member->from, member->to, from, to, count) && self->status == DONE) {
@@ -206,7 +209,7 @@ static Status copy_box(Copier *self, int64_t next_box, uint8_t *destination, int
     int64_t box = self->box, axes = 0, counts[MOST_AXES], reads[MOST_AXES], writes[MOST_AXES];
     int64_t origin = int_at(&copies->origin, box), target = int_at(&copies->target, box);
     int64_t run = int_at(&copies->run, box), written = run;
-    if (run <= 0)
+    if (run < copies->source_itemsize)
         return DONE;
     if (copies->members && __builtin_mul_overflow(run / copies->source_itemsize, copies->target_itemsize, &written))
         return OUT_OF_BOUNDS;

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from h5feed_protocol import permutation
 from h5feed_protocol.columns import Bytes
@@ -171,10 +171,11 @@ def checksums(
 
 def scatter(rows: SparseRows, destination: Bytes) -> None:
     """Writes dense rows, zeros included. Repeated indices add up."""
-    values, indices, places = rows.values, rows.indices, rows.places
+    values, indices = rows.values, rows.indices
+    places = None if rows.places is None else _words(rows.places)
     assert values.dtype.isnative and len(values) == len(indices) and indices.flags.aligned
     assert indices.dtype in (np.int32, np.int64)
-    assert places is None or (places.dtype == np.int64 and len(places) == rows.columns)
+    assert places is None or len(places) == rows.columns
     words = [len(rows.lengths), *number_type(values.dtype)]
     words += _readable(values)[0], _readable(indices)[0], len(values), indices.itemsize
     words += rows.columns, 0 if places is None else _readable(places)[0], rows.width
@@ -191,10 +192,7 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
     if size <= permutation.SORTED_UP_TO:
         return permutation.permute(positions, size, key)
     bits, rows, keys = permutation.network(size, key)
-    positions, result = (
-        np.ascontiguousarray(positions, np.int64),
-        np.empty(len(positions), np.int64),
-    )
+    positions, result = _words(positions), np.empty(len(positions), np.int64)
     network = array.array("q", [size, bits, int(rows), *map(int, keys)]).tobytes()
     _check(_library.permute(network, positions.ctypes.data, result.ctypes.data, len(result)))
     return result
@@ -241,13 +239,13 @@ class SharedTable:
         return seat if self._tasks[seat] == task else None
 
     def find(self, seat: int, now: int, ids: Indices, claims: int = 0) -> Indices:
-        ids, found = np.ascontiguousarray(ids, np.int64), np.empty(len(ids), np.int64)
+        ids, found = _words(ids), np.empty(len(ids), np.int64)
         addresses = ids.ctypes.data, found.ctypes.data
         _library.find_entries(self._address, seat, now, *addresses, len(ids), claims)
         return found
 
     def publish(self, seat: int, ids: Indices, reference: int, offsets: Indices) -> None:
-        ids, offsets = np.ascontiguousarray([ids, offsets], np.int64)
+        ids, offsets = _words([ids, offsets])
         addresses = ids.ctypes.data, offsets.ctypes.data
         _library.publish_entries(self._address, seat, reference, *addresses, len(ids))
 
@@ -283,11 +281,17 @@ class _Arguments:
             elif type(column) is range:
                 words += 0, column.start, column.step
             else:
-                self._arrays.append(values := np.ascontiguousarray(column, np.int64))
+                self._arrays.append(values := _words(column))
                 if values.shape != (count,):
                     raise ValueError(f"a column has the shape {values.shape}, for {count} boxes")
                 words += values.ctypes.data, 0, 0
         self.packed = array.array("q", words).tobytes()
+
+
+def _words(values: ArrayLike) -> Indices:
+    """An array that C can index. One that lies in a received message may be misaligned."""
+    words = np.ascontiguousarray(values, np.int64)
+    return words if words.flags.aligned else words.copy()
 
 
 def _readable(buffer: NDArray[Any]) -> tuple[int, int]:

@@ -33,6 +33,8 @@ INLINE void feistel(const Network *network, const int64_t *from, int64_t *to, in
 }
 
 EXPORT Status permute(const Network *network, const int64_t *positions, int64_t *results, int64_t count) {
+    if (network->size >= 1ll << 60) /* The rows would not fit the arithmetic above. */
+        return OUT_OF_BOUNDS;
     for (int64_t done = 0; done < count; done += STEP) {
         int64_t step = least(STEP, count - done), outside = 0;
         for (int64_t at = done; at < done + step; at++)

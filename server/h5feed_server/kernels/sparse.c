@@ -81,7 +81,7 @@ INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8
 
 /* Each row is zeroed just before its values arrive, so they find it in the cache. */
 EXPORT Status scatter_rows(const SparseRows *rows, uint8_t *destination, int64_t size, Fault *fault) {
-    if (!within(0, rows->width, size) || rows->columns < 0)
+    if ((rows->count && !within(0, rows->width, size)) || rows->columns < 0)
         return OUT_OF_BOUNDS;
     if (rows->type == F4 && rows->parts == 1)
         return scatter_as(rows, F4, 1, destination, size, fault);

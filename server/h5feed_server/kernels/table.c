@@ -4,6 +4,8 @@
  * to make that entry. Nothing is ever removed: a reference ends when its extent's generation moves
  * on, and a claim or a pin ends when its worker's task number does. So one write evicts an extent,
  * and one write clears all that a dead worker held. Whatever is lost in a race is made again.
+ *
+ * Nothing here comes from a file, so seats, extents and ids are trusted. No id is 0.
  */
 #include <stdatomic.h>
 
@@ -152,7 +154,8 @@ EXPORT void publish_entries(Arena *arena, int64_t seat, uint64_t reference, cons
     uint64_t own = CLAIM | (uint64_t)seat << 32 | arena->seats[seat].task;
     for (int64_t at = 0; at < count; at++) {
         Slot *slot = slot_of(arena, table, ids[at], table.count / 8 * 7);
-        if (slot && reference)
+        /* A reference cannot name an entry that lies too far into a huge extent. */
+        if (slot && reference && offsets[at] < GRAIN << OFFSET_BITS)
             slot->value = reference + (uint64_t)offsets[at] / GRAIN;
         else if (slot && (slot->value == own || !slot->value))
             slot->value = RELEASED;
