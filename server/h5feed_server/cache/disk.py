@@ -31,6 +31,7 @@ from h5feed_server.plan.blocks import BlockGrid
 from h5feed_server.plan.segments import FORMAT, Segments
 from h5feed_server.plan.tiers import KeptSource
 from h5feed_server.store import remote
+from h5feed_server.store.cache_folder import locked
 from h5feed_server.store.mounts import is_in_memory
 from h5feed_server.store.ranges import merged
 from h5feed_server.store.versions import FileVersion
@@ -182,7 +183,7 @@ class DiskEntries:
         size = rows * pitch + 4 * rows * (pitch // library.PIECE + band.tiles)
         # The second half of the index has the places of the bands.
         slot = len(file.index) // 2 + int(own[0]) - number + band.first
-        with file.locked():
+        with locked(file.descriptor):
             start, complement, _ = file.index[slot].tolist()
             if not (file.refresh() and start == ~complement and file.holds(start, size)):
                 start = file.take_room(size, 0)
@@ -257,7 +258,7 @@ def _save_run(file: EntryFile, own: Indices, data: Bytes, offsets: Indices, size
     """Writes entries of one row together, and then all their checksums."""
     data = data[: offsets[-1] + sizes[-1]]
     checksums = library.checksums(data, file.salt, own, offsets, 1, sizes)
-    with file.locked():
+    with locked(file.descriptor):
         start = file.take_room(
             len(data) + checksums.nbytes, len(data) * len(file.index) // len(own)
         )

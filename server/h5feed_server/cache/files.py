@@ -8,16 +8,14 @@ lock is held only to take room, so any number of servers may add to a file at on
 
 import contextlib
 import errno
-import fcntl
 import math
 import mmap
 import os
 import struct
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,8 +69,8 @@ class EntryFile(LocalFile):
         self._path = folder.entry(label.key, "entries") if folder else Path(label.temporary)
         super().__init__(os.open(self._path, os.O_RDWR | (os.O_NOFOLLOW if folder else 0)), 0)
         self.salt = int(label.key[:15], 16)
-        with self.locked():
-            self._end()
+        if not self.refresh() or self.size < self._start:
+            self._remove()
         index = memory.view(self.descriptor, self._start, writable=False)[_INDEX:]
         self.index: Indices = index.view(np.int64).reshape(-1, 3)
         """Anything may be in it, until the checksums have agreed."""
@@ -100,16 +98,8 @@ class EntryFile(LocalFile):
         """Writes consecutive rows of the index."""
         self.write(_INDEX + first * _ROW, rows)
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        fcntl.flock(self.descriptor, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
-
     def take_room(self, size: int, expected: int) -> int:
-        """Under the lock. `expected` is what the whole file may come to."""
+        """The file must be locked. `expected` is what the whole file may come to."""
         end = self._end()
         start = end + -end % (mmap.PAGESIZE if size >= 16 * mmap.PAGESIZE else 64)
         if (lacking := start + size - self.size) > 0:
@@ -127,15 +117,18 @@ class EntryFile(LocalFile):
         self.refresh()
 
     def _end(self) -> int:
-        """Removes a file whose header is damaged, so that the next entry begins a new one."""
         header = os.pread(self.descriptor, _HEADER.size, 0).ljust(_HEADER.size)
         mark, end, complement, _ = _HEADER.unpack(header)
         if not self.refresh():
             raise FileNotFoundError
         if not (mark == _MARK and end == ~complement and self._start <= end <= self.size):
-            self._path.unlink(missing_ok=True)
-            raise FileNotFoundError
+            self._remove()
         return int(end)
+
+    def _remove(self) -> NoReturn:
+        """For a file that is damaged beyond its entries. The next entry begins a new one."""
+        self._path.unlink(missing_ok=True)
+        raise FileNotFoundError
 
 
 class OpenEntryFiles:

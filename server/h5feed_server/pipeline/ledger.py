@@ -4,14 +4,15 @@ Results belong to an *edition*, whose random name is part of their keys. A ledge
 that were read for the edition, and checksums of a few results from each data file. A load that
 finds any of them changed begins a new edition, which drops all results at once.
 
-A ledger is a file of JSON lines to which all workers append, before they keep a result. One that
-is lost or damaged only ends its edition.
+A ledger is a file of JSON lines, each behind its checksum, to which all workers append before they
+keep a result. One that is lost or damaged only ends its edition.
 """
 
 import contextlib
 import json
 import os
 import secrets
+import zlib
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.user_modules import digest_of_value
@@ -65,10 +66,8 @@ class Ledger:
                 self._enter(line, follow)
 
     def _enter(self, line: bytes, follow: bool) -> None:
-        entry = None
-        with contextlib.suppress(ValueError):
-            entry = json.loads(line)
-        match entry:
+        text = line.partition(b" ")[2].rstrip()
+        match json.loads(text) if text and line == _line_of(text) else None:
             case ["file", self.edition, str(path), int(size), int(mtime), int(ctime), str(digest)]:
                 self.files.setdefault(path, FileState(size, mtime, ctime, digest))
             case ["result", self.edition, str(inputs), int(number), str(checksum)]:
@@ -83,10 +82,14 @@ class Ledger:
         try:
             with open(os.open(self._path, flags, 0o600), "wb") as file:
                 # The first line break ends whatever a full disk has left unfinished.
-                file.write(f"\n{json.dumps(entry)}\n".encode())
+                file.write(b"\n" + _line_of(json.dumps(entry).encode()))
         except OSError:
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
+
+
+def _line_of(text: bytes) -> bytes:
+    return b"%08x %s\n" % (zlib.crc32(text), text)
 
 
 def checksum_of(record: Bytes) -> str:

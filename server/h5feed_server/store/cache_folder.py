@@ -13,13 +13,17 @@ import os
 import re
 import secrets
 import stat
+import struct
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|entries|blocks|records|ledger|users|partial)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|entries|ledger|users|partial)")
 _COUNT = "bytes-used"
+_CHECKED_COUNT = struct.Struct("<qq")
+"""The bytes and their complement, since a count that was damaged may be too low."""
+_LOCK_WITHIN = 2.0
 _RECOUNT_EVERY = 5.0
 """Seconds. Counting a full folder anew for each block would cost more than the block."""
 _ABANDONED_AFTER = 600.0
@@ -103,15 +107,19 @@ class CacheFolder:
         No recount can run meanwhile, and so none misses them.
         """
         self.prepare()
-        with open(self.path / _COUNT, "a+b", buffering=0, opener=_private) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            saved = os.pread(file.fileno(), 9, 0)
-            used = int.from_bytes(saved) if len(saved) == 8 else self._recount(size)
-            if used + size > self.size and time.monotonic() - self._recounted > _RECOUNT_EVERY:
+        with (
+            open(self.path / _COUNT, "a+b", buffering=0, opener=_private) as file,
+            locked(file.fileno()),
+        ):
+            saved = os.pread(file.fileno(), _CHECKED_COUNT.size, 0).ljust(_CHECKED_COUNT.size)
+            used, complement = _CHECKED_COUNT.unpack(saved)
+            due = time.monotonic() - self._recounted > _RECOUNT_EVERY
+            if used != ~complement or (used + size > self.size and due):
                 used = self._recount(size)
-            fits = used + size <= self.size
+            if fits := used + size <= self.size:
+                used += size
             file.truncate(0)
-            file.write((used + size * fits).to_bytes(8))
+            file.write(_CHECKED_COUNT.pack(used, ~used))
             if not fits:
                 raise OSError(errno.ENOSPC, "cache_size is reached")
             yield
@@ -164,6 +172,24 @@ class CacheFolder:
         if not evicted:
             self._recounted = time.monotonic()
         return used
+
+
+@contextlib.contextmanager
+def locked(descriptor: int) -> Iterator[None]:
+    """Raises OSError if that takes long, since the lock's holder may be a suspended job."""
+    began = time.monotonic()
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if (waited := time.monotonic() - began) > _LOCK_WITHIN:
+                raise
+            time.sleep(min(waited / 4, 0.005))
+    try:
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def _private(path: str, flags: int) -> int:
