@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,8 @@ def compile_kernels(folder: Path, compiler: list[str], machine: str) -> list[Pat
     """Builds a library for each instruction set. `library.py` chooses one when it is imported."""
     builds = {"baseline": [], "avx2": ["-mavx2"]} if machine == "x86_64" else {"baseline": []}
     flags = [*FLAGS.split(), *LINKING.split(), *shlex.split(os.environ.get("CFLAGS", ""))]
+    checksum = zlib.crc32(b"".join(map(Path.read_bytes, sorted(SOURCES.glob("*.[ch]")))))
+    flags.append(f"-DSTAMP=built_from_{checksum}")
 
     def build(name: str) -> Path:
         # A running daemon has the old file mapped, so the new one takes its place by a rename.

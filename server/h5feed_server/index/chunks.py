@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
-from h5feed_server.index.model import COMPRESSORS, FLETCHER32, IRREGULAR, Encoding
+from h5feed_server.index.model import COMPRESSORS, FLETCHER32, IRREGULAR, Encoding, Route
 from h5feed_server.store.files import open_version
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.versions import FileVersion
@@ -34,9 +34,11 @@ def chunk_table(
     array: Handle, chunk: tuple[int, ...], encoding: Encoding, file_size: int
 ) -> tuple[Indices, Indices]:
     """Offsets and stored sizes, in C order over the grid of chunks."""
-    shape, listed = array.shape, packed.array("q")
+    shape, listed = array.shape, packed.array("Q")
     array.chunk_iter(lambda c: listed.extend((*c[0], c.filter_mask, c.byte_offset, c.size)))
-    table = np.frombuffer(listed, np.int64).reshape(-1, len(shape) + 3)
+    # A damaged file may hold any number, and no sum below may wrap around.
+    words = np.frombuffer(listed, np.uint64)
+    table = np.minimum(words, 1 << 61, out=words).view(np.int64).reshape(-1, len(shape) + 3)
     corners, (masks, offsets, sizes) = table[:, :-3], table[:, -3:].T
     # A variable-length value takes twice the bytes in its chunk that its handle takes in a batch.
     size = math.prod(chunk) * encoding.dtype.itemsize * (1 + encoding.variable)
@@ -46,6 +48,9 @@ def chunk_table(
     skipped = sum(1 << at for at, number in enumerate(encoding.filters) if number in COMPRESSORS)
     uncompressed = sizes == size + 4 * encoding.filters.count(FLETCHER32)
     regular &= (masks == skipped * uncompressed) & (uncompressed | bool(encoding.filters))
+    if encoding.route in (Route.CHUNKS, Route.INFLATED):
+        # Such an entry is damaged, and HDF5 would fill the chunk up from beyond its buffer.
+        regular |= (sizes < size) & (masks & skipped == skipped)
     regular &= (corners < shape).all(axis=1)
     regular &= (offsets + sizes <= file_size) & (sizes <= _LONGEST_READ)
     grid = _grid(shape, chunk)

@@ -7,6 +7,7 @@ are packed here consist of eight-byte words only, in the order of their declarat
 import array
 import ctypes
 import enum
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from h5feed_protocol import permutation
 from h5feed_protocol.columns import Bytes
+from h5feed_protocol.errors import Error
 from h5feed_protocol.permutation import Indices
 from h5feed_server.casts import OutOfRange
 from h5feed_server.ints import Ints, Offsets
@@ -92,7 +94,14 @@ class BadIndex(ValueError):
 
 
 def load(path: Path) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(path))
+    """Refuses a library that was built from other C sources than those beside it, if any are."""
+    sources = b"".join(map(Path.read_bytes, sorted(path.parent.glob("*.[ch]"))))
+    library = ctypes.CDLL(str(path)) if path.exists() else None
+    stamp = f"built_from_{zlib.crc32(sources)}"
+    if not library or (sources and not hasattr(library, stamp)):
+        fault = "was built from other C sources" if library else "is missing"
+        remedy = f"run `python hatch_build.py` in {path.parents[3]}"
+        raise Error(f"{path} {fault}; {remedy if sources else 'install h5feed again, on Linux'}")
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

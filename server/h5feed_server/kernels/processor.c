@@ -1,9 +1,12 @@
-/* Says which build of the kernels this processor can run. */
+/* Says which build of the kernels this processor can run, and what a build was made from. */
 #include "kernels.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+
+/* `hatch_build.py` gives this a name that holds the checksum of the sources. */
+EXPORT const bool STAMP = true;
 
 /* `__builtin_cpu_supports` knows nothing in a library that Zig has linked. */
 EXPORT bool has_avx2(void) {

@@ -49,6 +49,8 @@ def _decompress(codec: Any, stored: Chunks, into: Chunks) -> None:
         for data, chunk in zip(stored, into, strict=True):
             if len(data) == (size := len(chunk)):  # The index lists no compressed chunk so large.
                 chunk[:] = data
+            elif not data:  # LZF would read a byte all the same.
+                raise OSError(_DAMAGED)
             elif (found := len(codec(data, out=chunk))) != size:
                 raise OSError(f"a chunk holds {found} bytes in place of {size}")
     except (RuntimeError, ValueError):
