@@ -25,7 +25,7 @@ class Box(NamedTuple):
         read, written = _reach(self.count, self.reads), _reach(self.count, self.writes)
         return (
             0 <= self.origin + read[0] <= self.origin + read[1] <= source_size - self.run
-            and 0 <= self.target + written[0]
+            and self.target + written[0] >= 0
             and self.target + written[1] + self.written <= destination_size
             and math.prod(self.count) * self.written <= destination_size
         )

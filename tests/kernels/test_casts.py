@@ -70,7 +70,9 @@ def test_every_half_and_every_tie_between_two_is_as_in_numpy():
         assert_equal(converted(halves, conversion(halves.dtype, wide)), halves.astype(wide))
         finite = halves[:0x7C00].astype(wide)
         ties = (finite[1:] + finite[:-1]) / 2
-        values = np.concatenate([finite, ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9)])
+        values = np.concatenate(
+            [finite, ties, -ties, np.nextafter(ties, 0), np.nextafter(ties, 1e9)]
+        )
         assert_equal(converted(values, conversion(wide, halves.dtype)), values.astype("f2"))
 
 
@@ -102,7 +104,9 @@ def test_strided_boxes_are_cast_on_their_way(rng, old, new):
 @pytest.mark.parametrize("length", [3, 5000], ids=["small", "larger than the kernel's buffer"])
 def test_a_compound_is_rearranged_and_its_gaps_become_zeros(rng, length):
     old = np.dtype([("a", "u1"), ("b", ">i4", length), ("c", "S5"), ("d", [("e", ">u2")])])
-    new = np.dtype([("a", "f8"), ("b", "i8", length), ("c", "S7"), ("d", [("e", "u2")])], align=True)
+    new = np.dtype(
+        [("a", "f8"), ("b", "i8", length), ("c", "S7"), ("d", [("e", "u2")])], align=True
+    )
     values = noise(rng, 9000 // length * 3 * old.itemsize).view(old)
     wanted = np.zeros(len(values), new)
     for name in old.names:

@@ -164,7 +164,9 @@ def test_a_changed_byte_damages_just_the_boxes_that_touch_its_piece(rng, convert
         plan = CopyPlan(origin, target, run, [2], [pitch], [run], converter, rng.random() < 0.5)
         destination = noise(rng, 2 * run.sum())
         wanted = oracle(plan, file, destination)
-        file[3 + 2 * pitch + (changed := rng.integers(row_size))] ^= 1 << rng.integers(8, dtype="u1")
+        file[3 + 2 * pitch + (changed := rng.integers(row_size))] ^= 1 << rng.integers(
+            8, dtype="u1"
+        )
         piece = changed // library.PIECE * library.PIECE
         touched = (row == 1) & (start < piece + library.PIECE) & (start + run > piece)
         assert np.array_equal(library.copy_checked(plan, file, destination, entry), touched)

@@ -78,7 +78,9 @@ def test_a_claim_keeps_others_off_until_it_ends(ending, moved):
         assert arena.table.seat_of(busy) is None
     else:
         arena.table.publish(1, ids, arena.grant(2) if ending == "published" else 0, np.array([128]))
-    assert arena.find(2, ids, claims=1) == [arena.start(2) + 128 if ending == "published" else CLAIMED]
+    assert arena.find(2, ids, claims=1) == [
+        arena.start(2) + 128 if ending == "published" else CLAIMED
+    ]
 
 
 def test_a_full_or_a_missing_table_gives_no_claims():
