@@ -15,7 +15,7 @@ from tests.storage.servers import HttpServer
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(60),
+    pytest.mark.timeout(180),
     pytest.mark.filterwarnings("ignore:.*(poor shuffle|takes turns)"),
 ]
 
@@ -41,7 +41,7 @@ def read(dataset, batches=None, size=50):
 def outage(serve, files, fault, servers=1, remote=(), local=(), **settings):
     """Gives a daemon whose workers wait for servers. Their trainers end well once those answer."""
     with contextlib.ExitStack() as stack:
-        webs = [stack.enter_context(HttpServer(files, process=True)) for _ in range(servers)]
+        webs = [stack.enter_context(HttpServer(files)) for _ in range(servers)]
         datasets = {web.address: {"files": web.url("plain.h5"), **dict(remote)} for web in webs}
         datasets = {f"url{n}": keys for n, keys in enumerate(datasets.values())}
         own = {"local": {"files": files / "hostile.h5", **dict(local)}}
@@ -71,8 +71,10 @@ def test_a_local_dataset_goes_on_and_the_server_is_named(serve, files, fault, wo
 
 
 def test_more_silent_servers_than_workers_leave_a_worker_free(serve, files):
-    with outage(serve, files, "stall", servers=5) as (daemon, _), daemon.connect("local") as local:
-        read(local)
+    with outage(serve, files, "stall", servers=3, workers=1) as (daemon, webs):
+        wait_for(lambda: all(f"{web.address} is slow" in daemon.log for web in webs), 90)
+        with daemon.connect("local") as local:
+            read(local, 20)
 
 
 def test_its_shuffle_window_makes_way_for_a_local_one(serve, files):

@@ -22,7 +22,7 @@ from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.session import Session
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.schedule import admission
-from h5feed_server.schedule.actions import CloseSlot, ForgetWindow, Send
+from h5feed_server.schedule.actions import CloseSlot, EndWaits, ForgetWindow, Send
 from h5feed_server.schedule.admission import Budget, MemoryNeeds
 from h5feed_server.schedule.scheduler import Scheduler, queue_of
 from h5feed_server.schedule.streams import BatchPart, CatalogWork, ReadAhead, Stream, Work
@@ -168,12 +168,8 @@ class Engine:
         self.scheduler.done(work, done, seat)
 
     def tick(self, seconds: float) -> None:
-        for server in self.pool.stalled_servers() - self.scheduler.stalled:
-            self.scheduler.stalled.add(server)
-            self._client_log.log(
-                f"{server} is slow to answer, or does not; until it does, its datasets get half of "
-                "the workers"
-            )
+        for server in self.pool.stalled_servers():
+            self.scheduler.stalls.note(server, time.monotonic())
         self.pool.tick(seconds)
         for stream in self.scheduler.tick():
             del self._needs[stream.number]
@@ -215,6 +211,8 @@ class Engine:
                 self._close_slot(action)
             elif isinstance(action, ForgetWindow):
                 self.pool.forget(action.number)
+            elif isinstance(action, EndWaits):
+                self.pool.end_waits(action.server)
         actions.clear()
 
     def _send(self, action: Send) -> None:

@@ -88,8 +88,8 @@ class Observer:
         small_reads = usage.small_reads - then.usage.small_reads
         if cause == "disk" and small_reads > (usage.waiting - then.usage.waiting) / 2:
             limit = status.RateLimit(cause, _SMALL_READS)
-        if stalled := pool.stalled_servers():
-            limit = status.RateLimit("server", _STALLED.format(listing(sorted(stalled), 3)))
+        if stalled := engine.scheduler.stalls.awaited():
+            limit = status.RateLimit("server", _STALLED.format(listing(stalled, 3)))
         if now.clock - failed_at < _FAILURE_SHOWN_FOR:
             limit = status.RateLimit("errors", f"Batches fail: {' '.join(failure.split())[:400]}")
         return status.DaemonStatus(

@@ -31,4 +31,10 @@ class ForgetWindow(NamedTuple):
     number: int
 
 
-Action = Send | CloseSlot | ForgetWindow
+class EndWaits(NamedTuple):
+    """Ends the tasks that wait for a server, since others need their slots and their pins."""
+
+    server: str
+
+
+Action = Send | CloseSlot | ForgetWindow | EndWaits

@@ -7,7 +7,7 @@ with its samples, chunks or fields: the dispatcher knows none of them.
 
 import bisect
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from h5feed_protocol.columns import ALIGNMENT
@@ -17,7 +17,7 @@ from h5feed_server.cache.extents import Extents, Grant, RoomWanted
 from h5feed_server.cache.worker_cache import Lack, Pause
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.schedule import admission
-from h5feed_server.schedule.actions import Action, Send
+from h5feed_server.schedule.actions import Action, EndWaits, Send
 from h5feed_server.schedule.admission import Budget, MemoryNeeds
 from h5feed_server.schedule.crashes import CrashLog
 from h5feed_server.schedule.fair_queue import ClientQueue, FairQueue
@@ -25,6 +25,7 @@ from h5feed_server.schedule.leases import Leases
 from h5feed_server.schedule.prefetch import prefetch_for
 from h5feed_server.schedule.slots import SlotPool, slot_size
 from h5feed_server.schedule.splitting import parts_of
+from h5feed_server.schedule.stalls import Stalls
 from h5feed_server.schedule.streams import (
     BatchPart,
     CatalogWork,
@@ -46,8 +47,8 @@ _MOST_SETBACKS = 16
 """From here on a part no longer pauses, and reads from the files what it lacks."""
 _QUEUED = 2
 _REST = 0.02
-_ROOM = -1
-"""In place of the seat of a worker that a part waits for."""
+_ROOM, _SERVER = -1, -2
+"""In place of a worker's seat: work waits for room in the cache, or for its server's share."""
 
 
 class Scheduler:
@@ -62,17 +63,14 @@ class Scheduler:
         self.slots = SlotPool(budget.shared, most_slots, self.extents, self.actions)
         self._ahead: dict[ReadAhead, None] = {}
         self.leases = Leases(budget, self.extents, self.slots, self.actions, self._ahead)
-        self.stalled: set[str] = set()
-        """The servers that have kept a worker waiting, and have not served a task since."""
+        self.stalls = Stalls(workers)
         self._budget, self._workers, self._clock = budget, workers, clock
         self._queue: FairQueue[Work] = FairQueue()
         self._crashes = CrashLog()
         self._blocked: dict[Stream, None] = {}
         """The streams that wait for memory which others hold."""
-        self._held: defaultdict[int | str, list[Work]] = defaultdict(list)
-        """By what it waits for: a worker's seat, `_ROOM`, or a server's share of the workers."""
-        self._running = Counter[str]()
-        """By server, the tasks that workers have."""
+        self._held: defaultdict[int, list[Work]] = defaultdict(list)
+        """By what it waits for: a worker's seat, `_ROOM` or `_SERVER`."""
 
     # Events from clients.
 
@@ -122,12 +120,8 @@ class Scheduler:
             pending.state = ReadState.CANCELLED
         stream.reads, stream.pending_samples = {}, 0
         stream.without_slot.clear()
-        self.slots.stop_waiting(stream)
-        while stream.without_turn:
-            self._end_part(stream.without_turn.pop())
         self.leases.withdraw(stream)
-        for ahead in [ahead for ahead in self._ahead if ahead.stream is stream]:
-            del self._ahead[ahead]
+        self._drop_waiting_work(stream)
         self._retry_blocked(stream)
 
     def close(self, stream: Stream) -> None:
@@ -157,10 +151,10 @@ class Scheduler:
                     self._advance(work.stream)
                 if not self._screen(work):
                     continue
-            if self._has_its_share(server):
-                self._hold(work, server)
+            if self.stalls.has_its_share(server):
+                self._hold(work, _SERVER)
                 continue
-            self._running[server] += 1
+            self.stalls.running[server] += 1
             return work
         return None
 
@@ -189,6 +183,8 @@ class Scheduler:
             return self.extents.grow_table(wanted)
         assert not isinstance(work, CatalogWork)
         stream, needs = work.stream, work.stream.needs
+        if stream.queue.server in self.stalls.set_aside:
+            return None
         window = work.window if isinstance(work, BatchPart) else work.task.window
         expected = needs.window_bytes if window and wanted.essential else sum(needs.total.values())
         request = stream.dataset, window, wanted, expected, needs.ahead
@@ -207,8 +203,8 @@ class Scheduler:
     def done(self, work: Work, done: tasks.Done, seat: int) -> None:
         queue = queue_of(work)
         self._left_worker(work)
-        if done.usage.requests and not done.error:
-            self.stalled.discard(queue.server)
+        if done.usage.requests and not done.error and queue.server in self.stalls:
+            self._end_stall(queue.server)
         if isinstance(work, ReadAhead):
             self._ahead_done(work, done.pause)
         elif isinstance(work, BatchPart):
@@ -246,6 +242,7 @@ class Scheduler:
         now = self._clock()
         self._crashes.tick(now)
         self.extents.tick()
+        self._review_stalls(now)
         self._wake(_ROOM)
         self.slots.close_free(before=now - (0 if self._blocked else _UNUSED_FOR))
         for stream, since in list(self.slots.starved.items())[:1]:
@@ -277,7 +274,8 @@ class Scheduler:
             if not reads or early:
                 stream.lacks_slot = False
                 break
-            if not self._give_slot(stream, reads[0]):
+            busy = stream.queue.server in self.stalls.set_aside and (stream.under_way or parts)
+            if busy or not self._give_slot(stream, reads[0]):
                 stream.lacks_slot = True
                 break
             reads.popleft()
@@ -305,13 +303,13 @@ class Scheduler:
                 return True
         # Later batches may hold all of the client's slots, and it takes none before this one.
         outgrown = pending.state is ReadState.OUTGROWN
-        owed = outgrown and pending is next(iter(stream.reads.values()))
+        owed = pending.state is not ReadState.NEW and pending is next(iter(stream.reads.values()))
         # A client that was promised this slot frees none until a further batch says otherwise.
         owed |= pending.read.id <= stream.promised and not (stream.under_way or stream.without_turn)
         pending.slot = self.slots.take(stream, size, owed, now)
         if not pending.slot and stream in self.slots.starved:
             self.leases.revoke_spare(stream, now)
-            if owed and outgrown:
+            if owed and pending.state is not ReadState.NEW:
                 self.slots.reclaim(slot_size(size))
             pending.slot = self.slots.take(stream, size, owed, now)
         if not pending.slot:
@@ -343,7 +341,7 @@ class Scheduler:
         if lease is None or not stream.spec.essential:
             return True
         if not part.pending.known_size:
-            if not stream.needs_leases:
+            if not stream.needs_leases or stream.queue.server in self.stalls.set_aside:
                 self.leases.pass_over(stream, lease)
             elif not self.leases.acquire(stream, lease, self._clock()):
                 return False
@@ -357,6 +355,52 @@ class Scheduler:
             if size > self.extents.room:
                 self.leases.revoke_all(stream)
                 self._blocked[stream] = None
+
+    def _drop_waiting_work(self, stream: Stream) -> None:
+        """For a stream whose running reads have been cancelled, and whose leases have ended."""
+        self.slots.stop_waiting(stream)
+        while stream.without_turn:
+            self._end_part(stream.without_turn.pop())
+        for ahead in [ahead for ahead in self._ahead if ahead.stream is stream]:
+            del self._ahead[ahead]
+        self._wake(_SERVER)  # Its parts that are held there still have their slots.
+
+    # A server that does not answer.
+
+    def _review_stalls(self, now: float) -> None:
+        for server in self.stalls.forgotten(now):
+            self._end_stall(server)
+        for server in self.stalls.overdue(now):
+            streams = [stream for stream in self.streams.values() if stream.queue.server == server]
+            if streams and self._keeps_others_waiting(server):
+                self.stalls.put_aside(server, now)
+                for stream in streams:
+                    self._set_aside(stream)
+                self.actions.append(EndWaits(server))
+
+    def _keeps_others_waiting(self, server: str) -> bool:
+        """Whether a client of a sound server, or of none, lacks memory that this one may hold."""
+        queues = [stream.queue for stream in self.slots.starved]
+        queues += map(queue_of, self._held.get(_ROOM, ()))
+        if server not in self.stalls.set_aside:
+            queues += (stream.queue for stream in self.leases.waiting)
+        return any(queue.server not in self.stalls for queue in queues)
+
+    def _set_aside(self, stream: Stream) -> None:
+        """Begins its running reads anew. Their slots come back as their old parts end."""
+        for number, pending in stream.reads.items():
+            if pending.state is ReadState.RUNNING:
+                pending.state = ReadState.CANCELLED
+                stream.reads[number] = PendingRead(pending.read, pending.arrival, ReadState.PUT_OFF)
+        reads = stream.reads.values()
+        stream.without_slot = deque(read for read in reads if read.state is not ReadState.FAILED)
+        self.leases.revoke_all(stream)
+        self._drop_waiting_work(stream)
+        self._blocked[stream] = None
+
+    def _end_stall(self, server: str) -> None:
+        self.stalls.end(server)
+        self._wake(_SERVER)
 
     # A worker.
 
@@ -376,22 +420,19 @@ class Scheduler:
         self._part_done(part, tasks.Done())
         return False
 
-    def _has_its_share(self, server: str) -> bool:
-        return server in self.stalled and self._running[server] >= max(self._workers // 2, 1)
-
-    def _hold(self, work: Work, reason: int | str) -> None:
+    def _hold(self, work: Work, reason: int) -> None:
         if isinstance(work, BatchPart):
             self._end_trial(work, survived=False)
         self._held[reason].append(work)
 
-    def _wake(self, reason: int | str) -> None:
+    def _wake(self, reason: int) -> None:
         for work in reversed(self._held.pop(reason, ())):
             self._enqueue(work, first=True)
 
     def _next_ahead(self) -> ReadAhead | None:
         for ahead in self._ahead:
             wanted = (ahead.has_more or not ahead.running) and self._clock() >= ahead.rests_until
-            if wanted and not self._has_its_share(ahead.stream.queue.server):
+            if wanted and not self.stalls.has_its_share(ahead.stream.queue.server):
                 ahead.running += 1
                 ahead.stream.reading_ahead += 1
                 return ahead
@@ -399,9 +440,9 @@ class Scheduler:
 
     def _left_worker(self, work: Work) -> None:
         server = queue_of(work).server
-        self._running[server] -= 1
-        if self._held:
-            self._wake(server)
+        self.stalls.running[server] -= 1
+        if self._held and server in self.stalls:
+            self._wake(_SERVER)
         if isinstance(work, ReadAhead):
             work.running -= 1
             work.stream.reading_ahead -= 1

@@ -27,14 +27,16 @@ class ReadState(enum.Enum):
     """Where a read is on its way. An answered read has no state, since nothing refers to it.
 
     NEW, OUTGROWN -> RUNNING      It gets a slot, and is cut into parts.
+    PUT_OFF -> RUNNING            The same, for one that replaces a read of a silent server.
     RUNNING -> OUTGROWN           Its parts have ended, and the batch was larger than the slot.
     RUNNING -> FAILED             A part has failed. It is answered once the others have ended.
-    any -> CANCELLED              Its client has withdrawn it. Its slot comes back unused.
+    any -> CANCELLED              It is withdrawn or replaced. Its slot comes back unused.
     """
 
     NEW = enum.auto()
     RUNNING = enum.auto()
     OUTGROWN = enum.auto()
+    PUT_OFF = enum.auto()
     FAILED = enum.auto()
     CANCELLED = enum.auto()
 

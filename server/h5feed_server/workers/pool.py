@@ -13,7 +13,7 @@ import selectors
 import signal
 import subprocess
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -96,9 +96,15 @@ class _WorkerHandle:
         self.backlog = False
 
     @property
-    def is_stalled(self) -> bool:
-        since = 0 if self.progress is None else self.progress[meter.WAITING_SINCE]
-        return bool(self.assigned and 0 < since < time.monotonic_ns() - _STALLED_AFTER * 1e9)
+    def server(self) -> str:
+        """The one that its present task may have to wait for."""
+        return self.assigned[0].server if self.assigned else ""
+
+    @property
+    def waited(self) -> float:
+        """The seconds of its present wait for a server, or 0."""
+        since = 0 if self.progress is None else int(self.progress[meter.WAITING_SINCE])
+        return (time.monotonic_ns() - since) / 1e9 if since and self.ready else 0.0
 
 
 class Pool:
@@ -130,18 +136,20 @@ class Pool:
         return 2 * self._size
 
     def stalled_servers(self) -> set[str]:
-        return {worker.assigned[0].server for worker in self._workers if worker.is_stalled} - {""}
+        return {worker.server for worker in self._stalled()} - {""}
+
+    def end_waits(self, server: str) -> None:
+        """A wait may be deep within HDF5, so only the worker's end can cut it short."""
+        for worker in self._workers:
+            if worker.server == server and worker.waited:
+                self._kill(worker, _IN_THE_WAY)
 
     def pids(self) -> list[int]:
         return [worker.child.pid for worker in self._workers]
 
     def longest_task(self) -> float:
         """For how many seconds the oldest unfinished task has run."""
-        return (
-            max(worker.silent if worker.assigned else 0.0 for worker in self._workers)
-            if self._workers
-            else 0.0
-        )
+        return max((worker.silent for worker in self._workers if worker.assigned), default=0.0)
 
     def available(self) -> _WorkerHandle | None:
         """The least busy worker, if it should get another task now.
@@ -230,9 +238,12 @@ class Pool:
                 worker.child.wait(max(deadline - time.monotonic(), 0))
             worker.pipe.close()
 
+    def _stalled(self) -> list[_WorkerHandle]:
+        return [worker for worker in self._workers if worker.waited > _STALLED_AFTER]
+
     def _stand_in(self) -> None:
         """Keeps half as many workers free for other datasets as there should be in all."""
-        stalled, now = [worker for worker in self._workers if worker.is_stalled], time.monotonic()
+        stalled, now = self._stalled(), time.monotonic()
         wanted = self._size + min(max(len(stalled) - self._size // 2, 0), self._size)
         if wanted >= self._wanted or now > self._wanted_until:
             self._wanted, self._wanted_until = wanted, now + _NEEDED_FOR
@@ -241,6 +252,12 @@ class Pool:
         for worker in stalled:
             if len({assignment.server for assignment in worker.assigned}) > 1:
                 self._kill(worker, _IN_THE_WAY)
+        # No seats are left to stand in for more. The server that has the most gives one up.
+        stalled = [worker for worker in stalled if worker.ready and worker.server]
+        while len(stalled) > self._size:
+            counts = Counter(worker.server for worker in stalled)
+            stalled.sort(key=lambda worker: (counts[worker.server], -worker.waited))
+            self._kill(stalled.pop(), _IN_THE_WAY)
 
     def _fill_up(self) -> None:
         """A shortage of descriptors or memory may pass, so this is tried again at each tick."""
