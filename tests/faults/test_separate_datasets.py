@@ -15,7 +15,7 @@ import h5feed
 from h5feed._dialling import daemon_status
 from h5feed_server.daemon.metrics import serve_metrics
 from tests.daemons import H5FEED, free_port, wait_for
-from tests.data.files import epoch, write
+from tests.data.files import counting, epoch, gzip, write
 
 TRANSFORMS = """
 import os, time
@@ -97,6 +97,29 @@ def test_a_deadly_sample_costs_three_workers_as_its_error_says(serve, tmp_path):
             with pytest.raises(h5feed.DataError, match=r"sample 5, .* has ended 3 workers"):
                 epoch(dataset, 4)
     assert os.path.getsize(tally) == 3
+
+
+@pytest.mark.slow
+def test_another_client_is_served_while_a_loader_starts_on_500_fields(serve, tmp_path):
+    values = counting(8000, 16)
+    wide = write(tmp_path / "wide.h5", **{f"f{n}": gzip(values, 8000, 2) for n in range(500)})
+    datasets = {
+        "wide": {"files": wide, "fields": {f"f{n}": f"f{n}" for n in range(500)}},
+        "small": {"files": write(tmp_path / "small.h5", x=range(7))},
+    }
+    daemon, progress = serve(datasets, workers=1), set()
+
+    def first_batch():
+        with daemon.connect("wide") as dataset, h5feed.Loader(dataset, 8, shuffle=True) as loader:
+            return len(next(iter(loader)))
+
+    with daemon.connect("small") as small, ThreadPoolExecutor() as threads:
+        starting = threads.submit(first_batch)
+        while not starting.done():
+            assert small[3]["x"] == 3
+            progress.add(daemon_status(daemon.ipc)["storage"]["decoded_bytes"])
+    assert starting.result() == 500
+    assert len(progress) > 3, "the only worker decoded all fields in one go"
 
 
 def test_metrics_are_served_on_a_name_with_only_an_ipv6_address():

@@ -79,13 +79,17 @@ def test_more_silent_servers_than_workers_leave_a_worker_free(serve, files):
 
 def test_its_shuffle_window_makes_way_for_a_local_one(serve, files):
     window = {"shuffle_buffer": "20MiB"}
-    with outage(serve, files, "stall", remote=window, local=window, memory="32MiB") as (daemon, _):
-        with daemon.connect("local") as dataset:
-            read(dataset)
+    with (
+        outage(serve, files, "stall", remote=window, local=window, memory="32MiB") as (daemon, _),
+        daemon.connect("local") as dataset,
+    ):
+        read(dataset)
 
 
 def test_its_unfilled_slots_make_way_for_a_local_batch(serve, files):
     window = {"shuffle_buffer": "2MiB"}
-    with outage(serve, files, "stall", remote=window, local=window, memory="12MiB") as (daemon, _):
-        with daemon.connect("local") as dataset:
-            read(dataset, size=800)
+    with (
+        outage(serve, files, "stall", remote=window, local=window, memory="12MiB") as (daemon, _),
+        daemon.connect("local") as dataset,
+    ):
+        read(dataset, size=800)

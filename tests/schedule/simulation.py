@@ -28,7 +28,7 @@ from h5feed_server.cache.worker_cache import TaskPaused, TaskState, WorkerCache
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.schedule import admission
-from h5feed_server.schedule.actions import CloseSlot, ForgetWindow
+from h5feed_server.schedule.actions import CloseSlot, EndWaits, ForgetWindow
 from h5feed_server.schedule.admission import Budget, MemoryNeeds
 from h5feed_server.schedule.scheduler import Scheduler
 from h5feed_server.usage import Usage
@@ -47,6 +47,7 @@ class Trainer:
         start = Start(planned.plan, size, shuffle, seed, trainer=options.get("process", ""))
         spec = BatchSpec(planned, field_infos(planned.catalog), start)
         self.stream = world.open(spec, self.maps_slots)
+        self.stream.queue.server = options.get("server", "")
         self.notices, self.frozen = [], False
         self.allowed, self.largest, self.refused = 1, 1, 0
         self.claimed_bundle = options.get("allowed")
@@ -205,6 +206,8 @@ class World:
         self.random, self.trainers, self.running = random.Random(seed), {}, {}
         self.decoded, self.uncached = Counter(), 0
         self.unreadable = False
+        self.silent = set()
+        """The servers whose tasks get no further."""
         self._registry, self._ids, self._entries = IdRegistry(), {}, {}
         descriptor = self.scheduler.extents.arena.descriptor
         weakref.finalize(self, os.close, descriptor)
@@ -229,6 +232,13 @@ class World:
         new = Entries(self.caches[seat], ids, None, essential=essential)
         return self._entries.setdefault((self.caches[seat], spec, source), new)
 
+    def fall_silent(self, server):
+        """The tasks that it has beyond its share end, since no worker here can stand in."""
+        self.silent.add(server)
+        self.scheduler.stalls.note(server, self.now)
+        for task in self._stuck()[len(self.caches) // 2 :]:
+            self._kill(task)
+
     def run(self, until=lambda: False):
         """Until every trainer that is not frozen has finished."""
         stalled = 0
@@ -236,19 +246,38 @@ class World:
             self._dispatch()
             events = [one.step for one in self.trainers.values() if one.can_step]
             self._dispatch()  # Polling has sent requests.
-            events += [functools.partial(self._advance, task) for task in self.running.values()]
+            going = [task for task in self.running.values() if task not in self._stuck()]
+            events += [functools.partial(self._advance, task) for task in going]
             stalled = 0 if events else stalled + 1
             assert stalled < 100, "the scheduler is stuck"
             if events:
                 self.random.choice(events)()
             self.now += self.step if events or stalled < 3 else 0.25
             if not events or self.random.random() < 0.004:
+                for server in self.silent:
+                    self.scheduler.stalls.note(server, self.now)
                 self.scheduler.tick()
 
     def drain(self):
         while self._dispatch() or self.running:
             self._advance(next(iter(self.running.values())))
         self.scheduler.tick()
+
+    def _stuck(self):
+        tasks = self.running.values()
+        return [task for task in tasks if task.work.stream.queue.server in self.silent]
+
+    def _kill(self, task):
+        if not task.outcome:
+            task.dies = True
+            task.step()
+        del self.running[task.seat]
+        self._replace(task, None)
+
+    def _replace(self, task, death):
+        self.caches[task.seat] = self._new_cache(task.seat, len(self.caches))
+        self.scheduler.vacated(task.seat)
+        self.scheduler.lost(task.work, death)
 
     def _new_cache(self, seat, seats):
         def ask(wanted):
@@ -273,7 +302,10 @@ class World:
 
     def _act(self):
         for action in self.scheduler.actions:
-            if not isinstance(action, ForgetWindow) and (
+            if isinstance(action, EndWaits):
+                for task in self._stuck():
+                    self._kill(task)
+            elif not isinstance(action, ForgetWindow) and (
                 trainer := self.trainers.get(action.stream)
             ):
                 if isinstance(action, CloseSlot):
@@ -292,9 +324,7 @@ class World:
         if task.outcome:
             del self.running[task.seat]
         if isinstance(task.outcome, Died):
-            self.caches[task.seat] = self._new_cache(task.seat, len(self.caches))
-            self.scheduler.vacated(task.seat)
-            self.scheduler.lost(task.work, tasks.Death("died"))
+            self._replace(task, tasks.Death("died"))
         elif isinstance(task.outcome, BaseException):
             raise task.outcome
         elif task.outcome:

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from h5feed_protocol.errors import ConfigError
+from h5feed_server.cache.worker_cache import Lack, Pause
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
 from h5feed_server.plan.dataset import plan_dataset
 from h5feed_server.schedule.leases import IDLE_AFTER
+from h5feed_server.workers.tasks import Done
 from tests.schedule.simulation import World
 
 ROW, BLOCK_ROWS, BLOCKS = 4096, 32, 24
@@ -196,6 +198,40 @@ def test_an_idle_trainers_slots_make_way_for_a_shuffle_window(plan):
     idle.frozen = False
     world.run()
     assert not idle.left
+
+
+def test_a_part_that_gets_further_goes_on_pausing_whatever_its_first_try_counted(plan):
+    world = World(2 * BLOCKS * BLOCK)
+    world.add(plan("tall"), 8)
+    scheduler = world.scheduler
+    part = scheduler.next_work()
+    for found in (8000, *range(1, 30)):
+        scheduler.done(part, Done(pause=Pause(Lack.TIME, found, 9000)), 0)
+        assert scheduler.next_work() is part
+        assert scheduler.task_for(part).may_pause
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_a_server_that_falls_silent_stops_no_local_trainer_and_later_goes_on(plan, seed):
+    choose = random.Random(seed).choice
+    world = World(choose([7, 9, 12]) * BLOCK, seed, workers=choose([2, 4]))
+    datasets = [("plain", 1), ("tall", 3), ("tall", 5)]
+    remote = [
+        world.add(plan(*choose(datasets)), choose([4, 16, 50]), n, server="a")
+        for n in range(choose([1, 2]))
+    ]
+    stop = choose([0, 0.02, 0.1])
+    world.run(until=lambda: world.now >= stop)
+    world.fall_silent("a")
+    local = world.add(plan("tall", window=4), choose([4, 50]), seed=5)
+    world.run(until=lambda: not local.left or world.now > 60)
+    assert not local.left
+    world.silent.clear()
+    world.run()
+    world.drain()
+    assert not any(trainer.left for trainer in remote)
+    assert (world.scheduler.slots.bytes, world.scheduler.leases.leased) == (0, {})
 
 
 def test_blocks_that_failed_for_a_while_are_cached_again(plan, monkeypatch):

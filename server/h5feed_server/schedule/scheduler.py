@@ -172,7 +172,7 @@ class Scheduler:
             pending.slot.number,
             pending.slot.new,
             work.portion,
-            work.found >= 0,
+            work.has_paused,
             work.setbacks < _MOST_SETBACKS,
             work.deaths,
         )
@@ -476,8 +476,10 @@ class Scheduler:
             )
             part.ahead = ReadAhead(stream, task, has_more=True)
             self._ahead[part.ahead] = None
-        part.setbacks += _SETBACKS[pause.lack] * (pause.found <= part.found)
-        part.found = max(part.found, pause.found)
+        part.setbacks += _SETBACKS[pause.lack] * (part.has_paused and pause.found <= part.found)
+        # A first try counts an entry once for each sample in it, so no later count could match it.
+        part.found = max(part.found, pause.found) if part.has_paused else 0
+        part.has_paused = True
         stream.progress = part.found / max(pause.looked_for, part.found, 1)
         seat = self.extents.arena.table.seat_of(pause.busy) if pause.lack is Lack.CLAIM else None
         if pause.lack is Lack.ROOM or seat is not None:
@@ -497,7 +499,7 @@ class Scheduler:
                 self._paused(part, done.pause)
                 return
             stream.progress = 1.0
-            if part.found < 0:
+            if not part.has_paused:
                 stream.sample_seconds = max(done.usage.busy / (part.stop - part.start), 1e-9)
             pending.state = ReadState.FAILED if done.error else ReadState.RUNNING
             pending.outcome = done.error or done.result

@@ -72,8 +72,9 @@ class BatchPart:
     """The server's number for that shuffle window, where it is leased."""
     deaths: int = 0
     """The workers that have died of it."""
-    found: int = -1
-    """The most entries that it had when it paused."""
+    has_paused: bool = False
+    found: int = 0
+    """The most entries that it had when it paused again."""
     ahead: ReadAhead | None = None
     """Lets other workers help with its entries, once it has had no time for all."""
     setbacks: int = 0
