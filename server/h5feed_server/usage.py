@@ -27,6 +27,8 @@ class Usage(msgspec.Struct, array_like=True):
     disk_hits: int = 0
     """Entries that were found in `cache_dir`."""
     disk_misses: int = 0
+    disk_damaged: int = 0
+    """Entries that have failed their checksums."""
     decoded: int = 0
     """The bytes that came out of compressed chunks."""
 

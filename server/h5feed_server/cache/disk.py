@@ -36,6 +36,7 @@ from h5feed_server.store.mounts import is_in_memory
 from h5feed_server.store.ranges import merged
 from h5feed_server.store.versions import FileVersion
 from h5feed_server.store.warmth import Warmth
+from h5feed_server.usage import meter
 
 _START, _ROW_SIZE, _CHECKSUMS = range(3)
 """A row of the index. One that begins with 0 stands for an entry that is absent."""
@@ -116,6 +117,7 @@ class DiskEntries:
                     entries = library.Checked(file.salt, own, *columns)
                     damaged[which] = self._copy(file, plan.take(which), entries, destination)
                     for number in set(own[damaged[which]].tolist()):
+                        meter.now.disk_damaged += 1
                         file.enter(number, np.zeros(3, np.int64))
         return damaged
 
