@@ -100,8 +100,9 @@ class _StatusCollector(Collector):
         yield _labelled(Gauge, "h5feed_memory_used_bytes", "Memory in use.", "use", uses)
         yield Counter("h5feed_cache_hits", "Samples found decoded.", cache.hits)
         yield Counter("h5feed_cache_misses", "Samples that had to be decoded.", cache.misses)
-        yield Counter("h5feed_disk_cache_hits", "Blocks found in cache_dir.", cache.disk_hits)
-        yield Counter("h5feed_disk_cache_misses", "Blocks not found there.", cache.disk_misses)
+        yield Counter("h5feed_disk_cache_hits", "Entries found in cache_dir.", cache.disk_hits)
+        yield Counter("h5feed_disk_cache_misses", "Entries not found there.", cache.disk_misses)
+        yield Counter("h5feed_disk_cache_damaged", "Entries found damaged.", cache.disk_damaged)
         decoded = status.storage.decoded_bytes
         yield Counter("h5feed_decoded_bytes", "Bytes decoded from compressed chunks.", decoded)
         yield Counter("h5feed_fetched_bytes", "Bytes read from URLs.", status.storage.fetched_bytes)

@@ -108,6 +108,7 @@ class Observer:
                 hits / (hits + misses) if hits + misses else None,
                 usage.disk_hits,
                 usage.disk_misses,
+                usage.disk_damaged,
             ),
             workers=workers,
             storage=status.StorageStatus(
@@ -149,17 +150,19 @@ class Observer:
         counts = [self._engine.served[name, k] for k in ("batches", "samples", "bytes", "errors")]
         batches, samples, size, errors = counts
         error = str(named.error) if named.error else None
-        if named.version:
-            plan = named.version.opened.plan
-            words = plan_in_words(plan)
-            return status.DatasetStatus(
-                name, plan.samples, words, None, batches, samples, size, errors, "served", error
-            )
-        if named.loadings:
-            return status.DatasetStatus(
-                name, 0, "", None, batches, samples, size, errors, "loading"
-            )
-        return status.DatasetStatus(name, 0, "", error, batches, samples, size, errors, "failed")
+        plan = named.version.opened.plan if named.version else None
+        return status.DatasetStatus(
+            name=name,
+            length=plan.samples if plan else 0,
+            plan=plan_in_words(plan) if plan else "",
+            error=None if plan or named.loadings else error,
+            batches=batches,
+            samples=samples,
+            bytes=size,
+            errors=errors,
+            state="served" if plan else "loading" if named.loadings else "failed",
+            reload_error=error if plan else None,
+        )
 
     def _cause(
         self, trainers: list[status.TrainerStatus], workers: status.WorkerStatus, dispatcher: float

@@ -36,8 +36,8 @@ class DatasetStatus(msgspec.Struct, frozen=True):
     samples: int
     bytes: int
     errors: int
-    state: Literal["loading", "served", "failed"] = "served"
-    reload_error: str | None = None
+    state: Literal["loading", "served", "failed"]
+    reload_error: str | None
     """Why the latest reload failed, where the dataset is served as it was before."""
 
 
@@ -57,19 +57,21 @@ class CacheStatus(msgspec.Struct, frozen=True):
     """In samples. One that has found only some of its entries counts in part."""
     misses: int
     hit_rate: float | None
-    disk_hits: int = 0
-    """Blocks that were found whole in `cache_dir`."""
-    disk_misses: int = 0
+    disk_hits: int
+    """Blocks and records that were missing from memory, and were found in `cache_dir`."""
+    disk_misses: int
+    disk_damaged: int
+    """Those that failed their checksums when they were read, and were made again."""
 
 
 class StorageStatus(msgspec.Struct, frozen=True):
     """What has been fetched from URLs, and decoded from compressed chunks."""
 
-    fetched_bytes: int = 0
-    requests: int = 0
-    rate: float = 0.0
+    fetched_bytes: int
+    requests: int
+    rate: float
     """Bytes a second."""
-    decoded_bytes: int = 0
+    decoded_bytes: int
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
@@ -124,4 +126,4 @@ class DaemonStatus(msgspec.Struct, frozen=True):
     memory: MemoryStatus
     cache: CacheStatus
     workers: WorkerStatus
-    storage: StorageStatus = StorageStatus()
+    storage: StorageStatus
