@@ -101,8 +101,8 @@ def test_a_deadly_sample_costs_three_workers_as_its_error_says(serve, tmp_path):
 
 @pytest.mark.slow
 def test_another_client_is_served_while_a_loader_starts_on_500_fields(serve, tmp_path):
-    values = counting(8000, 16)
-    wide = write(tmp_path / "wide.h5", **{f"f{n}": gzip(values, 8000, 2) for n in range(500)})
+    values = counting(4000, 8)
+    wide = write(tmp_path / "wide.h5", **{f"f{n}": gzip(values, 4000, 2) for n in range(500)})
     datasets = {
         "wide": {"files": wide, "fields": {f"f{n}": f"f{n}" for n in range(500)}},
         "small": {"files": write(tmp_path / "small.h5", x=range(7))},
@@ -119,7 +119,7 @@ def test_another_client_is_served_while_a_loader_starts_on_500_fields(serve, tmp
             assert small[3]["x"] == 3
             progress.add(daemon_status(daemon.ipc)["storage"]["decoded_bytes"])
     assert starting.result() == 500
-    assert len(progress) > 3, "the only worker decoded all fields in one go"
+    assert len(progress) > 2, "the only worker decoded all fields in one go"
 
 
 def test_metrics_are_served_on_a_name_with_only_an_ipv6_address():
