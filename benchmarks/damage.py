@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 DISK = "96m"
-_BYTES_A_FLIP = 256 << 10
+_BYTES_A_FLIP = 64 << 10
 
 
 class CacheFolder:
@@ -60,7 +60,7 @@ class CacheFolder:
         return len(sizes)
 
     def flip_bits(self, rng: random.Random, only_large: bool) -> int:
-        """Keeps the files' times, as decay would. No writer may be running.
+        """Keeps the files' times, as decay would. A running daemon may remove a file meanwhile.
 
         Damage to a small file that describes a large one may hide whether the large one is checked
         at all, which is what `only_large` is for.
@@ -69,14 +69,8 @@ class CacheFolder:
         least = max(sizes.values(), default=0) // 8 if only_large else 0
         chosen = {path: size for path, size in sizes.items() if size > least}
         for path, size in chosen.items():
-            before = path.stat()
-            path.chmod(before.st_mode | stat.S_IWUSR)
-            with path.open("r+b", buffering=0) as file, contextlib.suppress(OSError):
-                for offset in rng.sample(range(size), 1 + size // _BYTES_A_FLIP):
-                    [byte] = os.pread(file.fileno(), 1, offset)
-                    os.pwrite(file.fileno(), bytes([byte ^ 1 << rng.randrange(8)]), offset)
-            path.chmod(before.st_mode)
-            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+            with contextlib.suppress(OSError):
+                _flip_bits_of(path, rng.sample(range(size), 1 + size // _BYTES_A_FLIP), rng)
         return len(chosen)
 
     def fill(self, rng: random.Random) -> int:
@@ -92,3 +86,14 @@ class CacheFolder:
     def make_room(self) -> None:
         """Undoes `fill`."""
         self._ballast.unlink(missing_ok=True)
+
+
+def _flip_bits_of(path: Path, offsets: list[int], rng: random.Random) -> None:
+    before = path.stat()
+    path.chmod(before.st_mode | stat.S_IWUSR)
+    with path.open("r+b", buffering=0) as file:
+        for offset in offsets:
+            for byte in os.pread(file.fileno(), 1, offset):
+                os.pwrite(file.fileno(), bytes([byte ^ 1 << rng.randrange(8)]), offset)
+    path.chmod(before.st_mode)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

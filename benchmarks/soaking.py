@@ -8,7 +8,8 @@ middle half of the run, and growth is measured on those.
 
 Among the datasets are a transform, a `prepare` and views. Two options add faults of storage:
 a `cache_dir` that is damaged in every way, and datasets behind an HTTP server that spoils about a
-quarter of its answers.
+quarter of its answers. Damage that nobody reads proves nothing, so the soak asks the daemon whether
+it has met bits that were flipped under it, and has missed entries that were taken from it.
 """
 
 import contextlib
@@ -35,6 +36,7 @@ import h5feed
 from benchmarks import usage
 from benchmarks.daemon import H5FEED, WORKERS, environment, free_port, toml
 from benchmarks.damage import CacheFolder
+from h5feed._dialling import daemon_status
 from tests.storage.servers import HttpServer
 
 TRAINERS, SPARED = 8, 2
@@ -63,7 +65,14 @@ _MEMORY = "40MiB"
 """Too little for all of the blocks, so that they are decoded throughout."""
 _CACHE_SIZE = "48MiB"
 """Too little for all datasets together, so that the folder is written throughout."""
-_LIVE_DAMAGES = ("filled", "deleted", "truncated")
+_LIVE_DAMAGES = ("filled", "deleted", "truncated", "bits flipped in use")
+_SIGNS = {
+    "deleted": "disk_misses",
+    "truncated": "disk_misses",
+    "bits flipped in use": "disk_damaged",
+}
+"""By damage, the figure of the daemon's status that must grow after it."""
+_NOTICED_WITHIN = 3.0
 _RESTART_DAMAGES = ("bits flipped", "bits flipped in large files", "writer killed")
 _HTTP_FAULTS = {"reset": 11, "short": 13, 429: 17, 503: 19, 500: 23, "stall": 41, "stall-body": 43}
 """Each fault, and the period of the requests that it strikes."""
@@ -76,7 +85,12 @@ class Outcome:
 
     kills: Counter[str] = field(default_factory=Counter)
     damages: Counter[str] = field(default_factory=Counter)
-    """How often the cache folder was damaged in each way while it held files."""
+    """How often the cache folder was damaged in each way while it held files.
+
+    Damage that has a sign counts only where the sign has followed.
+    """
+    damaged_entries: int = 0
+    """Those that failed their checksums right after bits were flipped under a running daemon."""
     spoiled: Counter[str] = field(default_factory=Counter)
     """How many HTTP requests met each fault."""
     faults: list[str] = field(default_factory=list)
@@ -138,7 +152,8 @@ def soak(
                 cast.kill(victim, rng)
         cast.await_epochs()
         if server:
-            outcome.spoiled.update(str(one.fault) for one in server.requests() if one.fault)
+            faults = (request.fault for request in server.requests())
+            outcome.spoiled.update(str(fault) for fault in faults if fault)
             if not outcome.spoiled:
                 outcome.faults.append("no HTTP request met a fault")
     return outcome
@@ -225,7 +240,11 @@ class _Cast:
         cache = self._cache
         cache.make_room()
         cache.await_files(1)
-        if how == "filled":
+        sign = _SIGNS.get(how)
+        before = self._cache_figure(sign) if sign else 0
+        if how == "bits flipped in use":
+            files = cache.flip_bits(rng, only_large=False)
+        elif how == "filled":
             files = cache.fill(rng)
         elif how == "deleted":
             files = cache.delete()
@@ -245,8 +264,13 @@ class _Cast:
                 files = cache.flip_bits(rng, only_large=how != "bits flipped")
             self._daemon = self._start_daemon()
             self.await_batches()
-        if files:
-            self._outcome.damages[how] += 1
+        if not files:
+            return
+        if sign:
+            if not (grown := self._await_growth(sign, before)):
+                return
+            self._outcome.damaged_entries += grown if sign == "disk_damaged" else 0
+        self._outcome.damages[how] += 1
 
     def check(self) -> None:
         faults, now = self._outcome.faults, time.monotonic()
@@ -292,6 +316,15 @@ class _Cast:
         while not self._outcome.faults and any(map(int.__lt__, counts, goals)):
             time.sleep(0.02)
             self.check()
+
+    def _cache_figure(self, name: str) -> int:
+        return daemon_status(self._addresses[0], timeout=HANG)["cache"][name]
+
+    def _await_growth(self, figure: str, before: int) -> int:
+        deadline = time.monotonic() + _NOTICED_WITHIN
+        while (now := self._cache_figure(figure)) == before and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return now - before
 
     def _kill_family(self) -> None:
         """Kills the daemon and its workers at once, and waits until none can write any more."""
@@ -344,10 +377,10 @@ class _Cast:
             epoch = loader.epoch
             for step, batch in enumerate(loader):
                 held.append(batch)
-                for one in (batch, held[0]):  # The oldest must have stayed right.
-                    x = expected[one["_index"]]
-                    if not (np.array_equal(one["x"], x) and (one["y"] == one["_index"]).all()):
-                        raise AssertionError(f"epoch {epoch}: wrong values in {one['_index']}")
+                for checked in (batch, held[0]):  # The oldest must have stayed right.
+                    index, x, y = checked["_index"], checked["x"], checked["y"]
+                    if not (np.array_equal(x, expected[index]) and np.array_equal(y, index)):
+                        raise AssertionError(f"epoch {epoch}: wrong values in {index}")
                 np.add.at(ledger, batch["_index"], 1)
                 self._batches[number] += 1
                 if step % 8 == 0 and loader.epoch == epoch:

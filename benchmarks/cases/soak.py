@@ -20,6 +20,8 @@ def _soak(seconds: float, **options: bool) -> Iterator[Figure]:
         yield Figure(f"{victim}s killed", count)
     for damage, count in sorted(outcome.damages.items()):
         yield Figure(f"cache folder: {damage}", count)
+    if outcome.damages:
+        yield Figure("entries found damaged right after a flip", outcome.damaged_entries)
     for fault, count in sorted(outcome.spoiled.items()):
         yield Figure(f"HTTP requests that met {fault}", count)
     yield Figure("batches checked", sum(outcome.batches), note=f"{sum(outcome.epochs):,} epochs")

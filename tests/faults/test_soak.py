@@ -22,5 +22,6 @@ def test_nor_while_the_cache_folder_is_damaged_and_http_answers_are_spoiled(runt
     outcome = soaking.soak(folder, seconds=5, pause=0.25, seed=0, cache=True, urls=True)
     assert not outcome.faults, "\n".join(outcome.faults)
     assert {"deleted", "truncated", "bits flipped", "writer killed"} <= set(outcome.damages)
+    assert outcome.damages["bits flipped in use"] and outcome.damaged_entries
     assert {"reset", "short", "429", "503"} <= set(outcome.spoiled)
     assert min(outcome.epochs) >= 1
