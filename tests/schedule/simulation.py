@@ -242,9 +242,9 @@ class World:
     def run(self, until=lambda: False):
         """Until every trainer that is not frozen has finished."""
         stalled = 0
-        while any(not one.frozen for one in self.trainers.values()) and not until():
+        while any(not trainer.frozen for trainer in self.trainers.values()) and not until():
             self._dispatch()
-            events = [one.step for one in self.trainers.values() if one.can_step]
+            events = [trainer.step for trainer in self.trainers.values() if trainer.can_step]
             self._dispatch()  # Polling has sent requests.
             going = [task for task in self.running.values() if task not in self._stuck()]
             events += [functools.partial(self._advance, task) for task in going]

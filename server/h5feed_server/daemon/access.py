@@ -65,7 +65,7 @@ def resolved(address: Remote) -> Remote:
             f"cannot listen at {address}: {error}; give an address of this host"
         ) from None
     # Clients try the IPv4 addresses of a name first.
-    return Remote(str(min(found, key=lambda one: one[0] != socket.AF_INET)[4][0]), address.port)
+    return Remote(str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), address.port)
 
 
 def _read_token(path: Path) -> str:

@@ -116,22 +116,24 @@ class SlotSockets:
         for claim in claims:
             selector.register(claim.slots, selectors.EVENT_READ, lambda c=claim: self._accept(c))
 
-    def close(self, one: SlotSocket) -> None:
-        if self.by_nonce.pop(one.nonce, None):
-            self._selector.unregister(one.socket)
-            one.socket.close()
-            if one.on_end:
-                one.on_end()
+    def close(self, slot_socket: SlotSocket) -> None:
+        if self.by_nonce.pop(slot_socket.nonce, None):
+            self._selector.unregister(slot_socket.socket)
+            slot_socket.socket.close()
+            if slot_socket.on_end:
+                slot_socket.on_end()
 
     def _accept(self, claim: Claim) -> None:
         with contextlib.suppress(OSError):
-            one = SlotSocket(claim.slots.accept()[0])
+            slot_socket = SlotSocket(claim.slots.accept()[0])
             if len(self.by_nonce) >= self._most:
-                one.socket.close()
+                slot_socket.socket.close()
                 return
-            one.socket.setblocking(False)
+            slot_socket.socket.setblocking(False)
             # Each descriptor that waits to be read takes most of a kilobyte of this.
-            one.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 19)
-            one.socket.send(one.nonce)
-            self.by_nonce[one.nonce] = one
-            self._selector.register(one.socket, selectors.EVENT_READ, lambda: self.close(one))
+            slot_socket.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 19)
+            slot_socket.socket.send(slot_socket.nonce)
+            self.by_nonce[slot_socket.nonce] = slot_socket
+            self._selector.register(
+                slot_socket.socket, selectors.EVENT_READ, lambda: self.close(slot_socket)
+            )

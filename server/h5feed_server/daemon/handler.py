@@ -75,29 +75,24 @@ class RequestHandler:
         self._swept = False
         for session in list(self.sessions.values()):
             session.quiet += 1
-            due = session.quiet in _PROBE_AFTER or not session.quiet % _PROBE_EVERY
-            if due and not session.slot_socket:
-                session.send(messages.Pong())
-            if session.gone:
-                self._end(session)
+            if session.gone or session.quiet in _PROBE_AFTER or not session.quiet % _PROBE_EVERY:
+                self._end_if_gone(session)
 
-    def _sweep(self) -> None:
-        """Finds out which clients have left, at most once a tick since that is costly."""
-        if not self._swept:
-            self._swept = True
-            for session in list(self.sessions.values()):
-                if not session.slot_socket:
-                    session.send(messages.Pong())
-                if session.gone:
-                    self._end(session)
+    def _end_if_gone(self, session: Session) -> None:
+        if not session.slot_socket:
+            session.send(messages.Pong())
+        if session.gone:
+            self._end(session)
 
     def _greet(self, router: Router, peer: bytes, hello: messages.Hello) -> None:
         if hello.version != messages.VERSION:
             raise messages.version_mismatch(hello.version, messages.VERSION)
         if (router, peer) in self.sessions:
             raise ProtocolError("a connection has one hello")
-        if len(self.sessions) >= self._max_clients:
-            self._sweep()
+        if len(self.sessions) >= self._max_clients and not self._swept:
+            self._swept = True  # Looking for clients that have left is costly, so once a tick.
+            for session in list(self.sessions.values()):
+                self._end_if_gone(session)
         if len(self.sessions) >= self._max_clients:
             raise ConfigError(
                 f"the daemon has {self._max_clients} clients, which is its limit; close datasets "
@@ -137,7 +132,7 @@ class RequestHandler:
             case messages.View() if session.version and not (session.starting or session.viewing):
                 # Whatever becomes of the view, this session can no longer read the whole dataset.
                 base, session.version, session.viewing = session.version, None, True
-                held = {one.version for one in self.sessions.values() if one.version}
+                held = {other.version for other in self.sessions.values() if other.version}
                 self._views.find(base, request, held, functools.partial(self._opened, session))
             case messages.Start() if session.version and not session.starting:
                 session.starting = True

@@ -55,6 +55,7 @@ class DatasetLoader:
         self.progress: dict[Key, str] = {}
         """In words, how far each long scan has come."""
         self._loop, self._engine, self._shows_progress = loop, engine, shows_progress
+        self._resources = Resources(engine.budget, len(engine.pool), engine.cache, engine.ids)
         self._waiting: deque[Callable[[], None]] = deque()
         self._threads = 0
         self._scanning: set[Hashable] = set()
@@ -88,7 +89,6 @@ class DatasetLoader:
             if engine.cache
             else IndexStorage(CacheFolder.of_user(), _WORTH_SAVING)
         )
-        resources = Resources(engine.budget, len(engine.pool), engine.cache, engine.ids)
         try:
             files = self._files_of(key, definition)
             for version in known:
@@ -97,7 +97,7 @@ class DatasetLoader:
             with self._alone_with(definition, files):
                 indexer = Indexer(functools.partial(self._run, key, name, queue), storage)
                 probe = functools.partial(self._probe, name, queue, None)
-                return build_version(key, definition, files, resources, indexer, probe)
+                return build_version(key, definition, files, self._resources, indexer, probe)
         except Error as error:
             raise _named(error, name) from None
 
@@ -105,16 +105,17 @@ class DatasetLoader:
         """For a job to call. A trusted client may name every field."""
         assert base.basis
         engine, definition, name = self._engine, base.definition, base.definition.name
-        resources = Resources(engine.budget, len(engine.pool), engine.cache, engine.ids)
         builder = ViewBuilder(definition, base.plan.catalog, base.basis, engine.budget.total)
         queue = ClientQueue[Any](base.plan.server)
         probe = functools.partial(self._probe, name, queue, base.probed.code)
         try:
             catalog = builder.build(request, trusted)
-            view = version_of(base.key, definition, base.files, catalog, resources, probe)
+            view = version_of(base.key, definition, base.files, catalog, self._resources, probe)
         except Error as error:
             raise _named(error, name) from None
-        new = tuple(one for one in view.opened.warnings if one not in base.opened.warnings)
+        new = tuple(
+            warning for warning in view.opened.warnings if warning not in base.opened.warnings
+        )
         view.opened = msgspec.structs.replace(view.opened, warnings=new)
         return view
 

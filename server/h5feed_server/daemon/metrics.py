@@ -62,7 +62,7 @@ class _StatusCollector(Collector):
     def collect(self) -> Iterable[Metric]:
         status = self._latest()
         memory, cache, workers = status.memory, status.cache, status.workers
-        datasets = {printable(one.name): one for one in status.datasets}
+        datasets = {printable(dataset.name): dataset for dataset in status.datasets}
         waits: dict[str, list[float]] = {name: [] for name in datasets}
         for trainer in status.trainers:
             waits.get(printable(trainer.dataset), []).append(trainer.waiting)
@@ -81,7 +81,9 @@ class _StatusCollector(Collector):
         yield _labelled(
             Gauge, "h5feed_dataset_loading", "Whether it is loading.", "dataset", loading
         )
-        failed = {name: bool(one.error or one.reload_error) for name, one in datasets.items()}
+        failed = {
+            name: bool(dataset.error or dataset.reload_error) for name, dataset in datasets.items()
+        }
         text = "Whether its latest load or reload failed."
         yield _labelled(Gauge, "h5feed_dataset_load_failed", text, "dataset", failed)
         yield by_dataset(Gauge, "h5feed_dataset_samples", "Its length.", "length")

@@ -124,7 +124,11 @@ class Observer:
             time.monotonic(),
             time.thread_time(),
             self._engine.usage,
-            {one.stream.number: (one.samples, one.waited) for one in sessions if one.stream},
+            {
+                session.stream.number: (session.samples, session.waited)
+                for session in sessions
+                if session.stream
+            },
         )
 
     def _trainer(self, session: Session, now: _Totals) -> status.TrainerStatus:
@@ -181,7 +185,9 @@ class Observer:
         fractions["copying"] = workers.busy - sum(fractions.values())
         largest = max(fractions, key=fractions.__getitem__)
         # Reading and decoding come in spells, so they count against the time spent waiting.
-        spell = max(one.waiting for one in waiting) if largest in ("disk", "decoding") else 1
+        spell = (
+            max(trainer.waiting for trainer in waiting) if largest in ("disk", "decoding") else 1
+        )
         if workers.busy >= _BUSY * spell:
             return largest
         # A task is accounted for when it ends. Only two kinds of work go on for seconds.

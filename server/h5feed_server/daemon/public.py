@@ -66,7 +66,7 @@ def _on_stop(handler: Callable[[int, Any], object] | signal.Handlers) -> None:
 def _ready(dispatcher: "Dispatcher", config: Config) -> None:
     named = dispatcher.registry.named
     if not dispatcher.registry.ready:
-        raise next(one.error for one in named.values() if one.error)
+        raise next(dataset.error for dataset in named.values() if dataset.error)
     server = config.server
     dispatcher.observe()
     log.info("%s, and up to %s of memory", counted(server.workers, "worker"), size(server.memory))
@@ -119,7 +119,7 @@ def _reload(dispatcher: "Dispatcher", first: Config, read_config: Callable[[], C
         registry.load(config.datasets, _report, settled)
 
     def settled() -> None:
-        errors = [one.error for one in registry.named.values() if one.error]
+        errors = [dataset.error for dataset in registry.named.values() if dataset.error]
         end(f"{len(errors)} of {len(registry.named)} datasets: {errors[0]}" if errors else "")
 
     def end(failure: str) -> None:

@@ -78,7 +78,9 @@ class DatasetRegistry:
         """Answers at once, unless the dataset has yet to be loaded."""
         wanted = request.definition or request.name, request.stamp
         named = self.named.get(request.name)
-        if known := [one for one in self._versions if (one.key, one.opened.stamp) == wanted]:
+        if known := [
+            version for version in self._versions if (version.key, version.opened.stamp) == wanted
+        ]:
             then(known[-1])
         elif request.definition and self._private:
             self._request(
@@ -95,10 +97,10 @@ class DatasetRegistry:
 
     def drop_unused(self, in_use: Iterable[int]) -> None:
         """`in_use` has the numbers of the versions that clients or tasks still read."""
-        wanted = {one.version.shared.number for one in self.named.values() if one.version}
+        wanted = {named.version.shared.number for named in self.named.values() if named.version}
         wanted.update(in_use)
         # A loading thread may be about to choose any version of its key.
-        for version in [one for one in self._versions if one.key not in self._loading]:
+        for version in [version for version in self._versions if version.key not in self._loading]:
             if version.shared.number not in wanted:
                 self._versions.remove(version)
                 self._engine.remove_version(version)
@@ -151,8 +153,8 @@ class DatasetRegistry:
             named.waiters.pop()(outcome)
         if self.named.get(name) is named:
             each(name, named)
-        if not any(one.loadings for one in self.named.values()):
-            self.ready = any(one.version for one in self.named.values())
+        if not any(named.loadings for named in self.named.values()):
+            self.ready = any(named.version for named in self.named.values())
             while self._when_settled:
                 self._when_settled.pop(0)()
 

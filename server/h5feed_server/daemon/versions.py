@@ -87,8 +87,8 @@ class DatasetVersion:
         """Whether loading the dataset again would give the same."""
         if definition != self.definition or files != self.files:
             return False
-        own = {file for listed in files.values() for file in listed}
-        linked = [file for file in self.plan.catalog.items.versions if file not in own]
+        named = {file for listed in files.values() for file in listed}
+        linked = [file for file in self.plan.catalog.items.versions if file not in named]
         with contextlib.suppress(Error):
             same_code = self.probed.code.is_current()
             return same_code and versions_of([file.name for file in linked]) == linked
@@ -180,7 +180,10 @@ def _huge_chunks(catalog: Catalog, resources: Resources) -> Iterator[str]:
     for source in catalog.sources:
         compressed = source.by_encoding([encoding.compressed for encoding in source.encodings])
         sizes = broadcast(product(source.chunk) * source.itemsize * compressed, source.size)
-        chunk, copies = int(sizes.max()), 1 + max(len(one.filters) for one in source.encodings)
+        chunk, copies = (
+            int(sizes.max()),
+            1 + max(len(encoding.filters) for encoding in source.encodings),
+        )
         needed = copies * chunk * resources.workers
         if chunk >= _HUGE_CHUNK and 2 * needed > resources.budget.total:
             yield (

@@ -82,8 +82,8 @@ class CrashLog:
                 del self._suspects[key]
 
     def _suspects_in(self, part: BatchPart) -> dict[tuple[int, int], _Suspect]:
-        own = [key for key in self._suspects if key[0] == part.stream.dataset]
-        return {key: self._suspects[key] for key in own if key[1] in part.samples.index}
+        keys = [key for key in self._suspects if key[0] == part.stream.dataset]
+        return {key: self._suspects[key] for key in keys if key[1] in part.samples.index}
 
 
 def _fatal(work: BatchPart | CatalogWork, deaths: int, death: Death) -> DataError:

@@ -172,7 +172,7 @@ class Leases:
         self.announced(stream).clear()
 
     def _forget_before(self, client: _ClientWindows, number: int) -> None:
-        for earlier in [one for one in client.announced if one < number]:
+        for earlier in [known for known in client.announced if known < number]:
             self._revoke(client.announced.pop(earlier))
 
     def _take_turn(self, stream: Stream, window: ShuffleWindow, now: float) -> bool:
@@ -266,8 +266,8 @@ def _bytes_of(needs: Iterable[MemoryNeeds]) -> int:
     """The shuffle windows of one source never take more together than all its blocks."""
     sizes: dict[str, int] = {}
     for window, total, _ in needs:
-        for source, own in window.items():
-            sizes[source] = min(sizes.get(source, 0) + own, total[source])
+        for source, taken in window.items():
+            sizes[source] = min(sizes.get(source, 0) + taken, total[source])
     return sum(sizes.values())
 
 

@@ -122,7 +122,9 @@ class SlotPool:
         """Returns whether the client may keep views: only if it could still get another batch."""
         client = self._clients[stream]
         others = (
-            one.state is not SlotState.LENT for one in client.by_number.values() if one is not slot
+            other.state is not SlotState.LENT
+            for other in client.by_number.values()
+            if other is not slot
         )
         another = stream.under_way > 0 or any(others)
         lent = stream.maps_slots and (another or self._can_borrow(client, slot.size))
@@ -175,7 +177,7 @@ class SlotPool:
         ]
         if self._extents.room + sum(slot.size for _, slot in spare) < room:
             return
-        spare.sort(key=lambda one: (one[1].state is not SlotState.FREE, one[1].since))
+        spare.sort(key=lambda pair: (pair[1].state is not SlotState.FREE, pair[1].since))
         for stream, slot in spare:
             if self._extents.room < room:
                 self._close(stream, slot)
@@ -208,7 +210,8 @@ class SlotPool:
             (stream.needs.window_bytes for stream in streams), default=0
         )
         loaders = sum(
-            bool(one.spec.start.batch_size or self._clients[one].by_number) for one in streams
+            bool(stream.spec.start.batch_size or self._clients[stream].by_number)
+            for stream in streams
         )
         self._share = self._pool // max(loaders, 1)
         kept = {source: size for stream in streams for source, size in stream.needs.total.items()}

@@ -36,15 +36,16 @@ _load_of = operator.attrgetter("load")
 
 _STOPPED_FOR = 2.0
 _FROZEN, _RETIRED, _IN_THE_WAY = "was frozen", "retired", "held up other datasets for a server"
+_KILLED = -signal.SIGKILL, -signal.SIGTERM
 _BOOT_WITHIN = 120.0
 _BOOT_TRIES = 10
 _END_WITHIN = 2.0
 _SAME_KILL = 2.0
 """Seconds within which workers that are ended from outside count as ended together."""
-_SHORT, _LONG, _DEEPEST = 0.002, 0.03, 24
-"""Seconds of queued work below which a worker may be given several more tasks, or just one."""
-LONG_TASK = _LONG
-"""An estimate that keeps any other task from being queued behind a task."""
+LONG_TASK = 0.03
+"""Seconds of queued work from which a worker gets no further task."""
+_SHORT, _DEEPEST = 0.002, 24
+"""Below so many seconds of queued work, a worker may have so many tasks. Otherwise it has two."""
 _STALLED_AFTER = 1.0
 """Seconds of one wait for a server, after which a worker counts as lost to other datasets."""
 _NEEDED_FOR = 10.0
@@ -94,6 +95,11 @@ class _WorkerHandle:
         self.verdict = ""
         """Why the dispatcher has killed it."""
         self.backlog = False
+
+    @property
+    def was_killed_from_outside(self) -> bool:
+        """One that was frozen from outside counts too."""
+        return self.child.returncode in _KILLED and self.verdict in ("", _FROZEN)
 
     @property
     def server(self) -> str:
@@ -161,7 +167,7 @@ class Pool:
         best = min(self._workers, key=_load_of, default=None)
         if (
             best
-            and best.load < _LONG
+            and best.load < LONG_TASK
             and len(best.assigned) < (_DEEPEST if best.load < _SHORT else 2)
         ):
             return best
@@ -365,10 +371,11 @@ class Pool:
         log.warning("worker %d %s, and is replaced", worker.child.pid, how)
         self.restarts += 1
         noted = 0 if worker.progress is None else int(worker.progress[meter.SAMPLE])
-        crashed = code not in (-signal.SIGKILL, -signal.SIGTERM)
-        death = (
-            Death(how, noted - 1 if noted else None, crashed) if self._blames_task(worker) else None
-        )
+        death = None
+        if self._blames_task(worker):
+            death = Death(how, noted - 1 if noted else None, crashed=code not in _KILLED)
+            if worker.was_killed_from_outside:
+                self._last_kill = time.monotonic()
         self._fill_up()
         for position, assignment in reversed(list(enumerate(worker.assigned))):
             self.supervisor.lost(assignment.work, None if position else death)
@@ -378,14 +385,10 @@ class Pool:
 
         That counts as one death. Deaths of later workers count again, so a deadly task still ends.
         """
-        killed = worker.child.returncode in (-signal.SIGKILL, -signal.SIGTERM)
-        if not (killed and worker.verdict in ("", _FROZEN) and worker.assigned):
-            return worker.verdict != _IN_THE_WAY
-        now = time.monotonic()
-        if worker.born < self._last_kill and now - self._last_kill < _SAME_KILL:
+        if not worker.assigned or worker.verdict == _IN_THE_WAY:
             return False
-        self._last_kill = now
-        return True
+        together = worker.born < self._last_kill > time.monotonic() - _SAME_KILL
+        return not (worker.was_killed_from_outside and together)
 
 
 def _boot_advice() -> str:

@@ -59,15 +59,15 @@ def spawn() -> Process:
 
 
 def _environment() -> dict[str, str]:
-    own = {name: value for name, value in os.environ.items() if name not in _THREAD_BINDING}
+    inherited = {name: value for name, value in os.environ.items() if name not in _THREAD_BINDING}
     # All opens of a file in one process must agree on these two, a transform's own included.
-    prefix = own.get("HDF5_EXTFILE_PREFIX") or "${ORIGIN}"
+    prefix = inherited.get("HDF5_EXTFILE_PREFIX") or "${ORIGIN}"
     hdf5 = {"HDF5_USE_FILE_LOCKING": "FALSE", "HDF5_EXTFILE_PREFIX": prefix}
     chosen = {
-        "H5FEED_EXTFILE_PREFIX": own.get("HDF5_EXTFILE_PREFIX", ""),
-        "H5FEED_FILE_LOCKING": own.get("HDF5_USE_FILE_LOCKING", ""),
+        "H5FEED_EXTFILE_PREFIX": inherited.get("HDF5_EXTFILE_PREFIX", ""),
+        "H5FEED_FILE_LOCKING": inherited.get("HDF5_USE_FILE_LOCKING", ""),
     }
-    return ONE_THREAD | own | hdf5 | chosen
+    return ONE_THREAD | inherited | hdf5 | chosen
 
 
 def _main(descriptor: int, parent: int) -> None:

@@ -125,12 +125,14 @@ class Worker:
 
     def _ask(self, wanted: RoomWanted | int) -> Any:
         self._pipe.send(tasks.MemoryRequest(wanted))
-        while True:
-            messages = self._pipe.receive(with_descriptors=True)
-            self._inbox += (one for one in messages if not isinstance(one, tasks.MemoryReply))
-            for message in messages:
+        reply = None
+        while not reply:
+            for message in self._pipe.receive(with_descriptors=True):
                 if isinstance(message, tasks.MemoryReply):
-                    return message.granted
+                    reply = message
+                else:
+                    self._inbox.append(message)
+        return reply.granted
 
     def _answer(self, task: tasks.Task) -> tasks.Done:
         began = time.perf_counter()
