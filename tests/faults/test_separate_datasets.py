@@ -122,6 +122,14 @@ def test_another_client_is_served_while_a_loader_starts_on_500_fields(serve, tmp
     assert len(progress) > 2, "the only worker decoded all fields in one go"
 
 
+def test_a_private_server_warns_its_client_of_a_cache_dir_that_it_cannot_use(tmp_path):
+    path = write(tmp_path / "f.h5", x=range(7))
+    with pytest.warns(UserWarning, match="cache_dir .* cannot be used"):
+        dataset = h5feed.open(path, cache_dir=path / "cache", workers=1)
+    with dataset:
+        assert dataset[3]["x"] == 3
+
+
 def test_metrics_are_served_on_a_name_with_only_an_ipv6_address():
     named = re.search(r"^::1\s.*\bip6-localhost\b", Path("/etc/hosts").read_text(), re.MULTILINE)
     try:

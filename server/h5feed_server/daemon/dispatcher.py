@@ -60,9 +60,9 @@ class Dispatcher:
             remedy = f"raise `ulimit -n` to {needed}, which allows {server.max_clients}"
         self.engine = Engine(pool, server, half // 2, client_log)
         self.registry = DatasetRegistry(
-            DatasetLoader(self.loop, self.engine, not private), self.engine, private
+            DatasetLoader(self.loop, self.engine, private), self.engine, private
         )
-        self._views = ViewRegistry(self.registry.loader, self.engine, private)
+        self._views = ViewRegistry(self.registry.loader, self.engine)
         self.slot_sockets = SlotSockets(claims, self.loop.selector, max_clients + _CALLERS)
         self._handler = RequestHandler(
             self.engine,

@@ -51,10 +51,10 @@ _terminal = threading.Lock()
 class DatasetLoader:
     """Runs jobs in threads, and has the workers do their scanning."""
 
-    def __init__(self, loop: Loop, engine: Engine, shows_progress: bool) -> None:
+    def __init__(self, loop: Loop, engine: Engine, private: bool) -> None:
         self.progress: dict[Key, str] = {}
         """In words, how far each long scan has come."""
-        self._loop, self._engine, self._shows_progress = loop, engine, shows_progress
+        self._loop, self._engine, self._private = loop, engine, private
         self._resources = Resources(engine.budget, len(engine.pool), engine.cache, engine.ids)
         self._waiting: deque[Callable[[], None]] = deque()
         self._threads = 0
@@ -97,19 +97,23 @@ class DatasetLoader:
             with self._alone_with(definition, files):
                 indexer = Indexer(functools.partial(self._run, key, name, queue), storage)
                 probe = functools.partial(self._probe, name, queue, None)
-                return build_version(key, definition, files, self._resources, indexer, probe)
+                version = build_version(key, definition, files, self._resources, indexer, probe)
         except Error as error:
             raise _named(error, name) from None
+        if self._private:  # Such a server logs no warnings, so its clients get them.
+            warnings = *engine.warnings, *version.opened.warnings
+            version.opened = msgspec.structs.replace(version.opened, warnings=warnings)
+        return version
 
-    def load_view(self, base: DatasetVersion, request: View, trusted: bool) -> DatasetVersion:
-        """For a job to call. A trusted client may name every field."""
+    def load_view(self, base: DatasetVersion, request: View) -> DatasetVersion:
+        """For a job to call. The client of a private server may name every field."""
         assert base.basis
         engine, definition, name = self._engine, base.definition, base.definition.name
         builder = ViewBuilder(definition, base.plan.catalog, base.basis, engine.budget.total)
         queue = ClientQueue[Any](base.plan.server)
         probe = functools.partial(self._probe, name, queue, base.probed.code)
         try:
-            catalog = builder.build(request, trusted)
+            catalog = builder.build(request, self._private)
             view = version_of(base.key, definition, base.files, catalog, self._resources, probe)
         except Error as error:
             raise _named(error, name) from None
@@ -208,7 +212,7 @@ class DatasetLoader:
                     self.progress[key] = f"{label}: {100 * len(waited.done) // len(futures)}%"
                     if show:
                         show(len(waited.done))
-                    elif self._shows_progress:
+                    elif not self._private:
                         show, interval = stack.enter_context(
                             _display(printable(label), len(futures))
                         )

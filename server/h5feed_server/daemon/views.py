@@ -37,8 +37,8 @@ class _ViewsOfDataset:
 class ViewRegistry:
     """The views of all datasets. It lives in the dispatcher's thread."""
 
-    def __init__(self, loader: DatasetLoader, engine: Engine, private: bool) -> None:
-        self._loader, self._engine, self._private = loader, engine, private
+    def __init__(self, loader: DatasetLoader, engine: Engine) -> None:
+        self._loader, self._engine = loader, engine
         self._datasets: dict[DatasetVersion, _ViewsOfDataset] = {}
 
     def find(
@@ -105,7 +105,7 @@ class ViewRegistry:
             if views.waiting:
                 self._build_next(base, views)
 
-        self._loader.submit(lambda: self._loader.load_view(base, request, self._private), finish)
+        self._loader.submit(lambda: self._loader.load_view(base, request), finish)
 
     def _over_budget(self, base: DatasetVersion, views: list[DatasetVersion]) -> Error | None:
         total, memory = sum(view.catalog_size for view in views), self._engine.budget.total
