@@ -152,7 +152,9 @@ class Engine:
             if scheduler.actions:
                 self._act()
             queue = queue_of(work)
-            brief = type(work) is BatchPart and not queue.fetches
+            # Nothing is queued behind a task that is likely to wait for a server.
+            waits = queue.server and (queue.fetches or queue.server in scheduler.stalls)
+            brief = type(work) is BatchPart and not waits
             assignment = Assignment(work, queue.seconds if brief else LONG_TASK, queue.server)
             try:
                 pool.send(worker, scheduler.task_for(work), self._needs_of(work), assignment)
