@@ -124,12 +124,13 @@ def has_made_a_slot(daemon):
     return any("h5feed-slot" in os.path.realpath(one) for one in descriptors)
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_is_replaced_after_task_timeout(serve, datasets, values, tmp_path):
     transform = {"transform": "faulty:hang_once", "transform_args": {"mark": tmp_path / "mark"}}
-    daemon = serve({"hangs": datasets["plain"] | transform}, task_timeout=1)
+    daemon = serve({"hangs": datasets["plain"] | transform}, task_timeout=4)
     with daemon.connect("hangs") as dataset:
         assert np.array_equal(dataset[:8]["x"], values[:8])
-    assert "gave no answer for 1 s" in daemon.log
+    assert "gave no answer for 4 s" in daemon.log
 
 
 @pytest.mark.parametrize(
