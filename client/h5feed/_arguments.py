@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed._dataset import Dataset
+from h5feed._indices import check_sortable
 from h5feed._names import as_text
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
@@ -121,6 +122,7 @@ def labels_of(dataset: Dataset, balance: object) -> NDArray[Any]:
         raise ValueError(
             f"balance: a sample of {quoted(name)} has the shape {field.shape}; {remedy}"
         )
+    check_sortable("balance", len(dataset))
     labels = dataset.column(name).ravel()
     if len(labels) != len(dataset):
         raise ValueError(f"balance: a sample of {quoted(name)} has several values; {remedy}")
@@ -134,6 +136,7 @@ def labels_of(dataset: Dataset, balance: object) -> NDArray[Any]:
 def sizes_of(dataset: Dataset, bucket_by: object) -> Indices:
     """The number of values that each sample has in a field."""
     name = _field_name("bucket_by", bucket_by)
+    check_sortable("bucket_by", len(dataset))
     sizes: Indices = dataset.shapes(name).prod(axis=1, dtype=np.int64)
     field = dataset.fields.get(name)
     if field and None not in field.shape and (sizes == sizes[:1]).all():

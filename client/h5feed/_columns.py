@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed._connector import Connector
+from h5feed._indices import FEWER_SAMPLES
 from h5feed._names import as_text
 from h5feed._queue import PendingRequest, RequestQueue
 from h5feed_protocol import dtypes, limits
 from h5feed_protocol.errors import ConfigError, ProtocolError
 from h5feed_protocol.messages import FieldInfo, ListSamples, Read, SampleFacts, Start
 from h5feed_protocol.permutation import Indices
+from h5feed_protocol.room import check_room
 from h5feed_protocol.text import quoted, size
 
 Place = Literal["file", "item", "row"]
@@ -44,7 +46,7 @@ def values_of(connector: Connector, name: object, indices: Indices | None) -> ND
                 f"all of {quoted(info.name)} takes {size(total)}, and the limit of a column is "
                 f"{size(_LARGEST_COLUMN)}; read it with a Loader, or take a subset first"
             )
-        column = np.empty((reader.count, *shape), dtype)
+        column = reader.table(shape, dtype)
         for part, batch in reader.batches():
             column[part] = batch[info.name]
         return reader.in_order(column)
@@ -53,7 +55,7 @@ def values_of(connector: Connector, name: object, indices: Indices | None) -> ND
 def shapes_of(connector: Connector, name: object, indices: Indices | None) -> Indices:
     with _FieldReader(connector, _checked_name(name), indices) as reader:
         info = reader.info
-        shapes = np.empty((reader.count, len(info.shape)), np.int64)
+        shapes = reader.table([len(info.shape)], np.dtype(np.int64))
         if None not in info.shape:
             shapes[:] = np.array(info.shape, np.int64)
         elif not reader.fill(shapes, "shape"):
@@ -74,7 +76,7 @@ def spans_of(connector: Connector, indices: Indices | None) -> Indices:
 
 def _facts_of(connector: Connector, fact: _Fact, width: int, indices: Indices | None) -> Indices:
     with _FieldReader(connector, "", indices) as reader:
-        table = np.empty((reader.count, width), np.int64)
+        table = reader.table([width], np.dtype(np.int64))
         if not reader.fill(table, fact):
             raise ProtocolError("a list of samples is incomplete")
         return reader.in_order(table)
@@ -106,6 +108,12 @@ class _FieldReader(contextlib.AbstractContextManager["_FieldReader"]):
             if info.name == self._name:
                 return info
         raise ProtocolError("the daemon has left out the field that was asked for")
+
+    def table(self, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """An empty array with a row for each visited sample."""
+        needed = self.count * math.prod(shape) * dtype.itemsize
+        check_room(f"a column of {self.count:,} samples", needed, FEWER_SAMPLES)
+        return np.empty((self.count, *shape), dtype)
 
     def in_order(self, table: NDArray[Any]) -> NDArray[Any]:
         """From a row for each visited sample, to one for each sample of the subset."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from h5feed import _columns, _display, _splits, _views
 from h5feed._connector import Connector
-from h5feed._indices import checked_indices
+from h5feed._indices import check_sortable, checked_indices
 from h5feed._names import as_text
 from h5feed._nesting import flattened, nested, paths_of
 from h5feed._pool import DaemonPool
@@ -168,6 +168,7 @@ class Dataset:
         """
         self._check_open()
         shares, seed = _splits.checked_fractions(fractions), _splits.checked_seed(seed)
+        check_sortable("split", len(self))
         name, connector, indices = as_text(by), self._connector, self._indices
         overlapping = self._opened.overlapping and name != "sample"
         spans = _columns.spans_of(connector, indices) if overlapping else None

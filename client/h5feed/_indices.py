@@ -6,14 +6,19 @@ from typing import Any
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
+from h5feed_protocol.room import check_room
 
+FEWER_SAMPLES = "take a smaller subset, or open fewer files at a time"
 _TEXT = str, bytes
+_BYTES_TO_SORT = 96
+"""What splitting, balancing or bucketing takes for each sample, at its peak."""
 
 
 def checked_indices(given: Any, samples: int) -> Indices:
     """A copy without negative numbers. A mask becomes the numbers of what it selects."""
     if isinstance(given, range) and given:  # A huge range is refused before it takes memory.
         _check_edges(given[0], given[-1], samples)
+        check_room(f"a list of {len(given):,} samples", 16 * len(given), FEWER_SAMPLES)
     listed = isinstance(given, Iterable) and not hasattr(given, "__array__")
     try:
         if isinstance(given, range):
@@ -35,6 +40,10 @@ def checked_indices(given: Any, samples: int) -> Indices:
     indices = array.astype(np.int64)
     indices[indices < 0] += samples
     return indices
+
+
+def check_sortable(argument: str, samples: int) -> None:
+    check_room(f"{argument} on {samples:,} samples", _BYTES_TO_SORT * samples, FEWER_SAMPLES)
 
 
 def _check_edges(one: int, other: int, samples: int) -> None:

@@ -13,6 +13,7 @@ from h5feed_protocol import codec, limits
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import View
 from h5feed_protocol.permutation import Indices
+from h5feed_protocol.text import size
 
 _KEYS_OF_ROWS = {"sample", "window", "stride", "window_pad"}
 _KEYS_OF_CROPS = {"crop", "crops_per_sample", "crop_stride"}
@@ -22,16 +23,17 @@ def view_of(connector: Connector, keys: Mapping[str, Any]) -> Connector:
     """A connector to the view. It is the daemon that checks the keys."""
     try:
         view = View([*connector.changes, plain(keys)])
-        size = len(codec.pack(view))
+        packed = codec.pack(view)
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of view is not valid: {error}") from None
     if len(view.changes) > limits.MAX_VIEW_DEPTH:
         raise ConfigError(
             f"views may be {limits.MAX_VIEW_DEPTH} deep; take this one from the first dataset"
         )
-    if size > limits.MAX_VIEW_BYTES:
+    if len(packed) > limits.MAX_VIEW_BYTES or not codec.has_at_most(packed, limits.MAX_ENTRIES):
         raise ConfigError(
-            "the keys of this view are too long; to keep many single samples, use "
+            f"the keys of this view are too long: the limits are {limits.MAX_ENTRIES:,} values and "
+            f"{size(limits.MAX_VIEW_BYTES)}; to keep many single samples, use "
             "ds.subset(np.isin(ds.column(NAME), VALUES))"
         )
     return connector.of_view(view)

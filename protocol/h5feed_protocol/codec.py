@@ -27,8 +27,8 @@ def pack(value: msgspec.Struct) -> bytes:
 
 def unpack(data: bytes, most_entries: int = _MOST_ENTRIES) -> Any:
     try:
-        if len(data) > min(_UNCHECKED_UP_TO, most_entries):
-            _check_entries(data, most_entries)
+        if len(data) > min(_UNCHECKED_UP_TO, most_entries) and not has_at_most(data, most_entries):
+            raise ValueError(f"it has more than {most_entries} entries")
         return msgpack.unpackb(data, unicode_errors="surrogateescape", max_ext_len=0)
     except (ValueError, TypeError, msgpack.OutOfData) as error:
         reason = str(error)[:200] or type(error).__name__
@@ -42,8 +42,8 @@ def convert(plain: Any, kind: type[T]) -> T:
         raise ProtocolError(f"a message is malformed: {str(error)[:200]}") from None
 
 
-def _check_entries(data: bytes, most: int) -> None:
-    """Raises ValueError if the lists and maps have too many entries, without building them.
+def has_at_most(data: bytes, most: int) -> bool:
+    """Counts the entries of all lists and maps, without building them.
 
     msgpack allocates a list at the length that the message claims, and one byte of a message can
     stand for an empty list that takes 60 bytes of memory.
@@ -52,7 +52,7 @@ def _check_entries(data: bytes, most: int) -> None:
     reader.feed(data)
     if len(data) <= most:
         reader.skip()
-        return
+        return True
     unread, entries = 1, 0
     while unread:
         unread -= 1
@@ -65,7 +65,8 @@ def _check_entries(data: bytes, most: int) -> None:
             reader.skip()
             continue
         if (entries := entries + length) > most:
-            raise ValueError(f"it has more than {most} entries")
+            return False
+    return True
 
 
 def _pack_indices(value: Any) -> Any:

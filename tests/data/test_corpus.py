@@ -112,7 +112,7 @@ def test_episodes_give_windows_also_of_a_field_without_width(opened):
 
 @pytest.mark.parametrize("placing", [{"crops_per_sample": 40}, {"crop_stride": [32, 64, 64]}])
 def test_patches_of_volumes_that_are_chunked_differently_line_up(opened, placing):
-    fields = {"raw": {"path": "raw"}, "label": {"path": "label", "dtype": "int16"}}
+    fields = {"raw": {"path": "raw"}, "label": {"path": "label", "dtype": "int32"}}
     keys = {"sample": "item", "crop": [32, 64, 64], **placing}
     assert_served(opened, ["sample_patch.h5"], batches=1, fields=fields, **keys)
 

@@ -35,8 +35,14 @@ def count_samples(
         empty = (np.diff(row_bounds) == 0) | (not steps.any())
     extents = _crop_extents(config, items, sources, fields, steps > 0)
     crops = product(tile_counts(config, extents)) if config.crop_stride else config.crops_per_sample
-    if (steps * np.asarray(crops, float)).sum() > MAX_SAMPLES:
-        raise ConfigError("there are more than 2**56 samples; take fewer crops")
+    # The sum in floats cannot overflow, and the one in integers is exact.
+    if (steps * np.asarray(crops, float)).sum() > MAX_SAMPLES or (
+        steps * crops
+    ).sum() > MAX_SAMPLES:
+        raise ConfigError(
+            "there are more than 2**56 samples, which is the limit; take fewer files or crops, or "
+            "a longer stride"
+        )
     return Catalog(
         name=dataset.name,
         config=config,

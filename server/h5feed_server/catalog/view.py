@@ -24,13 +24,11 @@ from h5feed_server.catalog.samples import count_samples
 from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.types import element_of
 from h5feed_server.catalog.values import attribute_values
-from h5feed_server.catalog.where import RowTest, passing
+from h5feed_server.catalog.where import BYTES_OF_A_ROW, RowTest, passing, rows_to_test
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
 from h5feed_server.config.view import FieldCondition, StoredForm, ViewConfig, ViewRules
-from h5feed_server.ints import broadcast, product
+from h5feed_server.ints import product
 
-_BYTES_OF_AN_ENTRY = 64
-"""About what building takes for each row that it tests, and for each box that it plans."""
 _LEAST_ROOM = 1 << 30
 
 
@@ -167,11 +165,11 @@ class ViewBuilder:
 
     def _check_rows(self, catalog: Catalog) -> None:
         """Refuses a `where` that takes more than `memory`, unless the dataset's own did so too."""
-        rows = _rows_to_test(catalog)
-        if self._fits(rows) or (self._config.where and rows <= _rows_to_test(self._base)):
+        rows = rows_to_test(catalog)
+        if self._fits(rows) or (self._config.where and rows <= rows_to_test(self._base)):
             return
         raise ConfigError(
-            f"where takes {size(rows * _BYTES_OF_AN_ENTRY)} to test {rows:,} rows, and memory is "
+            f"where takes {size(rows * BYTES_OF_A_ROW)} to test {rows:,} rows, and memory is "
             f"{size(self._memory)}; raise memory, or use ds.column and ds.subset"
         )
 
@@ -195,7 +193,8 @@ class ViewBuilder:
             )
 
     def _fits(self, entries: int) -> bool:
-        return entries * _BYTES_OF_AN_ENTRY <= max(self._memory, _LEAST_ROOM)
+        """Planning a box takes about as much as testing a row."""
+        return entries * BYTES_OF_A_ROW <= max(self._memory, _LEAST_ROOM)
 
 
 def _stored_form(field: ResolvedField, content: Content) -> StoredForm:
@@ -207,11 +206,6 @@ def _stored_form(field: ResolvedField, content: Content) -> StoredForm:
     )
     numbers = not field.text and all(one.kind in "biufc" for one in (*stored, field.dtype))
     return StoredForm(None if field.runs else shape, stored if numbers else ())
-
-
-def _rows_to_test(catalog: Catalog) -> int:
-    steps = int((np.diff(catalog.bounds) // catalog.crops).sum())
-    return max(int(broadcast(catalog.rows, len(catalog.items)).sum()), steps)
 
 
 def _uncropped(field: FieldConfig) -> FieldConfig:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
+from h5feed_protocol.room import check_room
 from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server import ints
 from h5feed_server.casts import as_compared
@@ -22,6 +23,8 @@ from h5feed_server.index.values import numbered
 from h5feed_server.ints import Ints, broadcast, collapse, equals, expand, pick, picks
 
 Mask = NDArray[np.bool_]
+BYTES_OF_A_ROW = 64
+"""About what testing takes for each row, at its peak."""
 
 
 class RowTest(NamedTuple):
@@ -34,6 +37,9 @@ class RowTest(NamedTuple):
 
 
 def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Content]) -> Catalog:
+    rows = rows_to_test(catalog)
+    remedy = "leave it out, or open fewer files at a time"
+    check_room(f"where on {rows:,} rows", rows * BYTES_OF_A_ROW, remedy)
     fields, tests = {field.name: field for field in catalog.fields}, []
     for name, condition in (catalog.config.where or {}).items():
         if name not in fields:
@@ -43,6 +49,11 @@ def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Cont
             )
         tests.append(RowTest(fields[name], contents[name], condition, finder))
     return passing(catalog, tests)
+
+
+def rows_to_test(catalog: Catalog) -> int:
+    steps = int((np.diff(catalog.bounds) // catalog.crops).sum())
+    return max(int(broadcast(catalog.rows, len(catalog.items)).sum()), steps)
 
 
 def passing(catalog: Catalog, own: Sequence[RowTest], of_views: Sequence[RowTest] = ()) -> Catalog:

@@ -1,5 +1,6 @@
 """Reads the values of arrays that the catalog needs whole: bounds, flags and labels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from h5feed_server.index.attributes import AttributeReader
 from h5feed_server.index.encodings import Unservable
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import Names
+
+_LARGEST_TABLE = 1 << 32
+"""What msgpack can hold in one value."""
 
 
 class ValueTable(msgspec.Struct, array_like=True):
@@ -49,6 +53,7 @@ class ValueQuery(msgspec.Struct, frozen=True):
                 raise Unservable("is text in some items and numbers in others; store them alike")
             labels, codes = numbered(texts)
             return ValueTable(codes.dtype.str, codes.tobytes(), shapes, labels)
+        _check_size(sum(array.nbytes for array in arrays))
         data = np.concatenate([array.ravel() for array in arrays])
         return ValueTable(data.dtype.str, data.tobytes(), shapes, None)
 
@@ -67,12 +72,27 @@ class ValueQuery(msgspec.Struct, frozen=True):
             if array.dtype.hasobject and not h5py.check_string_dtype(array.dtype.base):
                 raise Unservable("holds variable-length arrays, and not single numbers or text")
             rank = array.ndim
+            whole = [
+                n for axis, n in enumerate(array.shape) if not index or self.index[axis] is None
+            ]
+            _check_size(
+                math.prod(whole)
+                * (array.dtype[self.column] if self.column else array.dtype).itemsize
+            )
             values = array[tuple(index[:rank]) or ...]
         values = values[self.column] if self.column else values
         if values.dtype.kind not in "biufSO":
             raise Unservable("holds neither real numbers nor text; of a compound, name a column")
         result: NDArray[Any] = values[(*[slice(None)] * rank, *index[rank:], ...)]
         return result
+
+
+def _check_size(size: int) -> None:
+    if size >= _LARGEST_TABLE:
+        raise Unservable(
+            "must be read whole for this key, and the limit for that is 4 GiB in a file; divide "
+            "the rows among several files, or do without the key"
+        )
 
 
 def numbered(values: Sequence[Any]) -> tuple[list[Any], NDArray[np.int32]]:
