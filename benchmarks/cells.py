@@ -25,6 +25,15 @@ def h5ad(bench: Bench, cells: int, gzip: bool) -> Path:
     return bench.warm(bench.made(name, functools.partial(_write, cells, gzip)))
 
 
+def first_values(data: np.ndarray, indptr: np.ndarray) -> dict[str, np.ndarray]:
+    """Gives the trainer one value of each sparse row to look at."""
+    return {"x": data[indptr[:-1]]}
+
+
+def _encoding(kind: str, version: str = "0.1.0") -> dict[str, str]:
+    return {"encoding-type": kind, "encoding-version": version}
+
+
 def _write(cells: int, gzip: bool, path: Path) -> None:
     rng = np.random.default_rng(0)
     spread = rng.integers(PER_CELL // 2, size=_DISTINCT // 2)
@@ -34,8 +43,17 @@ def _write(cells: int, gzip: bool, path: Path) -> None:
     indptr = np.concatenate([[0], np.resize(lengths, cells).cumsum()]).astype("i4")
     total = int(indptr[-1])
     with h5py.File(path, "w") as file:
+        file.attrs.update(_encoding("anndata"))
+        for name, count in {"obs": cells, "var": GENES}.items():
+            frame = file.create_group(name)
+            frame.attrs.update(_encoding("dataframe", "0.2.0"), _index="_index")
+            frame.attrs["column-order"] = np.empty(0)
+            names = np.arange(count).astype("S").astype(h5py.string_dtype())
+            frame.create_dataset("_index", data=names).attrs.update(
+                _encoding("string-array", "0.2.0")
+            )
         matrix = file.create_group("X")
-        matrix.attrs.update({"encoding-type": "csr_matrix", "encoding-version": "0.1.0"})
+        matrix.attrs.update(_encoding("csr_matrix"))
         matrix.attrs["shape"] = cells, GENES
         matrix.create_dataset("indptr", data=indptr, compression=4 if gzip else None)
         for name, values in distinct.items():

@@ -10,6 +10,10 @@ def identity(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]
     return sample
 
 
+def unchanged(sample: dict[str, Any]) -> dict[str, Any]:
+    return sample
+
+
 def sleeping(sample: dict[str, Any], rng: np.random.Generator, seconds: float) -> dict[str, Any]:
     """Takes time and no CPU, so that a small machine can stand in for several hosts."""
     time.sleep(seconds)

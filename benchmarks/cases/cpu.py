@@ -5,6 +5,7 @@ loop is timed at the set-up that wins a short trial, and may have a chunk cache 
 h5feed's `memory`.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Iterator, Mapping
@@ -16,15 +17,15 @@ import h5feed
 from benchmarks import data, storages, usage
 from benchmarks.daemon import Daemon, serve
 from benchmarks.harness import Bench, Figure, case, ratio
-from benchmarks.peers import dataloader, loop
+from benchmarks.peers import dataloader, hidefix, loop
 from benchmarks.peers.readers import Rows
 from benchmarks.storages import BATCH_SIZE, Storage
 from benchmarks.trainer import Batch, Stream, best, endless, rate
 
 MIB = 1 << 20
 TRIAL, RUN, LONGEST_RUN = 0.02, 0.08, 1.0
-TIMES, ALLOWANCE = 2, 20e-6
-"""The bound for a batch is so many times the loop's CPU, plus so many seconds."""
+TIMES = 2
+"""The usual bound for a batch, as a multiple of the loop's CPU."""
 ORDERS = {"in order": False, "shuffled": True}
 
 
@@ -93,7 +94,7 @@ def _compare(
                         "h5feed": functools.partial(_h5feed_cpu, daemon, ours, len(loader)),
                     }
                 )
-            bound = bounds.get(order, round(TIMES + ALLOWANCE / cpu["loop"], 2))
+            bound = bounds.get(order, TIMES)
             note = f"{cpu['h5feed'] * 1e6:,.0f} µs against {cpu['loop'] * 1e6:,.0f}, {way}"
             note += ", cached" if cache else ""
             name = f"{storage.name}, {order}"
@@ -105,16 +106,14 @@ def cpu(bench: Bench) -> Iterator[Figure]:
     """CPU for a batch of 64 over a plain h5py loop's, for each storage and type"""
     rows = {storage.name: storage for storage in storages.STORAGES}
     for name in bench.chosen(rows):
-        bounds = {"in order": TIMES} if name in ("virtual", "strings") else {}
-        yield from _compare(bench, rows[name], 512 * MIB, bounds)
+        yield from _compare(bench, rows[name], 512 * MIB, {})
 
 
 @case
 def cpu_uncached(bench: Bench) -> Iterator[Figure]:
     """The same for rows of 16 KiB, a chunk each, that decode to five times `memory`"""
     width, memory = 4096, 64 * MIB
-    bounds = {name: {"shuffled": 1.2} for name in ("blosc", "zstd", "lzf", "fletcher32")}
-    bounds["blosc"]["in order"] = TIMES
+    bounds = {name: {"shuffled": 1} for name in ("blosc", "zstd", "lzf", "fletcher32")}
     for name in bench.chosen([*bounds, "gzip", "gzip-shuffle", "scale-offset"]):
         write = functools.partial(storages.filtered, (1, width), storages.FILTERS[name])
         storage = Storage(f"{name}-rows", write, 5 * memory // (4 * width))
@@ -124,21 +123,38 @@ def cpu_uncached(bench: Bench) -> Iterator[Figure]:
         )
 
 
+def _race_uncached(
+    bench: Bench, stack: data.Stack, memory: int, targets: Mapping[str, float]
+) -> Iterator[Figure]:
+    """`targets` has, for some peers, the multiple of their rate that h5feed's must be."""
+    stack, seconds = stack.warmed(bench), bench.seconds(1.5)
+    path, size = stack.path(bench), stack.batch_size
+    with contextlib.ExitStack() as running:
+        set_ups = dataloader.set_ups(Rows(path, stack.fields), size)
+        set_up, theirs = running.enter_context(best(set_ups, bench.seconds(0.4)))
+        memory = max(bench.scaled(memory), 32 * MIB)
+        daemon = running.enter_context(serve(stack.config(bench), memory=memory))
+        streams = {"DataLoader": theirs}
+        if hidefix.installed():
+            streams["hidefix"] = running.enter_context(hidefix.stream(path, size))
+        else:
+            print("  h5coro-hidefix is not installed")
+        streams["h5feed"] = endless(running.enter_context(daemon.shuffled(size)))
+        rate(streams["h5feed"], seconds)
+        rates = bench.race({n: functools.partial(rate, s, seconds) for n, s in streams.items()})
+    yield Figure("h5feed", ours := rates.pop("h5feed"), "samples/s")
+    for peer, seen in rates.items():
+        yield Figure(peer, seen, "samples/s", note=set_up if peer == "DataLoader" else "")
+        yield ratio(f"h5feed over {peer}", ours, seen, at_least=targets.get(peer))
+
+
 @case
 def gzip_uncached(bench: Bench) -> Iterator[Figure]:
     """The rows of `gzip-rows` under a `memory` of 100 MiB, an eighth of what they decode to"""
-    stack = data.GZIP_ROWS.warmed(bench)
-    set_ups = dataloader.set_ups(Rows(stack.path(bench), stack.fields), stack.batch_size)
-    memory = max(bench.scaled(100 * MIB), 32 * MIB)
-    with (
-        best(set_ups, bench.seconds(0.4)) as (set_up, theirs),
-        serve(stack.config(bench), memory=memory) as daemon,
-        daemon.shuffled(stack.batch_size) as loader,
-    ):
-        streams = {"DataLoader": theirs, "h5feed": endless(loader)}
-        seconds = bench.seconds(1.5)
-        rate(streams["h5feed"], seconds)
-        rates = bench.race({n: functools.partial(rate, s, seconds) for n, s in streams.items()})
-    yield Figure("DataLoader", rates["DataLoader"], "samples/s", note=set_up)
-    yield Figure("h5feed", rates["h5feed"], "samples/s")
-    yield ratio("h5feed over DataLoader", rates["h5feed"], rates["DataLoader"], at_least=2.7)
+    return _race_uncached(bench, data.GZIP_ROWS, 100 * MIB, {"DataLoader": 2.7, "hidefix": 1.1})
+
+
+@case
+def tiny_uncached(bench: Bench) -> Iterator[Figure]:
+    """gzip rows of 1 KiB, a chunk each, that decode to six times `memory`"""
+    return _race_uncached(bench, data.TINY_CHUNKS, 32 * MIB, {})

@@ -19,7 +19,7 @@ from typing import Any
 
 from benchmarks import data, usage
 from benchmarks.daemon import Daemon, serve
-from benchmarks.harness import Bench, Figure, case
+from benchmarks.harness import Bench, Figure, case, ratio
 from benchmarks.trainer import Stream, endless
 
 CORES, TRAINERS = 64, 8
@@ -100,39 +100,50 @@ def dispatcher(bench: Bench) -> Iterator[Figure]:
     yield Figure("images, not bundled: saturates at", 1 / singly, "batches/s", at_least=5000)
 
 
-def _first_epoch(daemon: Daemon, clock: Callable[[], float]) -> tuple[float, float]:
-    """The CPU on this clock for a chunk, and the chunks a second, for the ranks of one job."""
-    size = data.GZIP_ROWS.batch_size
+def _cold_epochs(daemon: Daemon, size: int, count: int) -> Iterator[dict[str, float]]:
+    """For the ranks of one job: each process's CPU for a batch, and the chunks a second."""
+    workers = _workers_clock(daemon)
     with contextlib.ExitStack() as stack:
         ranks = (daemon.shuffled(size, rank=rank, world_size=TRAINERS) for rank in range(TRAINERS))
         loaders = list(map(stack.enter_context, ranks))
-        began = time.perf_counter()
-        cpu = _cpu_a_batch(clock, list(map(iter, loaders)), math.inf) / size
-        return cpu, len(loaders[0].dataset) / (time.perf_counter() - began)
+        chunks = len(loaders[0].dataset)
+        for _ in range(count):
+            began, before = time.perf_counter(), workers()
+            cpu = _cpu_a_batch(_dispatcher_clock(daemon), list(map(iter, loaders)), math.inf)
+            rate = chunks / (time.perf_counter() - began)
+            yield {"dispatcher": cpu, "workers": (workers() - before) * size / chunks, "rate": rate}
 
 
 @case
 def dispatcher_decoding(bench: Bench) -> Iterator[Figure]:
-    """A first epoch of gzip rows, on workers that sleep for as long as real ones decode"""
+    """Cold batches of gzip rows, on real workers and on 64 that sleep for as long as those take"""
     real, blank = data.GZIP_ROWS.warmed(bench), BLANK_ROWS.warmed(bench)
+    size = real.batch_size
 
-    def with_real(clock: Callable[[Daemon], Callable[[], float]]) -> float:
+    def with_real() -> dict[str, float]:
         with serve(real.config(bench)) as daemon:
-            return _first_epoch(daemon, clock(daemon))[0]
+            [epoch] = _cold_epochs(daemon, size, 1)
+            return epoch
 
-    clocks = {"worker": _workers_clock, "dispatcher": _dispatcher_clock}
-    costs = bench.race({name: functools.partial(with_real, one) for name, one in clocks.items()})
-    yield Figure("a real worker's CPU a chunk", costs["worker"] * 1e6, "µs")
-    yield Figure("the dispatcher's, on their two cores", costs["dispatcher"] * 1e6, "µs")
+    costs = bench.medians(with_real)
+    yield Figure("real workers: their CPU a batch", costs["workers"] * 1e6, "µs")
+    yield ratio("that over the dispatcher's", costs["workers"], costs["dispatcher"], at_least=64)
+    seconds = costs["workers"] / size
 
-    def with_sleepers(workers: int) -> dict[str, float]:
-        program = [HOLLOW[0], f"HOLLOW_SECONDS={costs['worker']}", *HOLLOW[1:]]
-        server = {"program": program, "workers": workers, "memory": "256GiB"}
+    def with_sleepers(size: int) -> list[dict[str, float]]:
+        """Hollow workers keep nothing, so each epoch is cold. Only the first has the start-up."""
+        program = [HOLLOW[0], f"HOLLOW_SECONDS={seconds}", *HOLLOW[1:]]
+        server = {"program": program, "workers": bench.scaled(CORES), "memory": "256GiB"}
         with serve(blank.config(bench), **server) as daemon:
-            cpu, rate = _first_epoch(daemon, _dispatcher_clock(daemon))
-        return {"cpu": cpu, "busy": rate * costs["worker"]}
+            epochs = iter(list(_cold_epochs(daemon, size, 1 + bench.runs)))
+        return [next(epochs), bench.medians(epochs.__next__)]
 
-    for workers in (bench.scaled(CORES) // 4 or 1, bench.scaled(CORES)):
-        seen = bench.medians(functools.partial(with_sleepers, workers))
-        yield Figure(f"{workers} workers: the dispatcher's CPU a chunk", seen["cpu"] * 1e6, "µs")
-        yield Figure(f"{workers} workers: kept busy", seen["busy"], "workers")
+    starting, steady = with_sleepers(size)
+    cpu = steady["dispatcher"]
+    yield Figure(f"sleepers: the dispatcher's CPU for {size} chunks", cpu * 1e6, "µs", at_most=100)
+    yield Figure("sleepers: kept busy", steady["rate"] * seconds, "workers", at_least=48)
+    note = "while slots are made, and each worker learns of each"
+    yield Figure("at the start: that CPU", starting["dispatcher"] * 1e6, "µs", note=note)
+    yield Figure("at the start: kept busy", starting["rate"] * seconds, "workers")
+    larger = with_sleepers(8 * size)[1]["dispatcher"]
+    yield ratio(f"its CPU for {8 * size} chunks, over {size}", larger, cpu, at_most=2)

@@ -102,7 +102,7 @@ def mixing(bench: Bench) -> Iterator[Figure]:
     path = bench.made(f"sorted-{BLOCKS * block}.h5", functools.partial(_write, block))
     config = {"files": path, "fields": ["x", "y"]}
     block_bytes = block * (WIDTH * 4 + 8)
-    arms = bench.chosen(["full", "32", "8", "2", "cached", "partitions", "none"])
+    arms = bench.chosen(["full", "64", "32", "8", "2", "cached", "partitions", "none"])
 
     def buffer(blocks: int) -> dict[str, object]:
         return config | {"shuffle_buffer": f"{blocks * block_bytes // 1024 + 1}KiB"}
@@ -114,7 +114,9 @@ def mixing(bench: Bench) -> Iterator[Figure]:
     for blocks in map(int, filter(str.isdigit, arms)):
         plans[name := f"buffer of {blocks} blocks in {BLOCKS}"] = buffer(blocks)
         seen[name] = _arm(bench, name, plans[name], shuffle=True)
-        yield seen[name]
+        # A narrower buffer than this is never the default.
+        bounded = blocks == 64 and "full" in arms
+        yield replace(seen[name], at_least=round(full.value - NOISE, 1) if bounded else None)
     for name in ("full permutation", f"buffer of 8 blocks in {BLOCKS}"):
         if "partitions" in arms and name in seen:
             parted = _arm(bench, f"{name}, 4 partitions", plans[name], shuffle=True, partitions=4)

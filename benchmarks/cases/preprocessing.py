@@ -6,6 +6,7 @@ The JPEG peer is the best DataLoader, with the same augmentation and the fastest
 import contextlib
 import functools
 import importlib.util
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,15 +24,17 @@ TRIAL = 0.8
 RUN = 3.0
 JOBS, EPOCHS = 4, 3
 SIGNALS = data.Stack("signals", (2048, 4096), "f4", 64)
+SMALL_ROWS = data.TABLE.with_rows(200_000)
 MIB = 1 << 20
 
 
 class _JpegSetUp(NamedTuple):
-    """One way to serve the photographs, and its target as a multiple of the peer's rate."""
+    """One way to serve the photographs, and its targets as multiples of the peer's rate."""
 
     keys: Mapping[str, Any]
     memory: int
     at_least: float
+    at_first: float | None = None
 
 
 def _require(*modules: str) -> None:
@@ -56,7 +59,7 @@ def _race_on_photos(
         winner, stream = running.enter_context(best(trials, bench.seconds(TRIAL)))
         streams = {"DataLoader": stream}
         for name in bench.chosen(set_ups):
-            keys, memory, _ = set_ups[name]
+            keys, memory, *_ = set_ups[name]
             daemons[name] = running.enter_context(
                 serve({"files": path, **keys}, code=Path(augment.__file__), memory=memory)
             )
@@ -71,9 +74,9 @@ def _race_on_photos(
     peer = rates["DataLoader"]
     yield Figure("DataLoader", peer, "samples/s", note=f"{reader.decoder}, {winner}")
     for name in daemons:
-        _, memory, at_least = set_ups[name]
+        _, memory, at_least, at_first = set_ups[name]
         yield Figure(f"{name}: first epoch", first[name], "samples/s")
-        yield ratio(f"{name}: that over DataLoader", first[name], peer)
+        yield ratio(f"{name}: that over DataLoader", first[name], peer, at_least=at_first)
         yield Figure(f"{name}: later epochs", rates[name], "samples/s")
         yield ratio(f"{name}: those over DataLoader", rates[name], peer, at_least=at_least)
         note = f"memory = {memory // MIB:,} MiB; the file has {path.stat().st_size // MIB:,} MiB"
@@ -85,7 +88,10 @@ def jpeg(bench: Bench) -> Iterator[Figure]:
     """4,000 JPEGs, with a random resized crop to 224 and a flip as the transform"""
     fields = {"x": {"path": "x", "decode": "image"}, "y": "y"}
     keys = {"fields": fields, "transform": "augment:random_resized_crop"}
-    set_ups = {"no-room": _JpegSetUp(keys, 128 * MIB, 1), "kept": _JpegSetUp(keys, 4096 * MIB, 4)}
+    set_ups = {
+        "no-room": _JpegSetUp(keys, 128 * MIB, 1),
+        "kept": _JpegSetUp(keys, 4096 * MIB, 4, 0.8),
+    }
     return _race_on_photos(bench, "random_resized_crop", set_ups)
 
 
@@ -118,6 +124,30 @@ def prepare(bench: Bench) -> Iterator[Figure]:
     seen = bench.race({"one": lambda: cpu_seconds(1, 1), "all": lambda: cpu_seconds(JOBS, EPOCHS)})
     yield Figure("daemon's CPU for one epoch of one job", seen["one"], "s")
     yield ratio("its CPU for four jobs of three, over that", seen["all"], seen["one"], at_most=1.5)
+
+
+@case
+def small_records(bench: Bench) -> Iterator[Figure]:
+    """A first epoch that prepares 200,000 rows of 128 bytes, with a `cache_dir` and without"""
+    stack = SMALL_ROWS.warmed(bench)
+    config = stack.config(bench) | {"prepare": "preprocess:unchanged"}
+
+    def cpu_seconds(**server: Any) -> float:
+        with (
+            serve(config, code=Path(preprocess.__file__), **server) as daemon,
+            daemon.shuffled(256) as loader,
+        ):
+            before = daemon.cpu_seconds()
+            epoch_labels(loader, stack.rows)
+            return daemon.cpu_seconds() - before
+
+    def with_cache() -> float:
+        with tempfile.TemporaryDirectory(dir=bench.data) as cache:
+            return cpu_seconds(cache_dir=cache)
+
+    seen = bench.race({"without": cpu_seconds, "with": with_cache})
+    yield Figure("daemon's CPU a sample, without", seen["without"] / stack.rows * 1e6, "µs")
+    yield ratio("with a cache_dir, over that", seen["with"], seen["without"], at_most=1.5)
 
 
 @case
