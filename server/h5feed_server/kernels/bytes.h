@@ -15,7 +15,8 @@ INLINE void stream(uint8_t *to, const uint8_t *from, int64_t size) {
     int64_t head = least(size, (int64_t)(-(uintptr_t)to % LINE));
     if (head)
         memcpy(to, from, head);
-    for (to += head, from += head, size -= head; size >= LINE; to += LINE, from += LINE, size -= LINE)
+    for (to += head, from += head, size -= head; size >= LINE;
+         to += LINE, from += LINE, size -= LINE)
 #ifdef __AVX2__
         for (int at = 0; at < LINE; at += 32)
             _mm256_stream_si256((void *)(to + at), _mm256_loadu_si256((const void *)(from + at)));
@@ -105,7 +106,8 @@ INLINE uint32_t copy_piece(uint8_t *to, const uint8_t *from, uint64_t salt, bool
     __m256i sums = _mm256_setzero_si256();
     for (int at = 0; at < PIECE; at += 32) {
         __m256i words = _mm256_loadu_si256((const void *)(from + at));
-        streaming ? _mm256_stream_si256((void *)(to + at), words) : _mm256_storeu_si256((void *)(to + at), words);
+        streaming ? _mm256_stream_si256((void *)(to + at), words)
+                  : _mm256_storeu_si256((void *)(to + at), words);
         words = _mm256_add_epi32(words, _mm256_loadu_si256((const void *)(piece_keys + at / 4)));
         sums = _mm256_add_epi64(sums, _mm256_mul_epu32(words, _mm256_srli_epi64(words, 32)));
     }

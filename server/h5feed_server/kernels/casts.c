@@ -74,19 +74,19 @@ static bool cast_native(Type from, Type to, const void *restrict source, void *r
                         int64_t count) {
     int misfits = 0;
     switch (to) {
-        TO(U1, TO_INTEGER, uint8_t, 0, UINT8_MAX)
-        TO(U2, TO_INTEGER, uint16_t, 0, UINT16_MAX)
-        TO(U4, TO_INTEGER, uint32_t, 0, UINT32_MAX)
-        TO(U8, TO_INTEGER, uint64_t, 0, UINT64_MAX)
-        TO(I1, TO_INTEGER, int8_t, INT8_MIN, INT8_MAX)
-        TO(I2, TO_INTEGER, int16_t, INT16_MIN, INT16_MAX)
-        TO(I4, TO_INTEGER, int32_t, INT32_MIN, INT32_MAX)
-        TO(I8, TO_INTEGER, int64_t, INT64_MIN, INT64_MAX)
-        TO(F4, TO_FLOAT, float, 0)
-        TO(F8, TO_FLOAT, double, 0)
-        TO(LONG, TO_FLOAT, long double, 0)
-        TO(BOOL, TO_BOOL, uint8_t, 0)
-        default: break;
+    TO(U1, TO_INTEGER, uint8_t, 0, UINT8_MAX)
+    TO(U2, TO_INTEGER, uint16_t, 0, UINT16_MAX)
+    TO(U4, TO_INTEGER, uint32_t, 0, UINT32_MAX)
+    TO(U8, TO_INTEGER, uint64_t, 0, UINT64_MAX)
+    TO(I1, TO_INTEGER, int8_t, INT8_MIN, INT8_MAX)
+    TO(I2, TO_INTEGER, int16_t, INT16_MIN, INT16_MAX)
+    TO(I4, TO_INTEGER, int32_t, INT32_MIN, INT32_MAX)
+    TO(I8, TO_INTEGER, int64_t, INT64_MIN, INT64_MAX)
+    TO(F4, TO_FLOAT, float, 0)
+    TO(F8, TO_FLOAT, double, 0)
+    TO(LONG, TO_FLOAT, long double, 0)
+    TO(BOOL, TO_BOOL, uint8_t, 0)
+    default: break;
     }
     return !misfits;
 }
@@ -115,7 +115,7 @@ INLINE uint16_t to_half(double value) {
     return (uint16_t)(result | (whole.bits >> 48 & 0x8000));
 }
 
-/* Returns whether all values fit. Halves go by way of floats and doubles, which hold them exactly. */
+/* Returns whether all values fit. Halves go through floats and doubles, which hold them exactly. */
 bool cast(Type from, Type to, const uint8_t *source, uint8_t *target, int64_t count) {
     enum { STEP = 512 };
     if (from != HALF && to != HALF)
@@ -135,7 +135,8 @@ bool cast(Type from, Type to, const uint8_t *source, uint8_t *target, int64_t co
             fits &= cast(from, F8, values, (uint8_t *)doubles, step);
             for (int64_t at = 0; at < step; at++) {
                 ((uint16_t *)results)[at] = to_half(doubles[at]);
-                fits &= !((__builtin_fabs(doubles[at]) >= 65520) & (doubles[at] - doubles[at] == 0));
+                fits &=
+                    !((__builtin_fabs(doubles[at]) >= 65520) & (doubles[at] - doubles[at] == 0));
             }
         }
     }

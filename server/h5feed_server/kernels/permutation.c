@@ -16,13 +16,15 @@ INLINE void feistel(const Network *network, const int64_t *from, int64_t *to, in
     int32_t bits = (int32_t)network->bits, rows = (int32_t)network->rows;
     uint32_t row[STEP], column[STEP];
     double inverse = 1.0 / rows;
-    for (int64_t at = 0; at < count; at++)
-        row[at] = (uint32_t)(from[at] >> bits), column[at] = (uint32_t)from[at] & ((1u << bits) - 1);
+    for (int64_t at = 0; at < count; at++) {
+        row[at] = (uint32_t)(from[at] >> bits);
+        column[at] = (uint32_t)from[at] & ((1u << bits) - 1);
+    }
     for (int turn = 0; turn < ROUNDS; turn += 2) {
         uint32_t first = (uint32_t)network->keys[turn], second = (uint32_t)network->keys[turn + 1];
         for (int64_t at = 0; at < count; at++) {
             column[at] ^= noise_of(row[at], first) >> (32 - bits);
-            /* Division does not vectorise. This quotient can only be one too small, for a multiple. */
+            /* Division does not vectorise. This quotient errs only for a multiple: one too low. */
             int32_t noise = (int32_t)(noise_of(column[at], second) >> 1);
             row[at] += (uint32_t)(noise - (int32_t)(noise * inverse) * rows);
             row[at] -= row[at] >= (uint32_t)rows ? (uint32_t)rows : 0;
@@ -32,7 +34,8 @@ INLINE void feistel(const Network *network, const int64_t *from, int64_t *to, in
         to[at] = (int64_t)row[at] << bits | column[at];
 }
 
-EXPORT Status permute(const Network *network, const int64_t *positions, int64_t *results, int64_t count) {
+EXPORT Status permute(const Network *network, const int64_t *positions, int64_t *results,
+                      int64_t count) {
     if (network->size >= 1ll << 60) /* The rows would not fit the arithmetic above. */
         return OUT_OF_BOUNDS;
     for (int64_t done = 0; done < count; done += STEP) {

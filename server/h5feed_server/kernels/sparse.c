@@ -10,7 +10,7 @@ typedef struct {
     /* The columns of the matrix and, unless this is null, each one's place in a row or else -1. */
     int64_t columns;
     const int64_t *places;
-    /* A dense row has `width` of those places, from its `origin` on. They lie `step` bytes apart. */
+    /* A dense row has `width` of those places, from its `origin` on and `step` bytes apart. */
     int64_t width;
     Ints length, target, step, origin;
 } SparseRows;
@@ -27,24 +27,24 @@ typedef struct {
 /* An index may repeat in a row, and SciPy then sums too. */
 INLINE void add(Type type, uint8_t *to, const uint8_t *from) {
     switch (type) {
-        case I1: ADD(U1, uint8_t)
-        case I2: ADD(U2, uint16_t)
-        case I4: ADD(U4, uint32_t)
-        case I8: ADD(U8, uint64_t)
-        ADD(F4, float)
-        ADD(F8, double)
-        ADD(LONG, long double)
-        case HALF: {
-            uint16_t halves[2];
-            float floats[2];
-            memcpy(halves, to, 2), memcpy(halves + 1, from, 2);
-            cast(HALF, F4, (uint8_t *)halves, (uint8_t *)floats, 2);
-            floats[0] += floats[1];
-            cast(F4, HALF, (uint8_t *)floats, (uint8_t *)halves, 1);
-            memcpy(to, halves, 2);
-            break;
-        }
-        default: *to |= *from;
+    case I1: ADD(U1, uint8_t)
+    case I2: ADD(U2, uint16_t)
+    case I4: ADD(U4, uint32_t)
+    case I8: ADD(U8, uint64_t)
+    ADD(F4, float)
+    ADD(F8, double)
+    ADD(LONG, long double)
+    case HALF: {
+        uint16_t halves[2];
+        float floats[2];
+        memcpy(halves, to, 2), memcpy(halves + 1, from, 2);
+        cast(HALF, F4, (uint8_t *)halves, (uint8_t *)floats, 2);
+        floats[0] += floats[1];
+        cast(F4, HALF, (uint8_t *)floats, (uint8_t *)halves, 1);
+        memcpy(to, halves, 2);
+        break;
+    }
+    default: *to |= *from;
     }
 }
 
@@ -56,7 +56,8 @@ INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8
         int64_t length = int_at(&own.length, row), step = int_at(&own.step, row);
         int64_t low = int_at(&own.target, row), high = low, target = low;
         uint64_t origin = (uint64_t)int_at(&own.origin, row);
-        bool fits = widen(&low, &high, own.width, step) && low >= 0 && within(high, size, destination_size);
+        bool fits =
+            widen(&low, &high, own.width, step) && low >= 0 && within(high, size, destination_size);
         if (!within(at, length, own.value_count) || (own.width && !fits))
             return OUT_OF_BOUNDS;
         if (step == size && own.width)
@@ -73,14 +74,16 @@ INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8
             uint64_t place = (uint64_t)column - origin;
             if (column >= 0 && place < (uint64_t)own.width)
                 for (int64_t part = 0; part < parts * width; part += width)
-                    add(type, destination + target + (int64_t)place * step + part, own.values + at * size + part);
+                    add(type, destination + target + (int64_t)place * step + part,
+                        own.values + at * size + part);
         }
     }
     return DONE;
 }
 
 /* Each row is zeroed just before its values arrive, so they find it in the cache. */
-EXPORT Status scatter_rows(const SparseRows *rows, uint8_t *destination, int64_t size, Fault *fault) {
+EXPORT Status scatter_rows(const SparseRows *rows, uint8_t *destination, int64_t size,
+                           Fault *fault) {
     if ((rows->count && !within(0, rows->width, size)) || rows->columns < 0)
         return OUT_OF_BOUNDS;
     if (rows->type == F4 && rows->parts == 1)

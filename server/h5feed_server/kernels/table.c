@@ -86,10 +86,12 @@ EXPORT void end_task(Arena *arena, int64_t seat) {
 }
 
 static Table table_at(Arena *arena, int64_t seat, uint64_t reference) {
-    int64_t start = seat < 0 ? arena->extents[extent_of(reference)].start : pin(arena, seat, reference, 0);
+    int64_t start =
+        seat < 0 ? arena->extents[extent_of(reference)].start : pin(arena, seat, reference, 0);
     if (!reference || start == ABSENT)
         return (Table){NULL, 0};
-    return (Table){(Slot *)((uint8_t *)arena + start), arena->extents[extent_of(reference)].size / sizeof(Slot)};
+    return (Table){(Slot *)((uint8_t *)arena + start),
+                   arena->extents[extent_of(reference)].size / sizeof(Slot)};
 }
 
 INLINE uint64_t home_of(Table table, uint64_t id) {
@@ -115,15 +117,17 @@ INLINE Slot *slot_of(Arena *arena, Table table, uint64_t id, uint64_t most) {
 
 /* Whether a value is a reference or a claim that still holds. */
 INLINE bool holds(Arena *arena, uint64_t value) {
-    return value & CLAIM ? arena->seats[value >> 32 & 0xFFFF].task == (uint32_t)value : is_live(arena, value);
+    return value & CLAIM ? arena->seats[value >> 32 & 0xFFFF].task == (uint32_t)value
+                         : is_live(arena, value);
 }
 
 /* Gives each entry's address, and pins it. Of those that are absent, it claims up to `claims`. For
  * one that another worker is making it gives BUSY less that worker's claim.
  */
-EXPORT void find_entries(Arena *arena, int64_t seat, int64_t now, const int64_t *ids, int64_t *found,
-                         int64_t count, int64_t claims) {
-    Table table = table_at(arena, seat, arena->table), previous = table_at(arena, seat, arena->previous);
+EXPORT void find_entries(Arena *arena, int64_t seat, int64_t now, const int64_t *ids,
+                         int64_t *found, int64_t count, int64_t claims) {
+    Table table = table_at(arena, seat, arena->table);
+    Table previous = table_at(arena, seat, arena->previous);
     uint64_t own = CLAIM | (uint64_t)seat << 32 | arena->seats[seat].task;
     for (int64_t at = 0; at < count; at++) {
         if (at + 8 < count && table.slots)
@@ -133,7 +137,8 @@ EXPORT void find_entries(Arena *arena, int64_t seat, int64_t now, const int64_t 
         if (!value && (old = slot_of(arena, previous, ids[at], 0)))
             value = old->value;
         if (value & CLAIM)
-            found[at] = value != own && holds(arena, value) ? BUSY - (int64_t)(value & ~CLAIM) : ABSENT;
+            found[at] =
+                value != own && holds(arena, value) ? BUSY - (int64_t)(value & ~CLAIM) : ABSENT;
         else
             found[at] = pin(arena, seat, value, now);
         if (found[at] != ABSENT || !claims)
@@ -164,7 +169,7 @@ EXPORT void publish_entries(Arena *arena, int64_t seat, uint64_t reference, cons
         arena->extents[extent_of(reference)].entries += count;
 }
 
-/* Makes an extent of zeros the table. Searches go on to the previous one until that has been moved. */
+/* Makes an extent of zeros the table. Searches go on to the previous one until that is moved. */
 EXPORT void replace_table(Arena *arena, uint64_t reference) {
     arena->previous = arena->table;
     arena->filled = 0;
@@ -173,10 +178,12 @@ EXPORT void replace_table(Arena *arena, uint64_t reference) {
 
 /* Carries over what still holds in some of the previous table's slots. */
 EXPORT void move_slots(Arena *arena, int64_t start, int64_t stop) {
-    Table table = table_at(arena, -1, arena->table), previous = table_at(arena, -1, arena->previous);
+    Table table = table_at(arena, -1, arena->table);
+    Table previous = table_at(arena, -1, arena->previous);
     for (int64_t at = start; at < least(stop, (int64_t)previous.count); at++) {
         uint64_t value = previous.slots[at].value, none = 0;
-        Slot *slot = holds(arena, value) ? slot_of(arena, table, previous.slots[at].id, table.count) : NULL;
+        Slot *slot =
+            holds(arena, value) ? slot_of(arena, table, previous.slots[at].id, table.count) : NULL;
         if (slot)
             atomic_compare_exchange_strong(&slot->value, &none, value);
     }
