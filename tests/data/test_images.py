@@ -252,7 +252,8 @@ def test_overlapping_windows_keep_each_frame_once(opened, tmp_path):
     path = write(tmp_path / "video.h5", jpeg=variable([encoded(64, 64, at) for at in range(40)]))
     epoch(opened(path, fields=image(resize=[64, 64]), window=8, cache_dir=tmp_path / "cache"), 4)
     [file] = tmp_path.glob("cache/*/*.entries")
-    assert 40 < file.stat().st_size / (64 * 64 * 3) < 42
+    # The file grows by a sixteenth at a time. A record for each window would take 264 frames.
+    assert 40 < file.stat().st_size / (64 * 64 * 3) < 45
 
 
 def test_a_transform_gets_the_cropped_image_as_its_own_copy(opened, path):

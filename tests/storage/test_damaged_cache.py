@@ -91,7 +91,7 @@ def test_damaged_blocks_are_made_again_once(tmp_path, monkeypatch, harm, banded)
         HARMS[harm](file, rng)
         again = decoded()
         assert again or harm == "a bit in the header"
-        assert again <= 2 * x.nbytes and not decoded()
+        assert again <= x.nbytes * (1 if harm == "cut in half" else 2) and not decoded()
 
 
 class Served:

@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from h5feed_protocol.columns import Bytes, aligned
 from h5feed_protocol.permutation import Indices
@@ -267,8 +268,22 @@ def _save_run(file: EntryFile, own: Indices, data: Bytes, offsets: Indices, size
     rows = np.stack(
         [start + offsets, sizes, start + len(data) + np.cumsum(counts) - counts], axis=1
     )
-    for number, row in zip(own.tolist(), rows, strict=True):
+    new = ~_are_saved(file, own)
+    for number, row in zip(own[new].tolist(), rows[new], strict=True):
         file.enter(number, row)
+    if not new.all():
+        # Servers share no claims, so two that run in step make the same entries. One copy stays.
+        changes = np.flatnonzero(np.diff(new, prepend=True, append=True))
+        for low, high in np.append(offsets, len(data))[changes].reshape(-1, 2).tolist():
+            memory.discard(file.descriptor, start + low, high - low)
+
+
+def _are_saved(file: EntryFile, numbers: Indices) -> NDArray[np.bool_]:
+    rows = file.index.take(numbers, axis=0)
+    if rows[:, _START].any():
+        file.refresh()
+    saved: NDArray[np.bool_] = file.holds(rows[:, _START], rows[:, _ROW_SIZE])
+    return saved
 
 
 def _label(segments: Segments, segment: int, grid: BlockGrid | None, path: str = "") -> FileLabel:

@@ -69,7 +69,8 @@ class EntryFile(LocalFile):
         self._path = folder.entry(label.key, "entries") if folder else Path(label.temporary)
         super().__init__(os.open(self._path, os.O_RDWR | (os.O_NOFOLLOW if folder else 0)), 0)
         self.salt = int(label.key[:15], 16)
-        if not self.refresh() or self.size < self._start:
+        end = self._stated_end() or 0
+        if not self.refresh() or self.size < max(self._start, end):
             self._remove()
         index = memory.view(self.descriptor, self._start, writable=False)[_INDEX:]
         self.index: Indices = index.view(np.int64).reshape(-1, 3)
@@ -117,17 +118,23 @@ class EntryFile(LocalFile):
         self.refresh()
 
     def _end(self) -> int:
-        header = os.pread(self.descriptor, _HEADER.size, 0).ljust(_HEADER.size)
-        mark, end, complement, _ = _HEADER.unpack(header)
+        end = self._stated_end()
         if not self.refresh():
             raise FileNotFoundError
-        if not (mark == _MARK and end == ~complement and self._start <= end <= self.size):
+        if end is None or not self._start <= end <= self.size:
             self._remove()
-        return int(end)
+        return end
+
+    def _stated_end(self) -> int | None:
+        """None where the header is damaged or, without the lock, is just being written."""
+        header = os.pread(self.descriptor, _HEADER.size, 0).ljust(_HEADER.size)
+        mark, end, complement, _ = _HEADER.unpack(header)
+        return end if mark == _MARK and end == ~complement else None
 
     def _remove(self) -> NoReturn:
         """For a file that is damaged beyond its entries. The next entry begins a new one."""
-        self._path.unlink(missing_ok=True)
+        if os.fstat(self.descriptor).st_nlink:  # Otherwise the path may be that new one's already.
+            self._path.unlink(missing_ok=True)
         raise FileNotFoundError
 
 
