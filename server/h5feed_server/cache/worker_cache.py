@@ -21,6 +21,7 @@ from h5feed_server.kernels.library import SharedTable
 
 _ASKS_AGAIN_AFTER = 1.0
 _MOST_OPEN_EXTENTS = 256
+_SCRATCH_FRACTION, _LEAST_SCRATCH, _MOST_SCRATCH = 1 / 8, 1 << 20, 32 << 20
 
 
 class Lack(enum.IntEnum):
@@ -112,12 +113,11 @@ class WorkerCache:
     ) -> None:
         """`ask` has the dispatcher grant an extent, or make the table hold so many more entries."""
         self.arena, self.files, self.task = arena, files, TaskState()
-        self._table, self._seat, self._ask, self._clock = (
-            SharedTable(arena, seats),
-            seat,
-            ask,
-            clock,
-        )
+        share = int(_SCRATCH_FRACTION * len(arena) / seats)
+        self.scratch_size = min(max(share, _LEAST_SCRATCH), _MOST_SCRATCH)
+        """The bytes of samples that this worker may hold outside the budget at a time."""
+        self._table = SharedTable(arena, seats)
+        self._seat, self._ask, self._clock = seat, ask, clock
         self._open: dict[tuple[int, int | None], _OpenExtent] = {}
         self._refused_at: dict[int, float] = {}
         """By dataset, when its cheap entries last found no room."""

@@ -97,7 +97,7 @@ class DatasetPipeline:
     def probe(self, loads_code: bool) -> Probed:
         """Makes the first sample. With `loads_code`, it also notes the code that is now on disk."""
         plan, maker, code = self.reader.plan, self._maker, self.code
-        select = Select(BatchSpec(plan, [], Start(plan.plan)), self.reader, {})
+        select = Select(BatchSpec(plan, [], Start(plan.plan)), self.reader, {}, scratch_size=1)
         if loads_code and maker and maker.prepare:
             maker.open_ledger(select, self._ledger_path)
         infos, sizes = _described(self.chain(select, None))
@@ -136,7 +136,8 @@ class BatchMaker:
             records = Entries(
                 cache, ids.records, DiskEntries(files, segments) if files.folder else None
             )
-        self._last = pipeline.chain(Select(spec, pipeline.reader, self._blocks), records)
+        select = Select(spec, pipeline.reader, self._blocks, cache.scratch_size)
+        self._last = pipeline.chain(select, records)
 
     def obtain(self, samples: Samples) -> None:
         """Has all entries that these samples need made, or else pauses the task."""

@@ -22,8 +22,6 @@ from h5feed_server.plan.samples import Samples
 
 _KEPT_TOGETHER = 1 << 20
 """Records are handed to the cache so many bytes at a time."""
-_HELD_AT_ONCE = 32 << 20
-"""The bytes of records outside the arena that a worker holds at a time."""
 
 
 class _RecordProducer(NamedTuple):
@@ -60,7 +58,7 @@ class Records(Stage):
 
     def each(self, samples: Samples) -> Iterator[Sample]:
         frames, reader = len(self._keys.frames), self._source.reader
-        length = math.ceil(_HELD_AT_ONCE / self._maker.typical_size / (frames or 1))
+        length = math.ceil(self._source.scratch_size / self._maker.typical_size / (frames or 1))
         for start in range(0, len(samples), length):
             run = samples.cut(start, min(start + length, len(samples)))
             records = map(read_record, self._records(run))

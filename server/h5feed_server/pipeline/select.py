@@ -23,8 +23,9 @@ from h5feed_server.read.dataset import DatasetReader, FieldTarget
 from h5feed_server.read.sparse import selected_columns
 from h5feed_server.read.targets import Destination
 
-_AT_ONCE, _AT_ONCE_FROM_SLOW = 3 << 20, 32 << 20
-"""The bytes of samples that a worker holds at a time. The first fits memory that `malloc` keeps."""
+_WARM_AT_ONCE = 3 << 20
+"""So many bytes of samples fit the memory that `malloc` keeps."""
+_ASSUMED_VALUE_SIZE = 8 << 20
 _STREAMED_FROM = 1 << 20
 """A smaller slot may well be in the processor's caches still."""
 
@@ -35,9 +36,15 @@ class Select(Stage):
     name = "reading"
 
     def __init__(
-        self, spec: BatchSpec, reader: DatasetReader, blocks: Mapping[int, BlockReader]
+        self,
+        spec: BatchSpec,
+        reader: DatasetReader,
+        blocks: Mapping[int, BlockReader],
+        scratch_size: int,
     ) -> None:
         super().__init__(spec)
+        self.scratch_size = scratch_size
+        """The bytes of samples to hold at a time, unless a single one is larger."""
         self.reader, self.blocks, self._catalog = reader, blocks, spec.catalog
         self._value_sizes: dict[str, int] = {}
         """By variable-length field, the bytes that a sample has lately had."""
@@ -60,9 +67,10 @@ class Select(Stage):
             if field.as_csr:
                 writer.csr(field.name, self._csr_arrays(field, samples))
                 continue
-            values = itertools.chain.from_iterable(self._values(field, samples, writer))
+            runs = self._values(field, samples, writer)
+            values = itertools.chain.from_iterable(runs)
             if field.text:
-                writer.text(field.name, list(values), self._nest(field, samples))
+                writer.text(field.name, runs, self._nest(field, samples))
             elif field.pad_value is not None:
                 writer.padded(field.name, list(values), field.dtype, field.pad_value)
             else:
@@ -85,7 +93,7 @@ class Select(Stage):
         """Slow storage is asked for more at a time."""
         direct = (self.reader.sources[n] for n in self.spec.readers if n not in self.blocks)
         warm = all(source.ranges.warmth.warm and not self.reader.remote for source in direct)
-        return _AT_ONCE if warm else _AT_ONCE_FROM_SLOW
+        return min(_WARM_AT_ONCE, self.scratch_size) if warm else self.scratch_size
 
     def _columns(self, samples: Samples, fields: list[ResolvedField]) -> dict[str, Any]:
         """Under each key of a sample, something that gives the samples' values in turn."""
@@ -152,30 +160,33 @@ class Select(Stage):
 
         They come in lists that each take little memory, until the writer gives up.
         """
-        source, start = self._catalog.sources[field.source], 0
+        start = 0
         while start < len(samples):
-            each = self._value_sizes.get(field.name, _AT_ONCE_FROM_SLOW // 4)
+            each = self._value_sizes.get(field.name, _ASSUMED_VALUE_SIZE)
             stop = min(start + self._bytes_at_once() // each + 1, len(samples))
-            found = list[Any]()
-            layout, buffer = self._read_apart(field, samples.cut(start, stop), found)
-            handles = layout.samples(field.name, buffer)
-            if not isinstance(handles, np.ndarray):
-                handles = np.concatenate([own.ravel() for own in handles])
-            if source.encodings[0].route is Route.ATTRIBUTE:
-                values = source.texts.encoded(handles.ravel())
-            else:
-                values = list(map(found.__getitem__, handles.ravel().tolist()))
+            values = self._read_values(field, samples.cut(start, stop))
             size = sum(map(len, values)) * (1 if field.text else field.dtype.itemsize)
             # The guess falls only step by step, since the next values may be far larger.
-            self._value_sizes[field.name] = max(size // (stop - start), each // 16) + 128
+            self._value_sizes[field.name] = max(size // (stop - start), each // 4) + 128
             yield writer.held(values, size) if writer else values
+            del values
             if writer and writer.has_given_up(stop):
                 return
             start = stop
 
+    def _read_values(self, field: ResolvedField, samples: Samples) -> list[Any]:
+        source, found = self._catalog.sources[field.source], list[Any]()
+        layout, buffer = self._read_apart(field, samples, found)
+        handles = layout.samples(field.name, buffer)
+        if not isinstance(handles, np.ndarray):
+            handles = np.concatenate([array.ravel() for array in handles])
+        if source.encodings[0].route is Route.ATTRIBUTE:
+            return source.texts.encoded(handles.ravel())
+        return list(map(found.__getitem__, handles.ravel().tolist()))
+
     def _nested_values(self, field: ResolvedField, samples: Samples) -> Iterator[Any]:
         found = itertools.chain.from_iterable(self._values(field, samples))
-        values = map(decode, found) if field.text else (one.astype(field.dtype) for one in found)
+        values = map(decode, found) if field.text else (row.astype(field.dtype) for row in found)
         return (
             _nested(values, shape) for shape in self._nest(field, samples) or [()] * len(samples)
         )

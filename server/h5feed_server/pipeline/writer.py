@@ -43,7 +43,7 @@ class ColumnWriter:
         """Writes what a transform has returned under one key, for each sample."""
         if info.dtype is None:
             strings, nest = _flattened(values)
-            self.text(info.name, list(map(encode, strings)), nest)
+            self.text(info.name, [list(map(encode, strings))], nest)
         elif pad_value is not None:
             self.padded(info.name, values, values[0].dtype, pad_value)
         elif info.listed:
@@ -69,9 +69,15 @@ class ColumnWriter:
             for part, array in zip(self.layout.parts(name, self._slot), arrays, strict=True):
                 part[...] = array
 
-    def text(self, name: str, strings: list[bytes], nest: list[Shape] | None) -> None:
-        offset = self.layout.text(name, list(map(len, strings)), nest)
-        self._write(offset, np.frombuffer(b"".join(strings), np.uint8))
+    def text(self, name: str, runs: Iterable[list[bytes]], nest: list[Shape] | None) -> None:
+        """Each run of strings is written before the next is drawn."""
+        offset, lengths = self.layout.size, list[int]()
+        for strings in runs:
+            lengths += map(len, strings)
+            self._write(offset, joined := np.frombuffer(b"".join(strings), np.uint8))
+            offset += len(joined)
+            del strings, joined
+        self.layout.text(name, lengths, nest)
 
     def ragged(
         self, name: str, arrays: Iterable[NDArray[Any]], dtype: DType, nest: list[Shape] | None
