@@ -116,6 +116,8 @@ class CacheFolder:
             due = time.monotonic() - self._recounted > _RECOUNT_EVERY
             if used != ~complement or (used + size > self.size and due):
                 used = self._recount(size)
+                if used + size > self.size:
+                    self._recounted = time.monotonic()
             if fits := used + size <= self.size:
                 used += size
             file.truncate(0)
@@ -160,7 +162,6 @@ class CacheFolder:
         in_use, entries = self.keys_in_use(), self.entries()
         used = sum(entry.size for entry in entries)
         goal = self.size - wanted - self.size // 16
-        evicted = False
         for path, size, when in sorted(entries, key=lambda entry: entry.used):
             if path.suffix == ".partial":
                 evictable = time.time() - when > _ABANDONED_AFTER
@@ -168,9 +169,7 @@ class CacheFolder:
                 evictable = used > goal and path.suffix != ".users" and path.stem not in in_use
             if evictable:
                 path.unlink(missing_ok=True)
-                used, evicted = used - size, True
-        if not evicted:
-            self._recounted = time.monotonic()
+                used -= size
         return used
 
 
