@@ -110,6 +110,8 @@ class ResultWriter:
                 return []
             if info.listed and isinstance(value, list) and not value:
                 return value  # A sample may have no runs of a ragged field.
+        elif leaf.dtype != dtype and _holds_csr_positions(info, leaf, dtype):
+            return leaf.astype(dtype)
         elif leaf.dtype == dtype or leaf.dtype.kind == dtype.kind == "S":
             if leaf.dtype != dtype and not (self._catalog.transform or self._catalog.prepare):
                 value = np.asarray(value, dtype)  # A string that stands alone has lost its width.
@@ -254,6 +256,13 @@ def _plain_value(name: str, value: Any, field: ResolvedField | None, copy: bool)
     clean = np.zeros(array.shape, plain(array.dtype).newbyteorder("="))  # The gaps are zeros.
     clean[...] = array
     return clean
+
+
+def _holds_csr_positions(info: FieldInfo, array: NDArray[Any], dtype: dtypes.DType) -> bool:
+    """Whether these are a sparse field's indices or pointers, and the field's type holds them."""
+    if not info.width or info.name.endswith("_data") or array.ndim != 1:
+        return False
+    return array.dtype.kind in "iu" and np.array_equal(array, array.astype(dtype))
 
 
 def _size_of(value: Any) -> int:
