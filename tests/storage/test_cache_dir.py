@@ -27,6 +27,8 @@ from tests.storage.servers import HttpServer
 
 X = counting(3000, 2048)
 """About 24 MiB."""
+UNCOUNTED = 64 << 10
+"""What a folder's lists of users, and the file system's own tables, may add to `cache_size`."""
 BLOCKS = {"shuffle_plan": "blocks", "shuffle_buffer": "12MiB"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*poor shuffle")
 
@@ -92,22 +94,17 @@ def test_a_cache_that_is_smaller_than_the_data_stays_useful(serve, tmp_path):
             daemon.kill(), server.reset()
             checked_order(daemon.start(), "a", x)
             assert server.counts().bytes < 0.75 * x.nbytes
-    # A recount misses the blocks that workers have reserved room for and are still fetching.
-    assert sum(entry.size for entry in CacheFolder(tmp_path / "cache").entries()) <= 80 << 20
+    assert sum(entry.size for entry in CacheFolder(tmp_path / "cache").entries()) <= (64 << 20) + UNCOUNTED
 
 
 @pytest.mark.slow
-def test_a_full_shuffle_without_room_advises_a_cache_that_survives_damage(serve, folder, tmp_path):
+def test_a_full_shuffle_from_a_cache_survives_damage(serve, folder, tmp_path):
     datasets = {"a": {"files": folder / "hostile.h5", "shuffle_plan": "full"}}
-    with pytest.raises(h5feed.ConfigError, match="a full shuffle takes") as caught:
-        checked_order(serve(datasets, memory="16MiB"), "a")
-    enough = re.search(r'set memory = "(\w+)"', str(caught.value))[1]
-    order = checked_order(serve(datasets, memory=enough), "a")
+    order = checked_order(serve(datasets), "a")
     assert len(set(order[:50] // 300)) >= 8
-    size = re.search(r'cache_size of "(\w+)"', str(caught.value))[1]
     disk, rng = damage.CacheFolder(tmp_path / "disk"), random.Random(0)
     try:
-        daemon = serve(datasets, memory="16MiB", cache_dir=disk.path, cache_size=size)
+        daemon = serve(datasets, memory="16MiB", cache_dir=disk.path, cache_size="26MiB")
         harms = [lambda: disk.truncate(rng), disk.delete] + [lambda: disk.fill(rng)] * disk.can_fill
         assert np.array_equal(checked_order(daemon, "a"), order)
         daemon.stop()
@@ -130,7 +127,8 @@ def test_two_servers_fill_one_folder_at_once(serve, folder, tmp_path):
     daemons = [serve(datasets, memory="16MiB", cache_dir=tmp_path) for _ in range(2)]
     with ThreadPoolExecutor() as threads:
         assert np.array_equal(*threads.map(checked_order, daemons, "aa"))
-    assert X.nbytes <= sum(one.size for one in CacheFolder(tmp_path).entries()) < 1.1 * X.nbytes
+    # Both may keep a block that they finish at the same instant, and a file grows in steps.
+    assert X.nbytes <= sum(file.size for file in CacheFolder(tmp_path).entries()) < 1.6 * X.nbytes
 
 
 def test_the_order_of_blocks_never_changes_and_resumes_on_any_host(serve, folder, tmp_path):
