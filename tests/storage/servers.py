@@ -194,7 +194,10 @@ class _Listener(ThreadingHTTPServer):
     def admit(self, method, path, headers):
         """Logs a request, and gives the injection that strikes it, if any."""
         with self._lock:
-            struck = next((one for one in self._injections if one.strikes(method, path)), None)
+            struck = next(
+                (injection for injection in self._injections if injection.strikes(method, path)),
+                None,
+            )
             facts = struck and struck.fault, headers["Authorization"], time.monotonic()
             self._log.append(Request(method, path, headers["Range"], *facts))
         return struck
@@ -405,7 +408,7 @@ class HttpServer(contextlib.AbstractContextManager):
         return Counts(*self._server.call("counts"))
 
     def requests(self):
-        return [Request(*one) for one in self._server.call("requests")]
+        return [Request(*values) for values in self._server.call("requests")]
 
     def reset(self):
         """Forgets the counts and the requests so far."""

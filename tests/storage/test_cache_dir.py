@@ -52,7 +52,7 @@ def checked_order(daemon, name, values=X):
 
 def data_requests(server):
     """All but those that ask for a file's version."""
-    return [one for one in server.requests() if one.range != "bytes=0-4095"]
+    return [request for request in server.requests() if request.range != "bytes=0-4095"]
 
 
 def test_a_restart_and_a_second_server_fetch_only_a_new_shard(serve, folder, tmp_path):
@@ -73,7 +73,7 @@ def test_a_restart_and_a_second_server_fetch_only_a_new_shard(serve, folder, tmp
         both = [server.url("plain.h5"), server.url("shard.h5")]
         second = serve({"b": {"files": both}}, cache_dir=tmp_path, workers=1)
         checked_order(second, "b", np.concatenate([X, X[:300]]))
-        assert {one.path for one in data_requests(server)} == {"/shard.h5"}
+        assert {request.path for request in data_requests(server)} == {"/shard.h5"}
         first.kill(), second.kill(), server.reset()
         checked_order(first.start(), "a")
         assert not data_requests(server)
@@ -94,7 +94,10 @@ def test_a_cache_that_is_smaller_than_the_data_stays_useful(serve, tmp_path):
             daemon.kill(), server.reset()
             checked_order(daemon.start(), "a", x)
             assert server.counts().bytes < 0.75 * x.nbytes
-    assert sum(entry.size for entry in CacheFolder(tmp_path / "cache").entries()) <= (64 << 20) + UNCOUNTED
+    assert (
+        sum(entry.size for entry in CacheFolder(tmp_path / "cache").entries())
+        <= (64 << 20) + UNCOUNTED
+    )
 
 
 @pytest.mark.slow

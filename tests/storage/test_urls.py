@@ -95,7 +95,7 @@ def test_http_gives_h5pys_values_and_its_signature_appears_nowhere(serve, http, 
     kept = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert {".index", ".entries"} <= {path.suffix for path in kept}
     seen += [(path, path.read_bytes()) for path in kept]
-    assert not [one for one in seen if TOKEN in str(one)]
+    assert not [request for request in seen if TOKEN in str(request)]
 
 
 def test_s3_gives_h5pys_values_and_names_what_is_wrong(serve, folder, tmp_path):
@@ -149,7 +149,7 @@ def test_the_s3_client_outlasts_passing_faults_and_names_ignored_ranges(serve, f
         daemon = serve(datasets, env=s3_environment(server.address), workers=1)
         with daemon.connect("rows") as dataset:
             check_rows(epoch(dataset, 50, shuffle=True), 1)
-        assert {one.fault for one in server.requests()} >= set(faults)
+        assert {request.fault for request in server.requests()} >= set(faults)
         with pytest.raises(DataError, match=r"items\.h5: the server ignores ranges"):
             daemon.connect("items")
 
@@ -167,7 +167,7 @@ def test_no_route_fetches_anything_after_a_restart(serve, http, tmp_path):
             check_rows(epoch(rows, 50, shuffle=True), 1)
             assert np.array_equal(epoch(items, 50)["x"], X)
         daemon.kill()
-    assert {one.range for one in http.requests()} == {"bytes=0-4095"}
+    assert {request.range for request in http.requests()} == {"bytes=0-4095"}
 
 
 def test_a_field_is_fetched_without_its_neighbours(tmp_path):
@@ -207,7 +207,7 @@ def test_a_scan_pays_few_round_trips_for_many_nodes(tmp_path, monkeypatch, libve
 def test_a_passing_fault_costs_only_time_in_the_scan_too(http, impatient, fault):
     http.inject(fault, times=6, every=2)
     check_rows(whole(http.url("rows-1.h5")), 1)
-    assert sum(one.fault == fault for one in http.requests()) >= 3
+    assert sum(request.fault == fault for request in http.requests()) >= 3
 
 
 @pytest.mark.parametrize(

@@ -68,10 +68,10 @@ class DiskEntries:
     def locate(self, numbers: Indices) -> Indices:
         """Each entry's row of the index."""
         places = np.zeros((len(numbers), 3), np.int64)
-        for label, which, own in self._by_file(numbers):
+        for label, which, within in self._by_file(numbers):
             with contextlib.suppress(OSError):
                 file = self._files.get(label)
-                rows = file.index.take(own, axis=0)
+                rows = file.index.take(within, axis=0)
                 rows[:, _START] *= file.holds(rows[:, _START], rows[:, _ROW_SIZE])
                 places[which] = rows
         return places
@@ -110,13 +110,13 @@ class DiskEntries:
         plan = msgspec.structs.replace(plan, origin=plan.origin + start)
         pitch = np.maximum(self.pitches(numbers), size)
         with self._warmth.watching():
-            for label, which, own in self._by_file(numbers):
+            for label, which, within in self._by_file(numbers):
                 with contextlib.suppress(OSError):
                     file = self._files.get(label)
                     columns = start[which], size[which], pitch[which], checksums[which]
-                    entries = library.Checked(file.salt, own, *columns)
+                    entries = library.Checked(file.salt, within, *columns)
                     damaged[which] = self._copy(file, plan.take(which), entries, destination)
-                    for number in set(own[damaged[which]].tolist()):
+                    for number in set(within[damaged[which]].tolist()):
                         file.enter(number, np.zeros(3, np.int64))
         return damaged
 
@@ -128,13 +128,13 @@ class DiskEntries:
         )
         try:
             for start, stop in itertools.pairwise([0, *np.flatnonzero(apart) + 1, len(numbers)]):
-                [(label, _, own)] = self._by_file(numbers[start:stop])
+                [(label, _, within)] = self._by_file(numbers[start:stop])
                 file, data = self._files.get(label, create=True), buffer[offsets[start] :]
                 if banded[start]:
-                    self._save_tile(file, int(numbers[start]), own, data[: sizes[start]])
+                    self._save_tile(file, int(numbers[start]), within, data[: sizes[start]])
                 else:
                     _save_run(
-                        file, own, data, offsets[start:stop] - offsets[start], sizes[start:stop]
+                        file, within, data, offsets[start:stop] - offsets[start], sizes[start:stop]
                     )
         except FileNotFoundError:
             pass  # The file was damaged, and the next entry begins another.
@@ -173,17 +173,17 @@ class DiskEntries:
             return library.copy_checked(plan, mapping, destination, entries)
         damaged = np.ones(len(plan), bool)
         for which in groups([entries.entry]):
-            own = library.Checked(entries.key, *(int(column[which[0]]) for column in entries[1:]))
-            damaged[which] = _copy_mapped_alone(file, plan.take(which), own, destination)
+            entry = library.Checked(entries.key, *(int(column[which[0]]) for column in entries[1:]))
+            damaged[which] = _copy_mapped_alone(file, plan.take(which), entry, destination)
         return damaged
 
-    def _save_tile(self, file: EntryFile, number: int, own: Indices, data: Bytes) -> None:
+    def _save_tile(self, file: EntryFile, number: int, within: Indices, data: Bytes) -> None:
         assert self._grid
         band, numbers = self._grid.band_of(number), np.array([number])
         rows, pitch = int(self._rows(numbers)[0]), pick(self.pitches(numbers), 0)
         size = rows * pitch + 4 * rows * (pitch // library.PIECE + band.tiles)
         # The second half of the index has the places of the bands.
-        slot = len(file.index) // 2 + int(own[0]) - number + band.first
+        slot = len(file.index) // 2 + int(within[0]) - number + band.first
         with locked(file.descriptor):
             start, complement, _ = file.index[slot].tolist()
             if not (file.refresh() and start == ~complement and file.holds(start, size)):
@@ -195,8 +195,8 @@ class DiskEntries:
         plan = CopyPlan(zero, zero + skipped + band.offset, row_size, [rows], [row_size], [pitch])
         library.copy(plan, data, mapping)
         checksums = start + rows * pitch + 4 * rows * (band.offset // library.PIECE + band.number)
-        file.write(checksums, library.checksums(data, file.salt, own, zero, rows, row_size))
-        file.enter(int(own[0]), np.array([start + band.offset, row_size[0], checksums]))
+        file.write(checksums, library.checksums(data, file.salt, within, zero, rows, row_size))
+        file.enter(int(within[0]), np.array([start + band.offset, row_size[0], checksums]))
 
 
 class KeptPages:
@@ -255,21 +255,23 @@ def _copy_mapped_alone(
     return library.copy_checked(plan, mapping, destination, entry)
 
 
-def _save_run(file: EntryFile, own: Indices, data: Bytes, offsets: Indices, sizes: Indices) -> None:
+def _save_run(
+    file: EntryFile, within: Indices, data: Bytes, offsets: Indices, sizes: Indices
+) -> None:
     """Writes entries of one row together, and then all their checksums."""
     data = data[: offsets[-1] + sizes[-1]]
-    checksums = library.checksums(data, file.salt, own, offsets, 1, sizes)
+    checksums = library.checksums(data, file.salt, within, offsets, 1, sizes)
     with locked(file.descriptor):
         start = file.take_room(
-            len(data) + checksums.nbytes, len(data) * len(file.index) // len(own)
+            len(data) + checksums.nbytes, len(data) * len(file.index) // len(within)
         )
     file.write(start, data, checksums)
     counts = -(-sizes // library.PIECE) * 4
     rows = np.stack(
         [start + offsets, sizes, start + len(data) + np.cumsum(counts) - counts], axis=1
     )
-    new = ~_are_saved(file, own)
-    for number, row in zip(own[new].tolist(), rows[new], strict=True):
+    new = ~_are_saved(file, within)
+    for number, row in zip(within[new].tolist(), rows[new], strict=True):
         file.enter(number, row)
     if not new.all():
         # Servers share no claims, so two that run in step make the same entries. One copy stays.

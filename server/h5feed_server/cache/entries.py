@@ -127,13 +127,13 @@ class Entries:
             if cache.task.is_out_of_time:
                 return False
             found = cache.find(self._ids.of(numbers), producer.at_once)
-            own = numbers[found == SharedTable.CLAIMED]
-            if not len(own):
+            claimed = numbers[found == SharedTable.CLAIMED]
+            if not len(claimed):
                 if SharedTable.CROWDED in found:
                     cache.refuse(self._essential)
                 break
-            self._produce(own, producer)
-            cache.release(self._ids.of(own))
+            self._produce(claimed, producer)
+            cache.release(self._ids.of(claimed))
             cache.task.has_made, numbers = True, numbers[found == SharedTable.ABSENT]
         return True
 
@@ -160,8 +160,8 @@ class Entries:
         there = places[:, 0] > 0
         saved, places = numbers[there], places[there]
 
-        def load(some: slice, buffer: Bytes, offsets: Indices) -> None:
-            disk.load(saved[some], places[some], buffer, offsets)
+        def load(part: slice, buffer: Bytes, offsets: Indices) -> None:
+            disk.load(saved[part], places[part], buffer, offsets)
 
         if len(saved) and self._takes_memory:
             self._keep(saved, disk.sizes(saved, places), load, new=False)
@@ -181,12 +181,12 @@ class Entries:
                 room, buffer, offsets = None, self.cache.files.scratch(stops[-1]), stops - steps
             else:
                 return False
-            some = slice(done, done := done + len(offsets))
-            fill(some, buffer, offsets)
+            part = slice(done, done := done + len(offsets))
+            fill(part, buffer, offsets)
             if room:
-                self.cache.publish(self._ids.of(numbers[some]), room)
+                self.cache.publish(self._ids.of(numbers[part]), room)
             if disk and disk.has_room:
-                disk.save(numbers[some], buffer, offsets, sizes[some])
+                disk.save(numbers[part], buffer, offsets, sizes[part])
             if not (room or self._takes_disk):
                 return False
         return True

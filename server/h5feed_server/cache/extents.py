@@ -121,8 +121,11 @@ class Extents:
         heir = next((other for other in others if not gone.ranges.isdisjoint(other.ranges)), None)
         for key, owner in gone.owners.items():
             if heir:
-                own = heir.owners.setdefault(key and 0, _Owner())
-                own.size, own.extents = own.size + owner.size, own.extents | owner.extents
+                joined = heir.owners.setdefault(key and 0, _Owner())
+                joined.size, joined.extents = (
+                    joined.size + owner.size,
+                    joined.extents | owner.extents,
+                )
             else:
                 self._evict((owner, extent) for extent in list(owner.extents))
         if not any(dataset.owners for dataset in self.datasets.values()) and self._slots:

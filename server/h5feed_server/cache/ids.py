@@ -65,8 +65,8 @@ class IdRegistry:
         firsts = []
         with self._lock:
             for key, count in zip(segments.keys(), np.diff(segments.first).tolist(), strict=True):
-                own = self._ranges.setdefault(key, new := IdRange(self._next))
-                self._next += count * (own is new)
-                held.add(own)
-                firsts.append(own.first)
+                known = self._ranges.setdefault(key, new := IdRange(self._next))
+                self._next += count * (known is new)
+                held.add(known)
+                firsts.append(known.first)
         return EntryIds(segments.first, collapse(firsts - segments.first[:-1]))

@@ -160,8 +160,8 @@ class WorkerCache:
         start = extent.start + extent.used
         room = Room(extent, start + (stops - steps)[:count], start + int(stops[count - 1]))
         if extent.grant.fresh:
-            own = self.arena[: extent.start + extent.grant.size]
-            memory.back_with_huge_pages(own, start, room.stop)
+            up_to_its_end = self.arena[: extent.start + extent.grant.size]
+            memory.back_with_huge_pages(up_to_its_end, start, room.stop)
         return room
 
     def publish(self, ids: Indices, room: Room) -> None:

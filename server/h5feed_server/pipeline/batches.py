@@ -103,7 +103,9 @@ class DatasetPipeline:
         infos, sizes = _described(self.chain(select, None))
         if loads_code:
             functions = self._transform, maker and maker.prepare
-            transform, prepare = (own.take_snapshot() if own else None for own in functions)
+            transform, prepare = (
+                function.take_snapshot() if function else None for function in functions
+            )
             named = (maker.ledger.key, maker.ledger.edition) if maker and maker.ledger else ()
             code = DatasetCode(transform, prepare, *named)
         return Probed(infos, sizes, code, maker.latest_size if maker else 0)

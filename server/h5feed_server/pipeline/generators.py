@@ -55,7 +55,7 @@ class ReachedGenerators:
     def search(self) -> bool:
         """Returns whether there is a generator in a place that had none."""
         known, twins = len(self._ways), dict[int, int]()
-        seen: dict[int, object] = {id(one): one for one in library_generators().values()}
+        seen: dict[int, object] = {id(rng): rng for rng in library_generators().values()}
         queue: deque[tuple[Any, int]] = deque([(self.function, 0)])
         self._found = []
         while queue and len(seen) < _MOST_OBJECTS:
@@ -96,8 +96,8 @@ def _members(value: Any) -> Iterable[tuple[object, Any]]:
         return list(vars(value).items()) if _is_users(vars(value)) else ()
     if issubclass(kind, type):
         module = sys.modules.get(value.__module__)
-        own = value.__module__ == "__main__" or (module and _is_users(vars(module)))
-        return [*vars(value).items(), *enumerate(value.__bases__)] if own else ()
+        is_users_class = value.__module__ == "__main__" or (module and _is_users(vars(module)))
+        return [*vars(value).items(), *enumerate(value.__bases__)] if is_users_class else ()
     if kind is FunctionType:
         return _members_of_function(value)
     if kind is np.random.Generator:

@@ -72,7 +72,7 @@ class ImageDecoder:
             value = np.asarray(value, self._dtype)
             if value.ndim == (self._dtype.kind not in "SV"):
                 return self._decoded(value.tobytes())
-        return stacked_frames([self.pixels(one) for one in value])
+        return stacked_frames([self.pixels(frame) for frame in value])
 
     def _decoded(self, data: bytes) -> NDArray[Any]:
         if not data.startswith((b"RIFF", b"\x89PNG")):
@@ -161,7 +161,7 @@ def _may_need_turning(jpeg: bytes) -> bool:
 def stacked_frames(frames: list[NDArray[Any]]) -> NDArray[Any]:
     if not frames:
         raise BadImage(f"has no frames; restore the file, {_LEAVE_OUT}")
-    if len({(one.shape, one.dtype) for one in frames}) > 1:
+    if len({(frame.shape, frame.dtype) for frame in frames}) > 1:
         raise BadImage(
             "has frames that differ in size or type; give it resize = [height, width], and a "
             'color other than "raw"'

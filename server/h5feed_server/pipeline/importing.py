@@ -65,7 +65,9 @@ class ModuleState:
             for state in filter(None, (ModuleState._active, self)):
                 state._swap()
             ModuleState._active = self
-            if any(self._latest.get(path, own) != own for path, own in self._digests.items()):
+            if any(
+                self._latest.get(path, digest) != digest for path, digest in self._digests.items()
+            ):
                 for module in {path[0] for path in self._digests}:
                     for value in vars(sys.modules[module]).values():
                         if isinstance(value, CACHED_FUNCTION):

@@ -55,10 +55,10 @@ class _Draft:
             if not all(isinstance(key, str) for key in value):
                 raise Unstorable(name)
             inner = f"{name}/" if name else ""
-            return {str(key): self.described(one, inner + key) for key, one in value.items()}
+            return {str(key): self.described(member, inner + key) for key, member in value.items()}
         if isinstance(value, list | tuple):
             kind = _LIST if isinstance(value, list) else _TUPLE
-            return [kind, [self.described(one, name) for one in value]]
+            return [kind, [self.described(member, name) for member in value]]
         array = np.asarray(value)
         if array.dtype.hasobject:
             raise Unstorable(name)
@@ -79,11 +79,11 @@ def read_record(data: Bytes) -> dict[str, Any]:
 
 def _value(described: Any, data: Bytes, start: int) -> Any:
     if type(described) is dict:
-        return {key: _value(one, data, start) for key, one in described.items()}
+        return {key: _value(member, data, start) for key, member in described.items()}
     if type(described) is not list:
         return described
     if (kind := described[0]) in (_LIST, _TUPLE):
-        entries = [_value(one, data, start) for one in described[1]]
+        entries = [_value(member, data, start) for member in described[1]]
         return entries if kind == _LIST else tuple(entries)
     _, description, shape, offset = described
     dtype = (_simple_dtype if type(description) is str else dtypes.rebuild)(description)

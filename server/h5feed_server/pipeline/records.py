@@ -88,9 +88,9 @@ class Records(Stage):
     def _keep(self, group: dict[int, Bytes], keep: Keep) -> bool:
         records = list(group.values())
 
-        def fill(some: slice, buffer: Bytes, offsets: Indices) -> None:
+        def fill(part: slice, buffer: Bytes, offsets: Indices) -> None:
             into = buffer.data
-            for offset, record in zip(offsets.tolist(), records[some], strict=True):
+            for offset, record in zip(offsets.tolist(), records[part], strict=True):
                 into[offset : offset + len(record)] = record.data
 
         kept = keep(np.array(list(group)), np.array(list(map(len, records))), fill)

@@ -76,7 +76,11 @@ class ResultWriter:
 
     def finish(self) -> None:
         """Writes the columns whose size was not known ahead."""
-        lists = {own.info.name: (own.info, to) for own, to in self._targets if type(to) is list}
+        lists = {
+            expected.info.name: (expected.info, to)
+            for expected, to in self._targets
+            if type(to) is list
+        }
         for name in self._matrices:
             data, indices, pointers = (lists.pop(f"{name}_{part}")[1] for part in CSR_PARTS)
             ends = np.cumsum(np.append(0, np.diff(pointers)), dtype=indices[0].dtype)
@@ -142,7 +146,7 @@ class ResultWriter:
 
 def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldInfo]:
     fields = {field.name: field for field in catalog.fields}
-    kept = {key: one for key, one in result.items() if key in fields or str(key)[:1] != "_"}
+    kept = {key: member for key, member in result.items() if key in fields or str(key)[:1] != "_"}
     leaves = list(_leaves(kept, ()))
     if not leaves:
         raise Misfit("must return a dict of at least one field, with strings as keys")

@@ -121,9 +121,9 @@ class Select(Stage):
     def _gather(
         self, part: Part, gathered: GatherLayout, fields: list[ResolvedField], streamed: bool
     ) -> None:
-        layout, own, samples = gathered.layout, slice(part.start, part.stop), part.samples
+        layout, rows, samples = gathered.layout, slice(part.start, part.stop), part.samples
         for name, value in self.spec.prefills.items():
-            layout.array(name, part.slot)[own] = value
+            layout.array(name, part.slot)[rows] = value
         targets = [
             FieldTarget(
                 field,
@@ -136,7 +136,7 @@ class Select(Stage):
             self.reader.gather(samples, targets, self.blocks, part.portion)
         for name in () if part.portion.number else gathered.computed:
             column = computed_column(self._catalog, name, samples, part.own_repeats)
-            layout.array(name, part.slot)[own] = column
+            layout.array(name, part.slot)[rows] = column
 
     def _read_apart(
         self, field: ResolvedField, samples: Samples, values: list[Any] | None = None

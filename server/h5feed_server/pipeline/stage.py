@@ -64,11 +64,11 @@ class Stage(abc.ABC):
         """The samples one by one. Each must be used before the next is drawn."""
 
     def write(self, part: Part) -> Written:
-        spec, samples, own = self.spec, part.samples, slice(part.start, part.stop)
+        spec, samples, rows = self.spec, part.samples, slice(part.start, part.stop)
         layout = spec.result_layout(len(part.batch))
         if layout.size > len(part.slot):
             return Written(b"", layout.size)
-        columns = {name: layout.array(name, part.slot)[own] for name in layout.columns}
+        columns = {name: layout.array(name, part.slot)[rows] for name in layout.columns}
         while True:
             had_torch = "torch" in sys.modules
             writer = ColumnWriter(layout, part.slot, len(samples), part.limit)

@@ -94,22 +94,22 @@ class UserImporter(importlib.abc.MetaPathFinder):
         self._pinned: dict[str, SourceFile] = {}
 
     def activate(
-        self, search_path: Sequence[str], snapshot: CodeSnapshot | None, own: ModuleSet | None
+        self, search_path: Sequence[str], snapshot: CodeSnapshot | None, preferred: ModuleSet | None
     ) -> ModuleSet:
-        """Has imports give a snapshot's code, or without one the disk's. `own` is tried first."""
+        """Has imports give a snapshot's code, or without one the disk's. `preferred` goes first."""
         if self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), self)
         # Other transforms' folders stay, behind these, for what they have yet to import.
         sys.path[:] = dict.fromkeys([*search_path, *sys.path])
         self._pinned = snapshot.modules if snapshot else {}
-        if not own:
+        if not preferred:
             importlib.invalidate_caches()
-        candidates = filter(None, [own, self._active, *self._sets])
+        candidates = filter(None, [preferred, self._active, *self._sets])
         fitting = (
             modules
             for modules in candidates
             if (modules.suits(snapshot) if snapshot else modules.suits_disk())
-            and (modules is own or are_unchanged(modules.files))
+            and (modules is preferred or are_unchanged(modules.files))
         )
         chosen = next(fitting, None) or ModuleSet()
         if chosen is not self._active:
@@ -157,11 +157,13 @@ class UserImporter(importlib.abc.MetaPathFinder):
         file = self._pinned.get(name)
         if not file or file.text is None:
             others = (
-                one
-                for one in sys.meta_path[sys.meta_path.index(self) + 1 :]
-                if hasattr(one, "find_spec")
+                finder
+                for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]
+                if hasattr(finder, "find_spec")
             )
-            spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)
+            spec = next(
+                filter(None, (finder.find_spec(name, path, target) for finder in others)), None
+            )
             if not spec:
                 return None
             if spec.origin is None and (folders := list(spec.submodule_search_locations or ())):
@@ -217,7 +219,7 @@ def _neighbours(modules: dict[str, SourceFile], folder: str | None) -> dict[str,
     found, size = {}, 0
     for path, package in folders.items():
         with contextlib.suppress(OSError):
-            for entry in sorted(one for one in os.listdir(path) if one.endswith(".py")):
+            for entry in sorted(listed for listed in os.listdir(path) if listed.endswith(".py")):
                 name = f"{package}.{entry[:-3]}".lstrip(".")
                 if (
                     size < _MOST_NEIGHBOURS

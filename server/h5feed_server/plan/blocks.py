@@ -83,7 +83,7 @@ class BlockGrid(msgspec.Struct, frozen=True):
         return broadcast(cell, len(pieces)), within
 
     def touched_by(self, boxes: Sequence[Boxes]) -> Indices:
-        found = [self.locate(self.grid.split(self.cached(one)))[0] for one in boxes]
+        found = [self.locate(self.grid.split(self.cached(of_field)))[0] for of_field in boxes]
         return ints.distinct(np.concatenate(found))
 
     def array_of(self, blocks: Indices) -> Ints:
@@ -177,7 +177,10 @@ def large_blocks_of(
         return None
     # An array without chunks is taken to have them: the largest boxes that are one run of bytes.
     unchunked = source.by_encoding(
-        [not one.compressed and one.route is not Route.CHUNKS for one in source.encodings]
+        [
+            not encoding.compressed and encoding.route is not Route.CHUNKS
+            for encoding in source.encodings
+        ]
     )
     strides = ints.strides(source.shape, source.itemsize)
     chunk = tuple(

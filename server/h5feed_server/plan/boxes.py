@@ -158,15 +158,17 @@ def boxes_of_runs(
     boxes.start[axis], boxes.count[axis] = runs.start, runs.length
     if place:
         boxes.target = place.targets
-        axes = [one for one in field.axes if one != axis]
+        axes = [other for other in field.axes if other != axis]
         axes.insert(field.runs.position, axis)
-        for one, stride in zip(axes, place.strides, strict=True):
-            boxes.strides[one] = stride
+        for other, stride in zip(axes, place.strides, strict=True):
+            boxes.strides[other] = stride
     crop = catalog.config.crop or ()
-    for one, origin, extent in zip(field.crop_axes, samples.origin, crop, strict=False):
-        if one != axis and one < len(cuts):  # The columns of a sparse matrix are no stored axis.
-            boxes.start[one] = boxes.start[one] + origin[runs.sample] * boxes.step[one]
-            boxes.count[one] = extent
+    for other, origin, extent in zip(field.crop_axes, samples.origin, crop, strict=False):
+        if other != axis and other < len(
+            cuts
+        ):  # The columns of a sparse matrix are no stored axis.
+            boxes.start[other] = boxes.start[other] + origin[runs.sample] * boxes.step[other]
+            boxes.count[other] = extent
     return _stored(catalog, field, _listed(boxes, field, cuts, None))
 
 

@@ -64,7 +64,7 @@ def cost_of(
     axes = range(len(source.shape))
     # Until they are summed or taken by array, all columns here have an entry for each item.
     shape, chunk = (
-        [items.per_item(source, n) for n in one] for one in (source.shape, source.chunk)
+        [items.per_item(source, n) for n in extents] for extents in (source.shape, source.chunk)
     )
     itemsize = items.per_item(source, source.itemsize)
     cells = [-(-shape[axis] // chunk[axis]) for axis in axes]

@@ -47,9 +47,8 @@ class DatasetPlan(msgspec.Struct, frozen=True):
     catalog: Catalog
     costs: tuple[Cost, ...]
     """By source, what reading the files as they are costs."""
-    blocks: dict[int, BlockGrid]
-    """By source, for those that are kept."""
     kept: dict[int, KeptSource]
+    """By source, for those that are kept as blocks."""
     plan: Plan
     mixing: str
     """A warning for loaders that shuffle, where the plan mixes poorly."""
@@ -63,6 +62,10 @@ class DatasetPlan(msgspec.Struct, frozen=True):
     """Under `decode` or `prepare`."""
     fine_plan: Plan | None = None
     """Where `plan` is one group, the one that partitions use in its place."""
+
+    @property
+    def blocks(self) -> dict[int, BlockGrid]:
+        return {number: kept.blocks for number, kept in self.kept.items()}
 
     @property
     def server(self) -> str:
@@ -83,7 +86,8 @@ class DatasetPlan(msgspec.Struct, frozen=True):
             plan = msgspec.structs.replace(plan, window=min(plan.window, groups))
         if plan == self.plan:
             return self.shuffle_bytes
-        return _window_bytes(self.catalog, plan, {n: self.blocks[n] for n in self.shuffle_bytes})
+        essential = {number: self.kept[number].blocks for number in self.shuffle_bytes}
+        return _window_bytes(self.catalog, plan, essential)
 
 
 def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) -> DatasetPlan:
@@ -101,7 +105,9 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
         }
         return {number: blocks for number, blocks in found.items() if blocks}
 
-    stored = [n for n, one in enumerate(sources) if one.encodings[0].route is not Route.ATTRIBUTE]
+    stored = [
+        n for n, source in enumerate(sources) if source.encodings[0].route is not Route.ATTRIBUTE
+    ]
     large = stored if mode == "blocks" else []
     blocks = grids(large, {})
     essential = [number for number in blocks if number in large or costs[number].costly]
@@ -125,7 +131,7 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
     tiers = choose_tiers(blocks, windows, memory, disk)
     records = record_keys_of(catalog) if catalog.config.has_records else None
     if records:  # Cheap blocks would be read once, and would then only take the records' room.
-        once = [n for n in tiers if not records.frames or all(one.image for one in fields[n])]
+        once = [n for n in tiers if not records.frames or all(field.image for field in fields[n])]
         tiers = {n: tiers[n] for n in tiers if n in essential or n in large or n not in once}
     in_memory = [number for number in essential if tiers[number] is Tier.MEMORY]
     together = sum(blocks[number].largest for number in in_memory)
@@ -140,23 +146,14 @@ def plan_dataset(catalog: Catalog, memory: int, disk: DiskTier | None = None) ->
         lease_length, leased = int(sizes.max()) * groups, {n: blocks[n] for n in essential}
         lease_bytes = _window_bytes(catalog, Plan.of_groups(sizes, groups), leased)
     # Tiles come last, so that they change no group and no order.
-    blocks, kept = {number: blocks[number].tiled() for number in sorted(tiers)}, {}
-    for number, grid in blocks.items():
+    kept = {}
+    for number in sorted(tiers):
+        grid = blocks[number].tiled()
         segments = segments_of(catalog, sources[number], grid)
         identity = digest([segments.digests.data])
         kept[number] = KeptSource(grid, segments, tiers[number], number in essential, identity)
     return DatasetPlan(
-        catalog,
-        costs,
-        blocks,
-        kept,
-        plan,
-        mixing,
-        lease_length,
-        lease_bytes,
-        windows,
-        records,
-        fine,
+        catalog, costs, kept, plan, mixing, lease_length, lease_bytes, windows, records, fine
     )
 
 

@@ -19,7 +19,7 @@ class Grid(msgspec.Struct, frozen=True):
 
     @classmethod
     def over(cls, shape: Sequence[Ints], unit: Sequence[Ints]) -> Self:
-        cells = (collapse(-(-extent // one)) for extent, one in zip(shape, unit, strict=True))
+        cells = (collapse(-(-extent // side)) for extent, side in zip(shape, unit, strict=True))
         return cls(tuple(map(collapse, unit)), tuple(cells))
 
     def split(self, boxes: Boxes) -> Boxes:

@@ -38,7 +38,9 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
     """
     infos = []
     for field in catalog.fields:
-        shape: list[int | None] = [one if type(one) is int else None for one in field.shape]
+        shape: list[int | None] = [
+            extent if type(extent) is int else None for extent in field.shape
+        ]
         if field.sparse and field.as_csr:
             index = field.sparse.indices.dtype.str
             for part, dtype in zip(CSR_PARTS, (field.dtype.str, index, index), strict=True):

@@ -81,7 +81,7 @@ def record_keys_of(catalog: Catalog) -> RecordKeys:
     edges = [0, *([] if joined else (np.flatnonzero(np.diff(files)) + 1).tolist()), count]
     common = digest([FORMAT, windows, *_common_parts(catalog, fields)])
     inputs = (
-        digest([common, *_own_parts(catalog, fields, np.arange(start, stop))])
+        digest([common, *_parts_of_items(catalog, fields, np.arange(start, stop))])
         for start, stop in itertools.pairwise(edges)
     )
     names = Names.of(map(items.file_name, edges[:-1]))
@@ -114,13 +114,13 @@ def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator
     for field in fields:
         # These follow from all of the files, and not only from a segment's own.
         yield field.name, field.dtype, field.categories, field.unpacking and field.unpacking.single
-        if own := (config.fields or {}).get(field.name):
-            yield msgspec.structs.replace(own, files=None, crop_axes=None, pad_value=None)
+        if table := (config.fields or {}).get(field.name):
+            yield msgspec.structs.replace(table, files=None, crop_axes=None, pad_value=None)
             source = catalog.sources[field.source]
             # A CSV file, and bounds from other files, are known only by what was read from them.
-            if own.csv or own.name:
+            if table.csv or table.name:
                 yield source.values, source.texts.edges, source.texts.data, source.address
-            if field.runs and own.ragged and any(one.files for one in own.ragged.arrays):
+            if field.runs and table.ragged and any(array.files for array in table.ragged.arrays):
                 yield field.runs.bounds
 
 
@@ -132,22 +132,24 @@ def _decoder_versions() -> list[str]:
     ]
 
 
-def _own_parts(catalog: Catalog, fields: Sequence[ResolvedField], own: Indices) -> Iterator[object]:
+def _parts_of_items(
+    catalog: Catalog, fields: Sequence[ResolvedField], run: Indices
+) -> Iterator[object]:
     """What decides the records of some consecutive items."""
     items = catalog.items
-    matches = broadcast(items.match_of(own), len(own))
+    matches = broadcast(items.match_of(run), len(run))
     paths = items.paths.cut(int(matches.min()), int(matches.max()) + 1)
-    yield paths.edges, paths.data, matches - matches.min(), collapse(pick(catalog.rows, own))
+    yield paths.edges, paths.data, matches - matches.min(), collapse(pick(catalog.rows, run))
     for field in fields:
         for stored in field.stored:
-            yield [items.versions[file].key for file in _files_of(catalog, stored, own)]
-        yield [collapse(pick(one, own)) for one in (*field.extents, *field.corner.values())]
+            yield [items.versions[file].key for file in _files_of(catalog, stored, run)]
+        yield [collapse(pick(column, run)) for column in (*field.extents, *field.corner.values())]
 
 
-def _files_of(catalog: Catalog, field: ResolvedField, own: Indices) -> list[int]:
+def _files_of(catalog: Catalog, field: ResolvedField, run: Indices) -> list[int]:
     source = catalog.sources[field.source]
-    arrays = distinct(broadcast(catalog.items.array_of(source, own), len(own)))
-    matches = catalog.items.match_of(own)
+    arrays = distinct(broadcast(catalog.items.array_of(source, run), len(run)))
+    matches = catalog.items.match_of(run)
     columns = pick(catalog.items.file, matches), pick(source.opened, arrays)
     files = [file for column in columns for file in np.ravel(collapse(column)).tolist()]
     files += np.ravel(collapse(pick(source.holder, arrays))).tolist()

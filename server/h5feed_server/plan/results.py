@@ -18,7 +18,8 @@ def follows_fields(catalog: Catalog) -> bool:
 
 def entry_in_varying(catalog: Catalog, name: str) -> str | None:
     """The entry that names this result, or else the innermost dict around it."""
-    entries = [one for one in catalog.config.varying or () if f"{name}/".startswith(f"{one}/")]
+    varying = catalog.config.varying or ()
+    entries = [entry for entry in varying if f"{name}/".startswith(f"{entry}/")]
     return max(entries, key=len, default=None)
 
 

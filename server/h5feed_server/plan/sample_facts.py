@@ -17,7 +17,7 @@ def sample_facts(catalog: Catalog, request: ListSamples) -> SampleFacts:
     samples = locate(catalog, np.arange(min(request.start, stop), stop), None, 0, 0)
     columns: list[Ints]
     if request.fact == "shape":
-        field = next((one for one in catalog.fields if one.name == request.field), None)
+        field = next((field for field in catalog.fields if field.name == request.field), None)
         columns = _extents(catalog, field, samples) if field else []
     elif request.fact == "span":
         columns = spans(catalog, samples)

@@ -26,18 +26,13 @@ class Samples(msgspec.Struct, frozen=True):
     def __len__(self) -> int:
         return len(self.index)
 
-    def take(self, which: Indices) -> "Samples":
+    def take(self, which: Indices | slice) -> "Samples":
         item, row, *origin = picks([self.item, self.row, *self.origin], which)
         keys = None if self.keys is None else self.keys[which]
         return Samples(self.index[which], item, row, origin, keys, self.epoch)
 
     def cut(self, start: int, stop: int) -> "Samples":
-        if stop - start == len(self.index):
-            return self
-        part = slice(start, stop)
-        item, row, *origin = picks([self.item, self.row, *self.origin], part)
-        keys = None if self.keys is None else self.keys[part]
-        return Samples(self.index[part], item, row, origin, keys, self.epoch)
+        return self if stop - start == len(self.index) else self.take(slice(start, stop))
 
 
 def is_random(catalog: Catalog) -> bool:

@@ -38,8 +38,8 @@ class Segments(msgspec.Struct, frozen=True):
         return len(self.first) - 1
 
     def key(self, segment: int) -> str:
-        own = self.digests[segment]
-        return digest([own, self.edition]) if self.edition else own
+        inputs = self.digests[segment]
+        return digest([inputs, self.edition]) if self.edition else inputs
 
     def keys(self) -> list[str]:
         return list(map(self.key, range(len(self))))
@@ -59,10 +59,10 @@ def segments_of(catalog: Catalog, source: Source, blocks: BlockGrid) -> Segments
     common = FORMAT, source.path, blocks.lead
     keys = []
     for start, stop in itertools.pairwise(edges.tolist()):
-        own = slice(start, stop)
+        arrays = slice(start, stop)
         files = [pick(source.opened, start)]
         if source.holder is not source.opened:
-            files += broadcast(pick(source.holder, own), stop - start).tolist()
+            files += broadcast(pick(source.holder, arrays), stop - start).tolist()
         if source.others:
             files += (file for at in range(start, stop) for file in source.others.get(at, ()))
         versions = [items.versions[file].key for file in dict.fromkeys(files)]
@@ -71,7 +71,7 @@ def segments_of(catalog: Catalog, source: Source, blocks: BlockGrid) -> Segments
             paths = items.paths.cut(start, stop)
             key.update(paths.edges.tobytes() + paths.data.tobytes())
         for column in geometry:
-            key.update(np.asarray(collapse(pick(column, own)), np.int64).tobytes() + b";")
+            key.update(np.asarray(collapse(pick(column, arrays)), np.int64).tobytes() + b";")
         keys.append(key.hexdigest()[:32])
     names = Names.of(items.versions[pick(source.opened, at)].name for at in edges[:-1].tolist())
     return Segments(Names.of(keys), blocks.first[edges], names)

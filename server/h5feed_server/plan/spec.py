@@ -124,13 +124,13 @@ class BatchSpec:
 
     def blocks_of(self, samples: Samples, source: int) -> Indices:
         boxes = [boxes_of(self.catalog, field, samples, None) for field in self.readers[source]]
-        return self.plan.blocks[source].touched_by(boxes)
+        return self.plan.kept[source].blocks.touched_by(boxes)
 
     def blocks_within(self, starts: Indices, stops: Indices, source: int) -> Indices:
         """All that these ranges of samples may need."""
         runs = row_runs(self.catalog, starts, stops)
         boxes = [boxes_covering(self.catalog, field, runs) for field in self.readers[source]]
-        return self.plan.blocks[source].touched_by(boxes)
+        return self.plan.kept[source].blocks.touched_by(boxes)
 
     def typical_size(self, count: int) -> int:
         """The bytes of a batch: exactly where the spec is `uniform`, and else on average.

@@ -53,11 +53,11 @@ class BlockReader:
         rows = broadcast(boxes.start[0], len(boxes))
         files = self._guard.files_of_arrays(source, boxes.array, rows, boxes.count[0])
 
-        def fill(some: slice, buffer: Bytes, offsets: Indices) -> None:
-            own = boxes.take(some)
-            own.target = offsets
+        def fill(part: slice, buffer: Bytes, offsets: Indices) -> None:
+            chosen = boxes.take(part)
+            chosen.target = offsets
             with self._files.ranges.warmth.watching():
-                self._files.read(own, Destination(buffer))
+                self._files.read(chosen, Destination(buffer))
             self._guard.check(files)
 
         self._guard.check(files)

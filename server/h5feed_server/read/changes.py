@@ -49,12 +49,12 @@ class FileGuard:
         files = set(_distinct(pick(source.opened, array)))
         if source.holder is not source.opened:
             files.update(_distinct(pick(source.holder, array)))
-        for one in _distinct(array) if source.others else ():
-            if one in source.stacks and isinstance(rows, np.ndarray):
-                own = broadcast(array, len(rows)) == one
-                files.update(_stacked_files(source.stacks[one], rows[own], pick(count, own)))
+        for number in _distinct(array) if source.others else ():
+            if number in source.stacks and isinstance(rows, np.ndarray):
+                which = broadcast(array, len(rows)) == number
+                files.update(_stacked_files(source.stacks[number], rows[which], pick(count, which)))
             else:
-                files.update(source.others.get(one, ()))
+                files.update(source.others.get(number, ()))
         return files
 
     def check(

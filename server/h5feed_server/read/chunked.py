@@ -146,21 +146,21 @@ class ChunkReader:
         if whole and not shuffle_width:
             targets = as_array(plan.target)[first]
             buffers = _slices(to.buffer, targets, targets + sizes)
-            for some in groups:
-                decode(buffers[some])
+            for group in groups:
+                decode(buffers[group])
         else:
             starts = np.cumsum(sizes) - sizes
-            for some in groups:
-                starts[some] -= starts[some.start]
+            for group in groups:
+                starts[group] -= starts[group.start]
             plan, stops = plan.take(order), starts + sizes
             scratch, counts = np.empty(stops.max(), np.uint8), np.diff(edges)
             frames = library.Shuffled(shuffle_width, starts.repeat(counts), pick(size, order))
             plan.origin = plan.origin + frames.start
 
             def decoded() -> Iterator[tuple[Bytes, int, int]]:
-                for some in groups:
-                    decode(_slices(scratch, starts[some], stops[some]))
-                    yield scratch, edges[some.start], edges[some.stop]
+                for group in groups:
+                    decode(_slices(scratch, starts[group], stops[group]))
+                    yield scratch, edges[group.start], edges[group.stop]
 
             library.copy_from(plan, decoded(), to.buffer, frames if shuffle_width else None)
         meter.now.decoding += time.perf_counter() - began - (meter.now.waiting - waited)

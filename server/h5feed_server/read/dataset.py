@@ -70,7 +70,7 @@ class DatasetReader:
             self.sources.append(SourceReader.of(items, source, handles, habits))
 
     def block_reader(self, source: int, entries: Entries) -> BlockReader:
-        grid, files = self.plan.blocks[source], self.sources[source]
+        grid, files = self.plan.kept[source].blocks, self.sources[source]
         return BlockReader(self._catalog, source, grid, entries, files, self.guard)
 
     def gather(

@@ -99,8 +99,8 @@ class RangeReader:
         def read(job: list[int]) -> memoryview:
             return memoryview(self._open(job[0]).read(job[1], job[2]))
 
-        for some in self._announced(files, starts, sizes):
-            jobs = np.stack([files[some], starts[some], sizes[some]], axis=1).tolist()
+        for part in self._announced(files, starts, sizes):
+            jobs = np.stack([files[part], starts[part], sizes[part]], axis=1).tolist()
             direct = self.warmth.warm or self.habits.remote or self.habits.on_disk
             yield from map(read, jobs) if direct else overlapped(read, jobs)
 
@@ -108,10 +108,10 @@ class RangeReader:
         """Slices of the ranges. By the time that one is given, the next has been announced too."""
         slices = batches_of(sizes, remote.AHEAD // 2)
         self.announce(files[slices[0]], starts[slices[0]], sizes[slices[0]])
-        for some, following in zip(slices, [*slices[1:], None], strict=True):
+        for part, following in zip(slices, [*slices[1:], None], strict=True):
             if following:
                 self.announce(files[following], starts[following], sizes[following])
-            yield some
+            yield part
 
     def _copy(self, plan: CopyPlan, file: Ints, destination: Bytes) -> None:
         if self._maps:
@@ -151,8 +151,8 @@ class RangeReader:
         if not self.habits.remote:
             overlapped(read, jobs)
             return
-        for some in self._announced(files, origins, np.minimum(sizes, remote.AHEAD // 2)):
-            for job in jobs[some]:
+        for part in self._announced(files, origins, np.minimum(sizes, remote.AHEAD // 2)):
+            for job in jobs[part]:
                 read(job)
 
     def _copy_through_scratch(
@@ -168,16 +168,16 @@ class RangeReader:
         footprint = np.maximum(
             sizes[order], np.minimum(np.diff(places, append=places[-1]), 2 * _PAGE)
         )
-        for some in batches_of(footprint, _SCRATCH):
-            which = order[some]
-            starts, stops = merged(places[some], sizes[which])
-            lengths, covering = stops - starts, starts.searchsorted(places[some], "right") - 1
+        for part in batches_of(footprint, _SCRATCH):
+            which = order[part]
+            starts, stops = merged(places[part], sizes[which])
+            lengths, covering = stops - starts, starts.searchsorted(places[part], "right") - 1
             offsets = np.cumsum(lengths) - lengths
             scratch = np.empty(int(lengths.sum()), np.uint8)
             reads = CopyPlan(starts % span, offsets, lengths)
-            self._read_runs(reads, files[which][places[some].searchsorted(starts)], scratch)
+            self._read_runs(reads, files[which][places[part].searchsorted(starts)], scratch)
             boxes = plan.take(which)
-            boxes.origin = places[some] - starts[covering] + offsets[covering]
+            boxes.origin = places[part] - starts[covering] + offsets[covering]
             library.copy(boxes, scratch, destination)
 
     def _copy_mapped(self, plan: CopyPlan, file: Ints, destination: Bytes, keep: bool) -> None:

@@ -42,7 +42,7 @@ class SourceReader:
         self._h5py = H5pyReader(items, source, handles.hdf5)
         self._chunks = ChunkReader(source, ranges, self._h5py)
         self._stacks: dict[int, SourceReader] = {}
-        contiguous = all(one.route is Route.CONTIGUOUS for one in source.encodings)
+        contiguous = all(encoding.route is Route.CONTIGUOUS for encoding in source.encodings)
         elements = Grid.over(source.shape, [1] * len(source.shape))
         self._divisible = elements if contiguous else self._chunks.grid
 
@@ -86,11 +86,11 @@ class SourceReader:
         elif not self._source.stacks:
             self._read_by_library(boxes, encoding, to)
         else:
-            for array, some in boxes.by(boxes.array):
+            for array, alike in boxes.by(boxes.array):
                 if array in self._source.stacks:
-                    self._read_stack(array, some, to)
+                    self._read_stack(array, alike, to)
                 else:
-                    self._read_by_library(some, encoding, to)
+                    self._read_by_library(alike, encoding, to)
 
     def _read_by_library(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
         if encoding.compressed:

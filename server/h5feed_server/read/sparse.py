@@ -79,9 +79,9 @@ def _in_batch(
         len(pointers) - 1,
         int(pointers[-1]),
     )
-    own = slice(place.first * place.rows, place.first * place.rows + rows + 1)
-    indptr[own] = pointers[own]
-    values = slice(pointers[own][0], pointers[own][-1])
+    part = slice(place.first * place.rows, place.first * place.rows + rows + 1)
+    indptr[part] = pointers[part]
+    values = slice(pointers[part][0], pointers[part][-1])
     return data[values], indices[values]
 
 

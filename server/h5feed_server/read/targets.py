@@ -79,6 +79,6 @@ def bytes_of(values: np.ndarray[Any, Any]) -> Bytes:
     return values.reshape(-1).view(np.uint8)
 
 
-def _same(one: Ints, other: Ints) -> bool:
-    equal = one == other
+def _same(first: Ints, second: Ints) -> bool:
+    equal = first == second
     return equal if type(equal) is bool else bool(equal.all())

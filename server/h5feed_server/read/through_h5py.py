@@ -32,13 +32,13 @@ class H5pyReader:
         self._rank = len(source.shape)
 
     def read(self, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
-        for array, some in boxes.by(boxes.array):
-            self._read(self.open(array, encoding), some, encoding, to)
+        for array, alike in boxes.by(boxes.array):
+            self._read(self.open(array, encoding), alike, encoding, to)
 
     def chunk(self, array: int, corner: list[int], encoding: Encoding) -> Bytes:
         """The chunk that begins at a corner, in its full shape."""
         unit, shape = picks(self._source.chunk, array), picks(self._source.shape, array)
-        count = [min(one, end - at) for at, one, end in zip(corner, unit, shape, strict=True)]
+        count = [min(side, end - at) for at, side, end in zip(corner, unit, shape, strict=True)]
         values = self.open(array, encoding).box(corner, count, [1] * len(count))
         if count != unit:
             partial, values = values, np.zeros((*unit, *values.shape[len(unit) :]), values.dtype)
@@ -53,7 +53,9 @@ class H5pyReader:
         # Variable-length values never become blocks, so HDF5's own chunk cache must serve them.
         cached = encoding.variable and bool(encoding.filters)
         size = cached * _REFERENCE * encoding.dtype.itemsize // HANDLE.itemsize
-        whole, chunk = (size * math.prod(picks(one, array)) for one in (source.shape, source.chunk))
+        whole, chunk = (
+            size * math.prod(picks(extents, array)) for extents in (source.shape, source.chunk)
+        )
         files = tuple(items.versions[file] for file in source.files_of(array))
         many = source.size > 64 * len(items.versions)
         path = items.path_of(source, array)
@@ -62,7 +64,7 @@ class H5pyReader:
     def _read(self, opened: OpenArray, boxes: Boxes, encoding: Encoding, to: Destination) -> None:
         rank, number, itemsize = self._rank, len(boxes), encoding.dtype.itemsize
         count, step = boxes.count[:rank], boxes.step[:rank]
-        geometry = np.array([broadcast(one, number) for one in (*boxes.start[:rank], *count)])
+        geometry = np.array([broadcast(column, number) for column in (*boxes.start[:rank], *count)])
         geometry = geometry.reshape(-1, number).T
         # The boxes are read one after another into a scratch buffer, and copied on from there.
         sizes = broadcast(ints.product(count) * itemsize, number)
