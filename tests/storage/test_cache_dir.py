@@ -16,10 +16,14 @@ import pytest
 import h5feed
 from benchmarks import damage
 from h5feed_protocol.messages import Definition
+from h5feed_server.cache.disk import DiskEntries
+from h5feed_server.cache.files import OpenEntryFiles
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import defined
 from h5feed_server.index import saved
 from h5feed_server.index.indexer import Indexer, IndexStorage, run_here
+from h5feed_server.names import Names
+from h5feed_server.plan.segments import Segments
 from h5feed_server.store.cache_folder import CacheFolder
 from tests.daemons import free_port
 from tests.data.files import counting, epoch, gzip, write
@@ -132,6 +136,19 @@ def test_two_servers_fill_one_folder_at_once(serve, folder, tmp_path):
         assert np.array_equal(*threads.map(checked_order, daemons, "aa"))
     # Both may keep a block that they finish at the same instant, and a file grows in steps.
     assert X.nbytes <= sum(file.size for file in CacheFolder(tmp_path).entries()) < 1.6 * X.nbytes
+
+
+def test_entries_that_another_server_has_just_saved_take_no_room_again(tmp_path):
+    size, count = 1 << 20, 8
+    data = np.random.default_rng(0).integers(256, size=count * size, dtype=np.uint8)
+    segments = Segments(Names.of(["0" * 32]), np.array([0, count]), Names.of(["f.h5"]))
+    first, second = (DiskEntries(OpenEntryFiles(CacheFolder(tmp_path)), segments) for _ in "ab")
+    for disk, numbers in (first, np.array([1, 2, 4, 7])), (second, np.arange(count)):
+        entries, sizes = data.reshape(count, size)[numbers].ravel(), np.full(len(numbers), size)
+        disk.save(numbers, entries, np.cumsum(sizes) - sizes, sizes)
+    found = first.read(numbers, first.locate(numbers))
+    assert np.array_equal(np.concatenate([found[number] for number in range(count)]), data)
+    assert sum(file.size for file in CacheFolder(tmp_path).entries()) < (count + 1) * size
 
 
 def test_the_order_of_blocks_never_changes_and_resumes_on_any_host(serve, folder, tmp_path):
