@@ -50,10 +50,9 @@ def test_a_split_that_lacks_a_class_has_the_codes_of_the_training_split(tmp_path
 def test_the_list_has_the_classes_that_were_not_looked_at(tmp_path):
     classes = [f"n{number:03}" for number in range(60)]
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        first = file.create_dataset("train/n000/img_0", data=np.zeros((6, 6)))
         for split, names in ("train", classes), ("val", classes[1:]):
+            # Each image is an array of its own, since a glob gives all links to one array once.
             for path in (f"{split}/{name}/img_{n}" for name in names for n in range(40)):
-                if path not in file:
-                    file[path] = first
+                file[path] = np.zeros((6, 6))
     tables = proposal(tmp_path)[0]
     assert [table["fields"]["label"]["categorical"] for table in tables.values()] == [classes] * 2
