@@ -1,4 +1,4 @@
-"""The h5py side of `h5feed bench` must do the same job as h5feed, in every layout."""
+"""The h5py side of `h5feed bench` must do the same job as h5feed, or else stay out."""
 
 import h5py
 import hdf5plugin
@@ -8,17 +8,16 @@ import pytest
 import h5feed
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.load import load
-from h5feed_server.tools.bench.plain import PlainReader, batches
+from h5feed_server.tools.bench.plain import PlainReader, batches, beyond_h5py
+from tests.data.inprocess import planned
 
 EPISODES = {"items": "/episodes/*"}
 LAYOUTS = {
     "rows": {"fields": ["contiguous", "chunked", "zstd", "text", "lists", "records"]},
     "parts": {
         "fields": {
-            "across": {"path": "transposed", "axis": 1},
-            "strided": {"path": "chunked", "select": "::2, -1", "dtype": "float32"},
-            "empty": {"path": "contiguous", "select": "2:2"},
-            "static": {"path": "transposed", "static": True, "select": "1:, ::3"},
+            "cast": {"path": "chunked", "dtype": "float32"},
+            "static": {"path": "transposed", "static": True},
             "scalar": {"path": "scalar", "static": True},
             "unit": {"path": "contiguous", "attr": "unit"},
         }
@@ -29,15 +28,12 @@ LAYOUTS = {
         "stride": 2,
         "fields": {
             "all": "steps",
-            "last": {"path": "steps", "select": "-1"},
             "task": {"attr": "task"},
             "score": {"attr": "score"},
         },
     },
     "ragged": EPISODES | {"sample": "item", "fields": {"list": "steps"}},
-    "crops": {"fields": ["chunked", "text"], "crop": [2, 3], "crops_per_sample": 2},
-    "tiles": EPISODES
-    | {"sample": "item", "fields": ["steps"], "crop": [2, 2], "crop_stride": [2, 1]},
+    "kept": {"fields": ["contiguous", "number"], "stride": 2, "where": {"number": {"min": 3}}},
     "transform": {"fields": ["chunked"], "transform": "noisy:add", "transform_args": {"scale": 2}},
 }
 TRANSFORM = """
@@ -55,6 +51,7 @@ def daemon(serve_module, tmp_path_factory):
         file.create_dataset("zstd", data=rng.random((12, 50)).round(1), **hdf5plugin.Zstd())
         file["transposed"] = rng.integers(99, size=(3, 12))
         file["scalar"] = 7
+        file["number"] = np.arange(12)
         file["contiguous"].attrs["unit"] = [2, 3]
         file["text"] = [f"né {row}" for row in range(12)]
         lists = file.create_dataset("lists", (12,), h5py.vlen_dtype("i4"))
@@ -87,6 +84,20 @@ def test_h5py_makes_the_batch_that_h5feed_serves(daemon, name, monkeypatch):
     for field, values in served.items():
         for ours, theirs in zip(plain[field], values, strict=True):
             np.testing.assert_array_equal(ours, theirs, err_msg=field, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("key", "keys"),
+    [
+        ("crop", {"crop": [2]}),
+        ("select", {"fields": {"x": {"path": "x", "select": "1:"}}}),
+        ("axis", {"fields": {"x": {"path": "x", "axis": 1}}}),
+    ],
+)
+def test_h5py_is_not_timed_on_parts_of_rows(tmp_path, key, keys):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.zeros((3, 4))
+    assert beyond_h5py(planned(tmp_path / "a.h5", **keys).catalog) == f"the key {key}"
 
 
 def test_h5py_reads_each_sample_of_its_share_once_an_epoch(daemon, monkeypatch):

@@ -38,7 +38,7 @@ def bench_dataset(
         ours = race([functools.partial(fed.batches, opened, size, 0)], samples, seconds)
     if reason := plain.beyond_h5py(catalog):
         yield from comparison(ours, None, samples, width)
-        yield f"\nOnly h5feed is timed: the dataset uses {reason}, which h5py alone does not read."
+        yield f"\nOnly h5feed is timed: the dataset uses {reason}, which a plain h5py loop lacks."
         return
     processes = min(server.workers, samples)
     share = samples // processes

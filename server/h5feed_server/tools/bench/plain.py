@@ -1,7 +1,7 @@
-"""A dataset's batches through h5py alone, read as a careful user would read them.
+"""A dataset's batches from a plain h5py loop, which reads `array[row]` or `array[()]`.
 
 The catalog only says which sample lies where. The values equal those that h5feed serves, so both
-sides of a comparison do the same job.
+sides of a comparison do the same job. A dataset that needs more than such a loop is not read here.
 """
 
 import functools
@@ -15,48 +15,46 @@ import numpy as np
 from h5feed_protocol.order import Order, Plan
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
-from h5feed_server.ints import broadcast, pick, picks
+from h5feed_server.ints import broadcast, pick
 from h5feed_server.names import decode, encode
 from h5feed_server.pipeline.transform import transformed
 from h5feed_server.pipeline.user_function import UserFunction
-from h5feed_server.plan.boxes import boxes_of
 from h5feed_server.plan.samples import Samples, locate
 from h5feed_server.store import hdf5
 
 _OPEN_ARRAYS = 256
 _CHUNK_CACHE, _CHUNK_SLOTS = 8 << 20, 8191
 """HDF5 2.0's defaults, which are well above the earlier ones."""
-_PLAIN_KEYS = {"path", "attr", "files", "axis", "static", "select", "dtype", "crop_axes"}
+_PLAIN_KEYS = {"path", "attr", "files", "static", "dtype"}
 
 
 def beyond_h5py(catalog: Catalog) -> str | None:
-    """Names what the dataset uses that one index into each array would not read, if anything."""
-    config, fields = catalog.config, catalog.config.fields or {}
+    """Names what the dataset uses that a plain loop would not read, if anything."""
+    config = catalog.config
     used: dict[str, object] = {
-        "the key segments": config.segments,
-        "the key item_axis": config.item_axis is not None,
-        "the key window_across": config.window_across,
-        "the key window_pad": any(config.window_pad),
-        "the key prepare": config.prepare,
-        "the key varying": config.varying,
+        "segments": config.segments,
+        "item_axis": config.item_axis is not None,
+        "window_across": config.window_across,
+        "window_pad": any(config.window_pad),
+        "prepare": config.prepare,
+        "varying": config.varying,
+        "crop": config.crop,
     }
-    used |= {
-        f"the key {key}": True for f in fields.values() for key in sorted(f.given - _PLAIN_KEYS)
-    }
+    keys = [key for key, value in used.items() if value]
+    for table in (config.fields or {}).values():
+        keys += sorted(table.given - _PLAIN_KEYS)
+    if keys:
+        return f"the key {keys[0]}"
     for field in catalog.fields:
-        source, rank = catalog.sources[field.source], len(catalog.sources[field.source].shape)
-        plain = all(cut.step > 0 and not cut.entries for cut in field.cuts)
-        plain &= list(field.axes) == sorted(field.axes) and max(field.crop_axes, default=-1) < rank
-        plain &= all(term == slice(None) for term in field.terms[rank:])
-        for reason, applies in {
-            "a sparse matrix": field.sparse,
-            "opaque values of several sizes": source.opaque,
-            # The codes of a single array are served as they are stored.
-            "a categorical": field.categories is not None and source.size > 1,
-            "a selection that is no plain slicing": not plain,
-        }.items():
-            used[reason] = used.get(reason) or applies
-    return next((reason for reason, applies in used.items() if applies), None)
+        source = catalog.sources[field.source]
+        if field.sparse:
+            return "a sparse matrix"
+        if source.opaque:
+            return "opaque values of several sizes"
+        # The codes of a single array are served as they are stored.
+        if field.categories is not None and source.size > 1:
+            return "a categorical"
+    return None
 
 
 class PlainReader:
@@ -90,42 +88,17 @@ class PlainReader:
         }
 
     def _read(self, number: int, samples: Samples) -> Any:
-        catalog, field, count = self._catalog, self._catalog.fields[number], len(samples)
-        boxes, rank = (
-            boxes_of(catalog, field, samples, None),
-            len(catalog.sources[field.source].shape),
-        )
-        if len(boxes) < count:
-            return [
-                np.empty(picks(field.shape, pick(samples.item, at)), field.dtype)
-                for at in range(count)
-            ]
-        terms: list[list[Any]] = []
-        for axis in range(rank):
-            starts = broadcast(boxes.start[axis], count)
-            stops, step = starts + boxes.count[axis] * boxes.step[axis], boxes.step[axis]
-            cuts = map(slice, starts.tolist(), stops.tolist(), itertools.repeat(step))
-            terms.append(list(cuts) if axis in field.axes else starts.tolist())
-        # A user would leave out the last axes, where those are whole.
-        while terms and (field.terms[axis := len(terms) - 1], False) == (
-            slice(None),
-            axis == field.row_axis or axis in field.crop_axes,
-        ):
-            terms.pop()
-        items = broadcast(samples.item, count).tolist()
-        if (
-            len(terms) == 1
-            and 0 not in field.axes
-            and len(catalog.items) == 1
-            and not field.variable
-        ):
+        field, window = self._catalog.fields[number], self._catalog.config.window
+        items = broadcast(samples.item, len(samples)).tolist()
+        indexes = broadcast(samples.row, len(samples)).tolist()
+        if field.row_axis is None:
+            indexes = [()] * len(samples)
+        elif window:
+            indexes = [slice(row, row + window) for row in indexes]
+        elif len(self._catalog.items) == 1 and not field.variable:
             array = self._array(number, 0)
-            distinct = field.row_axis == 0 and (np.diff(terms[0]) > 0).all()
-            if distinct and (not array.chunks or _overflows_chunk_cache(array)):
-                return np.asarray(
-                    array[terms[0]], field.dtype
-                )  # One read for the batch is quicker.
-        indexes = zip(*terms, strict=True) if terms else [()] * count
+            if not array.chunks or _overflows_chunk_cache(array):
+                return np.asarray(array[indexes], field.dtype)  # One read for all is quicker.
         values = [self._array(number, item)[at] for item, at in zip(items, indexes, strict=True)]
         if field.variable:
             return [_variable(value, field) for value in values]
@@ -160,8 +133,8 @@ def _overflows_chunk_cache(array: h5py.Dataset) -> bool:
 
 @functools.cache
 def _access(filters: tuple[int, ...]) -> hdf5.Handle:
-    for one in filters:
-        hdf5.has_filter(one)  # Asking for a filter loads its plugin.
+    for number in filters:
+        hdf5.has_filter(number)  # Asking for a filter loads its plugin.
     access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
     # Without a chunk cache HDF5 reads unfiltered chunks straight into place.
     access.set_chunk_cache(_CHUNK_SLOTS, _CHUNK_CACHE if filters else 0, 0.75)
