@@ -43,17 +43,14 @@ def describe_dataset(dataset: DatasetDefinition) -> Catalog:
     return build_catalog(dataset, Indexer(index_chunks=False))
 
 
-def build_catalog(
-    dataset: DatasetDefinition, indexer: Indexer | None = None, lists: FileLists | None = None
-) -> Catalog:
-    return build_with_basis(dataset, indexer, lists)[0]
+def build_catalog(dataset: DatasetDefinition, indexer: Indexer | None = None) -> Catalog:
+    return build_with_basis(dataset, indexer or Indexer(), files_of(dataset))[0]
 
 
 def build_with_basis(
-    dataset: DatasetDefinition, indexer: Indexer | None, lists: FileLists | None
+    dataset: DatasetDefinition, indexer: Indexer, lists: FileLists
 ) -> tuple[Catalog, CatalogBasis]:
-    config, indexer = dataset.config, indexer or Indexer()
-    finder = SourceFinder(dataset, indexer, lists or files_of(dataset))
+    config, finder = dataset.config, SourceFinder(dataset, indexer, lists)
     content_finder = ContentFinder(finder)
     if config.fields:
         contents = content_finder.named(config.fields)

@@ -4,6 +4,8 @@ import h5py
 import numpy as np
 
 from h5feed_protocol.dtypes import DType
+from h5feed_protocol.errors import ConfigError, DataError, Error
+from h5feed_protocol.text import printable
 from h5feed_server.index.model import (
     BLOSC,
     COMPRESSORS,
@@ -22,6 +24,16 @@ _SNAPPY = 3
 
 class Unservable(Exception):
     """Why an array cannot be served, worded to follow its name."""
+
+
+def error_at(where: str, cause: Exception) -> Error:
+    """What the user is told of an `Unservable`, or of one of `hdf5.FAULTS`, at this place."""
+    if isinstance(cause, Unservable):
+        return ConfigError(f"{where} {cause}")
+    return DataError(
+        f"{where} cannot be read: {printable(cause)}; the file is damaged, so copy or write it "
+        "again"
+    )
 
 
 def encoding_of(array: Handle, creation: Handle) -> Encoding:

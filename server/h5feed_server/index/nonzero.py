@@ -40,9 +40,7 @@ class NonzeroQuery(msgspec.Struct, frozen=True):
     terms: tuple[Term, ...]
     """What is selected of each of the other axes. Each term acts by itself, and keeps its axis."""
 
-    @property
-    def answer_type(self) -> type[NonzeroTable]:
-        return NonzeroTable
+    answer_type = NonzeroTable
 
     def answer(self, file: QueriedFile, items: Names) -> NonzeroTable:
         counts, rows, places = [], [], []

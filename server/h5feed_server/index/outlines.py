@@ -60,9 +60,7 @@ class OutlineQuery(msgspec.Struct, frozen=True):
     path: str
     details: bool = False
 
-    @property
-    def answer_type(self) -> type[list[Outline]]:
-        return list[Outline]
+    answer_type = list[Outline]
 
     def answer(self, file: QueriedFile, items: Names) -> list[Outline]:
         return [self._outline(file, item) for item in items]

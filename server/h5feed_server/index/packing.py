@@ -29,9 +29,7 @@ class PackingQuery(msgspec.Struct, frozen=True):
 
     path: str
 
-    @property
-    def answer_type(self) -> type[list[Packing]]:
-        return list[Packing]
+    answer_type = list[Packing]
 
     def answer(self, file: QueriedFile, items: Names) -> list[Packing]:
         return [_packing(file.open(path)) for path in file.paths(items, self.path)]

@@ -11,9 +11,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import h5py
 import msgspec
 
-from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.text import printable
-from h5feed_server.index.encodings import Unservable
+from h5feed_server.index.encodings import Unservable, error_at
 from h5feed_server.index.externals import externals_of
 from h5feed_server.index.items import open_object
 from h5feed_server.index.model import hdf5_path, place
@@ -84,12 +82,7 @@ def answer_queries(asked: Sequence[tuple[FileVersion, Names, Query[object]]]) ->
                 file = QueriedFile(opened)
                 try:
                     data = msgspec.msgpack.encode(query.answer(file, items))
-                except Unservable as error:
-                    raise ConfigError(f"{place(version.name, file.path)} {error}") from None
-                except hdf5.FAULTS as error:
-                    raise DataError(
-                        f"{place(version.name, file.path)} cannot be read: {printable(error)}; "
-                        "the file is damaged, so copy or write it again"
-                    ) from None
+                except (Unservable, *hdf5.FAULTS) as error:
+                    raise error_at(place(version.name, file.path), error) from None
                 answers.append(PackedAnswer(data, file.linked))
     return answers

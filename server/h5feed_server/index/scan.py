@@ -9,11 +9,11 @@ import h5py
 import msgspec
 import numpy as np
 
-from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.text import listing, printable
+from h5feed_protocol.errors import DataError
+from h5feed_protocol.text import listing
 from h5feed_server.index import chunks, stacks
 from h5feed_server.index.attributes import AttributeReader
-from h5feed_server.index.encodings import Unservable, encoding_of, is_exact
+from h5feed_server.index.encodings import Unservable, encoding_of, error_at, is_exact
 from h5feed_server.index.externals import VirtualSource, externals_of
 from h5feed_server.index.items import children, open_object
 from h5feed_server.index.model import (
@@ -102,14 +102,8 @@ class _Scanner:
                 self._attribute(found)
             else:
                 self._array(file, path, found)
-        except Unservable as error:
-            where = place(file.version.name, path, self.wanted.attr)
-            raise ConfigError(f"{where} {error}") from None
-        except hdf5.FAULTS as error:
-            raise DataError(
-                f"{place(file.version.name, path, self.wanted.attr)} cannot be read: "
-                f"{printable(error)}; the file is damaged, so copy or write it again"
-            ) from None
+        except (Unservable, *hdf5.FAULTS) as error:
+            raise error_at(place(file.version.name, path, self.wanted.attr), error) from None
 
     def _add(self, encoding: Encoding, shape: Sequence[int], chunk: Sequence[int], at: int) -> None:
         table, packed = self._table, pack_encoding(encoding)

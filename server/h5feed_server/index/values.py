@@ -39,9 +39,7 @@ class ValueQuery(msgspec.Struct, frozen=True):
     index: tuple[int | None, ...] = ()
     """For each axis, the one index that is wanted, or None for all. The axis stays either way."""
 
-    @property
-    def answer_type(self) -> type[ValueTable]:
-        return ValueTable
+    answer_type = ValueTable
 
     def answer(self, file: QueriedFile, items: Names) -> ValueTable:
         attributes = AttributeReader(self.attr or "", self.cast)

@@ -1,7 +1,6 @@
 """A worker's open data files. Their number is capped."""
 
-import threading
-from collections import OrderedDict
+import functools
 
 from h5feed_server.store import local, remote
 from h5feed_server.store.ranges import ByteSource
@@ -19,20 +18,8 @@ class OpenFiles:
 
     def __init__(self, most: int = _MOST_FILES) -> None:
         self.allowance = min(local.handle_allowance(), most)
-        self._open: OrderedDict[FileVersion, ByteSource] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, version: FileVersion) -> ByteSource:
-        with self._lock:
-            if version in self._open:
-                self._open.move_to_end(version)
-                return self._open[version]
-        # Opening may take a round trip, so other threads go on meanwhile.
-        file = open_version(version)
-        with self._lock:
-            if len(self._open) >= self.allowance:
-                self._open.popitem(last=False)
-            return self._open.setdefault(version, file)
+        # A file closes when its last reference goes, so one that is being read outlives its place.
+        self.get = functools.lru_cache(self.allowance)(open_version)
 
     def close(self) -> None:
-        self._open.clear()
+        self.get.cache_clear()

@@ -1,13 +1,15 @@
 """Chooses the attributes of items that look like labels, by reading those of a few."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import h5py
 import numpy as np
 
+from h5feed_protocol.dtypes import DType
 from h5feed_server.index.items import open_object
 from h5feed_server.store import hdf5
+from h5feed_server.tools.inspection.guess import Fields
 from h5feed_server.tools.inspection.tree import ArrayNode, TreeNode, some_of
 from h5feed_server.tools.inspection.words import BOUNDS, FACTS, says
 
@@ -16,8 +18,8 @@ _ITEMS, _CANDIDATES, _CHOSEN, _LARGEST = 24, 64, 8, 1024
 
 def label_attributes(
     items: Mapping[str, Sequence[TreeNode]],
-) -> tuple[dict[str, str | None], list[str]]:
-    """Takes items by file. Gives the chosen names with the `dtype` each needs, and the others."""
+) -> tuple[Fields, list[str]]:
+    """Takes items by file. Gives a field for each chosen attribute, and the others' names."""
     examples = some_of([(file, one) for file, own in items.items() for one in own], _ITEMS)
     names = [
         name for name in examples[0][1].labels if all(name in one.attributes for _, one in examples)
@@ -37,15 +39,18 @@ def label_attributes(
     # Writers note sizes, such as robomimic's num_samples, for their own readers.
     varying = [name for name in varying if not says(name, BOUNDS["lengths"])]
     chosen = ([name for name in steady if name == "y" or says(name, FACTS)] or varying)[:_CHOSEN]
-    casts = {name: common_type([one.dtype for one in values[name]]) for name in chosen}
+    fields: Fields = {
+        name: {"attr": name, **common_cast(value.dtype for value in values[name])}
+        for name in chosen
+    }
     every = dict.fromkeys(name for _, item in examples for name in item.labels)
-    return casts, [name for name in every if name not in casts]
+    return fields, [name for name in every if name not in fields]
 
 
-def common_type(dtypes: Sequence[np.dtype[Any]]) -> str | None:
-    """The `dtype` to give a field whose numbers are stored in several types."""
+def common_cast(dtypes: Iterable[DType]) -> dict[str, str]:
+    """The `dtype` key for a field whose numbers are stored in several types, or else no key."""
     distinct = {dtype.base.newbyteorder("=") for dtype in dtypes if dtype.base.kind in "biufc"}
-    return np.result_type(*distinct).name if len(distinct) > 1 else None
+    return {"dtype": np.result_type(*distinct).name} if len(distinct) > 1 else {}
 
 
 def _value(attributes: h5py.AttributeManager, name: str) -> Any:

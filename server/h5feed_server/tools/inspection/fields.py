@@ -3,14 +3,13 @@
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from h5feed_protocol.dtypes import DType
 from h5feed_protocol.text import counted, listing, quoted
 from h5feed_protocol.urls import shown
 from h5feed_server.catalog.samples import SAMPLE_KEYS
-from h5feed_server.tools.inspection.attributes import common_type, label_attributes
+from h5feed_server.tools.inspection.attributes import common_cast, label_attributes
 from h5feed_server.tools.inspection.families import FileFamily
 from h5feed_server.tools.inspection.guess import AddedFields, Fields, LayoutGuess
 from h5feed_server.tools.inspection.images import image_format, propose_decoding
@@ -119,7 +118,11 @@ class FieldChooser:
             found = list(self._counterparts(partner, main))
             for path, own in found:
                 name = role if len(found) == 1 else f"{role}_{posixpath.basename(path)}"
-                table = {"path": path, "files": partner.files, **_cast(one.dtype for one in own)}
+                table = {
+                    "path": path,
+                    "files": partner.files,
+                    **common_cast(one.dtype for one in own),
+                }
                 fields[_unused(name, fields)] = table
             if not found:
                 names = listing(list(map(shown, partner.files)), 1)
@@ -132,9 +135,7 @@ class FieldChooser:
         chosen, others = label_attributes(self._by_file)
         if others:
             self.notes.append(f'Further attributes, for {{ attr = "NAME" }}: {listing(others, 6)}.')
-        return AddedFields(
-            {name: {"attr": name} | ({"dtype": to} if to else {}) for name, to in chosen.items()}
-        )
+        return AddedFields(chosen)
 
     def are_default(self, fields: Fields) -> bool:
         """Whether they are too many to list, and just what a config without `fields` gives."""
@@ -267,7 +268,7 @@ def _columns(tables: Sequence[ArrayNode]) -> Iterator[tuple[str, dict[str, str]]
     """Compounds of differing types are no one field, but each of their members can be."""
     for name in tables[0].dtype.names or ():
         if all(name in (table.dtype.names or ()) for table in tables):
-            yield name, {"column": name, **_cast(table.dtype[name] for table in tables)}
+            yield name, {"column": name, **common_cast(table.dtype[name] for table in tables)}
 
 
 def _is_frame(array: ArrayNode) -> bool:
@@ -280,7 +281,7 @@ def _conversion(arrays: Sequence[ArrayNode]) -> dict[str, Any]:
     """The keys that make one field of these arrays, with the values that they stand for."""
     if any(map(_is_packed, arrays)):
         return {"unpack": True}
-    return {} if arrays[0].stands_for == "categorical" else _cast(one.dtype for one in arrays)
+    return {} if arrays[0].stands_for == "categorical" else common_cast(one.dtype for one in arrays)
 
 
 def _has_fill(array: ArrayNode) -> bool:
@@ -292,11 +293,6 @@ def _is_packed(array: ArrayNode) -> bool:
     """Whether `unpack` changes values. For a fill value alone, it would round all but `float32`."""
     scaled = array.dtype.kind in "iuf" and not _PACKING.isdisjoint(array.attributes)
     return scaled or (_has_fill(array) and array.dtype.name == "float32")
-
-
-def _cast(dtypes: Iterable[DType]) -> dict[str, str]:
-    dtype = common_type(list(dtypes))
-    return {"dtype": dtype} if dtype else {}
 
 
 def _unused(name: str, taken: Fields) -> str:
