@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.tools.bench.fed import batches
-from h5feed_server.tools.bench.race import RaceResult, Rate
-from h5feed_server.tools.bench.report import comparison
+from h5feed_server.tools.bench.dataset import comparison
+from h5feed_server.tools.bench.race import RaceResult, Rate, loader_batches
 from tests.daemons import run
 from tests.docs.layouts import encoded, noise
 
@@ -65,7 +64,7 @@ def test_a_sparse_batch_counts_its_samples_and_not_its_values(folder):
         matrix.attrs.update({"encoding-type": "csr_matrix", "shape": [10, 3]})
         matrix.update(data=np.ones(30), indices=np.arange(30) % 3, indptr=np.arange(11) * 3)
     with h5feed.open(folder / "cells.h5ad", fields={"x": {"path": "X", "sparse": True}}) as cells:
-        assert list(itertools.islice(batches(cells, 4, 0), 5)) == [4, 4, 2, 4, 4]
+        assert list(itertools.islice(loader_batches(cells, 4, 0), 5)) == [4, 4, 2, 4, 4]
 
 
 def test_a_batch_that_never_comes_does_not_hold_the_command(folder):

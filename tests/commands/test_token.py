@@ -5,7 +5,7 @@ import stat
 import pytest
 
 from h5feed_protocol.errors import ConfigError
-from h5feed_server.tools.commands.token import token
+from h5feed_server.tools.commands.app import token
 from tests.daemons import run
 
 

@@ -12,9 +12,8 @@ import pytest
 
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import load
-from h5feed_server.tools.inspection.as_json import as_json
 from h5feed_server.tools.inspection.as_text import as_text
-from h5feed_server.tools.inspection.report import report_on
+from h5feed_server.tools.inspection.report import as_json, report_on
 from tests.daemons import CORPUS, run
 from tests.docs.layouts import noise, write
 

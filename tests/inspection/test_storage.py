@@ -10,9 +10,8 @@ import pytest
 
 import h5feed
 from h5feed_server.config.sizes import parse_size
-from h5feed_server.tools.inspection.as_json import as_json
 from h5feed_server.tools.inspection.as_text import as_text
-from h5feed_server.tools.inspection.report import report_on
+from h5feed_server.tools.inspection.report import as_json, report_on
 from tests.daemons import run
 from tests.docs.layouts import noise, write
 from tests.storage.mounts import Mount

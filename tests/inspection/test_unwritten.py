@@ -7,9 +7,8 @@ import h5py
 import numpy as np
 import pytest
 
-from h5feed_server.tools.inspection.as_json import as_json
 from h5feed_server.tools.inspection.as_text import as_text
-from h5feed_server.tools.inspection.report import report_on
+from h5feed_server.tools.inspection.report import as_json, report_on
 from tests.data.files import write, write_virtual
 
 

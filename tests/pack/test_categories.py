@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_server.tools.inspection.tables import table_text
+from h5feed_server.tools.inspection.proposals import table_text
 from tests.data.files import write
 
 

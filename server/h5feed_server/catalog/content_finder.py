@@ -23,8 +23,7 @@ from h5feed_server.catalog.types import (
 from h5feed_server.catalog.values import Values, held_source
 from h5feed_server.config.model import MAX_FIELDS, FieldConfig
 from h5feed_server.index.model import hdf5_path, place
-from h5feed_server.index.outlines import ObjectKind, displaced_path
-from h5feed_server.index.packing import PackingQuery
+from h5feed_server.index.outlines import ObjectKind, PackingQuery, displaced_path
 from h5feed_server.ints import collapse
 from h5feed_server.names import decode
 

@@ -178,3 +178,44 @@ def text_attribute(owner: Handle, name: str) -> str:
         return ""
     value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     return decode(value) if isinstance(value, bytes) else value if isinstance(value, str) else ""
+
+
+class Packing(msgspec.Struct, frozen=True, array_like=True):
+    """The attributes by which netCDF turns stored numbers into values."""
+
+    unsigned: bool = False
+    single: bool = True
+    """Whether the scale and the offset are float32, in which netCDF then computes."""
+    scale: float = 1.0
+    offset: float = 0.0
+    missing: tuple[float, ...] = ()
+
+
+class PackingQuery(msgspec.Struct, frozen=True):
+    """Asks how the arrays at a path are packed."""
+
+    path: str
+
+    answer_type = list[Packing]
+
+    def answer(self, file: QueriedFile, items: Names) -> list[Packing]:
+        return [_packing(file.open(path)) for path in file.paths(items, self.path)]
+
+
+def _packing(array: Handle) -> Packing:
+    attributes = h5py.HLObject(array).attrs
+
+    def numbers(name: str) -> np.ndarray[Any, Any]:
+        values = np.ravel(attributes.get(name, ()))
+        if values.dtype.kind not in "biuf":
+            raise Unservable(f"has a {name} that is no number; correct it, or remove unpack")
+        return values
+
+    scale, offset = numbers("scale_factor")[:1], numbers("add_offset")[:1]
+    return Packing(
+        unsigned=text_attribute(array, "_Unsigned").lower() == "true",
+        single=all(one.dtype.str[1:] == "f4" for one in (scale, offset) if len(one)),
+        scale=float(scale[0]) if len(scale) else 1.0,
+        offset=float(offset[0]) if len(offset) else 0.0,
+        missing=tuple(map(float, (*numbers("_FillValue"), *numbers("missing_value")))),
+    )

@@ -11,10 +11,9 @@ import numpy as np
 
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import listing
-from h5feed_server.index import chunks, stacks
-from h5feed_server.index.attributes import AttributeReader
+from h5feed_server.index import chunks
 from h5feed_server.index.encodings import Unservable, encoding_of, error_at, is_exact
-from h5feed_server.index.externals import VirtualSource, externals_of
+from h5feed_server.index.externals import StackBuilder, VirtualSource, externals_of
 from h5feed_server.index.items import children, open_object
 from h5feed_server.index.model import (
     HANDLE,
@@ -29,6 +28,7 @@ from h5feed_server.index.model import (
     pack_encoding,
     place,
 )
+from h5feed_server.index.values import AttributeReader
 from h5feed_server.names import Names
 from h5feed_server.store import hdf5
 from h5feed_server.store.files import OpenFiles
@@ -233,7 +233,7 @@ class _Scanner:
         creation = array.get_create_plist()
         if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
             _refuse_links_from_url(holder)
-        stack = stacks.StackBuilder(array, creation, encoding)
+        stack = StackBuilder(array, creation, encoding)
         inner, versions, paths = _Scanner(ArrayPath("."), self._index_chunks), [], []
 
         def describe_source(source: VirtualSource) -> None:

@@ -1,15 +1,14 @@
 """Races h5feed against h5py on one dataset of the user's, with as many processes on each side."""
 
 import functools
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
-from h5feed_protocol.text import listing, printable
+from h5feed_protocol.text import listing, printable, size
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.model import DatasetDefinition, Server
-from h5feed_server.tools.bench import fed, plain
-from h5feed_server.tools.bench.race import race
-from h5feed_server.tools.bench.report import comparison
-from h5feed_server.tools.inspection.lengths import variable_bytes
+from h5feed_server.tools.bench import plain
+from h5feed_server.tools.bench.race import RaceResult, Rate, loader_batches, race
+from h5feed_server.tools.inspection.figures import variable_bytes
 from h5feed_server.tools.opening import open_privately, sample_bytes
 
 _LARGEST_BATCH = 256 << 20
@@ -35,7 +34,7 @@ def bench_dataset(
         yield f"{printable(dataset.name)}: {samples:,} samples of {listing(opened.fields)}"
         yield f"Shuffled, in batches of {size}, with workers = {server.workers}.\n"
         # h5feed goes first, so that what it leaves in the page cache can only help h5py.
-        ours = race([functools.partial(fed.batches, opened, size, 0)], samples, seconds)
+        ours = race([functools.partial(loader_batches, opened, size, 0)], samples, seconds)
     if reason := plain.beyond_h5py(catalog):
         yield from comparison(ours, None, samples, width)
         yield f"\nOnly h5feed is timed: the dataset uses {reason}, which a plain h5py loop lacks."
@@ -48,3 +47,38 @@ def bench_dataset(
     ]
     yield from comparison(ours, race(readers, share, seconds), samples, width)
     yield _METHOD
+
+
+def comparison(
+    fed: RaceResult, plain: RaceResult | None, epoch: int, sample_bytes: float
+) -> Iterator[str]:
+    """`epoch` is the samples that all of a side's processes read in one. `plain` may be missing."""
+
+    def cell(rate: Rate | None) -> str:
+        if rate is None:
+            return "not reached"
+        if not rate.samples:
+            return "nothing in time"
+        text = f"{_figure(rate.per_second)} samples/s"
+        return f"{text}, {size(rate.per_second * sample_bytes)}/s" if sample_bytes else text
+
+    def ratio(ours: Rate | None, theirs: Rate | None) -> str:
+        if not (ours and theirs and ours.samples and theirs.samples):
+            return "-"
+        return f"{_figure(ours.per_second / theirs.per_second)}x"
+
+    sides = {"h5feed": fed} | ({"h5py": plain} if plain else {})
+    rows = [("", "first epoch", "later epochs")]
+    rows += [(name, cell(side.first), cell(side.later)) for name, side in sides.items()]
+    if plain:
+        rows.append(("ratio", ratio(fed.first, plain.first), ratio(fed.later, plain.later)))
+    width = max(len(first) for _, first, _ in rows)
+    yield from (f"  {name:<8}{first:<{width}}   {later}" for name, first, later in rows)
+    for name, result in sides.items():
+        if result.later is None:
+            done = f"{result.first.samples:,} of the first epoch's {epoch:,} samples"
+            yield f"  {name} read {done} in the time allowed; --seconds gives it more."
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -14,8 +14,7 @@ import numpy as np
 import h5feed
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import size
-from h5feed_server.tools.bench import fed
-from h5feed_server.tools.bench.race import RaceResult, Rate, race
+from h5feed_server.tools.bench.race import RaceResult, Rate, loader_batches, race
 
 _SAMPLES, _SHAPE, _BATCH = 4096, (2, 64, 64), 64
 _CHUNKS = (256, 1, 8, 8)
@@ -51,7 +50,7 @@ def run() -> Generator[str, None, None]:
         yield _row("h5py, default settings", _race_h5py(path, None))
         yield _row("h5py, all chunks cached", _race_h5py(path, _WHOLE_CACHE))
         with h5feed.open(path, workers=_PROCESSES) as dataset:
-            reader = functools.partial(fed.batches, dataset, _BATCH, 0)
+            reader = functools.partial(loader_batches, dataset, _BATCH, 0)
             yield _row("h5feed", race([reader], _SAMPLES, _LIMIT))
             _check(dataset, path)
     yield _NOTES

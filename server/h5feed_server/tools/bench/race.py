@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Self
 
+import h5feed
 from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.text import printable
 from h5feed_server.workers.process import ONE_THREAD
@@ -90,6 +91,21 @@ def race(readers: Sequence[Reader], epoch: int, limit: float) -> RaceResult:
             follow(1, _SHORTEST)
         first, later = map(Rate.of, zip(*laps.values(), strict=True))
         return RaceResult(first, later if finished else None)
+
+
+def loader_batches(dataset: h5feed.Dataset, size: int, seed: int) -> Iterator[int]:
+    """h5feed's side of a race: a trainer that does nothing but take shuffled batches."""
+    loader = h5feed.Loader(dataset, size, shuffle=True, seed=seed, rank=0, world_size=1)
+
+    def sizes() -> Iterator[int]:
+        # A batch does not show its size: its arrays may be nested, or those of a sparse matrix.
+        while True:
+            left = len(dataset)
+            for _ in loader:
+                yield min(size, left)
+                left -= size
+
+    return sizes()
 
 
 @contextlib.contextmanager

@@ -1,25 +1,28 @@
-"""Lists the subcommands."""
+"""The `h5feed` command, and those of its subcommands that need no module of their own."""
 
+import contextlib
+import logging
+import math
+import os
+import secrets
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from h5feed_server.tools.commands.bench import bench
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.limits import MAX_BATCH
+from h5feed_protocol.text import listing, printable, quoted, suggestion
 from h5feed_server.tools.commands.cache import cache
-from h5feed_server.tools.commands.demo import demo
 from h5feed_server.tools.commands.help import PlainHelpCommand, PlainHelpGroup
-from h5feed_server.tools.commands.inspect import inspect
 from h5feed_server.tools.commands.pack import pack
-from h5feed_server.tools.commands.serve import serve
+from h5feed_server.tools.commands.signals import exit_on_signals
 from h5feed_server.tools.commands.status import status
-from h5feed_server.tools.commands.token import token
 
 app = typer.Typer(
     cls=PlainHelpGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for command in (demo, inspect, serve, status, bench, pack, token):
-    app.command(cls=PlainHelpCommand)(command)
-app.add_typer(cache, name="cache")
 
 
 def _show_version(wanted: bool) -> None:
@@ -38,3 +41,213 @@ def _root(
     ] = False,
 ) -> None:
     """Shuffled, resumable batches from HDF5 files, for any number of trainers."""
+
+
+def demo() -> None:
+    """Time a full shuffle of a badly chunked file, beside h5py."""
+    from h5feed_server.tools.bench.demo import run
+
+    # A cache on disk would keep the blocks of a file that is about to be removed.
+    os.environ.pop("H5FEED_CACHE_DIR", None)
+    with exit_on_signals(), contextlib.closing(run()) as lines:
+        for line in lines:
+            print(line, flush=True)
+
+
+def inspect(
+    paths: Annotated[list[str], typer.Argument(metavar="FILE.h5... | URL... | CONFIG.toml")],
+    json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Explain files or a config: the layout, the cost of a shuffled read, and the plan.
+
+    For HDF5 files it proposes a config. A config it checks as the daemon would.
+    """
+    from h5feed_server.tools.inspection.as_text import as_text
+    from h5feed_server.tools.inspection.report import as_json, report_on
+
+    report = report_on(paths)
+    if text := as_json(report) if json else as_text(report):
+        print(text, flush=True)
+    if report.errors:
+        raise ConfigError("\n".join(report.errors))
+
+
+def serve(
+    paths: Annotated[list[str], typer.Argument(metavar="CONFIG.toml | FILE.h5...")],
+    listen: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="ipc://PATH or tcp://HOST:PORT. May be repeated.",
+            show_default="a per-user socket",
+        ),
+    ] = None,
+    socket_mode: Annotated[
+        str | None,
+        typer.Option(metavar="OCTAL", help="Who may use local sockets.", show_default="600"),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Reader processes.", show_default="the usable cores"),
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE",
+            help="For the cache and batches.",
+            show_default="half of what the host allows",
+        ),
+    ] = None,
+    token_file: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Holds the secret for TCP clients.")
+    ] = None,
+    encrypt: Annotated[
+        bool | None, typer.Option(help="Encrypt TCP with the token.", show_default="on")
+    ] = None,
+    insecure: Annotated[
+        bool | None, typer.Option(help="Allow listening beyond loopback without a token.")
+    ] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="For Prometheus and health checks.")
+    ] = None,
+    max_clients: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Open datasets and loaders.", show_default="1024"),
+    ] = None,
+    task_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="When a silent worker is replaced.", show_default="600"
+        ),
+    ] = None,
+    cache_dir: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="A local folder that keeps blocks and indexes across restarts.",
+            show_default="H5FEED_CACHE_DIR",
+        ),
+    ] = None,
+    cache_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="The most that it holds.", show_default="4/5 of the free space"
+        ),
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also log each trainer that comes and goes.")
+    ] = False,
+) -> None:
+    """Run the daemon in the foreground.
+
+    It serves a config, whose server table the flags override, or files named by their stems.
+    """
+    from h5feed_server.config.load import load
+    from h5feed_server.daemon import public
+
+    flags = {
+        "listen": listen,
+        "socket_mode": socket_mode,
+        "workers": workers,
+        "memory": memory,
+        "token_file": token_file,
+        "encrypt": encrypt,
+        "insecure": insecure,
+        "metrics": metrics,
+        "max_clients": max_clients,
+        "task_timeout": task_timeout,
+        "cache_dir": cache_dir,
+        "cache_size": cache_size,
+    }
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%F %T")
+    logging.getLogger("h5feed").setLevel(logging.DEBUG if verbose else logging.INFO)
+    public.run(lambda: load(paths, flags))
+
+
+@exit_on_signals()
+def bench(
+    paths: Annotated[list[str], typer.Argument(metavar="FILE.h5... | URL... | CONFIG.toml")],
+    dataset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Which dataset.", show_default="the first"),
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=MAX_BATCH, metavar="N", help="Samples in a batch.", show_default="up to 64"
+        ),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, metavar="S", help="The most time for each of the four rates.")
+    ] = 20,
+    workers: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Processes on each side.", show_default="as for serve"),
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="h5feed's budget.", show_default="as for serve"),
+    ] = None,
+) -> None:
+    """Time shuffled batches of your own data, beside plain h5py."""
+    from h5feed_server.config.load import is_config, load, server_settings
+    from h5feed_server.tools.bench.dataset import bench_dataset
+    from h5feed_server.tools.inspection.proposals import proposed_datasets
+
+    if math.isnan(seconds):
+        raise typer.BadParameter("it is not a number", param_hint="--seconds")
+    # The private server holds these against the host's limits, and says so once.
+    flags = {"workers": workers, "memory": memory}
+    if any(map(is_config, paths)):
+        config = load(paths, flags, serving=False)
+        server, datasets = config.server, config.datasets
+    else:
+        server = server_settings(flags, serving=False)
+        datasets = {one.name: one for one in proposed_datasets(paths)}
+    name = next(iter(datasets)) if dataset is None else dataset
+    if name not in datasets:
+        raise ConfigError(f"there is no dataset {quoted(name)}; {suggestion(name, datasets)}")
+    with contextlib.closing(
+        bench_dataset(datasets.pop(name), server, batch_size, seconds)
+    ) as lines:
+        for line in lines:
+            print(line, flush=True)
+    if datasets and dataset is None:
+        print(f"With --dataset, this also times {listing(datasets)}.")
+
+
+def token(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+) -> None:
+    """Write a new secret for TCP clients, readable by its owner only.
+
+    FILE must not exist yet.
+    """
+    path = Path(os.path.expanduser(file))
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise ConfigError(
+            f"{printable(path)} exists, and trainers may rely on it; remove it first, or name "
+            "another file"
+        ) from None
+    except OSError as error:
+        raise ConfigError(
+            f"cannot create {printable(path)}: {error.strerror}; check the folder and its "
+            "permissions"
+        ) from None
+    try:
+        with open(descriptor, "w") as stream:
+            print(secrets.token_hex(32), file=stream)
+    except BaseException:
+        path.unlink()  # An empty file would block the next attempt.
+        raise
+    name = printable(shlex.quote(str(path)))
+    print(f"Wrote a new token to {name}.")
+    print(f"  daemon:    h5feed serve CONFIG.toml --token-file {name}")
+    print(f'  trainers:  export H5FEED_TOKEN="$(cat {name})"')
+
+
+for command in (demo, inspect, serve, status, bench, pack, token):
+    app.command(cls=PlainHelpCommand)(command)
+app.add_typer(cache, name="cache")

@@ -25,7 +25,7 @@ _CacheDir = Annotated[
 @cache.command("list", cls=PlainHelpCommand)
 def show(cache_dir: _CacheDir = None) -> None:
     """Show which files' blocks and indexes are kept."""
-    from h5feed_server.tools.caching.contents import contents
+    from h5feed_server.tools.caching import contents
 
     for folder in _folders(cache_dir):
         print(*contents(folder), sep="\n")
@@ -59,7 +59,7 @@ def fill(
 ) -> None:
     """Make the blocks and indexes of a config's datasets now, so that training finds them."""
     from h5feed_server.config.load import load
-    from h5feed_server.tools.caching.fill import fill
+    from h5feed_server.tools.caching import fill
 
     flags = {"cache_dir": cache_dir, "cache_size": cache_size, "workers": workers}
     loaded = load([config], flags)

@@ -1,7 +1,7 @@
 """Explains files and configs, and proposes a config for bare files.
 
 A file is surveyed into a `tree`, and `conventions` takes out what is only a library's bookkeeping.
-Alike files form `families`, alike members `series`, and from these, their `neighbours` and `bounds`
-follow the `layouts` and the `proposals`. The `figures` come from the daemon's own catalog and plan.
-`report` gathers it all, for `as_text` and `as_json`.
+Alike files form `families`, alike members `series` and equally long arrays `rows`. From these
+follow the `layouts`, their `fields` and the `proposals`. The `figures` come from the daemon's own
+catalog and plan. `report` gathers it all, and `as_text` writes it for people.
 """

@@ -10,8 +10,7 @@ from h5feed_server.plan.cost import CHEAP
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.shuffle import GOOD_MIX, disk_for, memory_for, remedy
 from h5feed_server.store.mounts import any_on_a_mount
-from h5feed_server.tools.inspection.figures import DatasetFigures, times
-from h5feed_server.tools.inspection.resources import PlanningLimits
+from h5feed_server.tools.inspection.figures import DatasetFigures, PlanningLimits, times
 
 _BATCH, _BATCHES = 32, 4
 _LOOSE = 1.1

@@ -13,10 +13,14 @@ from h5feed_server.tools.inspection.figures import (
     FieldFigures,
     times,
 )
-from h5feed_server.tools.inspection.report import DatasetReport, FileReport, InspectionReport
+from h5feed_server.tools.inspection.report import (
+    DatasetReport,
+    FileReport,
+    InspectionReport,
+    percent,
+)
 from h5feed_server.tools.inspection.series import series_in
 from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode, type_name
-from h5feed_server.tools.inspection.unwritten import percent
 
 _WIDTH, _MOST_ROWS, _MOST_LINES, _WIDEST_COLUMN = 100, 16, 120, 56
 _BATCH = 64

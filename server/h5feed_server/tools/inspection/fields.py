@@ -3,28 +3,37 @@
 import math
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from h5feed_protocol.text import counted, listing, quoted
+import h5py
+import numpy as np
+
+from h5feed_protocol.dtypes import DType
+from h5feed_protocol.text import abridged, counted, listing, quoted
 from h5feed_protocol.urls import shown
 from h5feed_server.catalog.samples import SAMPLE_KEYS
-from h5feed_server.tools.inspection.attributes import common_cast, label_attributes
+from h5feed_server.index.items import open_object
+from h5feed_server.store import hdf5
 from h5feed_server.tools.inspection.families import FileFamily
-from h5feed_server.tools.inspection.guess import AddedFields, Fields, LayoutGuess
-from h5feed_server.tools.inspection.images import image_format, propose_decoding
-from h5feed_server.tools.inspection.omissions import omission_notes
-from h5feed_server.tools.inspection.tables import is_writable
+from h5feed_server.tools.inspection.layouts import AddedFields, Fields, LayoutGuess
 from h5feed_server.tools.inspection.tree import (
     ArrayNode,
     GroupNode,
     TreeNode,
     arrays_below,
     servable,
+    some_of,
     weight,
 )
-from h5feed_server.tools.inspection.values import ValueReader, file_axes
-from h5feed_server.tools.inspection.words import split_of, without_split
+from h5feed_server.tools.inspection.values import (
+    ValueReader,
+    file_axes,
+    image_format,
+    propose_decoding,
+)
+from h5feed_server.tools.inspection.words import BOUNDS, FACTS, says, split_of, without_split
 
 _LISTED_UP_TO = 12
 _MOST_SUSPECTS = 16
@@ -34,6 +43,8 @@ _PANDAS_NOTE = (
     "whose names pandas has pickled, so they are not read."
 )
 _RAGGED_NOTE = "Samples differ in shape and come as lists; a field with pad_value = 0 is padded."
+_ITEMS, _CANDIDATES, _CHOSEN, _LARGEST = 24, 64, 8, 1024
+_MOST_REASONS = 8
 
 
 class FieldChooser:
@@ -299,3 +310,74 @@ def _unused(name: str, taken: Fields) -> str:
     while name in taken or name in SAMPLE_KEYS:
         name = name.lstrip("_") if name in SAMPLE_KEYS else f"{name}_"
     return name
+
+
+def label_attributes(
+    items: Mapping[str, Sequence[TreeNode]],
+) -> tuple[Fields, list[str]]:
+    """Takes items by file. Gives fields for the attributes that look like labels, and the rest."""
+    examples = some_of([(file, one) for file, own in items.items() for one in own], _ITEMS)
+    names = [
+        name for name in examples[0][1].labels if all(name in one.attributes for _, one in examples)
+    ]
+    values: dict[str, list[Any]] = {name: [] for name in names[:_CANDIDATES]}
+    for path in dict(examples) if values else ():
+        with hdf5.open_file(path, many_objects=True) as file:
+            for item in (one for own, one in examples if own == path):
+                attributes = h5py.HLObject(open_object(file, item.path)).attrs
+                for name, seen in values.items():
+                    seen.append(_value(attributes, name))
+    steady = [name for name, seen in values.items() if _is_steady(seen)]
+    varying = [name for name in steady if len({one.tobytes() for one in values[name]}) > 1]
+    # In a group the labels are mostly arrays, and text beside them says where it came from.
+    if not isinstance(examples[0][1], ArrayNode):
+        varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
+    # Writers note sizes, such as robomimic's num_samples, for their own readers.
+    varying = [name for name in varying if not says(name, BOUNDS["lengths"])]
+    chosen = ([name for name in steady if name == "y" or says(name, FACTS)] or varying)[:_CHOSEN]
+    fields: Fields = {
+        name: {"attr": name, **common_cast(value.dtype for value in values[name])}
+        for name in chosen
+    }
+    every = dict.fromkeys(name for _, item in examples for name in item.labels)
+    return fields, [name for name in every if name not in fields]
+
+
+def common_cast(dtypes: Iterable[DType]) -> dict[str, str]:
+    """The `dtype` key for a field whose numbers are stored in several types, or else no key."""
+    distinct = {dtype.base.newbyteorder("=") for dtype in dtypes if dtype.base.kind in "biufc"}
+    return {"dtype": np.result_type(*distinct).name} if len(distinct) > 1 else {}
+
+
+def _value(attributes: h5py.AttributeManager, name: str) -> Any:
+    try:
+        return np.asarray(attributes[name])
+    except hdf5.FAULTS:
+        return np.asarray(None)
+
+
+def _is_steady(values: Sequence[Any]) -> bool:
+    """Whether they are all small, and all text or all numbers of one shape."""
+    forms = {("f" if one.dtype.kind in "biuf" else one.dtype.kind, one.shape) for one in values}
+    small = all(one.nbytes <= _LARGEST and one.dtype.kind in "biufcSU" for one in values)
+    return small and len(forms) == 1
+
+
+def omission_notes(reasons: Mapping[str, str]) -> list[str]:
+    """Takes a reason for each path, worded to follow its name. Gives a note for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(path)
+    shown = abridged(list(by_reason.items()), _MOST_REASONS)
+    notes = []
+    for reason, paths in shown:
+        which = "which" if len(paths) == 1 else "each of which"
+        notes.append(f"Left out: {listing(paths, 4)}, {which} {reason}.")
+    if rest := [path for paths in list(by_reason.values())[len(shown) :] for path in paths]:
+        notes.append(f"Left out for such reasons too: {listing(rest, 4)}.")
+    return notes
+
+
+def is_writable(text: str) -> bool:
+    """TOML has no way to write the bytes of a name that is not UTF-8."""
+    return not re.search("[\ud800-\udfff]", text)

@@ -1,26 +1,69 @@
 """What serving a dataset costs, from the catalog and the plan that the daemon would use.
 
-These types are the JSON of `h5feed inspect`: a key may be added, and never changed.
+The structs here are the JSON of `h5feed inspect`: a key may be added, and never changed.
 """
 
+import contextlib
+import itertools
 import math
-from typing import Literal
+import statistics
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, Self
 
+import h5py
 import msgspec
 import numpy as np
 
 from h5feed_protocol import dtypes
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.order import Plan
+from h5feed_protocol.text import printable
+from h5feed_server.catalog.model import Catalog, ResolvedField
+from h5feed_server.config.model import Server
 from h5feed_server.index.model import Route
-from h5feed_server.plan.dataset import DatasetPlan
+from h5feed_server.ints import pick, product
+from h5feed_server.names import encode
+from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.shuffle import is_too_narrow, leading_group_sizes
 from h5feed_server.plan.spec import sample_sizes
-from h5feed_server.plan.tiers import Tier, choose_tiers
-from h5feed_server.tools.inspection.lengths import variable_bytes
-from h5feed_server.tools.inspection.resources import PlanningLimits
+from h5feed_server.plan.tiers import DiskTier, Tier, choose_tiers
+from h5feed_server.schedule.admission import Budget
+from h5feed_server.store import hdf5
+from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.tools.inspection.tree import type_name
+
+_DRAWS, _DRAWS_FROM_URLS = 256, 16
+"""Behind a URL, each draw waits for two round trips."""
+_ENOUGH_BYTES = 64 << 20
+"""A field's draws end once they have read this much."""
+
+
+class PlanningLimits(NamedTuple):
+    """What a server's settings come to on this host."""
+
+    budget: Budget
+    disk: DiskTier | None = None
+    warnings: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, server: Server) -> Self:
+        budget = Budget.of(server.memory, server.workers)
+        if not server.cache_dir:
+            return cls(budget)
+        cache = CacheFolder(server.cache_dir, server.cache_size)
+        try:
+            cache.prepare()
+            return cls(budget, DiskTier(cache.size, cache.path.stat().st_dev))
+        except OSError as error:
+            warning = (
+                f"the cache_dir {printable(server.cache_dir)} cannot be used: {error.strerror}; "
+                "choose a local folder that you may write to"
+            )
+            return cls(budget, None, (warning,))
+
+    def plan(self, catalog: Catalog) -> DatasetPlan:
+        return plan_dataset(catalog, self.budget.shared, self.disk)
 
 
 class FieldDescription(msgspec.Struct, frozen=True):
@@ -180,3 +223,46 @@ def _windows_at_scale(
 
 def _ratio(decoded: float, wanted: float) -> float:
     return round(decoded / wanted, 2) if wanted else 1.0
+
+
+def variable_bytes(catalog: Catalog) -> float:
+    """Estimates the mean bytes of a sample's text and variable-length arrays, by reading some."""
+    fields = [field for field in catalog.fields if field.variable]
+    return sum(statistics.fmean(list(_sizes(catalog, field)) or [0]) for field in fields)
+
+
+def _sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
+    """For random samples, the size of one random element times the sample's number of elements."""
+    rng, source = np.random.default_rng(0), catalog.sources[field.source]
+    if len(source.texts) and not source.attr:  # These are names, or a column of a CSV file.
+        yield len(source.texts.data) // len(source.texts)
+        return
+    # The draws are random, since evenly spread ones could fall in step with a pattern in the data.
+    count = _DRAWS_FROM_URLS if any(file.url for file in catalog.items.versions) else _DRAWS
+    items = catalog.bounds.searchsorted(rng.integers(catalog.samples, size=count), "right") - 1
+    elements, read = product(field.shape), 0
+    for item, draws in itertools.groupby(items.tolist()):
+        array = catalog.items.array_of(source, item)
+        # `inspect` does not look for damaged values, so one that it meets is passed over.
+        with (
+            contextlib.suppress(*hdf5.FAULTS),
+            hdf5.open_file(catalog.items.versions[pick(source.opened, array)]) as file,
+        ):
+            found = file[encode(catalog.items.path_of(source, array))]
+            stored = np.asarray(found.attrs[source.attr], object) if source.attr else found
+            for _ in draws:
+                size = _size_of_an_element(stored, rng)
+                yield size * pick(elements, item)
+                if (read := read + size) > _ENOUGH_BYTES:
+                    return
+
+
+def _size_of_an_element(
+    stored: h5py.Dataset | np.ndarray[Any, Any], rng: np.random.Generator
+) -> int:
+    if not stored.size:
+        return 0
+    value = stored[tuple(int(rng.integers(extent)) for extent in stored.shape)]
+    if isinstance(value, str):
+        return len(encode(value))
+    return len(value) if isinstance(value, bytes) else np.asarray(value).nbytes

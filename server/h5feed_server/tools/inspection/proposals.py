@@ -8,6 +8,7 @@ import dataclasses
 import glob
 import itertools
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,11 +28,8 @@ from h5feed_server.index.indexer import Indexer
 from h5feed_server.store import hdf5
 from h5feed_server.tools.inspection.conventions import as_served
 from h5feed_server.tools.inspection.families import FileFamily, families_of, files_key
-from h5feed_server.tools.inspection.fields import FieldChooser, spelled
-from h5feed_server.tools.inspection.guess import AddedFields, Fields, LayoutGuess
-from h5feed_server.tools.inspection.layouts import layouts_in
-from h5feed_server.tools.inspection.omissions import omission_notes
-from h5feed_server.tools.inspection.tables import table_text
+from h5feed_server.tools.inspection.fields import FieldChooser, is_writable, omission_notes, spelled
+from h5feed_server.tools.inspection.layouts import AddedFields, Fields, LayoutGuess, layouts_in
 from h5feed_server.tools.inspection.tree import GroupNode, arrays_below, some_of
 from h5feed_server.tools.inspection.values import ValueReader
 from h5feed_server.tools.inspection.words import split_of
@@ -46,6 +44,8 @@ _SECRETS_LEFT_OUT = (
 
 SharedKeys = Mapping[str, Fields]
 """For each dataset, the keys that give its fields the categories of the other datasets."""
+_BARE = re.compile(r"[A-Za-z0-9_-]+")
+_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -279,3 +279,42 @@ def _catalog(
 
 def _dataset(name: str, keys: dict[str, Any]) -> DatasetDefinition:
     return DatasetDefinition(name, Path("/"), defined(Definition(keys, "/")).config)
+
+
+def table_text(name: str, keys: Mapping[str, Any]) -> str:
+    """A dataset's keys as TOML. Any name stays one string, with nothing in it unprintable."""
+    lines = [f"[datasets.{_key(name)}]"]
+    for key, value in keys.items():
+        if len(line := f"{key} = {_value(value)}") <= _WIDTH or isinstance(value, str):
+            lines.append(line)
+        elif isinstance(value, Mapping):
+            lines += [f"{key}.{_key(inner)} = {_value(entry)}" for inner, entry in value.items()]
+        else:
+            lines += [f"{key} = [", *(f"    {_value(entry)}," for entry in value), "]"]
+    return "\n".join(lines)
+
+
+def _key(name: str) -> str:
+    return name if _BARE.fullmatch(name) else _value(name)
+
+
+def _value(value: object) -> str:
+    match value:
+        case str() if not is_writable(value):
+            raise ConfigError(
+                f"a config cannot name {quoted(value)}, which is not UTF-8; rename it"
+            )
+        case str():
+            return '"' + "".join(map(_character, value)) + '"'
+        case Mapping():
+            return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
+        case list():
+            return "[" + ", ".join(map(_value, value)) + "]"
+    return str(value).lower()
+
+
+def _character(character: str) -> str:
+    if character.isprintable():
+        return f"\\{character}" if character in '"\\' else character
+    code = ord(character)
+    return f"\\u{code:04x}" if code < 1 << 16 else f"\\U{code:08x}"

@@ -1,19 +1,32 @@
-"""Everything that `h5feed inspect` has to say about bare files or a config."""
+"""Everything that `h5feed inspect` has to say about bare files or a config.
+
+A config's datasets are loaded with the daemon's own code, so that the verdict is the daemon's.
+"""
 
 import contextlib
+import glob
+import json
+import os
+import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Self
+from typing import Any, NamedTuple, Self
+
+import msgspec
 
 from h5feed_protocol.categories import Described, contradicting_codes
 from h5feed_protocol.errors import Error
-from h5feed_protocol.text import listing, printable
+from h5feed_protocol.messages import FieldInfo
+from h5feed_protocol.text import abridged, listing, printable
 from h5feed_protocol.urls import shown
+from h5feed_server.catalog.build import describe_dataset
+from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.load import is_config, load, server_settings
-from h5feed_server.config.model import Config
+from h5feed_server.config.model import Config, DatasetDefinition, Server
+from h5feed_server.index.model import place
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.store.finding import find_files, version_of
 from h5feed_server.tools.inspection.advice import advice_on
@@ -21,15 +34,21 @@ from h5feed_server.tools.inspection.families import families_of
 from h5feed_server.tools.inspection.figures import (
     DatasetFigures,
     FieldDescription,
+    PlanningLimits,
     figures_of,
     output_of,
 )
 from h5feed_server.tools.inspection.proposals import Proposal, propose
-from h5feed_server.tools.inspection.rehearsal import rehearse
-from h5feed_server.tools.inspection.resources import PlanningLimits
 from h5feed_server.tools.inspection.survey import survey
-from h5feed_server.tools.inspection.tree import GroupNode
-from h5feed_server.tools.inspection.unwritten import unwritten_remarks
+from h5feed_server.tools.inspection.tree import (
+    ArrayNode,
+    GroupNode,
+    TreeNode,
+    arrays_below,
+    type_name,
+)
+
+_FEW_FILES, _MOST_WORKERS = 64, 16
 
 
 @dataclass(frozen=True)
@@ -151,3 +170,102 @@ def _on_config(config: Config) -> InspectionReport:
         report.datasets.append(DatasetReport(name, None, figures, transformed, advice, function))
     report.remarks += unwritten_remarks({file.path: file.tree for file in report.files})
     return report
+
+
+class CheckedDataset(NamedTuple):
+    """A dataset that has loaded, with the fields that its transform or `prepare` gives, if any."""
+
+    catalog: Catalog
+    transformed: list[FieldInfo] | None
+
+
+def rehearse(dataset: DatasetDefinition, server: Server) -> CheckedDataset:
+    """Loads a dataset, or raises what `h5feed serve` would report.
+
+    Nothing listens. Workers are started only for users' functions and decoders, which must not run
+    in this process, and for datasets of many items.
+    """
+    many = any(map(glob.has_magic, dataset.config.items))
+    many |= len(find_files(dataset.config.files, dataset.folder)) > _FEW_FILES
+    if not (many or dataset.transform or dataset.config.has_records):
+        # Listing the chunks of a large array takes seconds, and changes no figure.
+        return CheckedDataset(describe_dataset(dataset), None)
+    return _in_workers(dataset, server, min(server.workers, _MOST_WORKERS) if many else 1)
+
+
+def _in_workers(dataset: DatasetDefinition, server: Server, count: int) -> CheckedDataset:
+    from h5feed_server.daemon.dispatcher import Dispatcher
+    from h5feed_server.workers.process import spawn_all
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_output_to_stderr())
+        workers = spawn_all(count)
+        dispatcher = Dispatcher(stack, msgspec.structs.replace(server, listen=()), [], workers)
+        dispatcher.registry.load({dataset.name: dataset}, lambda *_: None, dispatcher.stop)
+        dispatcher.run_job()
+    named = dispatcher.registry.named[dataset.name]
+    if named.error:
+        raise named.error
+    assert named.version
+    results = named.version.opened.fields if dataset.transform or dataset.prepare else None
+    return CheckedDataset(named.version.plan.catalog, results)
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Redirects standard output, so that what a transform prints stays out of the JSON."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def percent(share: float) -> str:
+    """Only all is 100%, and only nothing is 0%."""
+    return f"{100 * share if share == 1 else min(100 * share, 99.9):.3g}%"
+
+
+def unwritten_remarks(trees: Mapping[str, GroupNode]) -> list[str]:
+    """Covers also the files and arrays that the report shows only as "more like it"."""
+    found = [
+        f"{percent(array.unwritten)} of {place(shown(file), array.path)}"
+        for file, tree in trees.items()
+        for array in arrays_below(tree)
+        if array.unwritten and not array.is_bare_dimension
+    ]
+    named = abridged(found, 4)
+    more = f" and parts of {len(found) - len(named)} more" if len(named) < len(found) else ""
+    return [f"never written, and served as the fill value: {', '.join(named)}{more}"] * bool(found)
+
+
+def as_json(report: InspectionReport) -> str:
+    """The keys are documented in docs/inspect.md, and only ever added to."""
+    files = [
+        {"path": one.path, "bytes": one.size, "alike": one.alike, "tree": _node(one.tree)}
+        for one in report.files
+    ]
+    datasets = [
+        {"name": one.name, "layout": one.layout}
+        | msgspec.to_builtins(one.figures)
+        | {"transformed": msgspec.to_builtins(one.transformed), "advice": one.advice}
+        for one in report.datasets
+    ]
+    rest = {"config": report.config, "remarks": report.remarks, "errors": report.errors}
+    return json.dumps({"files": files, "datasets": datasets, **rest}, indent=2)
+
+
+def _node(node: TreeNode) -> dict[str, Any]:
+    keys = {"path": node.path, "link": node.link, "problem": node.problem}
+    every = {"kind": "other", **keys, "attributes": node.attributes}
+    if isinstance(node, GroupNode):
+        members = list(map(_node, node.members))
+        return every | {"kind": "group", "count": node.count, "members": members}
+    if isinstance(node, ArrayNode):
+        form = {"kind": "array", "shape": node.shape, "dtype": type_name(node.dtype)}
+        stored = {"storage": node.storage, "chunks": node.chunks, "filters": node.filters}
+        return every | form | stored | {"unwritten": node.unwritten}
+    return every

@@ -5,6 +5,8 @@ Whatever is wrong with one object becomes its `problem`, and the survey goes on.
 
 import contextlib
 import dataclasses
+import math
+import os
 import posixpath
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from h5feed_protocol.text import printable
 from h5feed_protocol.urls import is_url, shown
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
+from h5feed_server.index.chunks import can_index
 from h5feed_server.index.encodings import Unservable, encoding_of
 from h5feed_server.index.model import place
 from h5feed_server.names import decode, encode, natural
@@ -24,8 +27,12 @@ from h5feed_server.store import hdf5
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.tools.inspection.series import outline
-from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode, some_of
-from h5feed_server.tools.inspection.unwritten import unwritten_share
+from h5feed_server.tools.inspection.tree import (
+    ArrayNode,
+    GroupNode,
+    TreeNode,
+    some_of,
+)
 from h5feed_server.tools.inspection.words import is_numbered, without_numbers
 
 _MOST_OBJECTS, _MOST_DEPTH, _MOST_NAMES, _MOST_ATTRIBUTES = 4000, 16, 4096, 256
@@ -43,6 +50,10 @@ _STORAGE = {
     h5py.h5d.VIRTUAL: "virtual",
 }
 _FILTERS = {1: "gzip", 307: "bzip2", 32004: "lz4", 32008: "bitshuffle", 32015: "zstd"}
+_MOST_REMOTE_CHUNKS = 1024
+"""Counting more would take a request for every few dozen."""
+_MOST_MEASURED = 1 << 16
+"""Among more chunks, the smaller ones at the edges count as whole, which is far quicker."""
 
 
 def survey(path: str) -> GroupNode:
@@ -198,3 +209,56 @@ def _scales(array: Handle, path: str, attributes: tuple[str, ...]) -> tuple[str 
     except hdf5.FAULTS:
         return ()
     return tuple(name and decode(name) for name in names) if len(names) == array.rank else ()
+
+
+def unwritten_share(array: Handle, creation: Handle, remote: bool) -> float | None:
+    """The share of its elements that were never written, or None where they were not counted."""
+    if not (total := math.prod(array.shape)) or creation.get_external_count():
+        return 0.0
+    match creation.get_layout():
+        case h5py.h5d.CHUNKED:
+            return _of_chunks(array, creation.get_chunk(), remote)
+        case h5py.h5d.CONTIGUOUS if not array.get_storage_size():
+            return 1.0
+        case h5py.h5d.CONTIGUOUS if not remote:
+            return _of_holes(array)
+        case h5py.h5d.VIRTUAL:
+            spaces = map(creation.get_virtual_vspace, range(creation.get_virtual_count()))
+            try:
+                return max(1 - sum(space.get_select_npoints() for space in spaces) / total, 0.0)
+            except hdf5.FAULTS:  # An unlimited mapping has no count.
+                return None
+    return 0.0
+
+
+def _of_chunks(array: Handle, chunk: tuple[int, ...], remote: bool) -> float | None:
+    shape: tuple[int, ...] = array.shape
+    expected = math.prod(-(-extent // unit) for extent, unit in zip(shape, chunk, strict=True))
+    if remote and expected > _MOST_REMOTE_CHUNKS:
+        return None
+    stored: int = array.get_num_chunks()
+    if stored >= min(expected, _MOST_MEASURED) or not can_index(array, array.get_space(), chunk):
+        return max(1 - stored / expected, 0.0)
+    written = 0
+
+    def add(info: h5py.h5d.StoreInfo) -> None:
+        nonlocal written
+        sides = zip(chunk, shape, info.chunk_offset, strict=True)
+        written += math.prod(min(unit, extent - start) for unit, extent, start in sides)
+
+    array.chunk_iter(add)
+    return 1 - written / math.prod(shape)
+
+
+def _of_holes(array: Handle) -> float:
+    """HDF5 allots all the room at the first write, but a file system keeps only what is written."""
+    size: int = array.get_storage_size()
+    position, missing = array.get_offset(), 0
+    end = position + size
+    with open(hdf5.file_of(array), "rb", buffering=0) as file:
+        while position < end and (hole := file.seek(position, os.SEEK_HOLE)) < end:
+            position = end
+            with contextlib.suppress(OSError):  # The hole may reach to the file's end.
+                position = min(file.seek(hole, os.SEEK_DATA), end)
+            missing += position - hole
+    return missing / size

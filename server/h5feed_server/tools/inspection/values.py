@@ -1,20 +1,28 @@
-"""Reads the few values that settle a guess. What is large or damaged is passed over."""
+"""Reads the few values and image headers that settle a guess. It skips large or damaged ones."""
 
+import io
 import math
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Sequence, Set
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from h5feed_protocol.text import quoted
 from h5feed_server.names import decode, encode
+from h5feed_server.pipeline.pixels import SIDEWAYS, orientation_of, pixel_type
 from h5feed_server.store import hdf5
-from h5feed_server.tools.inspection.images import image_format
+from h5feed_server.tools.inspection import words
 from h5feed_server.tools.inspection.tree import ArrayNode, some_of
 
 _MOST_BYTES = 32 << 20
 _MOST_IMAGES = 16
+_SIGNATURES = {b"\xff\xd8\xff": "JPEG", b"\x89PNG\r\n": "PNG"}
+_COMMON_SIZE = [224, 224]
+# These are Pillow's names for the 8-bit images of one channel.
+_FLAT_MODES = {"1", "L", "P"}
 
 
 def file_axes(array: ArrayNode) -> int | None:
@@ -70,3 +78,81 @@ class ValueReader:
             return np.asarray(self._file[encode(array.path)][index])
         except (*hdf5.FAULTS, IndexError):
             return None
+
+
+class ImageHeader(NamedTuple):
+    """What the start of an image file says."""
+
+    size: tuple[int, int]
+    """The width and the height as stored."""
+    mode: str
+    is_deep: bool
+    is_sideways: bool
+
+
+class ProposedDecoding(NamedTuple):
+    """The keys to add to a field of image files, and the note that explains them."""
+
+    keys: dict[str, Any]
+    note: str
+
+
+def image_format(data: bytes) -> str | None:
+    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
+        return "WebP"
+    return next((name for start, name in _SIGNATURES.items() if data.startswith(start)), None)
+
+
+def look_like_masks(name: str, modes: Set[str]) -> bool:
+    """Whether images of these modes, under this name, more likely hold classes than colours."""
+    if modes == {"P"} and not words.says(name, words.PICTURES | {"images", "photos"}):
+        return True
+    return modes <= _FLAT_MODES and words.says(name, words.LABELS)
+
+
+def propose_decoding(name: str, files: Sequence[bytes]) -> ProposedDecoding:
+    """`files` are some of the field's values, of which the first looks like an image file."""
+    holds = f"{quoted(name)} holds {image_format(files[0])} files"
+    try:
+        headers = list(filter(None, map(_header, files)))
+    except ImportError:
+        remedy = 'For pixels, run pip install "h5feed[images]", and add decode = "image".'
+        return ProposedDecoding({}, f"{holds}, which come as their bytes. {remedy}")
+    if not headers:
+        return ProposedDecoding({}, f"{holds}, which seem damaged, and come as their bytes.")
+    keys: dict[str, Any] = {"decode": "image"}
+    sentences = [f"{holds}; for their bytes, remove decode."]
+    modes = {header.mode for header in headers}
+    if all(header.is_deep for header in headers) or look_like_masks(name, modes):
+        keys["color"] = "raw"
+        sentences.append('They are taken for masks or depth, whose values color = "raw" keeps.')
+    elif modes == {"L"}:
+        keys["color"] = "gray"
+    upright = keys.get("color") != "raw"
+    [(width, height), *others] = {
+        header.size[::-1] if upright and header.is_sideways else header.size for header in headers
+    }
+    if others:
+        keys["resize"] = _COMMON_SIZE
+        sentences.append(
+            "Their sizes differ, so resize stretches them to one. To keep their proportions, set "
+            "resize = 256 and give the dataset crop = [224, 224]."
+        )
+    else:
+        keys["resize"] = [height, width]
+        sentences.append("Those that were looked at have the size in resize, which all then get.")
+    return ProposedDecoding(keys, " ".join(sentences))
+
+
+def _header(data: bytes) -> ImageHeader | None:
+    from PIL import Image
+
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(file := io.BytesIO(data), formats=("JPEG", "PNG", "WEBP")) as image,
+        ):
+            is_deep = pixel_type(image, file).is_deep
+            return ImageHeader(image.size, image.mode, is_deep, orientation_of(image) >= SIDEWAYS)
+    except Exception:  # Pillow's parsers raise nearly every kind.
+        return None

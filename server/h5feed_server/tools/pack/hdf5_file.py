@@ -1,24 +1,33 @@
 """An HDF5 file as the source. Only the layout of its arrays changes: paths, types and values stay.
 
-Virtual arrays and external storage become ordinary arrays. Links stay links.
+Virtual arrays and external storage become ordinary arrays. Links stay links. Attributes keep their
+exact types, and references point at the copies of their objects.
 """
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
+import numpy as np
+from h5py import h5a, h5r, h5t
+from numpy.typing import NDArray
 
 import h5feed
-from h5feed_protocol.errors import DataError
-from h5feed_protocol.text import listing, printable
+from h5feed_protocol.errors import ConfigError, DataError, Error
+from h5feed_protocol.text import listing, printable, size
+from h5feed_protocol.urls import shown
 from h5feed_server.index.externals import externals_of
 from h5feed_server.index.model import place
 from h5feed_server.names import encode, long_series
-from h5feed_server.store import hdf5
+from h5feed_server.store import hdf5, remote
+from h5feed_server.store.finding import find_files, version_of
+from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.local import handle_allowance
-from h5feed_server.tools.pack import attributes
+from h5feed_server.store.versions import FileVersion
 from h5feed_server.tools.pack.objects import LinkKind, LinkTree, RowStorage, keeps_order
 from h5feed_server.tools.pack.report import SourceSummary, row_cost
 from h5feed_server.tools.pack.rows import PackRowReader
@@ -48,6 +57,51 @@ def pack_hdf5(source: Path, target: PackOutput) -> SourceSummary:
     return SourceSummary(
         row_cost(job.layouts.values()), notes, _STACK if long_series(tree.arrays) else ""
     )
+
+
+def pack_url(url: str, target: PackOutput) -> SourceSummary:
+    """Fetches the file from end to end, into a folder beside the output that is removed afterwards.
+
+    Packing reads all of a file, in HDF5's order and in small pieces, and large ranges are quicker.
+    """
+    first, *others = find_files([url], Path())
+    if others:
+        raise ConfigError(f"{printable(shown(url))} matches several files; join them in a config")
+    version, folder = version_of(first), target.path.resolve().parent
+    _check_hdf5(version)
+    if (free := target.free_if_short(version.size)) is not None:
+        raise ConfigError(
+            f"a copy of {printable(version.name)} needs {size(version.size)} beside the output, "
+            f"but that disk has {size(free)} free; choose another, or pack through a config"
+        )
+    with tempfile.TemporaryDirectory(prefix=".h5feed-fetched-", dir=folder) as own:
+        copy = Path(own, "source.h5")
+        _fetch(version, copy, target)
+        try:
+            return pack_hdf5(copy, target)
+        except Error as error:
+            raise type(error)(str(error).replace(str(copy), printable(version.name))) from None
+
+
+def _check_hdf5(version: FileVersion) -> None:
+    """Refuses what cannot be packed before it is fetched."""
+    try:
+        hdf5.open_file(version).close()
+    except ConfigError as error:
+        if "not an HDF5 file" not in str(error):
+            raise
+        raise ConfigError(
+            f"{printable(version.name)} is not an HDF5 file; download any other source first"
+        ) from None
+
+
+def _fetch(version: FileVersion, copy: Path, target: PackOutput) -> None:
+    source = remote.open_version(version)
+    with copy.open("wb") as file:
+        for start in range(0, version.size, remote.AHEAD):
+            source.prefetch([(start, start + 2 * remote.AHEAD)])
+            file.write(source.read(start, min(remote.AHEAD, version.size - start)))
+            target.fetching(file.tell(), version.size)
 
 
 @contextlib.contextmanager
@@ -93,10 +147,10 @@ class _FileCopy:
         for path, kind in [("/", LinkKind.GROUP), *tree.links]:
             with _reading(self._source, path):
                 if kind in (LinkKind.GROUP, LinkKind.ARRAY, LinkKind.TYPE):
-                    attributes.copy_attributes(tree, path, writer.file)
+                    copy_attributes(tree, path, writer.file)
                 copied = kind is LinkKind.ARRAY and path not in self.layouts
-                if copied and attributes.has_references(tree.open(path).get_type()):
-                    attributes.copy_references(tree, path, writer.file)
+                if copied and has_references(tree.open(path).get_type()):
+                    copy_references(tree, path, writer.file)
 
     def _survey(self, path: str) -> None:
         array, where = self._tree.array(path), place(str(self._source), path)
@@ -109,7 +163,7 @@ class _FileCopy:
             )
         filters = hdf5.filters_of(array.id.get_create_plist()) + externals.filters
         missing = [number for number in filters if not hdf5.has_filter(number)]
-        if array.shape and array.size and attributes.is_self_contained(array.id.get_type()):
+        if array.shape and array.size and is_self_contained(array.id.get_type()):
             if missing:
                 raise DataError(
                     f"{where} needs the HDF5 filter {missing[0]}, which is not installed; put its "
@@ -158,3 +212,84 @@ class _FileCopy:
         if os.path.isabs(file) or not linked.exists():
             return file
         return os.fsencode(os.path.relpath(linked.resolve(), self._target.path.resolve().parent))
+
+
+def _parts(kind: Handle) -> Iterator[Handle]:
+    yield kind
+    if kind.get_class() == h5t.COMPOUND:
+        for member in range(kind.get_nmembers()):
+            yield from _parts(kind.get_member_type(member))
+    elif kind.get_class() in (h5t.ARRAY, h5t.VLEN):
+        yield from _parts(kind.get_super())
+
+
+def has_references(kind: Handle) -> bool:
+    return any(part.get_class() == h5t.REFERENCE for part in _parts(kind))
+
+
+def is_self_contained(kind: Handle) -> bool:
+    """Whether an element's bytes mean the same in any file."""
+    return not any(
+        part.get_class() in (h5t.VLEN, h5t.REFERENCE)
+        or (part.get_class() == h5t.STRING and part.is_variable_str())
+        for part in _parts(kind)
+    )
+
+
+def copy_attributes(tree: LinkTree, path: str, output: h5py.File) -> None:
+    """Copy one object's attributes. Whatever they refer to must be in the output already."""
+    source = tree.open(path)
+    names: list[bytes] = []
+    ordered = source.get_create_plist().get_attr_creation_order()
+    order = h5py.h5.INDEX_CRT_ORDER if ordered else h5py.h5.INDEX_NAME
+    h5a.iterate(source, names.append, index_type=order)
+    for name in names:
+        attribute = h5a.open(source, name)
+        kind, owner = attribute.get_type().copy(), h5py.h5o.open(output.id, encode(path))
+        copy = h5a.create(owner, name, kind, attribute.get_space())
+        if attribute.shape is None or 0 in attribute.shape:
+            continue
+        if is_self_contained(kind):
+            values, memory = np.empty(attribute.shape, f"V{kind.get_size()}"), kind
+        else:
+            values, memory = np.zeros(attribute.shape, kind.dtype), h5t.py_create(kind.dtype)
+        attribute.read(values, memory)
+        if has_references(kind):
+            _repoint(values, tree, output)
+        copy.write(values, memory)
+
+
+def copy_references(tree: LinkTree, path: str, output: h5py.File) -> None:
+    """Fill in an array of references, which HDF5's own copy leaves null."""
+    source = tree.array(path)
+    if source.size:
+        values = np.zeros(source.shape, source.dtype)
+        memory = h5t.py_create(source.dtype)
+        source.id.read(h5py.h5s.ALL, h5py.h5s.ALL, values, memory)
+        _repoint(values, tree, output)
+        h5py.h5d.open(output.id, encode(path)).write(h5py.h5s.ALL, h5py.h5s.ALL, values, memory)
+
+
+def _repoint(values: NDArray[Any], tree: LinkTree, output: h5py.File) -> None:
+    for name in values.dtype.names or ():
+        _repoint(values[name], tree, output)
+    if values.dtype.kind != "O":
+        return
+    for index, value in np.ndenumerate(values):
+        if isinstance(value, np.ndarray):
+            _repoint(value, tree, output)
+        elif isinstance(value, h5r.Reference) and value:
+            values[index] = _counterpart(value, tree, output)
+
+
+def _counterpart(reference: h5r.Reference, tree: LinkTree, output: h5py.File) -> h5r.Reference:
+    try:
+        path = tree.path_of(h5r.dereference(reference, tree.root))
+    except (KeyError, ValueError):  # Its object was deleted.
+        path = None
+    if path is None:
+        return type(reference)()
+    if isinstance(reference, h5r.RegionReference):
+        region = h5r.get_region(reference, tree.root)
+        return h5r.create(output.id, encode(path), h5r.DATASET_REGION, region)
+    return h5r.create(output.id, encode(path), h5r.OBJECT)

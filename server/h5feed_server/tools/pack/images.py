@@ -17,8 +17,8 @@ from h5feed_protocol.text import printable
 from h5feed_server.catalog.model import ImageForm
 from h5feed_server.config.model import Color
 from h5feed_server.pipeline.pixels import AS_ARRAY, LossyImage, PillowImage, page_numbers, pixels_of
-from h5feed_server.tools.inspection.images import look_like_masks
 from h5feed_server.tools.inspection.tree import some_of
+from h5feed_server.tools.inspection.values import look_like_masks
 from h5feed_server.tools.inspection.words import split_of
 from h5feed_server.tools.pack.target import Rows
 

@@ -12,12 +12,11 @@ from h5feed_protocol.urls import is_url
 from h5feed_server.config.load import is_config
 from h5feed_server.tools.pack.dataset import pack_dataset
 from h5feed_server.tools.pack.folder import pack_folder
-from h5feed_server.tools.pack.hdf5_file import pack_hdf5
+from h5feed_server.tools.pack.hdf5_file import pack_hdf5, pack_url
 from h5feed_server.tools.pack.images import IMAGE_OPTIONS, ImageFileReader
 from h5feed_server.tools.pack.npy_files import is_npy, pack_npy
 from h5feed_server.tools.pack.report import summary
 from h5feed_server.tools.pack.target import PackOutput
-from h5feed_server.tools.pack.url import pack_url
 
 
 def run(

@@ -1,11 +1,14 @@
-"""Fills `cache_dir` with the daemon's own code, so that a daemon finds just what it would make.
+"""What `h5feed cache` does: it fills a cache folder ahead of training, and lists one.
 
-Nothing listens, and no transform is imported or run.
+Filling uses the daemon's own code, so that a daemon finds just what it would make. Nothing listens,
+and no transform is imported or run. Listing changes nothing, not even a time of use.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,15 +19,17 @@ import h5feed
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Start
 from h5feed_protocol.text import printable, size
+from h5feed_server.cache import files
 from h5feed_server.config.model import Config, DatasetDefinition, Server
 from h5feed_server.config.sizes import setting
 from h5feed_server.daemon.dispatcher import Dispatcher
 from h5feed_server.daemon.versions import DatasetVersion
+from h5feed_server.index import saved
 from h5feed_server.index.saved import index_key
 from h5feed_server.schedule.fair_queue import ClientQueue
 from h5feed_server.schedule.streams import CatalogWork
 from h5feed_server.store import remote
-from h5feed_server.store.cache_folder import CacheFolder
+from h5feed_server.store.cache_folder import CacheFile, CacheFolder
 from h5feed_server.tools.opening import open_privately
 from h5feed_server.workers import tasks
 from h5feed_server.workers.process import spawn_all
@@ -35,6 +40,8 @@ Progress = Callable[[int, int], object]
 _ROOM_OVER_BLOCKS, _ROOM_FOR_A_FILE = 1.1, 64 << 10
 """These allow for indexes, for checksums and for the rounding to a disk's pages."""
 _VALUES_AT_A_TIME, _RANGE_BYTES = 64, 32 << 20
+_NAME_READERS = {".entries": files.name_in, ".index": saved.name_in}
+_UNKNOWN = "(unfinished, damaged or outdated)"
 
 
 @dataclass
@@ -237,3 +244,29 @@ def _upper_bound(outcome: FillOutcome) -> int:
     plan = outcome.version.plan
     values = sum(file.size for file in plan.catalog.items.versions if outcome.variable_fields)
     return outcome.wanted + values + _ROOM_FOR_A_FILE * len(plan.catalog.items.versions)
+
+
+def contents(folder: CacheFolder) -> Iterator[str]:
+    """A line for the folder, and one for each data file, with the one used last on top."""
+    by_file: dict[str, list[CacheFile]] = defaultdict(list)
+    for entry in sorted(folder.entries(), key=lambda entry: -entry.used):
+        if entry.path.suffix != ".users":
+            read_name = _NAME_READERS.get(entry.path.suffix)
+            by_file[(read_name and read_name(entry.path)) or _UNKNOWN].append(entry)
+    total = sum(entry.size for entries in by_file.values() for entry in entries)
+    yield f"{printable(folder.path)}: {size(total) if by_file else 'empty'}"
+    if by_file:
+        yield _line("blocks", "index", "last used", "file")
+    for name, entries in by_file.items():
+        indexes = [entry for entry in entries if entry.path.suffix == ".index"]
+        blocks = [entry for entry in entries if entry.path.suffix != ".index"]
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entries[0].used))
+        yield _line(_total(blocks), _total(indexes), used, printable(name))
+
+
+def _total(entries: Sequence[CacheFile]) -> str:
+    return size(sum(entry.size for entry in entries)) if entries else "-"
+
+
+def _line(blocks: str, index: str, used: str, name: str) -> str:
+    return f"  {blocks:>10}  {index:>10}  {used:16}  {name}"

@@ -1,1 +1,0 @@
-"""What `h5feed cache` does: it lists a cache folder, and fills one ahead of training."""
