@@ -11,7 +11,7 @@ import pytest
 
 import h5feed
 from h5feed_server.tools.bench.dataset import comparison
-from h5feed_server.tools.bench.race import RaceResult, Rate, loader_batches
+from h5feed_server.tools.bench.timing import EpochRates, Rate, loader_batches
 from tests.daemons import run
 from tests.docs.layouts import encoded, noise
 
@@ -90,7 +90,7 @@ def test_an_unknown_dataset_gets_the_nearest_name(folder):
 
 
 def test_a_ratio_is_given_only_between_like_epochs():
-    fed, plain = RaceResult(Rate(100, 50.0), Rate(900, 900.0)), RaceResult(Rate(4, 2.0), None)
+    fed, plain = EpochRates(Rate(100, 50.0), Rate(900, 900.0)), EpochRates(Rate(4, 2.0), None)
     *_, ratios, note = comparison(fed, plain, 100, 0)
 
     assert ratios.split() == ["ratio", "25x", "-"]

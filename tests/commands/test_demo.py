@@ -11,7 +11,7 @@ import pytest
 
 import h5feed
 from h5feed_server.tools.bench import demo
-from h5feed_server.tools.bench.race import RaceResult, Rate
+from h5feed_server.tools.bench.timing import EpochRates, Rate
 from tests.daemons import H5FEED, has_ended, run, wait_for
 
 
@@ -34,7 +34,7 @@ def test_its_chunks_are_those_that_h5py_chooses(tmp_path):
 
 
 def test_an_epoch_that_was_cut_short_is_marked_as_an_estimate():
-    row = demo._row("h5py", RaceResult(Rate(1024, 128.0), None))
+    row = demo._row("h5py", EpochRates(Rate(1024, 128.0), None))
     assert " ".join(row.split()) == "h5py 32 s (estimated from 25% of it)"
 
 
@@ -51,7 +51,7 @@ def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
         with contextlib.suppress(psutil.Error):
             family = psutil.Process(command.pid).children(recursive=True)
             return (
-                sum("h5feed_server.tools.bench.race" in one.cmdline() for one in family) == 2
+                sum("h5feed_server.tools.bench.timing" in one.cmdline() for one in family) == 2
                 and family
             )
 

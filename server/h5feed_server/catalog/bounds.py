@@ -136,14 +136,14 @@ class BoundsReader:
         self, entries: list[_Entries], rows: Indices, arrays: Indices
     ) -> tuple[Indices, Indices]:
         stops = np.cumsum(rows)
-        for one in entries:
-            if (unequal := one.counts != rows).any():
+        for flagged in entries:
+            if (unequal := flagged.counts != rows).any():
                 at = int(unequal.argmax())
                 raise DataError(
-                    f"{self._place(one, at)} has {one.counts[at]} flags but "
+                    f"{self._place(flagged, at)} has {flagged.counts[at]} flags but "
                     f"{self._rows_of(arrays, rows, at)}; last takes a flag for each row"
                 )
-        flags = np.logical_or.reduce([one.values != 0 for one in entries])
+        flags = np.logical_or.reduce([flagged.values != 0 for flagged in entries])
         flags[stops[rows > 0] - 1] = True  # An array may end within a piece.
         ends = np.flatnonzero(flags) + 1
         return ends, np.diff(ends.searchsorted(stops, "right"), prepend=0)

@@ -37,7 +37,7 @@ def stored_categorical(finder: SourceFinder, location: Location, codes: Location
     labels = _sorted(set[Label]().union(*lists))
     numbers = {label: number for number, label in enumerate(labels)}
     # Each list is led by an entry for the missing value, which its code of -1 then reaches.
-    table = np.array([n for own in lists for n in (-1, *map(numbers.__getitem__, own))])
+    table = np.array([n for listed in lists for n in (-1, *map(numbers.__getitem__, listed))])
     zeros = np.repeat(np.cumsum(counts + 1) - counts, values.sizes)
     return values._replace(data=table[zeros + values.data], labels=labels)
 
@@ -47,7 +47,7 @@ def categories_of(values: Values) -> Values:
     if values.labels is None:
         distinct, codes = np.unique(values.data, return_inverse=True)
         values = values._replace(data=codes, labels=distinct.tolist())
-    return relabelled(values, _sorted({one for one in values.labels or () if _is_given(one)}))
+    return relabelled(values, _sorted({label for label in values.labels or () if _is_given(label)}))
 
 
 def relabelled(values: Values, categories: Sequence[Label]) -> Values:

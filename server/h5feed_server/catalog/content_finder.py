@@ -53,7 +53,7 @@ class ContentFinder:
     def named(self, fields: Mapping[str, FieldConfig]) -> dict[str, Content]:
         """A glob gives a field for each of its matches."""
         fields = self._without_globs(fields)
-        stored = {name: one for name, one in fields.items() if not (one.csv or one.name)}
+        stored = {name: field for name, field in fields.items() if not (field.csv or field.name)}
         found = self._finder.identify(list(map(Location.of, stored.values())))
         objects = {}
         for name, (location, outline) in zip(stored, found, strict=True):
@@ -75,11 +75,11 @@ class ContentFinder:
         result: dict[str, FieldConfig] = {}
         for name, config in fields.items():
             listed = name == config.path and glob.has_magic(name)
-            for own, one in self._matching(config) if listed else [(name, config)]:
-                if result.setdefault(own, one) != one:
+            for field_name, table in self._matching(config) if listed else [(name, config)]:
+                if result.setdefault(field_name, table) != table:
                     raise ConfigError(
-                        f"the fields {quoted(result[own].path)} and {quoted(one.path)} end alike; "
-                        'name them, as in { x = "a/v", y = "b/v" }'
+                        f"the fields {quoted(result[field_name].path)} and {quoted(table.path)} "
+                        'end alike; name them, as in { x = "a/v", y = "b/v" }'
                     )
         if len(result) > MAX_FIELDS:
             raise ConfigError(f"the globs match more than {MAX_FIELDS} fields; narrow them")
@@ -147,7 +147,7 @@ class ContentFinder:
     def _of_arrays(self, config: FieldConfig, location: Location) -> Content:
         source, served = self._finder.source(location), config
         if config.unpack and any(
-            one.variable or one.dtype.kind not in "iuf" for one in source.encodings
+            encoding.variable or encoding.dtype.kind not in "iuf" for encoding in source.encodings
         ):
             where = self._matches.place(source, 0)
             raise ConfigError(f"{where} is not an array of plain numbers; remove unpack")
@@ -197,9 +197,9 @@ class ContentFinder:
 
     def _unpacking(self, content: Content, location: Location) -> Unpacking:
         packings = [
-            one
+            packing
             for run in self._finder.ask(location, PackingQuery(location.array.path))
-            for one in run
+            for packing in run
         ]
         most = max(len(packing.missing) for packing in packings)
         where = self._matches.place(content.source, 0)
@@ -209,13 +209,17 @@ class ContentFinder:
                 "none; remove dtype"
             )
         source = content.source
-        spans = [256.0**one.dtype.itemsize * (one.dtype.kind == "i") for one in source.encodings]
+        spans = [
+            256.0**encoding.dtype.itemsize * (encoding.dtype.kind == "i")
+            for encoding in source.encodings
+        ]
         return Unpacking(
-            single=all(one.single for one in packings),
-            wrap=np.array([one.unsigned for one in packings]) * np.array(spans)[source.encoding],
-            scale=np.array([one.scale for one in packings]),
-            offset=np.array([one.offset for one in packings]),
-            missing=np.array([(*one.missing, *[np.nan] * most)[:most] for one in packings]),
+            single=all(packing.single for packing in packings),
+            wrap=np.array([packing.unsigned for packing in packings])
+            * np.array(spans)[source.encoding],
+            scale=np.array([packing.scale for packing in packings]),
+            offset=np.array([packing.offset for packing in packings]),
+            missing=np.array([(*packing.missing, *[np.nan] * most)[:most] for packing in packings]),
         )
 
     def _with_runs(self, content: Content) -> Content:

@@ -110,7 +110,7 @@ class CsvColumns:
             raise self._unclear(name, commas[0], "may be one number or a list of two")
         # Semicolons separate cells in the countries where a point groups thousands.
         doubtful = commas or (points if self.separator == ";" else [])
-        if doubtful and all(_PERHAPS_THOUSANDS.fullmatch(numbers[one]) for one in doubtful):
+        if doubtful and all(_PERHAPS_THOUSANDS.fullmatch(numbers[record]) for record in doubtful):
             raise self._unclear(name, doubtful[0], "may have decimals or grouped thousands")
 
     def _unclear(self, name: str, record: int, why: str) -> ConfigError:
@@ -155,7 +155,7 @@ def _find_header(path: Path, lines: Sequence[str], names: Sequence[str]) -> _Hea
     def likeness(header: _Header) -> tuple[int, int, int]:
         return len(set(names) & set(header.names)), sum(map(bool, header.names)), -header.line
 
-    candidates = [one for separator in _SEPARATORS for one in _first_records(lines, separator)]
+    candidates = [found for separator in _SEPARATORS for found in _first_records(lines, separator)]
     if not candidates:
         raise ConfigError(
             f"{printable(path)} has no header in its first {HEADER_LINES} lines; begin it with a "

@@ -170,7 +170,7 @@ class FieldResolver:
             runs=runs,
         )
         # A narrower type than the stored one could turn a wrong index into a valid one.
-        narrow = all(np.can_cast(one.dtype, np.int32) for one in indices.encodings)
+        narrow = all(np.can_cast(encoding.dtype, np.int32) for encoding in indices.encodings)
         dtype = np.dtype(np.int32 if narrow and width < 2**31 else np.int64)
         columns = msgspec.structs.replace(data, source=number, dtype=dtype)
         matrix = SparseMatrix(data, columns, width, positions, self._config.sparse)

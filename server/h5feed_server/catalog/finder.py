@@ -106,7 +106,7 @@ class SourceFinder:
 
     def find(self, locations: Iterable[Location]) -> None:
         """Scans for several sources in one pass over the files."""
-        new = [one for one in dict.fromkeys(locations) if one not in self._sources]
+        new = [location for location in dict.fromkeys(locations) if location not in self._sources]
         questions = [
             ArrayQuestion(file, names, location.array)
             for location in new
@@ -159,7 +159,8 @@ class SourceFinder:
     def _first_outlines(self, locations: Sequence[Location]) -> list[Outline]:
         first = self._names[0].cut(0, 1)
         questions = [
-            (self.paired(one)[0], first, OutlineQuery(one.array.path)) for one in locations
+            (self.paired(location)[0], first, OutlineQuery(location.array.path))
+            for location in locations
         ]
         return [runs[0][0] for runs in self.indexer.answers(questions)]
 
@@ -170,14 +171,14 @@ class SourceFinder:
         return self._numbers[file]
 
     def paired(self, location: Location) -> Sequence[FileVersion]:
-        files, own = self.files, self.lists[location.files] if location.files else self.files
-        if len(own) == 1 and location.shared:
-            return own * len(files)
-        if len(own) != len(files):
-            unpaired = max(own, files, key=len)[min(len(own), len(files))]
+        files, offered = self.files, self.lists[location.files] if location.files else self.files
+        if len(offered) == 1 and location.shared:
+            return offered * len(files)
+        if len(offered) != len(files):
+            unpaired = max(offered, files, key=len)[min(len(offered), len(files))]
             raise ConfigError(
-                f"a field's files, {quoted(own[0].name)} and on, number {len(own)} but the "
+                f"a field's files, {quoted(offered[0].name)} and on, number {len(offered)} but the "
                 f"dataset's number {len(files)}, so {quoted(unpaired.name)} has no partner; each "
                 "needs one, and only a static field may have one file for all"
             )
-        return own
+        return offered

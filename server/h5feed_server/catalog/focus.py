@@ -55,9 +55,11 @@ def with_foreground(
         centres[axis] = centre.astype(np.min_scalar_type(centre.max(initial=0)))
     extents = [source.shape[axis] for axis in row_axes]
     each = broadcast(product(extents), source.size)
-    bases, own = np.cumsum(each) - each, items.array_of(source, np.arange(len(items)))
-    strides = zip(row_axes, ints.strides(picks(extents, own), 1), strict=True)
-    first = pick(bases, own) + sum(field.corner.get(axis, 0) * stride for axis, stride in strides)
+    bases, item_arrays = np.cumsum(each) - each, items.array_of(source, np.arange(len(items)))
+    strides = zip(row_axes, ints.strides(picks(extents, item_arrays), 1), strict=True)
+    first = pick(bases, item_arrays) + sum(
+        field.corner.get(axis, 0) * stride for axis, stride in strides
+    )
     foreground = Foreground(
         keys=bases[array] + rows,
         first=collapse(first),
@@ -77,7 +79,7 @@ def with_foreground(
 def _field(catalog: Catalog, contents: Mapping[str, Content]) -> ResolvedField:
     assert catalog.config.crop_focus
     name = catalog.config.crop_focus.field
-    field = next((one for one in catalog.fields if one.name == name), None)
+    field = next((field for field in catalog.fields if field.name == name), None)
     if field is None:
         raise ConfigError(
             f"crop_focus names {quoted(name)}, which is not among the fields; "
@@ -87,7 +89,8 @@ def _field(catalog: Catalog, contents: Mapping[str, Content]) -> ResolvedField:
         raise ConfigError(f"crop_focus names {quoted(name)}, which crop does not cut; name another")
     content = contents[name]
     numbers = all(
-        one.dtype.kind in "biufc" and not one.variable for one in content.source.encodings
+        encoding.dtype.kind in "biufc" and not encoding.variable
+        for encoding in content.source.encodings
     )
     if not (numbers and content.location) or content.pieces or field.converted:
         raise ConfigError(

@@ -17,16 +17,19 @@ def as_lengths(catalog: Catalog) -> Catalog:
     if not field.variable or field.text or field.image or field.axes or len(source.shape) != 1:
         return catalog
     readable = all(
-        one.indexed and one.dtype == HANDLE and one.filters in ((), (DEFLATE,))
-        for one in source.encodings
+        encoding.indexed and encoding.dtype == HANDLE and encoding.filters in ((), (DEFLATE,))
+        for encoding in source.encodings
     )
     if not readable or (source.chunk_offsets == IRREGULAR).any():
         return catalog
     encodings = tuple(
         Encoding(
-            Route.INFLATED if one.filters else Route.CHUNKS, REFERENCE, one.filters, indexed=True
+            Route.INFLATED if encoding.filters else Route.CHUNKS,
+            REFERENCE,
+            encoding.filters,
+            indexed=True,
         )
-        for one in source.encodings
+        for encoding in source.encodings
     )
     lengths = replace(
         field, column="length", dtype=np.dtype(np.int64), variable=False, pad_value=None

@@ -41,8 +41,17 @@ def locate_items(
 ) -> tuple[ItemTable, dict[str, Locator]]:
     """The items that the dataset keeps, and the locator of each field."""
     cutter = _ItemCutter(config, finder, list(contents.values()))
-    locators = {name: cutter.locator(one) for name, one in contents.items() if not one.table}
-    rows = next((one.extents[one.axis] for one in locators.values() if one.axis is not None), None)
+    locators = {
+        name: cutter.locator(content) for name, content in contents.items() if not content.table
+    }
+    rows = next(
+        (
+            locator.extents[locator.axis]
+            for locator in locators.values()
+            if locator.axis is not None
+        ),
+        None,
+    )
     for name, content in contents.items():
         if content.table:
             locators[name] = cutter.table_locator(content, content.table, rows)
@@ -71,7 +80,7 @@ class _ItemCutter:
         self._match, self._number = expand(self._counts)
         if not config.segments and config.item_axis is None:
             return
-        leaders = [one for one in contents if one.config.has_rows and not one.table]
+        leaders = [content for content in contents if content.config.has_rows and not content.table]
         if not leaders:
             key = "segments" if config.segments else "item_axis"
             raise ConfigError(f"no field has an array with rows for {key} to cut; add one")
@@ -267,7 +276,7 @@ def _named(finder: SourceFinder, path: str) -> np.ndarray[Any, np.dtype[np.bool_
     location, matches = Location(ArrayPath("/" + path.lstrip("/"))), finder.matches
     source, values = finder.source(location), finder.values(location)
     labels = values.labels
-    entries = [str(one) if labels is None else labels[one] for one in values.data.tolist()]
+    entries = [str(value) if labels is None else labels[value] for value in values.data.tolist()]
     listed = list(
         zip(np.repeat(np.arange(source.size), values.sizes).tolist(), entries, strict=True)
     )

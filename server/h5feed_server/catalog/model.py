@@ -62,8 +62,8 @@ class Source(msgspec.Struct, frozen=True):
 
     def files_of(self, array: int) -> tuple[int, ...]:
         """All that HDF5 opens for an array, beginning with the one that it is looked up in."""
-        own = pick(self.opened, array), pick(self.holder, array)
-        return tuple(dict.fromkeys(own + self.others.get(array, ())))
+        direct = pick(self.opened, array), pick(self.holder, array)
+        return tuple(dict.fromkeys(direct + self.others.get(array, ())))
 
     def by_encoding(self, values: list[int]) -> Ints:
         """A column over the arrays, from one value for each encoding."""
@@ -323,7 +323,9 @@ class Catalog(msgspec.Struct, frozen=True):
         return int(self.bounds[-1])
 
     def readers_of(self, source: int) -> list[ResolvedField]:
-        return [one for field in self.fields for one in field.stored if one.source == source]
+        return [
+            stored for field in self.fields for stored in field.stored if stored.source == source
+        ]
 
     def is_rearranged(self, source: int) -> bool:
         """Whether a source's samples are anything but all the rows, or all, of each array."""

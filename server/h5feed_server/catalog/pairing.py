@@ -19,14 +19,14 @@ _AS_WRITTEN = re.compile(r"[0-9]+|.", re.DOTALL)
 
 def partners(entries: Sequence[Matches], others: Sequence[Matches]) -> list[str]:
     """The other files, in the order of the dataset's. Two explicit lists stay as they are."""
-    own, offered = joined(entries), joined(others)
+    primary, offered = joined(entries), joined(others)
     # A single file may be a static field's, which pairs with all.
     if len(offered) == 1 or not any(entry.globbed for entry in (*entries, *others)):
         return offered
-    lonely: list[list[str]] = []
+    unpaired: list[list[str]] = []
     # Further names of a file are doubles, or else stand for one partner that several files have.
     for candidates in (each_once(others), others):
-        if paired := _by_name(own, joined(candidates), lonely):
+        if paired := _by_name(primary, joined(candidates), unpaired):
             return paired
         if len(entries) == len(candidates) > 1:
             pairs = zip(entries, candidates, strict=True)
@@ -34,22 +34,22 @@ def partners(entries: Sequence[Matches], others: Sequence[Matches]) -> list[str]
             if all(parts):
                 return list(itertools.chain(*parts))
     raise ConfigError(
-        f"{quoted(shown(min(lonely, key=len)[0]))} has no partner: a field's files, "
-        f"{quoted(shown(offered[0]))} and on, pair with the dataset's, {quoted(shown(own[0]))} and "
-        "on, by the part of their names that varies; add what is missing, narrow a glob, or give "
-        "both as lists without globs, which pair in order"
+        f"{quoted(shown(min(unpaired, key=len)[0]))} has no partner: a field's files, "
+        f"{quoted(shown(offered[0]))} and on, pair with the dataset's, {quoted(shown(primary[0]))} "
+        "and on, by the part of their names that varies; add what is missing, narrow a glob, or "
+        "give both as lists without globs, which pair in order"
     )
 
 
-def _by_name(own: list[str], offered: list[str], lonely: list[list[str]]) -> list[str]:
-    """Empty unless every file finds a partner. `lonely` gets those that each attempt left over."""
+def _by_name(primary: list[str], offered: list[str], unpaired: list[list[str]]) -> list[str]:
+    """Empty unless every file finds a partner. `unpaired` gets what each attempt left over."""
     for keys_of in _WAYS:
         by_key = dict(zip(keys_of(list(map(shown, offered))), offered, strict=True))
-        found = [by_key.pop(key, "") for key in keys_of(list(map(shown, own)))]
+        found = [by_key.pop(key, "") for key in keys_of(list(map(shown, primary)))]
         if all(found) and len(found) == len(offered):
             return found
-        left = [name for name, partner in zip(own, found, strict=True) if not partner]
-        lonely.append([*left, *by_key.values()] or offered)
+        left = [name for name, partner in zip(primary, found, strict=True) if not partner]
+        unpaired.append([*left, *by_key.values()] or offered)
     return []
 
 

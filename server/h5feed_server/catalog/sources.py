@@ -56,15 +56,15 @@ def join(
         return np.repeat(np.cumsum(lengths) - lengths, counts)
 
     packed: dict[bytes, int] = {}
-    numbers = [packed.setdefault(one, len(packed)) for table in tables for one in table.encodings]
+    numbers = [packed.setdefault(raw, len(packed)) for table in tables for raw in table.encodings]
     encodings = tuple(map(unpack_encoding, packed))
     local = _column(table.encoding for table in tables)
     encoding = np.array(numbers)[local + shift(_lengths(table.encodings for table in tables))]
 
     address = _column(table.address for table in tables)
-    chunked = np.array([one.indexed for one in encodings])
+    chunked = np.array([encoding.indexed for encoding in encodings])
     address = address + chunked[encoding] * shift(_lengths(t.chunk_offsets for t in tables) // 8)
-    values, texts = _attribute_values(tables, all(one.text for one in encodings))
+    values, texts = _attribute_values(tables, all(encoding.text for encoding in encodings))
     if path.attr:
         address += shift(_lengths(table.values for table in tables))
 
@@ -106,7 +106,7 @@ def join(
         )
     shapes = _column(table.shapes for table in tables).reshape(len(ranks), ranks[0])
     units = np.maximum(_column(table.chunks for table in tables), 1).reshape(shapes.shape)
-    shape, chunk = (tuple(collapse(axis.copy()) for axis in one.T) for one in (shapes, units))
+    shape, chunk = (tuple(collapse(axis.copy()) for axis in table.T) for table in (shapes, units))
     return msgspec.structs.replace(source, shape=shape, chunk=chunk)
 
 

@@ -26,7 +26,7 @@ def element_of(config: FieldConfig, items: ItemTable, source: Source) -> Element
     """Under a list of columns, that of each column."""
     if not isinstance(config.column, tuple):
         return _TypeResolver(config, config.column, items, source).element()
-    elements = [_TypeResolver(config, one, items, source).element() for one in config.column]
+    elements = [_TypeResolver(config, column, items, source).element() for column in config.column]
     for column, element in zip(config.column, elements, strict=True):
         where = f"the column {quoted(column)} of {items.place(source, 0)}"
         if element.dtype.kind not in "biufc":
@@ -42,7 +42,9 @@ def element_of(config: FieldConfig, items: ItemTable, source: Source) -> Element
 def has_opaque_values_of_several_sizes(source: Source) -> bool:
     """No one type holds such values, as encoded images are."""
     types = {encoding.dtype for encoding in source.encodings}
-    return len(types) > 1 and all(one.kind == "V" and not (one.names or one.shape) for one in types)
+    return len(types) > 1 and all(
+        dtype.kind == "V" and not (dtype.names or dtype.shape) for dtype in types
+    )
 
 
 def opaque_as_bytes(source: Source) -> tuple[Source, tuple[Ints, ...]]:
@@ -50,13 +52,14 @@ def opaque_as_bytes(source: Source) -> tuple[Source, tuple[Ints, ...]]:
     shape, byte = (*source.shape, source.itemsize), np.dtype(np.uint8)
     if all(encoding.route is Route.CONTIGUOUS for encoding in source.encodings):
         # With one encoding for all sizes, a batch is read in one step.
-        one = (Encoding(Route.CONTIGUOUS, byte),)
+        common = (Encoding(Route.CONTIGUOUS, byte),)
         chunk = (*source.chunk, source.itemsize)
         return replace(
-            source, shape=shape, chunk=chunk, encoding=0, encodings=one, opaque=True
+            source, shape=shape, chunk=chunk, encoding=0, encodings=common, opaque=True
         ), shape
     encodings = (
-        replace(one, dtype=np.dtype((byte, (one.dtype.itemsize,)))) for one in source.encodings
+        replace(encoding, dtype=np.dtype((byte, (encoding.dtype.itemsize,))))
+        for encoding in source.encodings
     )
     return replace(source, encodings=tuple(encodings), opaque=True), shape
 

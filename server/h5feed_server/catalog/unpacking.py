@@ -20,8 +20,8 @@ def unpacked(
     """`stored` is flat, and consists of runs of these sizes, each from its `array`."""
 
     def each(column: NDArray[np.float64]) -> Any:
-        own = np.ravel(column[array])
-        return own[0] if (own == own[0]).all() else np.repeat(own, sizes)
+        by_run = np.ravel(column[array])
+        return by_run[0] if (by_run == by_run[0]).all() else np.repeat(by_run, sizes)
 
     least = np.float32 if unpacking.single else np.float64
     values = stored.astype(np.result_type(stored.dtype, least))

@@ -47,7 +47,7 @@ def join_values(tables: Sequence[ValueTable], source: Source, matches: ItemTable
             "alike"
         )
     if tables[0].labels is not None:
-        labels, numbers = numbered([one for table in tables for one in table.labels or ()])
+        labels, numbers = numbered([label for table in tables for label in table.labels or ()])
         edges = np.cumsum([0, *(len(table.labels or ()) for table in tables)])
         parts = [numbers[part + first] for part, first in zip(parts, edges, strict=False)]
         labels = list(map(decode, labels))

@@ -67,7 +67,9 @@ def changed(config: DatasetConfig, keys: Mapping[str, Any]) -> DatasetConfig:
     """The config with other values for some keys. None removes one, and `fields` are tables."""
     with without_lines():
         table = msgspec.structs.asdict(config) | _with_inner_tables(keys, ())
-        return convert({k: one for k, one in table.items() if one is not None}, DatasetConfig, ())
+        return convert(
+            {k: value for k, value in table.items() if value is not None}, DatasetConfig, ()
+        )
 
 
 def _with_inner_tables(given: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
@@ -76,8 +78,10 @@ def _with_inner_tables(given: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     if table.get("where") is not None:
         table["where"] = _conditions(table["where"], (*keys, "where"))
     if table.get("crop_focus") is not None:
-        own = (*keys, "crop_focus")
-        table["crop_focus"] = convert(as_table(table["crop_focus"], own), FocusConfig, own)
+        focus_keys = (*keys, "crop_focus")
+        table["crop_focus"] = convert(
+            as_table(table["crop_focus"], focus_keys), FocusConfig, focus_keys
+        )
     return table
 
 
@@ -122,7 +126,7 @@ def _bounds(table: object, keys: Keys) -> BoundsConfig:
     for key, value in table.items():
         if key == "last":
             listed = value if isinstance(value, list | tuple) else [value]
-            arrays[key] = [_field(one, (*keys, key)) for one in listed]
+            arrays[key] = [_field(array, (*keys, key)) for array in listed]
         elif value is not None:
             arrays[key] = _field(value, (*keys, key))
     return convert(arrays, BoundsConfig, keys)
@@ -130,6 +134,8 @@ def _bounds(table: object, keys: Keys) -> BoundsConfig:
 
 def _conditions(table: object, keys: Keys) -> dict[str, object]:
     return {
-        name: convert(one, Interval, (*keys, name)) if isinstance(one, dict) else one
-        for name, one in as_table(table, keys).items()
+        name: convert(condition, Interval, (*keys, name))
+        if isinstance(condition, dict)
+        else condition
+        for name, condition in as_table(table, keys).items()
     }

@@ -51,7 +51,9 @@ def memory_allowance(root: Path = Path("/")) -> MemoryAllowance | None:
             size = math.prod(map(int, factors)) << 20
             found.append(MemoryAllowance(size, f"Slurm's {' times '.join(names)}"))
     # `sbatch --mem=0` stands for all of a node's memory.
-    return min((one for one in found if 0 < one.size < _installed_memory()), default=None)
+    return min(
+        (allowance for allowance in found if 0 < allowance.size < _installed_memory()), default=None
+    )
 
 
 def _installed_memory() -> int:

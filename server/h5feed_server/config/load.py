@@ -31,7 +31,7 @@ _STATEMENT = re.compile(r"^[ \t]*+(?:\[|[^#\n=]++=)", re.MULTILINE)
 _ATTEMPTS = 64
 """Lines inside a multi-line value can look like statements. Up to this many are skipped."""
 
-_SLIPS = {
+_COMMON_MISTAKES = {
     r"^\s*```": "remove the Markdown fence",
     r"[\u2018-\u201e]": "text needs straight quotes",
     r"[^\S \t]|[\u200b\ufeff]": "replace the unusual space by a plain one",
@@ -159,14 +159,16 @@ def _bare(locations: Sequence[str]) -> dict[str, DatasetDefinition]:
 
 
 def syntax_advice(text: str, error: Exception) -> str:
-    """The line that a parser's error speaks of, and the likely slip, to follow that error."""
+    """The line that a parser's error speaks of, and the likely mistake, to follow that error."""
     number = re.search(r"at line ([0-9]+)", str(error))
     if not number:
         return "; check that every quote and bracket is closed"
     line = text.split("\n")[int(number[1]) - 1]
     twice = re.search("twice|overwrite|mutate", str(error)) and "a key or table may stand only once"
-    slip = twice or next((say for form, say in _SLIPS.items() if re.search(form, line)), None)
-    return f" in `{printable(line[:120])}`; {slip or 'write key = value, or [datasets.NAME]'}"
+    mistake = twice or next(
+        (say for form, say in _COMMON_MISTAKES.items() if re.search(form, line)), None
+    )
+    return f" in `{printable(line[:120])}`; {mistake or 'write key = value, or [datasets.NAME]'}"
 
 
 def line_of(text: str, keys: Sequence[str]) -> int | None:

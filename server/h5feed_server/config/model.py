@@ -71,7 +71,7 @@ class FieldConfig(msgspec.Struct, frozen=True):
                 'example "float32", "int64" or "bool"'
             )
         for key, (others, reason) in _EXCLUSIONS.items():
-            if key in self.given and (clash := [one for one in others if one in self.given]):
+            if key in self.given and (clash := [other for other in others if other in self.given]):
                 raise ValueError(f"{reason}; remove {clash[0]}")
         listed = self.categorical if isinstance(self.categorical, tuple) else ()
         sides = self.resize if isinstance(self.resize, tuple) else (self.resize,)

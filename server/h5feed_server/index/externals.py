@@ -65,11 +65,13 @@ def externals_of(
     chunk = None
     for source in _sources(creation, holder, where):
         visit(source)
-        file, own = hdf5.file_of(source.array), source.array.get_create_plist()
+        file, source_creation = hdf5.file_of(source.array), source.array.get_create_plist()
         inner = externals_of(source.array, file, where, depth=depth + 1)
         files += [file, source.file, *inner.files]  # They differ behind an external link.
-        filters |= dict.fromkeys(hdf5.filters_of(own) + inner.filters)
-        chunk = chunk or (own.get_chunk() if own.get_nfilters() else inner.chunk)
+        filters |= dict.fromkeys(hdf5.filters_of(source_creation) + inner.filters)
+        chunk = chunk or (
+            source_creation.get_chunk() if source_creation.get_nfilters() else inner.chunk
+        )
     return Externals(list(dict.fromkeys(files)), tuple(filters), chunk)
 
 
@@ -178,7 +180,7 @@ def _find(name: str, holder: str) -> str | None:
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", folder).split(":")
     exact, relative = ([name], os.path.basename(name)) if os.path.isabs(name) else ([], name)
     folders = [*filter(None, prefixes), folder, "", os.path.dirname(os.path.realpath(holder))]
-    places = exact + [os.path.join(one, relative) for one in folders]
+    places = exact + [os.path.join(directory, relative) for directory in folders]
     return next(filter(os.path.isfile, places), None)
 
 
@@ -199,13 +201,13 @@ class StackBuilder:
 
     def add(self, source: VirtualSource) -> bool:
         """Returns whether the array may still be a stack. The source then has the next number."""
-        own, shape = source.array.get_create_plist(), source.array.shape
+        source_creation, shape = source.array.get_create_plist(), source.array.shape
         as_row = shape == self._shape[1:]
         self._possible = (
             self._possible
             and source.plain
-            and own.get_layout() != h5py.h5d.VIRTUAL
-            and not own.get_external_count()
+            and source_creation.get_layout() != h5py.h5d.VIRTUAL
+            and not source_creation.get_external_count()
             and source.array.get_type().equal(self._array.get_type())
             and (as_row or (bool(shape) and shape[1:] == self._shape[1:]))
             and all(self._add_mapping(index, shape, as_row) for index in source.mappings)

@@ -120,7 +120,7 @@ class Indexer:
                 paths = (*requests[group].paths, path) if group in requests else (path,)
                 requests[group] = ScanRequest(file, items, paths)
                 new.setdefault(group, []).append(text)
-        calls = list(_dealt(list(requests.values())))
+        calls = list(_split_into_calls(list(requests.values())))
         arguments = [([request for _, request in call], self._index_chunks) for call in calls]
         scanned = itertools.chain(*self._scan("reading the layout", scan, arguments))
         groups = list(requests)
@@ -131,7 +131,9 @@ class Indexer:
             for text in texts:
                 # Where a link leads depends on other files and on the environment.
                 if not any(result.links for result in answers[file, text]):
-                    self._changing(file).arrays[text] = [one.table for one in answers[file, text]]
+                    self._changing(file).arrays[text] = [
+                        result.table for result in answers[file, text]
+                    ]
         return [answers[key] for key in keys]
 
     def answers(
@@ -220,13 +222,13 @@ def _digest(items: Names) -> str:
     return hashlib.sha256(items.edges.tobytes() + items.data.tobytes()).hexdigest()
 
 
-def _dealt(requests: list[ScanRequest]) -> Iterator[list[tuple[int, ScanRequest]]]:
-    """The requests, cut and dealt into calls of about equal work, each with its request's number.
+def _split_into_calls(requests: list[ScanRequest]) -> Iterator[list[tuple[int, ScanRequest]]]:
+    """The requests, split into calls of about equal work, each with its request's number.
 
     Calls grow with the dataset. Each reads its groups' names anew, so calls of a fixed size would
     take quadratic time over one huge group.
     """
-    total = sum((len(one.items) + _FILE_WEIGHT) * len(one.paths) for one in requests)
+    total = sum((len(request.items) + _FILE_WEIGHT) * len(request.paths) for request in requests)
     limit = max(-(-total // _CALLS), _LEAST_WEIGHT)
     call: list[tuple[int, ScanRequest]] = []
     weight = 0

@@ -67,7 +67,9 @@ def arrays_in(version: FileVersion, item: str) -> dict[str, tuple[int, ...] | No
             return {".": found.shape}
         names = sorted(children(found), key=natural)
         members = ((name, _member(file, found, posixpath.join(item, name))) for name in names)
-        return {name: one.shape for name, one in members if isinstance(one, h5py.h5d.DatasetID)}
+        return {
+            name: member.shape for name, member in members if isinstance(member, h5py.h5d.DatasetID)
+        }
 
 
 def paths_matching(file: h5py.File, item: str, pattern: str) -> list[str]:
@@ -224,14 +226,16 @@ def _matches(
     else:
         return
     for name, address in members.items():
-        path, own = f"{prefix}/{name}", links + (address is None)
+        path, followed = f"{prefix}/{name}", links + (address is None)
         if not rest and part != "**" and address is not None:
-            yield _Match(path, (holder, address), own)  # Opening each of many items takes long.
+            yield _Match(
+                path, (holder, address), followed
+            )  # Opening each of many items takes long.
         elif not rest and part != "**":
             child = lookup(group, name)  # The scan says what is wrong with a broken link.
-            yield _Match(path, _identity(child) if child else (path, 0), own)
+            yield _Match(path, _identity(child) if child else (path, 0), followed)
         elif isinstance(child := _member(file, group, path), h5py.h5g.GroupID):
             onward = (parts, above | {group}) if part == "**" else (rest, above)
-            yield from _matches(file, child, path, *onward, own)
+            yield from _matches(file, child, path, *onward, followed)
         elif isinstance(child, h5py.h5d.DatasetID) and not rest:
-            yield _Match(path, _identity(child) if address is None else (holder, address), own)
+            yield _Match(path, _identity(child) if address is None else (holder, address), followed)

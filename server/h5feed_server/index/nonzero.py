@@ -60,8 +60,8 @@ class NonzeroQuery(msgspec.Struct, frozen=True):
         step = max(_SLAB * math.prod(outer) * rows // max(array.size, 1), 1)
         for number, index in enumerate(np.ndindex(*outer)):
             for start in range(0, rows, step):
-                own = [*(slice(at, at + 1) for at in index), slice(start, start + step)]
-                cuts = dict(zip(axes, own, strict=False))
+                row_cuts = [*(slice(at, at + 1) for at in index), slice(start, start + step)]
+                cuts = dict(zip(axes, row_cuts, strict=False))
                 mask = array[tuple(cuts.get(axis, slice(None)) for axis in range(array.ndim))] != 0
                 mask = np.moveaxis(mask, axes, range(len(axes)))
                 for axis, term in enumerate(self.terms, len(axes)):

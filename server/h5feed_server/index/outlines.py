@@ -73,7 +73,9 @@ class OutlineQuery(msgspec.Struct, frozen=True):
         if kind is not ObjectKind.ABSENT or not glob.has_magic(self.path):
             return Outline(kind)
         found = paths_matching(file.file, item, self.path)
-        return Outline(kind, [(encode(one), _kind(file, hdf5_path(item, one))) for one in found])
+        return Outline(
+            kind, [(encode(match), _kind(file, hdf5_path(item, match))) for match in found]
+        )
 
 
 def _kind(file: QueriedFile, path: str) -> ObjectKind:
@@ -214,7 +216,7 @@ def _packing(array: Handle) -> Packing:
     scale, offset = numbers("scale_factor")[:1], numbers("add_offset")[:1]
     return Packing(
         unsigned=text_attribute(array, "_Unsigned").lower() == "true",
-        single=all(one.dtype.str[1:] == "f4" for one in (scale, offset) if len(one)),
+        single=all(factor.dtype.str[1:] == "f4" for factor in (scale, offset) if len(factor)),
         scale=float(scale[0]) if len(scale) else 1.0,
         offset=float(offset[0]) if len(offset) else 0.0,
         missing=tuple(map(float, (*numbers("_FillValue"), *numbers("missing_value")))),

@@ -75,10 +75,10 @@ class PackedAnswer(NamedTuple):
 
 def answer_queries(asked: Sequence[tuple[FileVersion, Names, Query[object]]]) -> list[PackedAnswer]:
     answers = []
-    for version, group in itertools.groupby(asked, lambda one: one[0]):
-        own = list(group)
-        with hdf5.open_file(version, many_objects=len(own[0][1]) > 1) as opened:
-            for _, items, query in own:
+    for version, group in itertools.groupby(asked, lambda question: question[0]):
+        questions = list(group)
+        with hdf5.open_file(version, many_objects=len(questions[0][1]) > 1) as opened:
+            for _, items, query in questions:
                 file = QueriedFile(opened)
                 try:
                     data = msgspec.msgpack.encode(query.answer(file, items))

@@ -29,7 +29,7 @@ class AttributeValue(NamedTuple):
     """The elements' bytes, or else the strings in UTF-8."""
 
 
-class _Precedent(NamedTuple):
+class _LastRead(NamedTuple):
     """How the last attribute was read, which also suits the next one of the same type."""
 
     stored_type: Handle
@@ -43,7 +43,7 @@ class AttributeReader:
 
     def __init__(self, name: str, cast: str | None) -> None:
         self._name, self._encoded_name, self._cast = name, encode(name), cast
-        self._precedent: _Precedent | None = None
+        self._last_read: _LastRead | None = None
 
     def read(self, owner: Handle) -> AttributeValue:
         try:
@@ -51,7 +51,7 @@ class AttributeReader:
         except KeyError:
             names = map(str, h5py.HLObject(owner).attrs)
             raise Unservable(f"does not exist; {suggestion(self._name, names)}") from None
-        stored_type, shape, known = attribute.get_type(), attribute.shape, self._precedent
+        stored_type, shape, known = attribute.get_type(), attribute.shape, self._last_read
         if known and shape is not None and known.stored_type.equal(stored_type):
             values = np.zeros(shape, known.dtype)
             attribute.read(values, known.memory_type)
@@ -69,7 +69,7 @@ class AttributeReader:
             unconverted = dtype.kind in "biufc" and dtype.isnative and dtype == value.dtype
         if unconverted:
             memory_type = h5py.h5t.py_create(dtype)
-            self._precedent = _Precedent(stored_type.copy(), dtype, memory_type, result.encoding)
+            self._last_read = _LastRead(stored_type.copy(), dtype, memory_type, result.encoding)
         return result
 
 
@@ -78,7 +78,9 @@ def _converted(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
     if isinstance(stored, h5py.Empty):
         raise Unservable("has no value; leave it out")
     value = np.asarray(stored, object if isinstance(stored, str) else None)
-    if value.dtype.hasobject and not all(isinstance(one, str | bytes) for one in value.flat):
+    if value.dtype.hasobject and not all(
+        isinstance(element, str | bytes) for element in value.flat
+    ):
         raise Unservable("holds references or variable-length arrays, which cannot be served")
     if cast == "str" or (value.dtype.hasobject and not cast):
         return np.array(_texts(value), object).reshape(value.shape)
@@ -94,7 +96,10 @@ def _converted(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
 
 
 def _texts(value: np.ndarray[Any, Any]) -> list[bytes]:
-    return [bytes(one) if isinstance(one, bytes) else encode(str(one)) for one in value.flat]
+    return [
+        bytes(element) if isinstance(element, bytes) else encode(str(element))
+        for element in value.flat
+    ]
 
 _LARGEST_TABLE = 1 << 32
 """What msgpack can hold in one value."""

@@ -55,9 +55,9 @@ def each_once(entries: Sequence[Matches]) -> list[Matches]:
     identities = [overlapped(_identity, entry.locations) for entry in entries]
     names: dict[Hashable, list[str]] = {}
     listed: set[Hashable] = set()
-    for entry, own in zip(entries, identities, strict=True):
-        listed.update(() if entry.globbed else own)
-        for location, file in zip(entry.locations, own, strict=True):
+    for entry, files in zip(entries, identities, strict=True):
+        listed.update(() if entry.globbed else files)
+        for location, file in zip(entry.locations, files, strict=True):
             names.setdefault(file, []).append(location)
     wanted = {
         min(aliases, key=_links_in) if aliases[1:] else aliases[0]

@@ -63,7 +63,7 @@ class OpenArray:
         axes, rank = len(step), self._rank
         space, memory_type, read = self._space, self._memory_type, self.handle.read
         starts, counts = boxes[:, axes - rank : axes].tolist(), boxes[:, 2 * axes - rank :].tolist()
-        strides = tuple(step[axes - rank :]) if any(one != 1 for one in step) else None
+        strides = tuple(step[axes - rank :]) if any(stride != 1 for stride in step) else None
         for start, shape, target in zip(
             map(tuple, starts), map(tuple, counts), targets, strict=True
         ):

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from h5feed_server.store import overlap
 from h5feed_server.usage import meter
 
-_MOST_PATIENCE = 256
+_MOST_READS_NEEDED = 256
 
 
 def storage_waits() -> int:
@@ -35,13 +35,13 @@ class Warmth:
     def __init__(self) -> None:
         self.warm = False
         self._reads_without_wait = 0
-        self._patience = 1
+        self._reads_needed = 1
 
     def observe(self, waited: bool) -> None:
         if waited and self.warm:
-            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+            self._reads_needed = min(2 * self._reads_needed, _MOST_READS_NEEDED)
         self._reads_without_wait = 0 if waited else self._reads_without_wait + 1
-        self.warm = self._reads_without_wait >= self._patience
+        self.warm = self._reads_without_wait >= self._reads_needed
 
     @contextlib.contextmanager
     def watching(self, small_reads: bool = False) -> Iterator[None]:

@@ -63,9 +63,9 @@ class FillOutcome:
         if not (catalog and any(file.url for file in catalog.items.versions)):
             return []
         return [
-            one.name
-            for one in catalog.fields
-            if one.variable and not catalog.sources[one.source].attr
+            field.name
+            for field in catalog.fields
+            if field.variable and not catalog.sources[field.source].attr
         ]
 
 
@@ -73,7 +73,7 @@ def fill(config: Config, progress: Progress) -> tuple[list[str], list[str]]:
     """Gives a line for each dataset that is now whole in the cache, and the errors."""
     server = msgspec.structs.replace(config.server, listen=())
     cache = _usable_cache(server)
-    datasets = {name: _without_transform(one) for name, one in config.datasets.items()}
+    datasets = {name: _without_transform(dataset) for name, dataset in config.datasets.items()}
     with contextlib.ExitStack() as stack:
         dispatcher = Dispatcher(stack, server, [], spawn_all(server.workers))
         outcomes = _BlockFiller(dispatcher, progress).run(datasets)
@@ -84,7 +84,7 @@ def fill(config: Config, progress: Progress) -> tuple[list[str], list[str]]:
             outcome.fits = _has_room(cache)
         if outcome.version and outcome.fits and _lacks_an_index(outcome.version, cache):
             outcome.fits = _has_room(cache)  # A file that only links to others has none.
-    lines = [_summary(one) for one in outcomes if one.fits and not one.error]
+    lines = [_summary(outcome) for outcome in outcomes if outcome.fits and not outcome.error]
     return lines, list(_errors(outcomes, cache))
 
 
@@ -103,7 +103,7 @@ class _BlockFiller:
 
     @property
     def _finished(self) -> bool:
-        return bool(self._outcomes) and not any(one.unfinished for one in self._outcomes)
+        return bool(self._outcomes) and not any(outcome.unfinished for outcome in self._outcomes)
 
     def _start(self) -> None:
         queue = ClientQueue[Any]()  # With one queue, the config's first datasets get the room.
@@ -220,19 +220,19 @@ def _summary(outcome: FillOutcome) -> str:
     *others, last = kept
     said = f"{', '.join(others)} and {last}" if others else f"{last}; its data is read in place"
     catalog = outcome.version.plan.catalog if outcome.version else None
-    if catalog and (catalog.config.prepare or any(one.image for one in catalog.fields)):
+    if catalog and (catalog.config.prepare or any(field.image for field in catalog.fields)):
         said += ". The results of decode and prepare are added in the first epoch"
     return f"{printable(outcome.name)}: the cache has {said}."
 
 
 def _errors(outcomes: list[FillOutcome], cache: CacheFolder) -> Iterator[str]:
-    yield from (str(one.error) for one in outcomes if one.error)
-    if short := [one for one in outcomes if not one.fits and not one.error]:
+    yield from (str(outcome.error) for outcome in outcomes if outcome.error)
+    if short := [outcome for outcome in outcomes if not outcome.fits and not outcome.error]:
         wanted = sum(map(_upper_bound, outcomes))
         yield (
-            f"only a part of {', '.join(one.name for one in short)} found room in the cache, which "
-            f"may hold {size(cache.size)}, so each epoch will read the rest from the files; set "
-            f"cache_size = {setting(int(wanted * _ROOM_OVER_BLOCKS))} on a disk that "
+            f"only a part of {', '.join(outcome.name for outcome in short)} found room in the "
+            f"cache, which may hold {size(cache.size)}, so each epoch will read the rest from the "
+            f"files; set cache_size = {setting(int(wanted * _ROOM_OVER_BLOCKS))} on a disk that "
             "has the room"
         )
 

@@ -1,4 +1,4 @@
-"""Races h5feed against h5py on one dataset of the user's, with as many processes on each side."""
+"""Times h5feed beside h5py on one dataset of the user's, with as many processes on each side."""
 
 import functools
 from collections.abc import Generator, Iterator
@@ -7,7 +7,7 @@ from h5feed_protocol.text import listing, printable, size
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.model import DatasetDefinition, Server
 from h5feed_server.tools.bench import plain
-from h5feed_server.tools.bench.race import RaceResult, Rate, loader_batches, race
+from h5feed_server.tools.bench.timing import EpochRates, Rate, loader_batches, time_readers
 from h5feed_server.tools.inspection.figures import variable_bytes
 from h5feed_server.tools.opening import open_privately, sample_bytes
 
@@ -34,7 +34,7 @@ def bench_dataset(
         yield f"{printable(dataset.name)}: {samples:,} samples of {listing(opened.fields)}"
         yield f"Shuffled, in batches of {size}, with workers = {server.workers}.\n"
         # h5feed goes first, so that what it leaves in the page cache can only help h5py.
-        ours = race([functools.partial(loader_batches, opened, size, 0)], samples, seconds)
+        ours = time_readers([functools.partial(loader_batches, opened, size, 0)], samples, seconds)
     if reason := plain.beyond_h5py(catalog):
         yield from comparison(ours, None, samples, width)
         yield f"\nOnly h5feed is timed: the dataset uses {reason}, which a plain h5py loop lacks."
@@ -45,12 +45,12 @@ def bench_dataset(
         functools.partial(plain.batches, catalog, size, 1, number * share, (number + 1) * share)
         for number in range(processes)
     ]
-    yield from comparison(ours, race(readers, share, seconds), samples, width)
+    yield from comparison(ours, time_readers(readers, share, seconds), samples, width)
     yield _METHOD
 
 
 def comparison(
-    fed: RaceResult, plain: RaceResult | None, epoch: int, sample_bytes: float
+    fed: EpochRates, plain: EpochRates | None, epoch: int, sample_bytes: float
 ) -> Iterator[str]:
     """`epoch` is the samples that all of a side's processes read in one. `plain` may be missing."""
 

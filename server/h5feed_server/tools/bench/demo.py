@@ -14,7 +14,7 @@ import numpy as np
 import h5feed
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import size
-from h5feed_server.tools.bench.race import RaceResult, Rate, loader_batches, race
+from h5feed_server.tools.bench.timing import EpochRates, Rate, loader_batches, time_readers
 
 _SAMPLES, _SHAPE, _BATCH = 4096, (2, 64, 64), 64
 _CHUNKS = (256, 1, 8, 8)
@@ -47,11 +47,11 @@ def run() -> Generator[str, None, None]:
         )
         yield f"\nThe time for a fully shuffled epoch, in batches of {_BATCH}:\n"
         yield _columns("", "first epoch", "later epochs")
-        yield _row("h5py, default settings", _race_h5py(path, None))
-        yield _row("h5py, all chunks cached", _race_h5py(path, _WHOLE_CACHE))
+        yield _row("h5py, default settings", _time_h5py(path, None))
+        yield _row("h5py, all chunks cached", _time_h5py(path, _WHOLE_CACHE))
         with h5feed.open(path, workers=_PROCESSES) as dataset:
             reader = functools.partial(loader_batches, dataset, _BATCH, 0)
-            yield _row("h5feed", race([reader], _SAMPLES, _LIMIT))
+            yield _row("h5feed", time_readers([reader], _SAMPLES, _LIMIT))
             _check(dataset, path)
     yield _NOTES
 
@@ -67,11 +67,11 @@ def _write(path: Path) -> int:
         return int(array.nbytes)
 
 
-def _race_h5py(path: Path, chunk_cache: int | None) -> RaceResult:
+def _time_h5py(path: Path, chunk_cache: int | None) -> EpochRates:
     readers = [
         functools.partial(_h5py_batches, path, chunk_cache, number) for number in range(_PROCESSES)
     ]
-    return race(readers, _SAMPLES // _PROCESSES, _LIMIT)
+    return time_readers(readers, _SAMPLES // _PROCESSES, _LIMIT)
 
 
 def _h5py_batches(path: Path, chunk_cache: int | None, number: int) -> Iterator[int]:
@@ -92,7 +92,7 @@ def _h5py_batches(path: Path, chunk_cache: int | None, number: int) -> Iterator[
     return sizes()
 
 
-def _row(reader: str, result: RaceResult) -> str:
+def _row(reader: str, result: EpochRates) -> str:
     if result.later is None and result.first.samples:
         share = result.first.samples / _SAMPLES
         return _columns(reader, _seconds(result.first), f"(estimated from {share:.0%} of it)")

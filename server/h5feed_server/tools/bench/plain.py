@@ -142,7 +142,7 @@ def _access(filters: tuple[int, ...]) -> hdf5.Handle:
 
 
 def batches(catalog: Catalog, size: int, seed: int, start: int, stop: int) -> Iterator[int]:
-    """h5py's side of a race: these positions of a full shuffle, epoch after epoch."""
+    """h5py's side of a comparison: these positions of a full shuffle, epoch after epoch."""
     reader, order = PlainReader(catalog), Order(Plan(catalog.samples), seed, shuffle=True)
 
     def sizes() -> Iterator[int]:

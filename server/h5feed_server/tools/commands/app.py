@@ -203,7 +203,7 @@ def bench(
         server, datasets = config.server, config.datasets
     else:
         server = server_settings(flags, serving=False)
-        datasets = {one.name: one for one in proposed_datasets(paths)}
+        datasets = {proposed.name: proposed for proposed in proposed_datasets(paths)}
     name = next(iter(datasets)) if dataset is None else dataset
     if name not in datasets:
         raise ConfigError(f"there is no dataset {quoted(name)}; {suggestion(name, datasets)}")

@@ -78,7 +78,7 @@ def _folders(cache_dir: str | None) -> Iterator["CacheFolder"]:
 
     named = server_settings({"cache_dir": cache_dir}, serving=False).cache_dir
     folders = [*([CacheFolder(named)] if named else []), CacheFolder.of_user()]
-    for folder in {one.path: one for one in folders}.values():
+    for folder in {folder.path: folder for folder in folders}.values():
         try:
             folder.check()
         except FileNotFoundError:

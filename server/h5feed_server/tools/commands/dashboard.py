@@ -57,8 +57,14 @@ def _sections(status: DaemonStatus) -> Iterator[RenderableType]:
             ["dataset", "plan"],
             ["length", "served", "errors"],
             [
-                (one.name, one.plan, f"{one.length:,}", size(one.bytes), f"{one.errors:,}")
-                for one in served
+                (
+                    dataset.name,
+                    dataset.plan,
+                    f"{dataset.length:,}",
+                    size(dataset.bytes),
+                    f"{dataset.errors:,}",
+                )
+                for dataset in served
             ],
         )
     for dataset in status.datasets:
@@ -75,11 +81,19 @@ def _sections(status: DaemonStatus) -> Iterator[RenderableType]:
             ["rank", "epoch", "batch", "samples/s", "waiting"],
             [
                 (
-                    *(one.name, one.dataset, one.transport, one.rank, one.epoch),
-                    *(one.batch_size or "-", f"{one.rate:,.{one.rate < 100:d}f}"),
-                    f"{one.waiting:.0%}",
+                    *(
+                        trainer.name,
+                        trainer.dataset,
+                        trainer.transport,
+                        trainer.rank,
+                        trainer.epoch,
+                    ),
+                    *(trainer.batch_size or "-", f"{trainer.rate:,.{trainer.rate < 100:d}f}"),
+                    f"{trainer.waiting:.0%}",
                 )
-                for one in sorted(status.trainers, key=lambda one: (one.dataset, one.rank))
+                for trainer in sorted(
+                    status.trainers, key=lambda trainer: (trainer.dataset, trainer.rank)
+                )
             ],
         )
 

@@ -22,7 +22,10 @@ class PlainHelpCommand(TyperCommand):
         return _without_types(super().get_params(ctx))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(one.metavar for one in self.get_params(ctx) if _is_argument(one))]
+        return [
+            "[OPTIONS]",
+            *(parameter.metavar for parameter in self.get_params(ctx) if _is_argument(parameter)),
+        ]
 
 
 def _is_argument(parameter: Any) -> bool:

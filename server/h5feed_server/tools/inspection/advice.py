@@ -31,7 +31,7 @@ def advice_on(planned: DatasetPlan, figures: DatasetFigures, limits: PlanningLim
         *_on_remote_values(planned, figures, limits),
         *_on_storage(figures),
     ]
-    return [f"{one[0].upper()}{one[1:]}." for one in said]
+    return [f"{advice[0].upper()}{advice[1:]}." for advice in said]
 
 
 def _on_mixing(planned: DatasetPlan, figures: DatasetFigures) -> Iterator[str]:

@@ -35,7 +35,7 @@ Row = Sequence[str]
 def as_text(report: InspectionReport) -> str:
     """The whole report. The config comes last, so that it can be copied in one piece."""
     parts = [*map(_file, report.files), *map(_dataset, report.datasets)]
-    parts += [_wrapped(f"{one[0].upper()}{one[1:]}.", "", "") for one in report.remarks]
+    parts += [_wrapped(f"{remark[0].upper()}{remark[1:]}.", "", "") for remark in report.remarks]
     text = "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
     if report.config:
         text += f"\n\n{_HOW_TO_USE}\n{report.config}"
@@ -53,8 +53,8 @@ def _file(file: FileReport) -> list[str]:
 
 def _members(group: GroupNode, indent: str) -> Iterator[Row]:
     """The rows for a group's members. Of a series, only the first member is shown."""
-    firsts = {one.members[0]: one for one in series_in(group) if len(one.members) > 2}
-    repeats = {member for one in firsts.values() for member in one.members[1:]}
+    firsts = {series.members[0]: series for series in series_in(group) if len(series.members) > 2}
+    repeats = {member for series in firsts.values() for member in series.members[1:]}
     shown = abridged([member for member in group.members if member not in repeats], _MOST_ROWS)
     left = group.count
     for member in shown:
@@ -67,7 +67,7 @@ def _members(group: GroupNode, indent: str) -> Iterator[Row]:
             alike = firsts[member].members
             unseen = group.count - len(group.members)
             left -= (more := len(alike) - 1 + unseen)
-            shapes = {one.shape for one in alike if isinstance(one, ArrayNode)}
+            shapes = {node.shape for node in alike if isinstance(node, ArrayNode)}
             varied = ", of differing shapes" if len(shapes) > 1 else ""
             seen = f" ({len(alike)} were looked at)" if unseen else ""
             yield [f"{indent}... and {more:,} more like it{varied}{seen}"]
@@ -107,15 +107,15 @@ def _dataset(dataset: DatasetReport) -> list[str]:
     items = f" in {counted(figures.items, 'item')}" if figures.items > figures.files else ""
     count = f"{counted(figures.samples, 'sample')}{items} in {counted(figures.files, 'file')}"
     fields: list[Row] = [
-        [*_output(one), _read_paths(one), times(one.decoded_per_byte)]
-        for one in abridged(figures.fields, _MOST_ROWS)
+        [*_output(field), _read_paths(field), times(field.decoded_per_byte)]
+        for field in abridged(figures.fields, _MOST_ROWS)
     ]
     if left := len(figures.fields) - len(fields):
         fields.append([f"  ... and {left} more"])
     facts = [("Cost", _cost(figures)), ("Plan", _plan(figures)), ("Memory", _memory(figures))]
     if dataset.transformed:
         shown = abridged(dataset.transformed, _MOST_ROWS)
-        results = [" ".join(_output(one)).strip() for one in shown]
+        results = [" ".join(_output(result)).strip() for result in shown]
         if left := len(dataset.transformed) - len(shown):
             results.append(f"and {left} more")
         facts.insert(0, ("Result", f"{dataset.function} gives {', '.join(results)}."))

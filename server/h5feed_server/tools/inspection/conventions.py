@@ -61,7 +61,9 @@ def _why_no_data(node: TreeNode, parent: GroupNode) -> str | None:
         return "holds pandas' labels of rows, columns or categories"
     if node.marks.get("PSEUDOATOM") == "object":
         return "holds pickled objects, which h5feed never unpickles"
-    in_uns = isinstance(node, GroupNode) and any(one.endswith("_categories") for one in node.names)
+    in_uns = isinstance(node, GroupNode) and any(
+        name.endswith("_categories") for name in node.names
+    )
     if node.name == "__categories" or (node.name == "uns" and in_uns):
         return (
             "has the categories of an old AnnData file. Its codes come as stored, and may mean "
@@ -96,7 +98,7 @@ def _sparse_format(group: GroupNode) -> str:
 
 def _as_array(group: GroupNode, omitted: dict[str, str]) -> ArrayNode | None:
     """The one array that a sparse matrix or a categorical stands for."""
-    arrays = {one.name: one for one in group.members if isinstance(one, ArrayNode)}
+    arrays = {member.name: member for member in group.members if isinstance(member, ArrayNode)}
     if "codes" in arrays and "categories" in group.names:
         return dataclasses.replace(arrays["codes"], path=group.path, stands_for="categorical")
     if not (_is_sparse(group) and {"data", "indptr"} <= arrays.keys() and arrays["indptr"].shape):

@@ -51,11 +51,13 @@ def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
     """Sorts the files into families. A path may be a glob that no shell has expanded."""
     found = find_files([str(path) for path in paths], Path.cwd())
     files = sorted({file if is_url(file) else absolute(file) for file in found}, key=natural)
-    names = dict(zip(files, (_as_path(one.name) for one in versions_of(files)), strict=True))
+    names = dict(
+        zip(files, (_as_path(version.name) for version in versions_of(files)), strict=True)
+    )
     folder = os.path.commonpath([os.path.dirname(name) for name in names.values()])
     stems = {file: os.path.splitext(names[file][len(folder) :].lstrip("/"))[0] for file in files}
     partners = _partners(stems)
-    paired = {file for own in partners.values() for file in own.values()}
+    paired = {file for labels in partners.values() for file in labels.values()}
     by_role: dict[tuple[str, ...], list[str]] = {}
     for file in files:
         if file not in paired:
@@ -65,9 +67,9 @@ def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
         for family in _by_layout(candidates, max(_SURVEYED // len(by_role), 4)):
             family.name = (split if len(by_role) > 1 else "") or _name(family.files)
             for role in roles:
-                own = [partners[file][role] for file in family.files]
-                trees = {file: survey(file) for file in some_of(own, 2)}
-                family.partners[role] = FileFamily(_name(own), own, trees)
+                paired_files = [partners[file][role] for file in family.files]
+                trees = {file: survey(file) for file in some_of(paired_files, 2)}
+                family.partners[role] = FileFamily(_name(paired_files), paired_files, trees)
             families.append(family)
     constants = []
     for family in families:
@@ -80,8 +82,8 @@ def _is_map_for(single: FileFamily, family: FileFamily) -> bool:
     """Whether all that one file holds are planes like the last axes of a series of files."""
     if len(single.files) > 1 or len(family.files) == 1 or not (large := servable(family.tree)):
         return False
-    main = max((own[0] for own in large.values()), key=lambda array: array.size)
-    planes = {own[0].shape for own in servable(single.tree).values()}
+    main = max((arrays[0] for arrays in large.values()), key=lambda array: array.size)
+    planes = {arrays[0].shape for arrays in servable(single.tree).values()}
     return len(main.shape) > 2 and planes == {main.shape[-2:]}
 
 
@@ -117,7 +119,7 @@ def _by_layout(files: list[str], most: int) -> list[FileFamily]:
     for file, pattern in zip(files, patterns, strict=True):
         if file in surveyed:
             tree = survey(file)
-            fitting = (one for one in families if alike(outline(one.tree), outline(tree)))
+            fitting = (known for known in families if alike(outline(known.tree), outline(tree)))
             family = by_pattern[pattern] = next(fitting, FileFamily(""))
             family.trees[file] = tree
             if not family.files:

@@ -36,14 +36,14 @@ from h5feed_server.tools.inspection.values import (
 from h5feed_server.tools.inspection.words import BOUNDS, FACTS, says, split_of, without_split
 
 _LISTED_UP_TO = 12
-_MOST_SUSPECTS = 16
+_MOST_TRIED_AS_IMAGES = 16
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}
 _PANDAS_NOTE = (
     'Left out: the column "index", which is pandas\' own. A block holds the columns of one type, '
     "whose names pandas has pickled, so they are not read."
 )
 _RAGGED_NOTE = "Samples differ in shape and come as lists; a field with pad_value = 0 is padded."
-_ITEMS, _CANDIDATES, _CHOSEN, _LARGEST = 24, 64, 8, 1024
+_ITEMS_READ, _ATTRIBUTES_READ, _MOST_LABELS, _LARGEST_LABEL = 24, 64, 8, 1024
 _MOST_REASONS = 8
 
 
@@ -64,24 +64,24 @@ class FieldChooser:
         fields: Fields = {}
         ragged = False
         # Looking for image files costs a read for each array, so only so many are looked into.
-        suspects = [path for path in paths if file_axes(arrays[path][0]) is not None]
-        suspects = suspects[:_MOST_SUSPECTS]
+        maybe_images = [path for path in paths if file_axes(arrays[path][0]) is not None]
+        maybe_images = maybe_images[:_MOST_TRIED_AS_IMAGES]
         for path, name in zip(paths, self._names(paths), strict=True):
-            keys, own = self._layout.fields[path], arrays[path]
-            framed = _is_frame(own[0])
-            if framed or (own[0].dtype.names and len({array.dtype for array in own}) > 1):
-                for column, table in _columns(own):
+            keys, stored = self._layout.fields[path], arrays[path]
+            framed = _is_frame(stored[0])
+            if framed or (stored[0].dtype.names and len({array.dtype for array in stored}) > 1):
+                for column, table in _columns(stored):
                     if not (framed and column == "index"):
                         fields[_unused(column, fields)] = {"path": path, **keys, **table}
                 self.notes += [_PANDAS_NOTE] if framed else []
             else:
                 name = _unused(name, fields)
-                decoding = self._decoding(name, keys, own) if path in suspects else {}
-                fields[name] = {"path": path, **keys, **(decoding or _conversion(own))}
+                decoding = self._decoding(name, keys, stored) if path in maybe_images else {}
+                fields[name] = {"path": path, **keys, **(decoding or _conversion(stored))}
                 if decoding:
                     continue
-            shapes = {self._sample_shape(one, keys.get("axis", 0)) for one in own}
-            ragged |= "ragged" in keys or (len(shapes) > 1 and not own[0].stands_for)
+            shapes = {self._sample_shape(array, keys.get("axis", 0)) for array in stored}
+            ragged |= "ragged" in keys or (len(shapes) > 1 and not stored[0].stands_for)
         if ragged and "crop" not in self._layout.keys:
             self.notes.append(_RAGGED_NOTE)
         plain = {name: table["path"] for name, table in fields.items() if "column" not in table}
@@ -94,12 +94,12 @@ class FieldChooser:
         found = [*self._layout.added, self._paired(), *self._constants(), self._attributes()]
         taken, named = dict(stored), []
         for fields, note in found:
-            own: Fields = {}
+            renamed: Fields = {}
             for name, table in fields.items():
                 if is_writable(name + table.get("path", "")):
                     free = _unused(name, taken)
-                    own[free] = taken[free] = table
-            named += [AddedFields(own, note)] if own else []
+                    renamed[free] = taken[free] = table
+            named += [AddedFields(renamed, note)] if renamed else []
         csv = os.path.splitext(self._family.files[0])[0] + ".csv"
         if len(taken) == 1 and self._by_item and os.path.isfile(csv):
             self.notes.append(
@@ -127,12 +127,12 @@ class FieldChooser:
         main = max(arrays_below(self._items[0]), key=weight)
         for role, partner in self._family.partners.items():
             found = list(self._counterparts(partner, main))
-            for path, own in found:
+            for path, arrays in found:
                 name = role if len(found) == 1 else f"{role}_{posixpath.basename(path)}"
                 table = {
                     "path": path,
                     "files": partner.files,
-                    **common_cast(one.dtype for one in own),
+                    **common_cast(array.dtype for array in arrays),
                 }
                 fields[_unused(name, fields)] = table
             if not found:
@@ -161,10 +161,10 @@ class FieldChooser:
         """The last part of each path, or as many parts as tell them apart."""
         plain = without_split if split_of(self._layout.name) else str
         parts = [plain("data" if path == "." else path).split("/") for path in paths]
-        lasts = [one[-1] for one in parts]
+        lasts = [steps[-1] for steps in parts]
         names: Fields = {}
-        for one in parts:
-            name = one[-1] if lasts.count(one[-1]) == 1 else "_".join(one)
+        for steps in parts:
+            name = steps[-1] if lasts.count(steps[-1]) == 1 else "_".join(steps)
             names[_unused(name, names)] = {}
         return list(names)
 
@@ -192,25 +192,27 @@ class FieldChooser:
 
     def _hints(self, arrays: dict[str, ArrayNode]) -> Iterator[str]:
         """What else the fields of these names could be made to give."""
-        if compounds := {name: one.dtype for name, one in arrays.items() if one.dtype.names}:
+        if compounds := {name: array.dtype for name, array in arrays.items() if array.dtype.names}:
             yield (
                 f'For one member of {listing(compounds, 3)}, give its field column = "NAME". For '
                 'several as one array, give it a list of names and a dtype, such as "float32".'
             )
-        if sparse := [name for name, one in arrays.items() if one.stands_for == "sparse matrix"]:
+        if sparse := [
+            name for name, array in arrays.items() if array.stands_for == "sparse matrix"
+        ]:
             yield (
                 f"{listing(sparse, 3)} is stored sparse and comes as dense rows. For a batch's CSR "
                 "arrays, which is faster, give its field sparse = true."
             )
-        if coded := [name for name, one in arrays.items() if one.stands_for == "categorical"]:
+        if coded := [name for name, array in arrays.items() if array.stands_for == "categorical"]:
             yield (
                 f"The codes of {listing(coded, 3)} mean the same in every file, and "
                 "ds.fields[NAME].categories lists their meanings."
             )
-        if packed := [name for name, one in arrays.items() if _is_packed(one)]:
+        if packed := [name for name, array in arrays.items() if _is_packed(array)]:
             yield f"For the values of {listing(packed, 3)} as they are stored, remove unpack."
         if filled := [
-            name for name, one in arrays.items() if _has_fill(one) and name not in packed
+            name for name, array in arrays.items() if _has_fill(array) and name not in packed
         ]:
             yield (
                 f"Missing values of {listing(filled, 3)} come as their _FillValue. For NaN in its "
@@ -256,9 +258,9 @@ class FieldChooser:
         ]
         if not items or items[0].path != self._items[0].path:
             items = list(partner.trees.values()) if "*" not in self._layout.items[0] else []
-        for path, own in servable(*items).items():
-            if is_writable(path) and (self._by_item or own[0].shape[:1] == main.shape[:1]):
-                yield path if items[0].path == self._items[0].path else own[0].path, own
+        for path, arrays in servable(*items).items():
+            if is_writable(path) and (self._by_item or arrays[0].shape[:1] == main.shape[:1]):
+                yield path if items[0].path == self._items[0].path else arrays[0].path, arrays
 
 
 def spelled(fields: Fields) -> Any:
@@ -292,7 +294,11 @@ def _conversion(arrays: Sequence[ArrayNode]) -> dict[str, Any]:
     """The keys that make one field of these arrays, with the values that they stand for."""
     if any(map(_is_packed, arrays)):
         return {"unpack": True}
-    return {} if arrays[0].stands_for == "categorical" else common_cast(one.dtype for one in arrays)
+    return (
+        {}
+        if arrays[0].stands_for == "categorical"
+        else common_cast(array.dtype for array in arrays)
+    )
 
 
 def _has_fill(array: ArrayNode) -> bool:
@@ -316,25 +322,31 @@ def label_attributes(
     items: Mapping[str, Sequence[TreeNode]],
 ) -> tuple[Fields, list[str]]:
     """Takes items by file. Gives fields for the attributes that look like labels, and the rest."""
-    examples = some_of([(file, one) for file, own in items.items() for one in own], _ITEMS)
+    examples = some_of(
+        [(file, node) for file, nodes in items.items() for node in nodes], _ITEMS_READ
+    )
     names = [
-        name for name in examples[0][1].labels if all(name in one.attributes for _, one in examples)
+        name
+        for name in examples[0][1].labels
+        if all(name in item.attributes for _, item in examples)
     ]
-    values: dict[str, list[Any]] = {name: [] for name in names[:_CANDIDATES]}
+    values: dict[str, list[Any]] = {name: [] for name in names[:_ATTRIBUTES_READ]}
     for path in dict(examples) if values else ():
         with hdf5.open_file(path, many_objects=True) as file:
-            for item in (one for own, one in examples if own == path):
+            for item in (node for holder, node in examples if holder == path):
                 attributes = h5py.HLObject(open_object(file, item.path)).attrs
                 for name, seen in values.items():
-                    seen.append(_value(attributes, name))
-    steady = [name for name, seen in values.items() if _is_steady(seen)]
-    varying = [name for name in steady if len({one.tobytes() for one in values[name]}) > 1]
+                    seen.append(_attribute_value(attributes, name))
+    uniform = [name for name, seen in values.items() if _are_uniform(seen)]
+    varying = [name for name in uniform if len({value.tobytes() for value in values[name]}) > 1]
     # In a group the labels are mostly arrays, and text beside them says where it came from.
     if not isinstance(examples[0][1], ArrayNode):
         varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
     # Writers note sizes, such as robomimic's num_samples, for their own readers.
     varying = [name for name in varying if not says(name, BOUNDS["lengths"])]
-    chosen = ([name for name in steady if name == "y" or says(name, FACTS)] or varying)[:_CHOSEN]
+    chosen = ([name for name in uniform if name == "y" or says(name, FACTS)] or varying)[
+        :_MOST_LABELS
+    ]
     fields: Fields = {
         name: {"attr": name, **common_cast(value.dtype for value in values[name])}
         for name in chosen
@@ -349,17 +361,21 @@ def common_cast(dtypes: Iterable[DType]) -> dict[str, str]:
     return {"dtype": np.result_type(*distinct).name} if len(distinct) > 1 else {}
 
 
-def _value(attributes: h5py.AttributeManager, name: str) -> Any:
+def _attribute_value(attributes: h5py.AttributeManager, name: str) -> Any:
     try:
         return np.asarray(attributes[name])
     except hdf5.FAULTS:
         return np.asarray(None)
 
 
-def _is_steady(values: Sequence[Any]) -> bool:
+def _are_uniform(values: Sequence[Any]) -> bool:
     """Whether they are all small, and all text or all numbers of one shape."""
-    forms = {("f" if one.dtype.kind in "biuf" else one.dtype.kind, one.shape) for one in values}
-    small = all(one.nbytes <= _LARGEST and one.dtype.kind in "biufcSU" for one in values)
+    forms = {
+        ("f" if value.dtype.kind in "biuf" else value.dtype.kind, value.shape) for value in values
+    }
+    small = all(
+        value.nbytes <= _LARGEST_LABEL and value.dtype.kind in "biufcSU" for value in values
+    )
     return small and len(forms) == 1
 
 

@@ -148,7 +148,7 @@ def figures_of(
     # The costs count a fixed-size handle in the place of each variable-length value.
     variable_sources = {field.source for field in catalog.fields if field.variable}
     fixed = sum(cost.wanted for number, cost in enumerate(costs) if number not in variable_sources)
-    kept = [planned.blocks[n].cost if n in planned.blocks else one for n, one in enumerate(costs)]
+    kept = [planned.blocks[n].cost if n in planned.blocks else cost for n, cost in enumerate(costs)]
     cache = round(sum(cost.total for cost in kept) * scale)
     disk = cache if limits.disk else 0
     return DatasetFigures(
@@ -228,10 +228,10 @@ def _ratio(decoded: float, wanted: float) -> float:
 def variable_bytes(catalog: Catalog) -> float:
     """Estimates the mean bytes of a sample's text and variable-length arrays, by reading some."""
     fields = [field for field in catalog.fields if field.variable]
-    return sum(statistics.fmean(list(_sizes(catalog, field)) or [0]) for field in fields)
+    return sum(statistics.fmean(list(_drawn_sizes(catalog, field)) or [0]) for field in fields)
 
 
-def _sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
+def _drawn_sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
     """For random samples, the size of one random element times the sample's number of elements."""
     rng, source = np.random.default_rng(0), catalog.sources[field.source]
     if len(source.texts) and not source.attr:  # These are names, or a column of a CSV file.

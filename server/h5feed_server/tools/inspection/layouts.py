@@ -67,22 +67,26 @@ class LayoutGuess:
     def examples(self, root: GroupNode) -> tuple[list[TreeNode], float]:
         """The items that were surveyed, and about how many the file has."""
         found = [matching(root, pattern) for pattern in self.items]
-        return [one for nodes, _ in found for one in nodes], sum(count for _, count in found)
+        return [node for nodes, _ in found for node in nodes], sum(count for _, count in found)
 
 
 def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[LayoutGuess]:
     """Guesses a file's layouts. A training split comes first, and then the largest."""
-    loose = [one for [one] in servable(root).values()]
+    loose = [array for [array] in servable(root).values()]
     if not loose:
         return []
     if trajectories := _of_trajectories(loose):
         return [trajectories]
     series = []
-    candidates = [] if is_anndata(root) else [_of_series(root, one) for one in _series_below(root)]
-    for layout in join_namesakes(root, [one for one in candidates if one.fields]):
+    candidates = (
+        [] if is_anndata(root) else [_of_series(root, patterns) for patterns in _series_below(root)]
+    )
+    for layout in join_namesakes(root, [layout for layout in candidates if layout.fields]):
         items, count = layout.examples(root)
         inside = {array for item in items for array in arrays_below(item)}
-        outside = [one for one in loose if one not in inside and one.path not in layout.used]
+        outside = [
+            array for array in loose if array not in inside and array.path not in layout.used
+        ]
         # cam_1 and cam_2 beside an action of the same length are fields, not items.
         lengths = {array.shape[:1] for array in inside}
         fields = count <= 8 and len(lengths) == 1 and any(a.shape[:1] in lengths for a in outside)
@@ -103,21 +107,25 @@ def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[L
     least = _NEGLIGIBLE * max((layout.weight for layout in layouts), default=0)
     # A small validation set is kept if its training set is large enough to be kept.
     splits = any(split_of(layout.name) and layout.weight >= least for layout in layouts)
-    layouts = [one for one in layouts if one.weight >= least or (splits and split_of(one.name))]
+    layouts = [
+        layout for layout in layouts if layout.weight >= least or (splits and split_of(layout.name))
+    ]
     layouts.sort(key=lambda layout: (not layout.name.startswith("train"), -layout.weight))
     return layouts[:_MOST_LAYOUTS]
 
 
 def _series_below(group: GroupNode) -> Iterator[list[str]]:
     """The globs of the outermost series, or of the inner ones where those are mere folders."""
-    rest = [one for one in group.members if isinstance(one, GroupNode) and not one.alias]
+    rest = [
+        member for member in group.members if isinstance(member, GroupNode) and not member.alias
+    ]
     for patterns, members in series_in(group):
         paths = [posixpath.join(glob.escape(group.path), pattern) for pattern in patterns]
         folders = [member for member in members if isinstance(member, GroupNode)]
         while folders and _are_folders(folders):
             paths = [f"{path}/*" for path in paths]
-            folders = [one for one in folders[0].members if isinstance(one, GroupNode)]
-        rest = [one for one in rest if one not in members]
+            folders = [member for member in folders[0].members if isinstance(member, GroupNode)]
+        rest = [member for member in rest if member not in members]
         yield paths
     for member in rest:
         yield from _series_below(member)
@@ -126,7 +134,7 @@ def _series_below(group: GroupNode) -> Iterator[list[str]]:
 def _are_folders(groups: Sequence[GroupNode]) -> bool:
     """Whether each holds just a series, as the folder of a class does."""
     only_series = [series.patterns for series in series_in(groups[0])] == [["*"]]
-    named = not any(words.is_numbered(one.name) for one in groups)
+    named = not any(words.is_numbered(group.name) for group in groups)
     return only_series and (named or groups[0].count >= 8 or len({g.names for g in groups}) > 1)
 
 
@@ -136,7 +144,7 @@ def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
     layout = LayoutGuess("a dataset per sample", name, patterns, {}, 0, {"sample": "item"})
     items, count = layout.examples(root)
     typical = max(items, key=weight)
-    arrays = {path: own[items.index(typical)] for path, own in servable(*items).items()}
+    arrays = {path: found[items.index(typical)] for path, found in servable(*items).items()}
     layout.fields = {path: {} for path in arrays}
     layout.weight = count * sum(map(weight, items)) / len(items)
     if isinstance(typical, ArrayNode):
@@ -156,7 +164,7 @@ def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
     else:
         layout.kind = "a group per sample"
     if layout.keys and any(
-        len(one.shape) == 3 and min(one.shape) >= 128 for one in arrays.values()
+        len(array.shape) == 3 and min(array.shape) >= 128 for array in arrays.values()
     ):
         layout.notes.append("For random boxes from these volumes, add crop = [64, 64, 64].")
     if patterns[0].count("*") > 1:
@@ -172,7 +180,9 @@ def _add_next_steps(layout: LayoutGuess, arrays: dict[str, list[ArrayNode]]) -> 
     """Serves each array with one row more than the episode has steps as two fields."""
     steps = next(arrays[path] for path, keys in layout.fields.items() if not keys)
     wanted = [tuple(rows + 1 for rows in array.shape[:1]) for array in steps]
-    longer = [path for path, own in arrays.items() if [one.shape[:1] for one in own] == wanted]
+    longer = [
+        path for path, found in arrays.items() if [array.shape[:1] for array in found] == wanted
+    ]
     for path in longer:
         layout.fields[path] = {"rows": ":-1"}
     if longer:
@@ -260,7 +270,9 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
         _apply_cuts(layout, rows, item)
     elif flags := end_flags(arrays):
         layout.kind = "episodes end to end"
-        layout.keys = {"segments": {"last": [posixpath.relpath(one.path, item) for one in flags]}}
+        layout.keys = {
+            "segments": {"last": [posixpath.relpath(array.path, item) for array in flags]}
+        }
         layout.notes.append(
             "These flags are taken to mark the last step of each episode; if they do not, remove "
             "segments. For each step with the next one, add window = 2."
@@ -278,7 +290,7 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
     elif any(says(path, words.EPISODES) for path in fields):
         layout.notes.append(f"{_WINDOW_NOTE} If the rows hold several episodes, add segments too.")
     elif rows.kind == "rows" and all(
-        len(one.shape) >= 4 and one.dtype.kind == "f" for one in arrays
+        len(array.shape) >= 4 and array.dtype.kind == "f" for array in arrays
     ):
         across = " If each file continues the last, add window_across = true." if many_files else ""
         layout.notes += [
@@ -315,8 +327,10 @@ def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
 def join_namesakes(root: GroupNode, layouts: Sequence[LayoutGuess]) -> list[LayoutGuess]:
     """Makes one layout of those whose items have the same names, as images and their masks do."""
     kept: list[LayoutGuess] = []
-    for layout in sorted(layouts, key=lambda one: (says(one.name, words.LABELS), -one.weight)):
-        main = next((one for one in kept if _are_namesakes(root, one, layout)), None)
+    for layout in sorted(
+        layouts, key=lambda layout: (says(layout.name, words.LABELS), -layout.weight)
+    ):
+        main = next((other for other in kept if _are_namesakes(root, other, layout)), None)
         if main is None:
             kept.append(layout)
             continue
@@ -330,21 +344,23 @@ def join_namesakes(root: GroupNode, layouts: Sequence[LayoutGuess]) -> list[Layo
             f"their own, remove that field, and add {quoted(layout.items[0])} to items."
         )
         main.added.append(AddedFields(fields, note))
-        main.used |= {one.path for item in layout.examples(root)[0] for one in arrays_below(item)}
+        main.used |= {
+            array.path for item in layout.examples(root)[0] for array in arrays_below(item)
+        }
     return sorted(kept, key=layouts.index)
 
 
-def _are_namesakes(root: GroupNode, one: LayoutGuess, other: LayoutGuess) -> bool:
+def _are_namesakes(root: GroupNode, main: LayoutGuess, other: LayoutGuess) -> bool:
     """Some may be missing among labels, so that the check of the proposal names the first."""
-    names, others = _item_names(root, one), _item_names(root, other)
+    names, others = _item_names(root, main), _item_names(root, other)
     labels = says(other.name, words.LABELS) and not names.isdisjoint(others)
     return (
         bool(names)
         and (names == others or labels)
-        and one.keys == other.keys == {"sample": "item"}
+        and main.keys == other.keys == {"sample": "item"}
         # Splits and numbered shards each count their items from 0, and are no pairs for that.
-        and split_of(one.items[0]) == split_of(other.items[0])
-        and words.without_numbers(one.name) != words.without_numbers(other.name)
+        and split_of(main.items[0]) == split_of(other.items[0])
+        and words.without_numbers(main.name) != words.without_numbers(other.name)
     )
 
 
@@ -390,7 +406,9 @@ def add_neighbours(
         )
         layout.used.update(array.path for array in beside)
     elif beside:
-        fields = {without_split(one.name): {"path": one.path, "per_item": True} for one in beside}
+        fields = {
+            without_split(array.name): {"path": array.path, "per_item": True} for array in beside
+        }
         paths = [str(table["path"]) for table in fields.values()]
         note = (
             f"The rows of {listing(paths, 3)} are taken to follow the items in their order. "

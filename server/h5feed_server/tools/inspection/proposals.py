@@ -44,7 +44,7 @@ _SECRETS_LEFT_OUT = (
 
 SharedKeys = Mapping[str, Fields]
 """For each dataset, the keys that give its fields the categories of the other datasets."""
-_BARE = re.compile(r"[A-Za-z0-9_-]+")
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _WIDTH = 100
 
 
@@ -138,7 +138,7 @@ def _propose_for(
         return [". ".join([nothing, *(note.removesuffix(".") for note in omitted)])]
     remarks = []
     for layout in layouts:
-        name = next(one for one in _names(family, layout, len(layouts)) if one not in taken)
+        name = next(free for free in _names(family, layout, len(layouts)) if free not in taken)
         try:
             taken[name] = _proposal(name, family, layout, reader, shared)
         except Error as error:
@@ -163,9 +163,9 @@ def _outside(root: GroupNode, layouts: Sequence[LayoutGuess]) -> dict[str, str]:
 
 
 def _names(family: FileFamily, layout: LayoutGuess, layouts: int) -> Iterator[str]:
-    own = layout.name if layouts > 1 or split_of(layout.name) else ""
-    yield (own or family.name)[:200]
-    name = "_".join(filter(None, [Path(shown(family.files[0])).stem, own]))[:200]
+    part = layout.name if layouts > 1 or split_of(layout.name) else ""
+    yield (part or family.name)[:200]
+    name = "_".join(filter(None, [Path(shown(family.files[0])).stem, part]))[:200]
     while True:
         yield name
         name += "_"
@@ -181,7 +181,9 @@ def _proposal(
     optional = chooser.optional(stored)
 
     def tried(added: Sequence[AddedFields]) -> Proposal:
-        fields = stored | {name: table for one in added for name, table in one.fields.items()}
+        fields = stored | {
+            name: table for addition in added for name, table in addition.fields.items()
+        }
         for field, further in shared.get(name, {}).items():
             if field in fields or "name" in further:
                 fields[field] = fields.get(field, {}) | further
@@ -190,7 +192,7 @@ def _proposal(
         table = table_text(name, public)
         catalog, items = _catalog(name, family, layout, fields)
         notes = ([] if public == keys else [_SECRETS_LEFT_OUT]) + layout.notes
-        notes += [one.note for one in added if one.note] + chooser.notes
+        notes += [addition.note for addition in added if addition.note] + chooser.notes
         kind = _kind(family, layout, fields)
         return Proposal(_dataset(name, keys), table, kind, notes, catalog, len(family.files), items)
 
@@ -198,12 +200,12 @@ def _proposal(
         return tried(optional)
     proposal, refusals = tried([]), []
     kept: list[AddedFields] = []
-    for one in optional:
+    for addition in optional:
         try:
-            proposal = tried([*kept, one])
-            kept.append(one)
+            proposal = tried([*kept, addition])
+            kept.append(addition)
         except Error as error:
-            refusals.append(f"Left out: {listing(one.fields, 4)}, since {error}.")
+            refusals.append(f"Left out: {listing(addition.fields, 4)}, since {error}.")
     proposal.notes.extend(refusals)
     return proposal
 
@@ -264,14 +266,14 @@ def _catalog(
         keys.pop("items_from", None)
         fields = {name: table for name, table in fields.items() if "per_item" not in table}
 
-    def some(files: list[str]) -> list[str]:
+    def chosen_of(files: list[str]) -> list[str]:
         return files if len(files) == 1 else [files[at] for at in chosen]
 
     tables = {
-        name: table | ({"files": some(table["files"])} if "files" in table else {})
+        name: table | ({"files": chosen_of(table["files"])} if "files" in table else {})
         for name, table in fields.items()
     }
-    keys |= {"files": some(family.files), "items": items, "fields": tables}
+    keys |= {"files": chosen_of(family.files), "items": items, "fields": tables}
     catalog = describe_dataset(_dataset(name, keys))
     each = len(catalog.items) / len(chosen) if items is layout.items else each * share
     return catalog, round(each * len(family.files))
@@ -283,37 +285,43 @@ def _dataset(name: str, keys: dict[str, Any]) -> DatasetDefinition:
 
 def table_text(name: str, keys: Mapping[str, Any]) -> str:
     """A dataset's keys as TOML. Any name stays one string, with nothing in it unprintable."""
-    lines = [f"[datasets.{_key(name)}]"]
+    lines = [f"[datasets.{_toml_key(name)}]"]
     for key, value in keys.items():
-        if len(line := f"{key} = {_value(value)}") <= _WIDTH or isinstance(value, str):
+        if len(line := f"{key} = {_toml_value(value)}") <= _WIDTH or isinstance(value, str):
             lines.append(line)
         elif isinstance(value, Mapping):
-            lines += [f"{key}.{_key(inner)} = {_value(entry)}" for inner, entry in value.items()]
+            lines += [
+                f"{key}.{_toml_key(inner)} = {_toml_value(entry)}" for inner, entry in value.items()
+            ]
         else:
-            lines += [f"{key} = [", *(f"    {_value(entry)}," for entry in value), "]"]
+            lines += [f"{key} = [", *(f"    {_toml_value(entry)}," for entry in value), "]"]
     return "\n".join(lines)
 
 
-def _key(name: str) -> str:
-    return name if _BARE.fullmatch(name) else _value(name)
+def _toml_key(name: str) -> str:
+    return name if _BARE_KEY.fullmatch(name) else _toml_value(name)
 
 
-def _value(value: object) -> str:
+def _toml_value(value: object) -> str:
     match value:
         case str() if not is_writable(value):
             raise ConfigError(
                 f"a config cannot name {quoted(value)}, which is not UTF-8; rename it"
             )
         case str():
-            return '"' + "".join(map(_character, value)) + '"'
+            return '"' + "".join(map(_toml_character, value)) + '"'
         case Mapping():
-            return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
+            return (
+                "{ "
+                + ", ".join(f"{_toml_key(k)} = {_toml_value(v)}" for k, v in value.items())
+                + " }"
+            )
         case list():
-            return "[" + ", ".join(map(_value, value)) + "]"
+            return "[" + ", ".join(map(_toml_value, value)) + "]"
     return str(value).lower()
 
 
-def _character(character: str) -> str:
+def _toml_character(character: str) -> str:
     if character.isprintable():
         return f"\\{character}" if character in '"\\' else character
     code = ord(character)

@@ -149,13 +149,13 @@ def _on_config(config: Config) -> InspectionReport:
     loaded: list[Described] = []
     for name, dataset in config.datasets.items():
         files: list[str] = []
-        # The rehearsal names whatever is wrong with the files, in the daemon's words.
+        # Loading the dataset names whatever is wrong with the files, in the daemon's words.
         with contextlib.suppress(Error):
             files = find_files(dataset.config.files, dataset.folder)
-            if all(one.path != shown(files[0]) for one in report.files):
+            if all(file.path != shown(files[0]) for file in report.files):
                 report.files.append(FileReport.of(files, survey(files[0])))
         try:
-            catalog, infos = rehearse(dataset, config.server)
+            catalog, infos = _load_as_daemon(dataset, config.server)
         except Error as error:
             report.errors.append(f"{name}: {str(error).removeprefix(f'{name}: ')}")
             continue
@@ -179,7 +179,7 @@ class CheckedDataset(NamedTuple):
     transformed: list[FieldInfo] | None
 
 
-def rehearse(dataset: DatasetDefinition, server: Server) -> CheckedDataset:
+def _load_as_daemon(dataset: DatasetDefinition, server: Server) -> CheckedDataset:
     """Loads a dataset, or raises what `h5feed serve` would report.
 
     Nothing listens. Workers are started only for users' functions and decoders, which must not run
@@ -245,24 +245,29 @@ def unwritten_remarks(trees: Mapping[str, GroupNode]) -> list[str]:
 def as_json(report: InspectionReport) -> str:
     """The keys are documented in docs/inspect.md, and only ever added to."""
     files = [
-        {"path": one.path, "bytes": one.size, "alike": one.alike, "tree": _node(one.tree)}
-        for one in report.files
+        {
+            "path": file.path,
+            "bytes": file.size,
+            "alike": file.alike,
+            "tree": _node_as_json(file.tree),
+        }
+        for file in report.files
     ]
     datasets = [
-        {"name": one.name, "layout": one.layout}
-        | msgspec.to_builtins(one.figures)
-        | {"transformed": msgspec.to_builtins(one.transformed), "advice": one.advice}
-        for one in report.datasets
+        {"name": dataset.name, "layout": dataset.layout}
+        | msgspec.to_builtins(dataset.figures)
+        | {"transformed": msgspec.to_builtins(dataset.transformed), "advice": dataset.advice}
+        for dataset in report.datasets
     ]
     rest = {"config": report.config, "remarks": report.remarks, "errors": report.errors}
     return json.dumps({"files": files, "datasets": datasets, **rest}, indent=2)
 
 
-def _node(node: TreeNode) -> dict[str, Any]:
+def _node_as_json(node: TreeNode) -> dict[str, Any]:
     keys = {"path": node.path, "link": node.link, "problem": node.problem}
     every = {"kind": "other", **keys, "attributes": node.attributes}
     if isinstance(node, GroupNode):
-        members = list(map(_node, node.members))
+        members = list(map(_node_as_json, node.members))
         return every | {"kind": "group", "count": node.count, "members": members}
     if isinstance(node, ArrayNode):
         form = {"kind": "array", "shape": node.shape, "dtype": type_name(node.dtype)}

@@ -56,7 +56,7 @@ def bounds_among(arrays: Sequence[ArrayNode], reader: ValueReader) -> list[Found
             for form, segments in _readings(values.astype(np.int64), rows, "starts" in named)
         ]
         found += sorted(readings, key=lambda reading: not reading.named)[:1]
-    return sorted(found, key=lambda one: (-weights[one.rows], not one.named))
+    return sorted(found, key=lambda reading: (-weights[reading.rows], not reading.named))
 
 
 def _forms_named(array: ArrayNode) -> list[str]:
@@ -121,14 +121,14 @@ def rows_of(
     has_splits = any(split_of(array.path).startswith("train") for array in arrays)
     for array in arrays:
         by_split[split_of(array.path) if has_splits else ""].append(array)
-    for split, own in by_split.items():
-        if any(array.scales for array in own):
-            found = [_along_a_scale(own)]
-        elif any("MATLAB_class" in array.attributes for array in own):
-            found = [_matlab(own)]
+    for split, members in by_split.items():
+        if any(array.scales for array in members):
+            found = [_along_a_scale(members)]
+        elif any("MATLAB_class" in array.attributes for array in members):
+            found = [_matlab(members)]
         else:
-            found = _equally_long(own)
-            _cut(found, own, bounds_among(own, reader))
+            found = _equally_long(members)
+            _cut(found, members, bounds_among(members, reader))
         for rows in found[:1] if split else found:
             rows.split = split
             yield rows
@@ -150,7 +150,7 @@ def _equally_long(arrays: Sequence[ArrayNode]) -> list[RowArrays]:
     largest, *others = sorted(by_length.values(), key=lambda rows: -rows.weight)
     found = [largest]
     for rows in others:
-        apart = not any(rows.groups & one.groups for one in found)
+        apart = not any(rows.groups & taken.groups for taken in found)
         if apart and rows.weight >= largest.weight / 4:
             found.append(rows)
     return found
@@ -160,10 +160,10 @@ def _cut(found: list[RowArrays], arrays: Sequence[ArrayNode], bounds: list[Found
     """Gives the largest set its bounds, with the arrays that these tie to it."""
     largest = found[0]
     rows = next(iter(largest.axes)).shape[0]
-    own = [one for one in bounds if one.rows == rows]
-    if not own:
+    fitting = [cut for cut in bounds if cut.rows == rows]
+    if not fitting:
         return
-    first = own[0]
+    first = fitting[0]
     if not first.named:
         largest.notes.append(
             f"{quoted(first.array.path)} would divide the rows. If it marks episodes, add "
@@ -173,10 +173,10 @@ def _cut(found: list[RowArrays], arrays: Sequence[ArrayNode], bounds: list[Found
         return
     # A graph's edges have bounds of their own, beside those of its nodes.
     cuts = {
-        one.rows: one for one in reversed(bounds) if one.named and one.segments == first.segments
+        cut.rows: cut for cut in reversed(bounds) if cut.named and cut.segments == first.segments
     }
-    largest.cuts = [first, *(one for one in cuts.values() if one.rows != rows)]
-    tied, used = {first.segments, *cuts}, {one.array for one in largest.cuts}
+    largest.cuts = [first, *(cut for cut in cuts.values() if cut.rows != rows)]
+    tied, used = {first.segments, *cuts}, {cut.array for cut in largest.cuts}
     largest.axes = {array: 0 for array in arrays if array.shape[0] in tied and array not in used}
     found[1:] = [other for other in found[1:] if largest.axes.keys().isdisjoint(other.axes)]
 
@@ -186,14 +186,16 @@ def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     scales = list(filter(None, main.scales))
     if not scales:
         return _equally_long(arrays)[0]
-    scale = next((one for one in scales if {"time", "sample"} & set(words(one))), scales[0])
+    scale = next((path for path in scales if {"time", "sample"} & set(words(path))), scales[0])
     axes = {
         array: array.scales.index(scale)
         for array in arrays
         if scale in array.scales and not array.is_bare_dimension
     }
     notes = [f"A sample is one step along {quoted(posixpath.basename(scale))}."]
-    if fixed := [one.name for one in arrays if one not in axes and not one.is_bare_dimension]:
+    if fixed := [
+        array.name for array in arrays if array not in axes and not array.is_bare_dimension
+    ]:
         notes.append(f"To give each sample {listing(fixed, 4)}, add fields with static = true.")
     return RowArrays("rows along a dimension scale", axes or {main: 0}, notes=notes)
 

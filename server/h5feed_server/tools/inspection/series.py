@@ -47,8 +47,8 @@ def outline(node: TreeNode) -> Outline:
     return frozenset(found)
 
 
-def alike(one: Outline, other: Outline) -> bool:
-    return 3 * len(one & other) >= 2 * len(one | other)
+def alike(first: Outline, other: Outline) -> bool:
+    return 3 * len(first & other) >= 2 * len(first | other)
 
 
 def series_in(group: GroupNode) -> list[Series]:

@@ -110,7 +110,7 @@ class _Survey:
         # In any other order, HDF5 first sorts all of a large group's names.
         stopped, _ = group.links.iterate(note, order=h5py.h5.ITER_NATIVE)
         names = sorted(map(decode, listed), key=natural)
-        chosen, began = _worth_a_look(names), self._objects
+        chosen, began = _names_to_open(names), self._objects
         members: list[TreeNode] = []
         for name in chosen:
             if self._objects > _MOST_OBJECTS:
@@ -158,7 +158,7 @@ class _Survey:
         describe_dataset(DatasetDefinition("", Path(), config))
 
 
-def _worth_a_look(names: list[str]) -> list[str]:
+def _names_to_open(names: list[str]) -> list[str]:
     """All names, or else the odd ones out and a sample of the others."""
     odd = [name for name in names if not is_numbered(name)]
     odd = odd if len(odd) <= min(_SAMPLE, len(names) // 4) else []
@@ -205,7 +205,10 @@ def _scales(array: Handle, path: str, attributes: tuple[str, ...]) -> tuple[str 
         return ()
     try:
         lists = h5py.Dataset(array).attrs["DIMENSION_LIST"]
-        names = [h5py.h5r.get_name(one[0], array) if len(one) else None for one in lists]
+        names = [
+            h5py.h5r.get_name(references[0], array) if len(references) else None
+            for references in lists
+        ]
     except hdf5.FAULTS:
         return ()
     return tuple(name and decode(name) for name in names) if len(names) == array.rank else ()
@@ -217,11 +220,11 @@ def unwritten_share(array: Handle, creation: Handle, remote: bool) -> float | No
         return 0.0
     match creation.get_layout():
         case h5py.h5d.CHUNKED:
-            return _of_chunks(array, creation.get_chunk(), remote)
+            return _unwritten_of_chunks(array, creation.get_chunk(), remote)
         case h5py.h5d.CONTIGUOUS if not array.get_storage_size():
             return 1.0
         case h5py.h5d.CONTIGUOUS if not remote:
-            return _of_holes(array)
+            return _unwritten_of_holes(array)
         case h5py.h5d.VIRTUAL:
             spaces = map(creation.get_virtual_vspace, range(creation.get_virtual_count()))
             try:
@@ -231,7 +234,7 @@ def unwritten_share(array: Handle, creation: Handle, remote: bool) -> float | No
     return 0.0
 
 
-def _of_chunks(array: Handle, chunk: tuple[int, ...], remote: bool) -> float | None:
+def _unwritten_of_chunks(array: Handle, chunk: tuple[int, ...], remote: bool) -> float | None:
     shape: tuple[int, ...] = array.shape
     expected = math.prod(-(-extent // unit) for extent, unit in zip(shape, chunk, strict=True))
     if remote and expected > _MOST_REMOTE_CHUNKS:
@@ -250,7 +253,7 @@ def _of_chunks(array: Handle, chunk: tuple[int, ...], remote: bool) -> float | N
     return 1 - written / math.prod(shape)
 
 
-def _of_holes(array: Handle) -> float:
+def _unwritten_of_holes(array: Handle) -> float:
     """HDF5 allots all the room at the first write, but a file system keeps only what is written."""
     size: int = array.get_storage_size()
     position, missing = array.get_offset(), 0

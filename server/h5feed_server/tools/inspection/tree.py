@@ -138,11 +138,13 @@ def matching(node: TreeNode, pattern: str) -> tuple[list[TreeNode], float]:
         return [node], 1
     if not isinstance(node, GroupNode):
         return [], 0
-    below = [matching(one, rest) for one in node.members if fnmatch.fnmatchcase(one.name, part)]
+    below = [
+        matching(member, rest) for member in node.members if fnmatch.fnmatchcase(member.name, part)
+    ]
     if not below:
         return [], 0
     count = len(fnmatch.filter(node.names, part)) * node.count / len(node.names)
-    nodes = [one for found, _ in below for one in found]
+    nodes = [match for found, _ in below for match in found]
     return nodes, count * statistics.fmean(inside for _, inside in below)
 
 

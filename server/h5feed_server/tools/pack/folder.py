@@ -85,7 +85,7 @@ def pack_folder(
     found = _FolderListing().add(str(folder))
     read: Callable[[Path], list[Rows]]
     if found.has_images:
-        name, paths, strays = "image", found.images, found.arrays + found.others
+        name, paths, skipped = "image", found.images, found.arrays + found.others
         read = images.encoded_image if encoded else decoder
         remedy = "give all one size with --resize, as in --resize 256, or pass --encoded"
         if decoder.color == "raw":
@@ -96,7 +96,7 @@ def pack_folder(
         if encoded or decoder != images.ImageFileReader():
             flags = "--encoded is" if encoded else f"{images.IMAGE_OPTIONS} are"
             raise ConfigError(f"{flags} for images; {printable(folder)} holds .npy files")
-        name, paths, strays, read = "data", found.arrays, found.images + found.others, _array
+        name, paths, skipped, read = "data", found.arrays, found.images + found.others, _array
         remedy = "if each file is a whole array and not a sample, name the files themselves"
     else:
         raise ConfigError(
@@ -156,38 +156,40 @@ def pack_folder(
             writer.file.attrs["classes"] = np.array(list(map(encode, classes)), h5py.string_dtype())
     loose = [path for path in paths if "/" not in path] if classes else []
     verb = "opens and decodes" if found.has_images else "opens"
-    notes = list(_notes(classes, loose, strays, unreadable))
+    notes = list(_notes(classes, loose, skipped, unreadable))
     before = f"{verb} {counted(len(paths), 'file')}"
     if encoded:
         return SourceSummary(before, notes, _ENCODED_HINT, after=_ENCODED_COST)
     return SourceSummary(before, notes)
 
 
-def _all_classes(folder: Path, own: list[str], listed: Sequence[str] | None) -> list[str]:
+def _all_classes(folder: Path, present: list[str], listed: Sequence[str] | None) -> list[str]:
     """The classes by label. The training split's come first, so no other split can shift them."""
     if listed:
-        if unlisted := sorted(set(own).difference(listed)):
+        if unlisted := sorted(set(present).difference(listed)):
             raise ConfigError(
                 f"--classes lacks {listing(unlisted)} of {printable(folder)}; name every "
                 "subfolder, as in --classes cat,dog, or give a file with a name on each line"
             )
         return list(listed)
-    if len(own) > 1 and all(map(split_of, own)) and any(map(_is_training, own)):
+    if len(present) > 1 and all(map(split_of, present)) and any(map(_is_training, present)):
         raise ConfigError(
-            f"the subfolders {listing(own)} of {printable(folder)} look like splits, and would "
+            f"the subfolders {listing(present)} of {printable(folder)} look like splits, and would "
             "become the labels; pack each by itself, or if they are classes, pass --classes "
-            + printable(",".join(own))
+            + printable(",".join(present))
         )
     classes: list[str] = []
-    for split in _splits_beside(Path(os.path.abspath(folder))) if own else ():
+    for split in _splits_beside(Path(os.path.abspath(folder))) if present else ():
         try:
-            classes += own if split.samefile(folder) else _FolderListing().add(str(split)).classes
+            classes += (
+                present if split.samefile(folder) else _FolderListing().add(str(split)).classes
+            )
         except OSError as error:
             raise ConfigError(
                 f"cannot list the classes of {printable(split)}, which all splits share: "
                 f"{error.strerror}; name the classes with --classes"
             ) from None
-    return list(dict.fromkeys(classes + own))
+    return list(dict.fromkeys(classes + present))
 
 
 def _splits_beside(folder: Path) -> list[Path]:
@@ -243,13 +245,13 @@ def _read_ahead(
 
 
 def _notes(
-    classes: list[str], loose: list[str], strays: list[str], unreadable: list[str]
+    classes: list[str], loose: list[str], skipped: list[str], unreadable: list[str]
 ) -> Iterator[str]:
     if classes:
         yield f"{counted(len(classes), 'label')}, from 0: {listing(classes, 5)}"
     if loose:
         yield f"Label -1 for {counted(len(loose), 'file')} in no subfolder: {listing(loose, 3)}"
-    if strays:
-        yield f"Skipped {counted(len(strays), 'hidden or other file')}: {listing(strays, 3)}"
+    if skipped:
+        yield f"Skipped {counted(len(skipped), 'hidden or other file')}: {listing(skipped, 3)}"
     if unreadable:
         yield f"Skipped {counted(len(unreadable), 'unreadable file')}: {listing(unreadable, 3)}"

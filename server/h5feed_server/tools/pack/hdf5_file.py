@@ -74,8 +74,8 @@ def pack_url(url: str, target: PackOutput) -> SourceSummary:
             f"a copy of {printable(version.name)} needs {size(version.size)} beside the output, "
             f"but that disk has {size(free)} free; choose another, or pack through a config"
         )
-    with tempfile.TemporaryDirectory(prefix=".h5feed-fetched-", dir=folder) as own:
-        copy = Path(own, "source.h5")
+    with tempfile.TemporaryDirectory(prefix=".h5feed-fetched-", dir=folder) as scratch:
+        copy = Path(scratch, "source.h5")
         _fetch(version, copy, target)
         try:
             return pack_hdf5(copy, target)
@@ -214,17 +214,17 @@ class _FileCopy:
         return os.fsencode(os.path.relpath(linked.resolve(), self._target.path.resolve().parent))
 
 
-def _parts(kind: Handle) -> Iterator[Handle]:
+def _type_parts(kind: Handle) -> Iterator[Handle]:
     yield kind
     if kind.get_class() == h5t.COMPOUND:
         for member in range(kind.get_nmembers()):
-            yield from _parts(kind.get_member_type(member))
+            yield from _type_parts(kind.get_member_type(member))
     elif kind.get_class() in (h5t.ARRAY, h5t.VLEN):
-        yield from _parts(kind.get_super())
+        yield from _type_parts(kind.get_super())
 
 
 def has_references(kind: Handle) -> bool:
-    return any(part.get_class() == h5t.REFERENCE for part in _parts(kind))
+    return any(part.get_class() == h5t.REFERENCE for part in _type_parts(kind))
 
 
 def is_self_contained(kind: Handle) -> bool:
@@ -232,7 +232,7 @@ def is_self_contained(kind: Handle) -> bool:
     return not any(
         part.get_class() in (h5t.VLEN, h5t.REFERENCE)
         or (part.get_class() == h5t.STRING and part.is_variable_str())
-        for part in _parts(kind)
+        for part in _type_parts(kind)
     )
 
 

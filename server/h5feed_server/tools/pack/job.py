@@ -31,8 +31,8 @@ def run(
     freeze: bool,
 ) -> list[str]:
     """Pack the sources, and return the lines of the summary."""
-    urls = [str(one) for one in locations if is_url(str(one))]
-    sources = [Path(one) for one in locations if not is_url(str(one))]
+    urls = [str(location) for location in locations if is_url(str(location))]
+    sources = [Path(location) for location in locations if not is_url(str(location))]
     _check_paths(sources, target)
     began = time.perf_counter()
     is_folder = not urls and sources[0].is_dir()

@@ -35,7 +35,9 @@ def row_cost(layouts: Collection[RowStorage]) -> str:
     """The cost of reading every row of these arrays by itself."""
     if not any(layout.filtered and layout.nbytes for layout in layouts):
         return IN_PLACE
-    decoded = sum(one.nbytes * (one.block_rows if one.filtered else 1) for one in layouts)
+    decoded = sum(
+        layout.nbytes * (layout.block_rows if layout.filtered else 1) for layout in layouts
+    )
     return decoding(decoded, sum(layout.nbytes for layout in layouts))
 
 

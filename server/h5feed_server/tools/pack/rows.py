@@ -26,7 +26,7 @@ def budget(block: int, batch: int, limit: int) -> int:
     More would only cache blocks that are never read again.
     """
     batches = max(_SLOTS, 4 * batch)
-    allowed = (max(one.default_memory, _LEAST) for one in process_limits())
+    allowed = (max(ulimit.default_memory, _LEAST) for ulimit in process_limits())
     return min(int(2.5 * block) + batches, max(limit, batches), *allowed)
 
 
@@ -59,14 +59,14 @@ class PackRowReader(contextlib.ExitStack):
         needed = budget(layout.block_rows * width, size * width, self._limit)
         if needed > self._memory:
             self.close()
-        with contextlib.ExitStack() as own:
+        with contextlib.ExitStack() as stack:
             # Datasets with the same `memory` share a server. The first stays open, so that
             # later arrays find that server still running.
-            holder = self if needed > self._memory else own
+            holder = self if needed > self._memory else stack
             self._memory = max(needed, self._memory)
             dataset = h5feed.open(self._file, fields={"rows": path}, memory=self._memory)
             holder.enter_context(dataset)
-            for batch in own.enter_context(h5feed.Loader(dataset, size, rank=0, world_size=1)):
+            for batch in stack.enter_context(h5feed.Loader(dataset, size, rank=0, world_size=1)):
                 yield batch["rows"].astype(array.dtype, copy=False).view(_opaque(array))
 
 

@@ -33,8 +33,8 @@ _SHORTEST = 1.0
 """Later epochs are timed for at least so many seconds."""
 
 
-class Lap(NamedTuple):
-    """One process's samples, and the time at which the last of them came."""
+class ReaderProgress(NamedTuple):
+    """One process's samples in a phase, which is the first epoch or the rest, and their time."""
 
     samples: int = 0
     seconds: float = 0.0
@@ -47,12 +47,12 @@ class Rate(NamedTuple):
     per_second: float
 
     @classmethod
-    def of(cls, laps: Sequence[Lap]) -> Self:
-        rate = sum(lap.samples / lap.seconds for lap in laps if lap.samples)
-        return cls(sum(lap.samples for lap in laps), rate)
+    def of(cls, phases: Sequence[ReaderProgress]) -> Self:
+        rate = sum(phase.samples / phase.seconds for phase in phases if phase.samples)
+        return cls(sum(phase.samples for phase in phases), rate)
 
 
-class RaceResult(NamedTuple):
+class EpochRates(NamedTuple):
     """One side's rates, in the first epoch and in the later ones."""
 
     first: Rate
@@ -60,7 +60,7 @@ class RaceResult(NamedTuple):
     """None where the limit cut the first epoch short."""
 
 
-def race(readers: Sequence[Reader], epoch: int, limit: float) -> RaceResult:
+def time_readers(readers: Sequence[Reader], epoch: int, limit: float) -> EpochRates:
     """`epoch` is each reader's samples in one. `limit` is the seconds for each of the two rates."""
     with contextlib.ExitStack() as stack:
         pipes = [stack.enter_context(_process()) for _ in readers]
@@ -70,31 +70,31 @@ def race(readers: Sequence[Reader], epoch: int, limit: float) -> RaceResult:
             _receive(pipe)
         for pipe in pipes:
             pipe.send("go")
-        laps = {pipe: [Lap(), Lap()] for pipe in pipes}
+        phases = {pipe: [ReaderProgress(), ReaderProgress()] for pipe in pipes}
 
         def follow(number: int, shortest: float) -> bool:
-            """Whether every reader finishes this lap within the limit."""
+            """Whether every reader finishes this phase within the limit."""
             deadline = time.monotonic() + limit
             while any(
                 two[number].samples < epoch or two[number].seconds < shortest
-                for two in laps.values()
+                for two in phases.values()
             ):
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
                 ready = wait(pipes, min(left, 60))
                 for pipe in pipes:
                     if pipe in ready:
-                        laps[pipe] = [Lap(*lap) for lap in _receive(pipe)]
+                        phases[pipe] = [ReaderProgress(*phase) for phase in _receive(pipe)]
             return True
 
         if finished := follow(0, 0):
             follow(1, _SHORTEST)
-        first, later = map(Rate.of, zip(*laps.values(), strict=True))
-        return RaceResult(first, later if finished else None)
+        first, later = map(Rate.of, zip(*phases.values(), strict=True))
+        return EpochRates(first, later if finished else None)
 
 
 def loader_batches(dataset: h5feed.Dataset, size: int, seed: int) -> Iterator[int]:
-    """h5feed's side of a race: a trainer that does nothing but take shuffled batches."""
+    """h5feed's side of a comparison: a trainer that does nothing but take shuffled batches."""
     loader = h5feed.Loader(dataset, size, shuffle=True, seed=seed, rank=0, world_size=1)
 
     def sizes() -> Iterator[int]:
@@ -148,11 +148,11 @@ def _run(pipe: "Connection[Any, Any]") -> None:
         samples, began, reported = 0, time.perf_counter(), -math.inf
         for size in sizes:
             samples, now = samples + size, time.perf_counter()
-            laps = (*done, (samples, now - began), (0, 0.0))[:2]
+            phases = (*done, (samples, now - began), (0, 0.0))[:2]
             if not done and samples >= epoch:
-                done, samples, began, reported = laps[:1], 0, now, -math.inf
+                done, samples, began, reported = phases[:1], 0, now, -math.inf
             if now - reported >= _REPORT_EVERY:
-                pipe.send(laps)
+                pipe.send(phases)
                 reported = now
     except Error as error:
         pipe.send(error)
