@@ -146,9 +146,7 @@ class ContentFinder:
 
     def _of_arrays(self, config: FieldConfig, location: Location) -> Content:
         source, served = self._finder.source(location), config
-        if config.unpack and any(
-            encoding.variable or encoding.dtype.kind not in "iuf" for encoding in source.encodings
-        ):
+        if config.unpack and not source.holds_only("iuf"):
             where = self._matches.place(source, 0)
             raise ConfigError(f"{where} is not an array of plain numbers; remove unpack")
         if has_opaque_values_of_several_sizes(source):
@@ -196,11 +194,8 @@ class ContentFinder:
         return codes._replace(table=content.table)
 
     def _unpacking(self, content: Content, location: Location) -> Unpacking:
-        packings = [
-            packing
-            for run in self._finder.ask(location, PackingQuery(location.array.path))
-            for packing in run
-        ]
+        runs = self._finder.ask(location, PackingQuery(location.array.path))
+        packings = [packing for run in runs for packing in run]
         most = max(len(packing.missing) for packing in packings)
         where = self._matches.place(content.source, 0)
         if most and content.dtype.kind not in "fc":
@@ -208,15 +203,12 @@ class ContentFinder:
                 f"{where} has a fill value, which unpack gives as NaN, and {content.dtype} has "
                 "none; remove dtype"
             )
-        source = content.source
-        spans = [
-            256.0**encoding.dtype.itemsize * (encoding.dtype.kind == "i")
-            for encoding in source.encodings
-        ]
+        dtypes = [encoding.dtype for encoding in content.source.encodings]
+        spans = np.array([256.0**dtype.itemsize * (dtype.kind == "i") for dtype in dtypes])
+        unsigned = np.array([packing.unsigned for packing in packings])
         return Unpacking(
             single=all(packing.single for packing in packings),
-            wrap=np.array([packing.unsigned for packing in packings])
-            * np.array(spans)[source.encoding],
+            wrap=unsigned * spans[content.source.encoding],
             scale=np.array([packing.scale for packing in packings]),
             offset=np.array([packing.offset for packing in packings]),
             missing=np.array([(*packing.missing, *[np.nan] * most)[:most] for packing in packings]),

@@ -158,10 +158,7 @@ class SourceFinder:
 
     def _first_outlines(self, locations: Sequence[Location]) -> list[Outline]:
         first = self._names[0].cut(0, 1)
-        questions = [
-            (self.paired(location)[0], first, OutlineQuery(location.array.path))
-            for location in locations
-        ]
+        questions = [(self.paired(at)[0], first, OutlineQuery(at.array.path)) for at in locations]
         return [runs[0][0] for runs in self.indexer.answers(questions)]
 
     def _number_of(self, file: FileVersion) -> int:

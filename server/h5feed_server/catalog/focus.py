@@ -55,9 +55,9 @@ def with_foreground(
         centres[axis] = centre.astype(np.min_scalar_type(centre.max(initial=0)))
     extents = [source.shape[axis] for axis in row_axes]
     each = broadcast(product(extents), source.size)
-    bases, item_arrays = np.cumsum(each) - each, items.array_of(source, np.arange(len(items)))
-    strides = zip(row_axes, ints.strides(picks(extents, item_arrays), 1), strict=True)
-    first = pick(bases, item_arrays) + sum(
+    bases, arrays = np.cumsum(each) - each, items.array_of(source, np.arange(len(items)))
+    strides = zip(row_axes, ints.strides(picks(extents, arrays), 1), strict=True)
+    first = pick(bases, arrays) + sum(
         field.corner.get(axis, 0) * stride for axis, stride in strides
     )
     foreground = Foreground(
@@ -88,10 +88,7 @@ def _field(catalog: Catalog, contents: Mapping[str, Content]) -> ResolvedField:
     if not field.crop_axes:
         raise ConfigError(f"crop_focus names {quoted(name)}, which crop does not cut; name another")
     content = contents[name]
-    numbers = all(
-        encoding.dtype.kind in "biufc" and not encoding.variable
-        for encoding in content.source.encodings
-    )
+    numbers = content.source.holds_only("biufc")
     if not (numbers and content.location) or content.pieces or field.converted:
         raise ConfigError(
             f"crop_focus needs a dense array of plain numbers, and {quoted(name)} is stored "

@@ -23,13 +23,8 @@ def as_lengths(catalog: Catalog) -> Catalog:
     if not readable or (source.chunk_offsets == IRREGULAR).any():
         return catalog
     encodings = tuple(
-        Encoding(
-            Route.INFLATED if encoding.filters else Route.CHUNKS,
-            REFERENCE,
-            encoding.filters,
-            indexed=True,
-        )
-        for encoding in source.encodings
+        Encoding(Route.INFLATED if filters else Route.CHUNKS, REFERENCE, filters, indexed=True)
+        for filters in (encoding.filters for encoding in source.encodings)
     )
     lengths = replace(
         field, column="length", dtype=np.dtype(np.int64), variable=False, pad_value=None

@@ -41,17 +41,9 @@ def locate_items(
 ) -> tuple[ItemTable, dict[str, Locator]]:
     """The items that the dataset keeps, and the locator of each field."""
     cutter = _ItemCutter(config, finder, list(contents.values()))
-    locators = {
-        name: cutter.locator(content) for name, content in contents.items() if not content.table
-    }
-    rows = next(
-        (
-            locator.extents[locator.axis]
-            for locator in locators.values()
-            if locator.axis is not None
-        ),
-        None,
-    )
+    stored = {name: content for name, content in contents.items() if not content.table}
+    locators = {name: cutter.locator(content) for name, content in stored.items()}
+    rows = next((loc.extents[loc.axis] for loc in locators.values() if loc.axis is not None), None)
     for name, content in contents.items():
         if content.table:
             locators[name] = cutter.table_locator(content, content.table, rows)

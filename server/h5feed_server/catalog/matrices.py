@@ -31,10 +31,7 @@ def sparse_content(finder: SourceFinder, config: FieldConfig, location: Location
     finder.find(members)
     data, indices, pointers = map(finder.source, members)
     for source, kinds in ((data, "biufc"), (indices, "iu"), (pointers, "iu")):
-        odd = any(
-            encoding.variable or encoding.dtype.kind not in kinds for encoding in source.encodings
-        )
-        if odd or len(source.shape) != 1:
+        if not source.holds_only(kinds) or len(source.shape) != 1:
             raise ConfigError(
                 f"{matches.place(source, 0)} is not the flat array of numbers that a sparse "
                 "matrix has there; write the matrix again"
@@ -43,9 +40,8 @@ def sparse_content(finder: SourceFinder, config: FieldConfig, location: Location
     _check_length(finder, indices, broadcast(data.shape[0], data.size), "one for each value")
     _check_length(finder, pointers, rows + 1, "one more than the matrix has rows")
     bounds = _bounds(finder, members[2], broadcast(data.shape[0], data.size))
-    first, count = (
-        matches.per_item(data, collapse(column)) for column in (rows.cumsum() - rows, rows)
-    )
+    first = matches.per_item(data, collapse(rows.cumsum() - rows))
+    count = matches.per_item(data, collapse(rows))
     dtype, shape = element_of(config, matches, data).dtype, (count, outlines[0].shape[1])
     return Content(config, data, dtype, shape, pieces=Pieces(bounds, first, count), indices=indices)
 

@@ -65,6 +65,10 @@ class Source(msgspec.Struct, frozen=True):
         direct = pick(self.opened, array), pick(self.holder, array)
         return tuple(dict.fromkeys(direct + self.others.get(array, ())))
 
+    def holds_only(self, kinds: str) -> bool:
+        """Whether all its arrays hold values of a fixed size, and of these kinds of NumPy's."""
+        return all(not form.variable and form.dtype.kind in kinds for form in self.encodings)
+
     def by_encoding(self, values: list[int]) -> Ints:
         """A column over the arrays, from one value for each encoding."""
         if len(set(values)) == 1:
@@ -323,9 +327,7 @@ class Catalog(msgspec.Struct, frozen=True):
         return int(self.bounds[-1])
 
     def readers_of(self, source: int) -> list[ResolvedField]:
-        return [
-            stored for field in self.fields for stored in field.stored if stored.source == source
-        ]
+        return [part for field in self.fields for part in field.stored if part.source == source]
 
     def is_rearranged(self, source: int) -> bool:
         """Whether a source's samples are anything but all the rows, or all, of each array."""

@@ -42,9 +42,8 @@ def element_of(config: FieldConfig, items: ItemTable, source: Source) -> Element
 def has_opaque_values_of_several_sizes(source: Source) -> bool:
     """No one type holds such values, as encoded images are."""
     types = {encoding.dtype for encoding in source.encodings}
-    return len(types) > 1 and all(
-        dtype.kind == "V" and not (dtype.names or dtype.shape) for dtype in types
-    )
+    opaque = all(dtype.kind == "V" and not (dtype.names or dtype.shape) for dtype in types)
+    return opaque and len(types) > 1
 
 
 def opaque_as_bytes(source: Source) -> tuple[Source, tuple[Ints, ...]]:

@@ -67,9 +67,8 @@ def changed(config: DatasetConfig, keys: Mapping[str, Any]) -> DatasetConfig:
     """The config with other values for some keys. None removes one, and `fields` are tables."""
     with without_lines():
         table = msgspec.structs.asdict(config) | _with_inner_tables(keys, ())
-        return convert(
-            {k: value for k, value in table.items() if value is not None}, DatasetConfig, ()
-        )
+        table = {key: value for key, value in table.items() if value is not None}
+        return convert(table, DatasetConfig, ())
 
 
 def _with_inner_tables(given: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
@@ -78,10 +77,8 @@ def _with_inner_tables(given: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     if table.get("where") is not None:
         table["where"] = _conditions(table["where"], (*keys, "where"))
     if table.get("crop_focus") is not None:
-        focus_keys = (*keys, "crop_focus")
-        table["crop_focus"] = convert(
-            as_table(table["crop_focus"], focus_keys), FocusConfig, focus_keys
-        )
+        inner = (*keys, "crop_focus")
+        table["crop_focus"] = convert(as_table(table["crop_focus"], inner), FocusConfig, inner)
     return table
 
 
@@ -134,8 +131,6 @@ def _bounds(table: object, keys: Keys) -> BoundsConfig:
 
 def _conditions(table: object, keys: Keys) -> dict[str, object]:
     return {
-        name: convert(condition, Interval, (*keys, name))
-        if isinstance(condition, dict)
-        else condition
-        for name, condition in as_table(table, keys).items()
+        name: convert(value, Interval, (*keys, name)) if isinstance(value, dict) else value
+        for name, value in as_table(table, keys).items()
     }

@@ -51,9 +51,7 @@ def memory_allowance(root: Path = Path("/")) -> MemoryAllowance | None:
             size = math.prod(map(int, factors)) << 20
             found.append(MemoryAllowance(size, f"Slurm's {' times '.join(names)}"))
     # `sbatch --mem=0` stands for all of a node's memory.
-    return min(
-        (allowance for allowance in found if 0 < allowance.size < _installed_memory()), default=None
-    )
+    return min((limit for limit in found if 0 < limit.size < _installed_memory()), default=None)
 
 
 def _installed_memory() -> int:

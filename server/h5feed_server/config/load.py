@@ -165,9 +165,8 @@ def syntax_advice(text: str, error: Exception) -> str:
         return "; check that every quote and bracket is closed"
     line = text.split("\n")[int(number[1]) - 1]
     twice = re.search("twice|overwrite|mutate", str(error)) and "a key or table may stand only once"
-    mistake = twice or next(
-        (say for form, say in _COMMON_MISTAKES.items() if re.search(form, line)), None
-    )
+    mistakes = (advice for form, advice in _COMMON_MISTAKES.items() if re.search(form, line))
+    mistake = twice or next(mistakes, None)
     return f" in `{printable(line[:120])}`; {mistake or 'write key = value, or [datasets.NAME]'}"
 
 

@@ -65,13 +65,11 @@ def externals_of(
     chunk = None
     for source in _sources(creation, holder, where):
         visit(source)
-        file, source_creation = hdf5.file_of(source.array), source.array.get_create_plist()
+        file, plist = hdf5.file_of(source.array), source.array.get_create_plist()
         inner = externals_of(source.array, file, where, depth=depth + 1)
         files += [file, source.file, *inner.files]  # They differ behind an external link.
-        filters |= dict.fromkeys(hdf5.filters_of(source_creation) + inner.filters)
-        chunk = chunk or (
-            source_creation.get_chunk() if source_creation.get_nfilters() else inner.chunk
-        )
+        filters |= dict.fromkeys(hdf5.filters_of(plist) + inner.filters)
+        chunk = chunk or (plist.get_chunk() if plist.get_nfilters() else inner.chunk)
     return Externals(list(dict.fromkeys(files)), tuple(filters), chunk)
 
 
@@ -201,13 +199,13 @@ class StackBuilder:
 
     def add(self, source: VirtualSource) -> bool:
         """Returns whether the array may still be a stack. The source then has the next number."""
-        source_creation, shape = source.array.get_create_plist(), source.array.shape
+        plist, shape = source.array.get_create_plist(), source.array.shape
         as_row = shape == self._shape[1:]
         self._possible = (
             self._possible
             and source.plain
-            and source_creation.get_layout() != h5py.h5d.VIRTUAL
-            and not source_creation.get_external_count()
+            and plist.get_layout() != h5py.h5d.VIRTUAL
+            and not plist.get_external_count()
             and source.array.get_type().equal(self._array.get_type())
             and (as_row or (bool(shape) and shape[1:] == self._shape[1:]))
             and all(self._add_mapping(index, shape, as_row) for index in source.mappings)

@@ -131,9 +131,8 @@ class Indexer:
             for text in texts:
                 # Where a link leads depends on other files and on the environment.
                 if not any(result.links for result in answers[file, text]):
-                    self._changing(file).arrays[text] = [
-                        result.table for result in answers[file, text]
-                    ]
+                    tables = [result.table for result in answers[file, text]]
+                    self._changing(file).arrays[text] = tables
         return [answers[key] for key in keys]
 
     def answers(

@@ -228,9 +228,8 @@ def _matches(
     for name, address in members.items():
         path, followed = f"{prefix}/{name}", links + (address is None)
         if not rest and part != "**" and address is not None:
-            yield _Match(
-                path, (holder, address), followed
-            )  # Opening each of many items takes long.
+            # Opening each of many items takes long.
+            yield _Match(path, (holder, address), followed)
         elif not rest and part != "**":
             child = lookup(group, name)  # The scan says what is wrong with a broken link.
             yield _Match(path, _identity(child) if child else (path, 0), followed)

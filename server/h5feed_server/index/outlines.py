@@ -73,9 +73,8 @@ class OutlineQuery(msgspec.Struct, frozen=True):
         if kind is not ObjectKind.ABSENT or not glob.has_magic(self.path):
             return Outline(kind)
         found = paths_matching(file.file, item, self.path)
-        return Outline(
-            kind, [(encode(match), _kind(file, hdf5_path(item, match))) for match in found]
-        )
+        matches = [(encode(match), _kind(file, hdf5_path(item, match))) for match in found]
+        return Outline(kind, matches)
 
 
 def _kind(file: QueriedFile, path: str) -> ObjectKind:

@@ -78,9 +78,7 @@ def _converted(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
     if isinstance(stored, h5py.Empty):
         raise Unservable("has no value; leave it out")
     value = np.asarray(stored, object if isinstance(stored, str) else None)
-    if value.dtype.hasobject and not all(
-        isinstance(element, str | bytes) for element in value.flat
-    ):
+    if value.dtype.hasobject and not all(isinstance(entry, str | bytes) for entry in value.flat):
         raise Unservable("holds references or variable-length arrays, which cannot be served")
     if cast == "str" or (value.dtype.hasobject and not cast):
         return np.array(_texts(value), object).reshape(value.shape)
@@ -96,10 +94,7 @@ def _converted(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
 
 
 def _texts(value: np.ndarray[Any, Any]) -> list[bytes]:
-    return [
-        bytes(element) if isinstance(element, bytes) else encode(str(element))
-        for element in value.flat
-    ]
+    return [bytes(text) if isinstance(text, bytes) else encode(str(text)) for text in value.flat]
 
 _LARGEST_TABLE = 1 << 32
 """What msgpack can hold in one value."""

@@ -49,24 +49,14 @@ def _sections(status: DaemonStatus) -> Iterator[RenderableType]:
     yield _text(status.limit.advice if status.ready else "Loading the datasets.", "bold")
     yield ""
     yield from map(_text, _resources(status))
-    if served := [
-        dataset for dataset in status.datasets if dataset.state == "served" and not dataset.error
-    ]:
+    served = [
+        (row.name, row.plan, f"{row.length:,}", size(row.bytes), f"{row.errors:,}")
+        for row in status.datasets
+        if row.state == "served" and not row.error
+    ]
+    if served:
         yield ""
-        yield _table(
-            ["dataset", "plan"],
-            ["length", "served", "errors"],
-            [
-                (
-                    dataset.name,
-                    dataset.plan,
-                    f"{dataset.length:,}",
-                    size(dataset.bytes),
-                    f"{dataset.errors:,}",
-                )
-                for dataset in served
-            ],
-        )
+        yield _table(["dataset", "plan"], ["length", "served", "errors"], served)
     for dataset in status.datasets:
         if dataset.error is not None:
             yield _text(f"{dataset.name} is not served: {dataset.error}", "red")
@@ -74,28 +64,17 @@ def _sections(status: DaemonStatus) -> Iterator[RenderableType]:
             yield _text(f"{dataset.name} is served as it was: {dataset.reload_error}", "red")
         elif dataset.state == "loading":
             yield _text(f"{dataset.name} is being loaded.")
-    if status.trainers:
-        yield ""
-        yield _table(
-            ["trainer", "dataset", "via"],
-            ["rank", "epoch", "batch", "samples/s", "waiting"],
-            [
-                (
-                    *(
-                        trainer.name,
-                        trainer.dataset,
-                        trainer.transport,
-                        trainer.rank,
-                        trainer.epoch,
-                    ),
-                    *(trainer.batch_size or "-", f"{trainer.rate:,.{trainer.rate < 100:d}f}"),
-                    f"{trainer.waiting:.0%}",
-                )
-                for trainer in sorted(
-                    status.trainers, key=lambda trainer: (trainer.dataset, trainer.rank)
-                )
-            ],
+    trainers = [
+        (
+            *(row.name, row.dataset, row.transport, row.rank, row.epoch, row.batch_size or "-"),
+            *(f"{row.rate:,.{row.rate < 100:d}f}", f"{row.waiting:.0%}"),
         )
+        for row in sorted(status.trainers, key=lambda trainer: (trainer.dataset, trainer.rank))
+    ]
+    if trainers:
+        figures = ["rank", "epoch", "batch", "samples/s", "waiting"]
+        yield ""
+        yield _table(["trainer", "dataset", "via"], figures, trainers)
 
 
 def _resources(status: DaemonStatus) -> Iterator[str]:

@@ -22,10 +22,8 @@ class PlainHelpCommand(TyperCommand):
         return _without_types(super().get_params(ctx))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return [
-            "[OPTIONS]",
-            *(parameter.metavar for parameter in self.get_params(ctx) if _is_argument(parameter)),
-        ]
+        arguments = filter(_is_argument, self.get_params(ctx))
+        return ["[OPTIONS]", *(argument.metavar for argument in arguments)]
 
 
 def _is_argument(parameter: Any) -> bool:

@@ -61,10 +61,9 @@ def _why_no_data(node: TreeNode, parent: GroupNode) -> str | None:
         return "holds pandas' labels of rows, columns or categories"
     if node.marks.get("PSEUDOATOM") == "object":
         return "holds pickled objects, which h5feed never unpickles"
-    in_uns = isinstance(node, GroupNode) and any(
-        name.endswith("_categories") for name in node.names
-    )
-    if node.name == "__categories" or (node.name == "uns" and in_uns):
+    members = node.names if isinstance(node, GroupNode) else ()
+    has_categories = any(name.endswith("_categories") for name in members)
+    if node.name == "__categories" or (node.name == "uns" and has_categories):
         return (
             "has the categories of an old AnnData file. Its codes come as stored, and may mean "
             "other things in another file, so write it again with today's anndata"

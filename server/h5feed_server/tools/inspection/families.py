@@ -51,9 +51,8 @@ def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
     """Sorts the files into families. A path may be a glob that no shell has expanded."""
     found = find_files([str(path) for path in paths], Path.cwd())
     files = sorted({file if is_url(file) else absolute(file) for file in found}, key=natural)
-    names = dict(
-        zip(files, (_as_path(version.name) for version in versions_of(files)), strict=True)
-    )
+    versions = zip(files, versions_of(files), strict=True)
+    names = {file: _as_path(version.name) for file, version in versions}
     folder = os.path.commonpath([os.path.dirname(name) for name in names.values()])
     stems = {file: os.path.splitext(names[file][len(folder) :].lstrip("/"))[0] for file in files}
     partners = _partners(stems)

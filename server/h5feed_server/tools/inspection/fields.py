@@ -4,7 +4,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import h5py
@@ -192,31 +192,32 @@ class FieldChooser:
 
     def _hints(self, arrays: dict[str, ArrayNode]) -> Iterator[str]:
         """What else the fields of these names could be made to give."""
-        if compounds := {name: array.dtype for name, array in arrays.items() if array.dtype.names}:
+
+        def names_of(test: Callable[[ArrayNode], object]) -> str:
+            names = [name for name, array in arrays.items() if test(array)]
+            return listing(names, 3) if names else ""
+
+        if compounds := names_of(lambda array: array.dtype.names):
             yield (
-                f'For one member of {listing(compounds, 3)}, give its field column = "NAME". For '
-                'several as one array, give it a list of names and a dtype, such as "float32".'
+                f'For one member of {compounds}, give its field column = "NAME". For several as '
+                'one array, give it a list of names and a dtype, such as "float32".'
             )
-        if sparse := [
-            name for name, array in arrays.items() if array.stands_for == "sparse matrix"
-        ]:
+        if sparse := names_of(lambda array: array.stands_for == "sparse matrix"):
             yield (
-                f"{listing(sparse, 3)} is stored sparse and comes as dense rows. For a batch's CSR "
-                "arrays, which is faster, give its field sparse = true."
+                f"{sparse} is stored sparse and comes as dense rows. For a batch's CSR arrays, "
+                "which is faster, give its field sparse = true."
             )
-        if coded := [name for name, array in arrays.items() if array.stands_for == "categorical"]:
+        if coded := names_of(lambda array: array.stands_for == "categorical"):
             yield (
-                f"The codes of {listing(coded, 3)} mean the same in every file, and "
+                f"The codes of {coded} mean the same in every file, and "
                 "ds.fields[NAME].categories lists their meanings."
             )
-        if packed := [name for name, array in arrays.items() if _is_packed(array)]:
-            yield f"For the values of {listing(packed, 3)} as they are stored, remove unpack."
-        if filled := [
-            name for name, array in arrays.items() if _has_fill(array) and name not in packed
-        ]:
+        if packed := names_of(_is_packed):
+            yield f"For the values of {packed} as they are stored, remove unpack."
+        if filled := names_of(lambda array: _has_fill(array) and not _is_packed(array)):
             yield (
-                f"Missing values of {listing(filled, 3)} come as their _FillValue. For NaN in its "
-                'place, add unpack = true, and dtype = "float64" if float32 is too coarse.'
+                f"Missing values of {filled} come as their _FillValue. For NaN in its place, add "
+                'unpack = true, and dtype = "float64" if float32 is too coarse.'
             )
 
     def _left_out(self, paths: Sequence[str]) -> dict[str, str]:
@@ -294,11 +295,9 @@ def _conversion(arrays: Sequence[ArrayNode]) -> dict[str, Any]:
     """The keys that make one field of these arrays, with the values that they stand for."""
     if any(map(_is_packed, arrays)):
         return {"unpack": True}
-    return (
-        {}
-        if arrays[0].stands_for == "categorical"
-        else common_cast(array.dtype for array in arrays)
-    )
+    if arrays[0].stands_for == "categorical":
+        return {}
+    return common_cast(array.dtype for array in arrays)
 
 
 def _has_fill(array: ArrayNode) -> bool:
@@ -322,14 +321,10 @@ def label_attributes(
     items: Mapping[str, Sequence[TreeNode]],
 ) -> tuple[Fields, list[str]]:
     """Takes items by file. Gives fields for the attributes that look like labels, and the rest."""
-    examples = some_of(
-        [(file, node) for file, nodes in items.items() for node in nodes], _ITEMS_READ
-    )
-    names = [
-        name
-        for name in examples[0][1].labels
-        if all(name in item.attributes for _, item in examples)
-    ]
+    every_item = [(file, item) for file, in_file in items.items() for item in in_file]
+    examples = some_of(every_item, _ITEMS_READ)
+    shared = set.intersection(*(set(item.attributes) for _, item in examples))
+    names = [name for name in examples[0][1].labels if name in shared]
     values: dict[str, list[Any]] = {name: [] for name in names[:_ATTRIBUTES_READ]}
     for path in dict(examples) if values else ():
         with hdf5.open_file(path, many_objects=True) as file:
@@ -344,9 +339,8 @@ def label_attributes(
         varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
     # Writers note sizes, such as robomimic's num_samples, for their own readers.
     varying = [name for name in varying if not says(name, BOUNDS["lengths"])]
-    chosen = ([name for name in uniform if name == "y" or says(name, FACTS)] or varying)[
-        :_MOST_LABELS
-    ]
+    named_as_labels = [name for name in uniform if name == "y" or says(name, FACTS)]
+    chosen = (named_as_labels or varying)[:_MOST_LABELS]
     fields: Fields = {
         name: {"attr": name, **common_cast(value.dtype for value in values[name])}
         for name in chosen
@@ -370,13 +364,10 @@ def _attribute_value(attributes: h5py.AttributeManager, name: str) -> Any:
 
 def _are_uniform(values: Sequence[Any]) -> bool:
     """Whether they are all small, and all text or all numbers of one shape."""
-    forms = {
-        ("f" if value.dtype.kind in "biuf" else value.dtype.kind, value.shape) for value in values
-    }
-    small = all(
-        value.nbytes <= _LARGEST_LABEL and value.dtype.kind in "biufcSU" for value in values
-    )
-    return small and len(forms) == 1
+    kinds = {"f" if value.dtype.kind in "biuf" else value.dtype.kind for value in values}
+    small = all(value.nbytes <= _LARGEST_LABEL for value in values)
+    alike = len(kinds) == len({value.shape for value in values}) == 1
+    return small and alike and kinds <= set("fcSU")
 
 
 def omission_notes(reasons: Mapping[str, str]) -> list[str]:

@@ -78,15 +78,12 @@ def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[L
     if trajectories := _of_trajectories(loose):
         return [trajectories]
     series = []
-    candidates = (
-        [] if is_anndata(root) else [_of_series(root, patterns) for patterns in _series_below(root)]
-    )
-    for layout in join_namesakes(root, [layout for layout in candidates if layout.fields]):
+    candidates = [] if is_anndata(root) else _series_below(root)
+    guesses = [_of_series(root, patterns) for patterns in candidates]
+    for layout in join_namesakes(root, [guess for guess in guesses if guess.fields]):
         items, count = layout.examples(root)
         inside = {array for item in items for array in arrays_below(item)}
-        outside = [
-            array for array in loose if array not in inside and array.path not in layout.used
-        ]
+        outside = [node for node in loose if node not in inside and node.path not in layout.used]
         # cam_1 and cam_2 beside an action of the same length are fields, not items.
         lengths = {array.shape[:1] for array in inside}
         fields = count <= 8 and len(lengths) == 1 and any(a.shape[:1] in lengths for a in outside)
@@ -116,9 +113,7 @@ def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[L
 
 def _series_below(group: GroupNode) -> Iterator[list[str]]:
     """The globs of the outermost series, or of the inner ones where those are mere folders."""
-    rest = [
-        member for member in group.members if isinstance(member, GroupNode) and not member.alias
-    ]
+    rest = [node for node in group.members if isinstance(node, GroupNode) and not node.alias]
     for patterns, members in series_in(group):
         paths = [posixpath.join(glob.escape(group.path), pattern) for pattern in patterns]
         folders = [member for member in members if isinstance(member, GroupNode)]
@@ -270,9 +265,8 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
         _apply_cuts(layout, rows, item)
     elif flags := end_flags(arrays):
         layout.kind = "episodes end to end"
-        layout.keys = {
-            "segments": {"last": [posixpath.relpath(array.path, item) for array in flags]}
-        }
+        last = [posixpath.relpath(array.path, item) for array in flags]
+        layout.keys = {"segments": {"last": last}}
         layout.notes.append(
             "These flags are taken to mark the last step of each episode; if they do not, remove "
             "segments. For each step with the next one, add window = 2."
@@ -327,9 +321,8 @@ def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
 def join_namesakes(root: GroupNode, layouts: Sequence[LayoutGuess]) -> list[LayoutGuess]:
     """Makes one layout of those whose items have the same names, as images and their masks do."""
     kept: list[LayoutGuess] = []
-    for layout in sorted(
-        layouts, key=lambda layout: (says(layout.name, words.LABELS), -layout.weight)
-    ):
+    labels_last = sorted(layouts, key=lambda guess: (says(guess.name, words.LABELS), -guess.weight))
+    for layout in labels_last:
         main = next((other for other in kept if _are_namesakes(root, other, layout)), None)
         if main is None:
             kept.append(layout)
@@ -344,9 +337,8 @@ def join_namesakes(root: GroupNode, layouts: Sequence[LayoutGuess]) -> list[Layo
             f"their own, remove that field, and add {quoted(layout.items[0])} to items."
         )
         main.added.append(AddedFields(fields, note))
-        main.used |= {
-            array.path for item in layout.examples(root)[0] for array in arrays_below(item)
-        }
+        for item in layout.examples(root)[0]:
+            main.used.update(array.path for array in arrays_below(item))
     return sorted(kept, key=layouts.index)
 
 

@@ -181,9 +181,9 @@ def _proposal(
     optional = chooser.optional(stored)
 
     def tried(added: Sequence[AddedFields]) -> Proposal:
-        fields = stored | {
-            name: table for addition in added for name, table in addition.fields.items()
-        }
+        fields = dict(stored)
+        for addition in added:
+            fields |= addition.fields
         for field, further in shared.get(name, {}).items():
             if field in fields or "name" in further:
                 fields[field] = fields.get(field, {}) | further
@@ -287,15 +287,17 @@ def table_text(name: str, keys: Mapping[str, Any]) -> str:
     """A dataset's keys as TOML. Any name stays one string, with nothing in it unprintable."""
     lines = [f"[datasets.{_toml_key(name)}]"]
     for key, value in keys.items():
-        if len(line := f"{key} = {_toml_value(value)}") <= _WIDTH or isinstance(value, str):
+        if len(line := _toml_pair(key, value)) <= _WIDTH or isinstance(value, str):
             lines.append(line)
         elif isinstance(value, Mapping):
-            lines += [
-                f"{key}.{_toml_key(inner)} = {_toml_value(entry)}" for inner, entry in value.items()
-            ]
+            lines += [f"{key}.{_toml_pair(*pair)}" for pair in value.items()]
         else:
             lines += [f"{key} = [", *(f"    {_toml_value(entry)}," for entry in value), "]"]
     return "\n".join(lines)
+
+
+def _toml_pair(name: str, value: object) -> str:
+    return f"{_toml_key(name)} = {_toml_value(value)}"
 
 
 def _toml_key(name: str) -> str:
@@ -311,11 +313,7 @@ def _toml_value(value: object) -> str:
         case str():
             return '"' + "".join(map(_toml_character, value)) + '"'
         case Mapping():
-            return (
-                "{ "
-                + ", ".join(f"{_toml_key(k)} = {_toml_value(v)}" for k, v in value.items())
-                + " }"
-            )
+            return "{ " + ", ".join(itertools.starmap(_toml_pair, value.items())) + " }"
         case list():
             return "[" + ", ".join(map(_toml_value, value)) + "]"
     return str(value).lower()

@@ -245,12 +245,7 @@ def unwritten_remarks(trees: Mapping[str, GroupNode]) -> list[str]:
 def as_json(report: InspectionReport) -> str:
     """The keys are documented in docs/inspect.md, and only ever added to."""
     files = [
-        {
-            "path": file.path,
-            "bytes": file.size,
-            "alike": file.alike,
-            "tree": _node_as_json(file.tree),
-        }
+        {"path": file.path, "bytes": file.size, "alike": file.alike, "tree": _json_tree(file.tree)}
         for file in report.files
     ]
     datasets = [
@@ -263,11 +258,11 @@ def as_json(report: InspectionReport) -> str:
     return json.dumps({"files": files, "datasets": datasets, **rest}, indent=2)
 
 
-def _node_as_json(node: TreeNode) -> dict[str, Any]:
+def _json_tree(node: TreeNode) -> dict[str, Any]:
     keys = {"path": node.path, "link": node.link, "problem": node.problem}
     every = {"kind": "other", **keys, "attributes": node.attributes}
     if isinstance(node, GroupNode):
-        members = list(map(_node_as_json, node.members))
+        members = list(map(_json_tree, node.members))
         return every | {"kind": "group", "count": node.count, "members": members}
     if isinstance(node, ArrayNode):
         form = {"kind": "array", "shape": node.shape, "dtype": type_name(node.dtype)}

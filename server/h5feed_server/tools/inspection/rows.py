@@ -187,15 +187,10 @@ def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     if not scales:
         return _equally_long(arrays)[0]
     scale = next((path for path in scales if {"time", "sample"} & set(words(path))), scales[0])
-    axes = {
-        array: array.scales.index(scale)
-        for array in arrays
-        if scale in array.scales and not array.is_bare_dimension
-    }
+    with_values = [array for array in arrays if not array.is_bare_dimension]
+    axes = {array: array.scales.index(scale) for array in with_values if scale in array.scales}
     notes = [f"A sample is one step along {quoted(posixpath.basename(scale))}."]
-    if fixed := [
-        array.name for array in arrays if array not in axes and not array.is_bare_dimension
-    ]:
+    if fixed := [array.name for array in with_values if array not in axes]:
         notes.append(f"To give each sample {listing(fixed, 4)}, add fields with static = true.")
     return RowArrays("rows along a dimension scale", axes or {main: 0}, notes=notes)
 

@@ -205,10 +205,7 @@ def _scales(array: Handle, path: str, attributes: tuple[str, ...]) -> tuple[str 
         return ()
     try:
         lists = h5py.Dataset(array).attrs["DIMENSION_LIST"]
-        names = [
-            h5py.h5r.get_name(references[0], array) if len(references) else None
-            for references in lists
-        ]
+        names = [h5py.h5r.get_name(refs[0], array) if len(refs) else None for refs in lists]
     except hdf5.FAULTS:
         return ()
     return tuple(name and decode(name) for name in names) if len(names) == array.rank else ()

@@ -138,9 +138,8 @@ def matching(node: TreeNode, pattern: str) -> tuple[list[TreeNode], float]:
         return [node], 1
     if not isinstance(node, GroupNode):
         return [], 0
-    below = [
-        matching(member, rest) for member in node.members if fnmatch.fnmatchcase(member.name, part)
-    ]
+    members = [member for member in node.members if fnmatch.fnmatchcase(member.name, part)]
+    below = [matching(member, rest) for member in members]
     if not below:
         return [], 0
     count = len(fnmatch.filter(node.names, part)) * node.count / len(node.names)
