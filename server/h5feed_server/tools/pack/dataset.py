@@ -19,9 +19,15 @@ from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.plan.dataset import plan_dataset
 from h5feed_server.tools.inspection.tree import some_of
 from h5feed_server.tools.opening import open_privately, sample_bytes
-from h5feed_server.tools.pack.report import IN_PLACE, SourceSummary, decoding
 from h5feed_server.tools.pack.rows import budget
-from h5feed_server.tools.pack.target import PackOutput, batch_rows, write_categories
+from h5feed_server.tools.pack.target import (
+    IN_PLACE,
+    PackOutput,
+    SourceSummary,
+    batch_rows,
+    decoding,
+    write_categories,
+)
 
 # Each item, record or transformed sample is work in Python, so batches of them are kept short
 # enough for all workers to get one and for the progress to move.

@@ -23,8 +23,7 @@ from h5feed_server.names import encode, natural
 from h5feed_server.tools.inspection.words import split_of
 from h5feed_server.tools.pack import images
 from h5feed_server.tools.pack.npy_files import is_npy, map_npy
-from h5feed_server.tools.pack.report import SourceSummary
-from h5feed_server.tools.pack.target import PackOutput, Rows, write_categories
+from h5feed_server.tools.pack.target import PackOutput, Rows, SourceSummary, write_categories
 
 _NO_LABEL = -1
 _ENCODED_COST = "reads one file, and decodes the images that the cache does not hold"

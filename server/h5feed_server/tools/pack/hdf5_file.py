@@ -28,10 +28,9 @@ from h5feed_server.store.finding import find_files, version_of
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.local import handle_allowance
 from h5feed_server.store.versions import FileVersion
-from h5feed_server.tools.pack.objects import LinkKind, LinkTree, RowStorage, keeps_order
-from h5feed_server.tools.pack.report import SourceSummary, row_cost
+from h5feed_server.tools.pack.objects import LinkKind, LinkTree, RowStorage, keeps_order, row_cost
 from h5feed_server.tools.pack.rows import PackRowReader
-from h5feed_server.tools.pack.target import PackOutput
+from h5feed_server.tools.pack.target import PackOutput, SourceSummary
 
 _STACK = (
     "The numbered arrays stay separate. If each is a sample, packing a config stacks them:\n"

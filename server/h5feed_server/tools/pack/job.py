@@ -1,13 +1,13 @@
 """Picks the kind of source from its paths, and refuses at once what does not go together."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import h5py
 
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.text import printable
+from h5feed_protocol.text import abridged, printable, size
 from h5feed_protocol.urls import is_url
 from h5feed_server.config.load import is_config
 from h5feed_server.tools.pack.dataset import pack_dataset
@@ -15,8 +15,10 @@ from h5feed_server.tools.pack.folder import pack_folder
 from h5feed_server.tools.pack.hdf5_file import pack_hdf5, pack_url
 from h5feed_server.tools.pack.images import IMAGE_OPTIONS, ImageFileReader
 from h5feed_server.tools.pack.npy_files import is_npy, pack_npy
-from h5feed_server.tools.pack.report import summary
-from h5feed_server.tools.pack.target import PackOutput
+from h5feed_server.tools.pack.objects import LinkTree, RowStorage, row_cost
+from h5feed_server.tools.pack.target import PackOutput, SourceSummary
+
+_MOST_ARRAYS = 12
 
 
 def run(
@@ -92,3 +94,31 @@ def _check_paths(sources: Sequence[Path], target: PackOutput) -> None:
         raise ConfigError(f"{output} is not a file; name the output itself, as in OUT.h5")
     if target.path.exists() and not target.force:
         raise ConfigError(f"{output} exists; pass --force to replace it")
+
+
+def summary(report: SourceSummary, path: Path, seconds: float, compressed: bool) -> Iterator[str]:
+    """What a finished job tells its user. The output's figures are read back from the file."""
+    yield f"Wrote {printable(path)}: {size(path.stat().st_size)} in {seconds:.1f} s"
+    with h5py.File(path, "r", locking=False) as file:
+        tree = LinkTree(file)
+        shown = [(name, tree.array(name)) for name in abridged(tree.arrays, _MOST_ARRAYS)]
+        for name, array in shown:
+            yield f"  {printable(name)}  {array.shape}  {_layout(array)}"
+        if more := len(tree.arrays) - len(shown):
+            yield f"  and {more:,} more"
+        if compressed and any(not array.compression for _, array in shown):
+            yield "Arrays of small or variable-length samples are left uncompressed."
+        yield from report.notes
+        yield "A shuffled epoch, one sample at a time:"
+        yield f"  before  {report.before}"
+        layouts = [RowStorage.of(array) for array in map(tree.array, tree.arrays) if array.shape]
+        yield f"  after   {report.after or row_cost(layouts)}"
+    if report.hint:
+        yield report.hint
+
+
+def _layout(array: h5py.Dataset) -> str:
+    if not array.chunks:
+        return "contiguous"
+    chunks = "a chunk for each sample" if array.chunks[0] == 1 else f"chunks of {array.chunks}"
+    return f"{chunks}, {array.compression}" if array.compression else chunks

@@ -10,8 +10,7 @@ import numpy as np
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, quoted
 from h5feed_server.names import encode
-from h5feed_server.tools.pack.report import IN_PLACE, SourceSummary
-from h5feed_server.tools.pack.target import PackOutput, Rows, batch_rows
+from h5feed_server.tools.pack.target import IN_PLACE, PackOutput, Rows, SourceSummary, batch_rows
 
 
 def is_npy(path: str | Path) -> bool:

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple, Self
 
 import h5py
@@ -10,6 +10,7 @@ import h5py
 from h5feed_server.names import decode, encode
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
+from h5feed_server.tools.pack.target import IN_PLACE, decoding
 
 
 class LinkKind(enum.Enum):
@@ -54,6 +55,16 @@ class RowStorage(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+
+def row_cost(layouts: Collection[RowStorage]) -> str:
+    """The cost of reading every row of these arrays by itself."""
+    if not any(layout.filtered and layout.nbytes for layout in layouts):
+        return IN_PLACE
+    decoded = sum(
+        layout.nbytes * (layout.block_rows if layout.filtered else 1) for layout in layouts
+    )
+    return decoding(decoded, sum(layout.nbytes for layout in layouts))
 
 
 _LINKS = {h5py.h5l.TYPE_SOFT: LinkKind.SOFT, h5py.h5l.TYPE_EXTERNAL: LinkKind.EXTERNAL}

@@ -1,4 +1,4 @@
-"""What every source is given: where and how to write, and whom to tell of its progress."""
+"""What every source is given and gives back: where to write, and what to tell the user."""
 
 import contextlib
 import os
@@ -21,11 +21,13 @@ from h5feed_server.names import encode
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.local import ChangeDetector
 from h5feed_server.store.versions import FileVersion
+from h5feed_server.tools.inspection.figures import times
 
 Rows = NDArray[Any]
 
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 1 << 20
+IN_PLACE = "reads each sample in place, with nothing to decode"
 
 
 def batch_rows(row_bytes: int) -> int:
@@ -119,3 +121,20 @@ class PackOutput:
                         f"{printable(version.name)} {changed} while it was packed; let its writer "
                         "finish"
                     )
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    """The part of `pack`'s final summary that depends on the kind of source."""
+
+    before: str
+    """What a shuffled read of the source costs."""
+    notes: Sequence[str] = ()
+    hint: str = ""
+    """A closing advice, such as another kind of source that would pack this data better."""
+    after: str = ""
+    """What a shuffled read of the output costs, where its layout does not tell."""
+
+
+def decoding(decoded: float, wanted: float) -> str:
+    return f"decodes {size(decoded)} for {size(wanted)} of samples ({times(decoded / wanted)})"
