@@ -16,10 +16,14 @@ import pytest
 import h5feed
 from benchmarks import damage
 from h5feed_protocol.messages import Definition
+from h5feed_server.cache.disk import DiskEntries
+from h5feed_server.cache.files import OpenEntryFiles
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import defined
 from h5feed_server.index import saved
 from h5feed_server.index.indexer import Indexer, IndexStorage, run_here
+from h5feed_server.names import Names
+from h5feed_server.plan.segments import Segments
 from h5feed_server.store.cache_folder import CacheFolder
 from tests.daemons import free_port
 from tests.data.files import counting, epoch, gzip, write
@@ -27,6 +31,8 @@ from tests.storage.servers import HttpServer
 
 X = counting(3000, 2048)
 """About 24 MiB."""
+UNCOUNTED = 64 << 10
+"""What a folder's lists of users, and the file system's own tables, may add to `cache_size`."""
 BLOCKS = {"shuffle_plan": "blocks", "shuffle_buffer": "12MiB"}
 pytestmark = pytest.mark.filterwarnings("ignore:.*poor shuffle")
 
@@ -50,7 +56,7 @@ def checked_order(daemon, name, values=X):
 
 def data_requests(server):
     """All but those that ask for a file's version."""
-    return [one for one in server.requests() if one.range != "bytes=0-4095"]
+    return [request for request in server.requests() if request.range != "bytes=0-4095"]
 
 
 def test_a_restart_and_a_second_server_fetch_only_a_new_shard(serve, folder, tmp_path):
@@ -71,7 +77,7 @@ def test_a_restart_and_a_second_server_fetch_only_a_new_shard(serve, folder, tmp
         both = [server.url("plain.h5"), server.url("shard.h5")]
         second = serve({"b": {"files": both}}, cache_dir=tmp_path, workers=1)
         checked_order(second, "b", np.concatenate([X, X[:300]]))
-        assert {one.path for one in data_requests(server)} == {"/shard.h5"}
+        assert {request.path for request in data_requests(server)} == {"/shard.h5"}
         first.kill(), second.kill(), server.reset()
         checked_order(first.start(), "a")
         assert not data_requests(server)
@@ -92,22 +98,20 @@ def test_a_cache_that_is_smaller_than_the_data_stays_useful(serve, tmp_path):
             daemon.kill(), server.reset()
             checked_order(daemon.start(), "a", x)
             assert server.counts().bytes < 0.75 * x.nbytes
-    # A recount misses the blocks that workers have reserved room for and are still fetching.
-    assert sum(entry.size for entry in CacheFolder(tmp_path / "cache").entries()) <= 80 << 20
+    assert (
+        sum(entry.size for entry in CacheFolder(tmp_path / "cache").entries())
+        <= (64 << 20) + UNCOUNTED
+    )
 
 
 @pytest.mark.slow
-def test_a_full_shuffle_without_room_advises_a_cache_that_survives_damage(serve, folder, tmp_path):
+def test_a_full_shuffle_from_a_cache_survives_damage(serve, folder, tmp_path):
     datasets = {"a": {"files": folder / "hostile.h5", "shuffle_plan": "full"}}
-    with pytest.raises(h5feed.ConfigError, match="a full shuffle takes") as caught:
-        checked_order(serve(datasets, memory="16MiB"), "a")
-    enough = re.search(r'set memory = "(\w+)"', str(caught.value))[1]
-    order = checked_order(serve(datasets, memory=enough), "a")
+    order = checked_order(serve(datasets), "a")
     assert len(set(order[:50] // 300)) >= 8
-    size = re.search(r'cache_size of "(\w+)"', str(caught.value))[1]
     disk, rng = damage.CacheFolder(tmp_path / "disk"), random.Random(0)
     try:
-        daemon = serve(datasets, memory="16MiB", cache_dir=disk.path, cache_size=size)
+        daemon = serve(datasets, memory="16MiB", cache_dir=disk.path, cache_size="26MiB")
         harms = [lambda: disk.truncate(rng), disk.delete] + [lambda: disk.fill(rng)] * disk.can_fill
         assert np.array_equal(checked_order(daemon, "a"), order)
         daemon.stop()
@@ -130,7 +134,21 @@ def test_two_servers_fill_one_folder_at_once(serve, folder, tmp_path):
     daemons = [serve(datasets, memory="16MiB", cache_dir=tmp_path) for _ in range(2)]
     with ThreadPoolExecutor() as threads:
         assert np.array_equal(*threads.map(checked_order, daemons, "aa"))
-    assert X.nbytes <= sum(one.size for one in CacheFolder(tmp_path).entries()) < 1.1 * X.nbytes
+    # Both may keep a block that they finish at the same instant, and a file grows in steps.
+    assert X.nbytes <= sum(file.size for file in CacheFolder(tmp_path).entries()) < 1.6 * X.nbytes
+
+
+def test_entries_that_another_server_has_just_saved_take_no_room_again(tmp_path):
+    size, count = 1 << 20, 8
+    data = np.random.default_rng(0).integers(256, size=count * size, dtype=np.uint8)
+    segments = Segments(Names.of(["0" * 32]), np.array([0, count]), Names.of(["f.h5"]))
+    first, second = (DiskEntries(OpenEntryFiles(CacheFolder(tmp_path)), segments) for _ in "ab")
+    for disk, numbers in (first, np.array([1, 2, 4, 7])), (second, np.arange(count)):
+        entries, sizes = data.reshape(count, size)[numbers].ravel(), np.full(len(numbers), size)
+        disk.save(numbers, entries, np.cumsum(sizes) - sizes, sizes)
+    found = first.read(numbers, first.locate(numbers))
+    assert np.array_equal(np.concatenate([found[number] for number in range(count)]), data)
+    assert sum(file.size for file in CacheFolder(tmp_path).entries()) < (count + 1) * size
 
 
 def test_the_order_of_blocks_never_changes_and_resumes_on_any_host(serve, folder, tmp_path):

@@ -91,7 +91,7 @@ def test_damaged_blocks_are_made_again_once(tmp_path, monkeypatch, harm, banded)
         HARMS[harm](file, rng)
         again = decoded()
         assert again or harm == "a bit in the header"
-        assert again <= 2 * x.nbytes and not decoded()
+        assert again <= x.nbytes * (1 if harm == "cut in half" else 2) and not decoded()
 
 
 class Served:
@@ -228,4 +228,5 @@ def test_two_daemons_never_overshoot_cache_size(serve, tmp_path, count):
             for batches in zip(*loaders, strict=True):
                 assert all(np.array_equal(b["x"], X[number + b["_index"]]) for b in batches)
                 most = max(most, sum(file.size for file in CacheFolder(folder).entries()))
-    assert 12 << 20 < most <= 16 << 20
+    # Lists of users, and the file system's own tables, take a few pages that nobody reserves.
+    assert 12 << 20 < most <= (16 << 20) + (64 << 10)

@@ -60,9 +60,7 @@ class OutlineQuery(msgspec.Struct, frozen=True):
     path: str
     details: bool = False
 
-    @property
-    def answer_type(self) -> type[list[Outline]]:
-        return list[Outline]
+    answer_type = list[Outline]
 
     def answer(self, file: QueriedFile, items: Names) -> list[Outline]:
         return [self._outline(file, item) for item in items]
@@ -75,7 +73,8 @@ class OutlineQuery(msgspec.Struct, frozen=True):
         if kind is not ObjectKind.ABSENT or not glob.has_magic(self.path):
             return Outline(kind)
         found = paths_matching(file.file, item, self.path)
-        return Outline(kind, [(encode(one), _kind(file, hdf5_path(item, one))) for one in found])
+        matches = [(encode(match), _kind(file, hdf5_path(item, match))) for match in found]
+        return Outline(kind, matches)
 
 
 def _kind(file: QueriedFile, path: str) -> ObjectKind:
@@ -180,3 +179,44 @@ def text_attribute(owner: Handle, name: str) -> str:
         return ""
     value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
     return decode(value) if isinstance(value, bytes) else value if isinstance(value, str) else ""
+
+
+class Packing(msgspec.Struct, frozen=True, array_like=True):
+    """The attributes by which netCDF turns stored numbers into values."""
+
+    unsigned: bool = False
+    single: bool = True
+    """Whether the scale and the offset are float32, in which netCDF then computes."""
+    scale: float = 1.0
+    offset: float = 0.0
+    missing: tuple[float, ...] = ()
+
+
+class PackingQuery(msgspec.Struct, frozen=True):
+    """Asks how the arrays at a path are packed."""
+
+    path: str
+
+    answer_type = list[Packing]
+
+    def answer(self, file: QueriedFile, items: Names) -> list[Packing]:
+        return [_packing(file.open(path)) for path in file.paths(items, self.path)]
+
+
+def _packing(array: Handle) -> Packing:
+    attributes = h5py.HLObject(array).attrs
+
+    def numbers(name: str) -> np.ndarray[Any, Any]:
+        values = np.ravel(attributes.get(name, ()))
+        if values.dtype.kind not in "biuf":
+            raise Unservable(f"has a {name} that is no number; correct it, or remove unpack")
+        return values
+
+    scale, offset = numbers("scale_factor")[:1], numbers("add_offset")[:1]
+    return Packing(
+        unsigned=text_attribute(array, "_Unsigned").lower() == "true",
+        single=all(factor.dtype.str[1:] == "f4" for factor in (scale, offset) if len(factor)),
+        scale=float(scale[0]) if len(scale) else 1.0,
+        offset=float(offset[0]) if len(offset) else 0.0,
+        missing=tuple(map(float, (*numbers("_FillValue"), *numbers("missing_value")))),
+    )

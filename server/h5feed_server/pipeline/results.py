@@ -76,7 +76,11 @@ class ResultWriter:
 
     def finish(self) -> None:
         """Writes the columns whose size was not known ahead."""
-        lists = {own.info.name: (own.info, to) for own, to in self._targets if type(to) is list}
+        lists = {
+            expected.info.name: (expected.info, to)
+            for expected, to in self._targets
+            if type(to) is list
+        }
         for name in self._matrices:
             data, indices, pointers = (lists.pop(f"{name}_{part}")[1] for part in CSR_PARTS)
             ends = np.cumsum(np.append(0, np.diff(pointers)), dtype=indices[0].dtype)
@@ -110,6 +114,8 @@ class ResultWriter:
                 return []
             if info.listed and isinstance(value, list) and not value:
                 return value  # A sample may have no runs of a ragged field.
+        elif leaf.dtype != dtype and _holds_csr_positions(info, leaf, dtype):
+            return leaf.astype(dtype)
         elif leaf.dtype == dtype or leaf.dtype.kind == dtype.kind == "S":
             if leaf.dtype != dtype and not (self._catalog.transform or self._catalog.prepare):
                 value = np.asarray(value, dtype)  # A string that stands alone has lost its width.
@@ -140,7 +146,7 @@ class ResultWriter:
 
 def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldInfo]:
     fields = {field.name: field for field in catalog.fields}
-    kept = {key: one for key, one in result.items() if key in fields or str(key)[:1] != "_"}
+    kept = {key: member for key, member in result.items() if key in fields or str(key)[:1] != "_"}
     leaves = list(_leaves(kept, ()))
     if not leaves:
         raise Misfit("must return a dict of at least one field, with strings as keys")
@@ -254,6 +260,13 @@ def _plain_value(name: str, value: Any, field: ResolvedField | None, copy: bool)
     clean = np.zeros(array.shape, plain(array.dtype).newbyteorder("="))  # The gaps are zeros.
     clean[...] = array
     return clean
+
+
+def _holds_csr_positions(info: FieldInfo, array: NDArray[Any], dtype: dtypes.DType) -> bool:
+    """Whether these are a sparse field's indices or pointers, and the field's type holds them."""
+    if not info.width or info.name.endswith("_data") or array.ndim != 1:
+        return False
+    return array.dtype.kind in "iu" and np.array_equal(array, array.astype(dtype))
 
 
 def _size_of(value: Any) -> int:

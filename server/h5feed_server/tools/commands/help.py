@@ -22,7 +22,8 @@ class PlainHelpCommand(TyperCommand):
         return _without_types(super().get_params(ctx))
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(one.metavar for one in self.get_params(ctx) if _is_argument(one))]
+        arguments = filter(_is_argument, self.get_params(ctx))
+        return ["[OPTIONS]", *(argument.metavar for argument in arguments)]
 
 
 def _is_argument(parameter: Any) -> bool:

@@ -3,38 +3,48 @@
 import math
 import os
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import h5py
+import numpy as np
+
 from h5feed_protocol.dtypes import DType
-from h5feed_protocol.text import counted, listing, quoted
+from h5feed_protocol.text import abridged, counted, listing, quoted
 from h5feed_protocol.urls import shown
 from h5feed_server.catalog.samples import SAMPLE_KEYS
-from h5feed_server.tools.inspection.attributes import common_type, label_attributes
+from h5feed_server.index.items import open_object
+from h5feed_server.store import hdf5
 from h5feed_server.tools.inspection.families import FileFamily
-from h5feed_server.tools.inspection.guess import AddedFields, Fields, LayoutGuess
-from h5feed_server.tools.inspection.images import image_format, propose_decoding
-from h5feed_server.tools.inspection.omissions import omission_notes
-from h5feed_server.tools.inspection.tables import is_writable
+from h5feed_server.tools.inspection.layouts import AddedFields, Fields, LayoutGuess
 from h5feed_server.tools.inspection.tree import (
     ArrayNode,
     GroupNode,
     TreeNode,
     arrays_below,
     servable,
+    some_of,
     weight,
 )
-from h5feed_server.tools.inspection.values import ValueReader, file_axes
-from h5feed_server.tools.inspection.words import split_of, without_split
+from h5feed_server.tools.inspection.values import (
+    ValueReader,
+    file_axes,
+    image_format,
+    propose_decoding,
+)
+from h5feed_server.tools.inspection.words import BOUNDS, FACTS, says, split_of, without_split
 
 _LISTED_UP_TO = 12
-_MOST_SUSPECTS = 16
+_MOST_TRIED_AS_IMAGES = 16
 _PACKING = {"scale_factor", "add_offset", "_Unsigned"}
 _PANDAS_NOTE = (
     'Left out: the column "index", which is pandas\' own. A block holds the columns of one type, '
     "whose names pandas has pickled, so they are not read."
 )
 _RAGGED_NOTE = "Samples differ in shape and come as lists; a field with pad_value = 0 is padded."
+_ITEMS_READ, _ATTRIBUTES_READ, _MOST_LABELS, _LARGEST_LABEL = 24, 64, 8, 1024
+_MOST_REASONS = 8
 
 
 class FieldChooser:
@@ -54,24 +64,24 @@ class FieldChooser:
         fields: Fields = {}
         ragged = False
         # Looking for image files costs a read for each array, so only so many are looked into.
-        suspects = [path for path in paths if file_axes(arrays[path][0]) is not None]
-        suspects = suspects[:_MOST_SUSPECTS]
+        maybe_images = [path for path in paths if file_axes(arrays[path][0]) is not None]
+        maybe_images = maybe_images[:_MOST_TRIED_AS_IMAGES]
         for path, name in zip(paths, self._names(paths), strict=True):
-            keys, own = self._layout.fields[path], arrays[path]
-            framed = _is_frame(own[0])
-            if framed or (own[0].dtype.names and len({array.dtype for array in own}) > 1):
-                for column, table in _columns(own):
+            keys, stored = self._layout.fields[path], arrays[path]
+            framed = _is_frame(stored[0])
+            if framed or (stored[0].dtype.names and len({array.dtype for array in stored}) > 1):
+                for column, table in _columns(stored):
                     if not (framed and column == "index"):
                         fields[_unused(column, fields)] = {"path": path, **keys, **table}
                 self.notes += [_PANDAS_NOTE] if framed else []
             else:
                 name = _unused(name, fields)
-                decoding = self._decoding(name, keys, own) if path in suspects else {}
-                fields[name] = {"path": path, **keys, **(decoding or _conversion(own))}
+                decoding = self._decoding(name, keys, stored) if path in maybe_images else {}
+                fields[name] = {"path": path, **keys, **(decoding or _conversion(stored))}
                 if decoding:
                     continue
-            shapes = {self._sample_shape(one, keys.get("axis", 0)) for one in own}
-            ragged |= "ragged" in keys or (len(shapes) > 1 and not own[0].stands_for)
+            shapes = {self._sample_shape(array, keys.get("axis", 0)) for array in stored}
+            ragged |= "ragged" in keys or (len(shapes) > 1 and not stored[0].stands_for)
         if ragged and "crop" not in self._layout.keys:
             self.notes.append(_RAGGED_NOTE)
         plain = {name: table["path"] for name, table in fields.items() if "column" not in table}
@@ -84,12 +94,12 @@ class FieldChooser:
         found = [*self._layout.added, self._paired(), *self._constants(), self._attributes()]
         taken, named = dict(stored), []
         for fields, note in found:
-            own: Fields = {}
+            renamed: Fields = {}
             for name, table in fields.items():
                 if is_writable(name + table.get("path", "")):
                     free = _unused(name, taken)
-                    own[free] = taken[free] = table
-            named += [AddedFields(own, note)] if own else []
+                    renamed[free] = taken[free] = table
+            named += [AddedFields(renamed, note)] if renamed else []
         csv = os.path.splitext(self._family.files[0])[0] + ".csv"
         if len(taken) == 1 and self._by_item and os.path.isfile(csv):
             self.notes.append(
@@ -117,9 +127,13 @@ class FieldChooser:
         main = max(arrays_below(self._items[0]), key=weight)
         for role, partner in self._family.partners.items():
             found = list(self._counterparts(partner, main))
-            for path, own in found:
+            for path, arrays in found:
                 name = role if len(found) == 1 else f"{role}_{posixpath.basename(path)}"
-                table = {"path": path, "files": partner.files, **_cast(one.dtype for one in own)}
+                table = {
+                    "path": path,
+                    "files": partner.files,
+                    **common_cast(array.dtype for array in arrays),
+                }
                 fields[_unused(name, fields)] = table
             if not found:
                 names = listing(list(map(shown, partner.files)), 1)
@@ -132,9 +146,7 @@ class FieldChooser:
         chosen, others = label_attributes(self._by_file)
         if others:
             self.notes.append(f'Further attributes, for {{ attr = "NAME" }}: {listing(others, 6)}.')
-        return AddedFields(
-            {name: {"attr": name} | ({"dtype": to} if to else {}) for name, to in chosen.items()}
-        )
+        return AddedFields(chosen)
 
     def are_default(self, fields: Fields) -> bool:
         """Whether they are too many to list, and just what a config without `fields` gives."""
@@ -149,10 +161,10 @@ class FieldChooser:
         """The last part of each path, or as many parts as tell them apart."""
         plain = without_split if split_of(self._layout.name) else str
         parts = [plain("data" if path == "." else path).split("/") for path in paths]
-        lasts = [one[-1] for one in parts]
+        lasts = [steps[-1] for steps in parts]
         names: Fields = {}
-        for one in parts:
-            name = one[-1] if lasts.count(one[-1]) == 1 else "_".join(one)
+        for steps in parts:
+            name = steps[-1] if lasts.count(steps[-1]) == 1 else "_".join(steps)
             names[_unused(name, names)] = {}
         return list(names)
 
@@ -180,29 +192,32 @@ class FieldChooser:
 
     def _hints(self, arrays: dict[str, ArrayNode]) -> Iterator[str]:
         """What else the fields of these names could be made to give."""
-        if compounds := {name: one.dtype for name, one in arrays.items() if one.dtype.names}:
+
+        def names_of(test: Callable[[ArrayNode], object]) -> str:
+            names = [name for name, array in arrays.items() if test(array)]
+            return listing(names, 3) if names else ""
+
+        if compounds := names_of(lambda array: array.dtype.names):
             yield (
-                f'For one member of {listing(compounds, 3)}, give its field column = "NAME". For '
-                'several as one array, give it a list of names and a dtype, such as "float32".'
+                f'For one member of {compounds}, give its field column = "NAME". For several as '
+                'one array, give it a list of names and a dtype, such as "float32".'
             )
-        if sparse := [name for name, one in arrays.items() if one.stands_for == "sparse matrix"]:
+        if sparse := names_of(lambda array: array.stands_for == "sparse matrix"):
             yield (
-                f"{listing(sparse, 3)} is stored sparse and comes as dense rows. For a batch's CSR "
-                "arrays, which is faster, give its field sparse = true."
+                f"{sparse} is stored sparse and comes as dense rows. For a batch's CSR arrays, "
+                "which is faster, give its field sparse = true."
             )
-        if coded := [name for name, one in arrays.items() if one.stands_for == "categorical"]:
+        if coded := names_of(lambda array: array.stands_for == "categorical"):
             yield (
-                f"The codes of {listing(coded, 3)} mean the same in every file, and "
+                f"The codes of {coded} mean the same in every file, and "
                 "ds.fields[NAME].categories lists their meanings."
             )
-        if packed := [name for name, one in arrays.items() if _is_packed(one)]:
-            yield f"For the values of {listing(packed, 3)} as they are stored, remove unpack."
-        if filled := [
-            name for name, one in arrays.items() if _has_fill(one) and name not in packed
-        ]:
+        if packed := names_of(_is_packed):
+            yield f"For the values of {packed} as they are stored, remove unpack."
+        if filled := names_of(lambda array: _has_fill(array) and not _is_packed(array)):
             yield (
-                f"Missing values of {listing(filled, 3)} come as their _FillValue. For NaN in its "
-                'place, add unpack = true, and dtype = "float64" if float32 is too coarse.'
+                f"Missing values of {filled} come as their _FillValue. For NaN in its place, add "
+                'unpack = true, and dtype = "float64" if float32 is too coarse.'
             )
 
     def _left_out(self, paths: Sequence[str]) -> dict[str, str]:
@@ -244,9 +259,9 @@ class FieldChooser:
         ]
         if not items or items[0].path != self._items[0].path:
             items = list(partner.trees.values()) if "*" not in self._layout.items[0] else []
-        for path, own in servable(*items).items():
-            if is_writable(path) and (self._by_item or own[0].shape[:1] == main.shape[:1]):
-                yield path if items[0].path == self._items[0].path else own[0].path, own
+        for path, arrays in servable(*items).items():
+            if is_writable(path) and (self._by_item or arrays[0].shape[:1] == main.shape[:1]):
+                yield path if items[0].path == self._items[0].path else arrays[0].path, arrays
 
 
 def spelled(fields: Fields) -> Any:
@@ -267,7 +282,7 @@ def _columns(tables: Sequence[ArrayNode]) -> Iterator[tuple[str, dict[str, str]]
     """Compounds of differing types are no one field, but each of their members can be."""
     for name in tables[0].dtype.names or ():
         if all(name in (table.dtype.names or ()) for table in tables):
-            yield name, {"column": name, **_cast(table.dtype[name] for table in tables)}
+            yield name, {"column": name, **common_cast(table.dtype[name] for table in tables)}
 
 
 def _is_frame(array: ArrayNode) -> bool:
@@ -280,7 +295,9 @@ def _conversion(arrays: Sequence[ArrayNode]) -> dict[str, Any]:
     """The keys that make one field of these arrays, with the values that they stand for."""
     if any(map(_is_packed, arrays)):
         return {"unpack": True}
-    return {} if arrays[0].stands_for == "categorical" else _cast(one.dtype for one in arrays)
+    if arrays[0].stands_for == "categorical":
+        return {}
+    return common_cast(array.dtype for array in arrays)
 
 
 def _has_fill(array: ArrayNode) -> bool:
@@ -294,12 +311,80 @@ def _is_packed(array: ArrayNode) -> bool:
     return scaled or (_has_fill(array) and array.dtype.name == "float32")
 
 
-def _cast(dtypes: Iterable[DType]) -> dict[str, str]:
-    dtype = common_type(list(dtypes))
-    return {"dtype": dtype} if dtype else {}
-
-
 def _unused(name: str, taken: Fields) -> str:
     while name in taken or name in SAMPLE_KEYS:
         name = name.lstrip("_") if name in SAMPLE_KEYS else f"{name}_"
     return name
+
+
+def label_attributes(
+    items: Mapping[str, Sequence[TreeNode]],
+) -> tuple[Fields, list[str]]:
+    """Takes items by file. Gives fields for the attributes that look like labels, and the rest."""
+    every_item = [(file, item) for file, in_file in items.items() for item in in_file]
+    examples = some_of(every_item, _ITEMS_READ)
+    shared = set.intersection(*(set(item.attributes) for _, item in examples))
+    names = [name for name in examples[0][1].labels if name in shared]
+    values: dict[str, list[Any]] = {name: [] for name in names[:_ATTRIBUTES_READ]}
+    for path in dict(examples) if values else ():
+        with hdf5.open_file(path, many_objects=True) as file:
+            for item in (node for holder, node in examples if holder == path):
+                attributes = h5py.HLObject(open_object(file, item.path)).attrs
+                for name, seen in values.items():
+                    seen.append(_attribute_value(attributes, name))
+    uniform = [name for name, seen in values.items() if _are_uniform(seen)]
+    varying = [name for name in uniform if len({value.tobytes() for value in values[name]}) > 1]
+    # In a group the labels are mostly arrays, and text beside them says where it came from.
+    if not isinstance(examples[0][1], ArrayNode):
+        varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
+    # Writers note sizes, such as robomimic's num_samples, for their own readers.
+    varying = [name for name in varying if not says(name, BOUNDS["lengths"])]
+    named_as_labels = [name for name in uniform if name == "y" or says(name, FACTS)]
+    chosen = (named_as_labels or varying)[:_MOST_LABELS]
+    fields: Fields = {
+        name: {"attr": name, **common_cast(value.dtype for value in values[name])}
+        for name in chosen
+    }
+    every = dict.fromkeys(name for _, item in examples for name in item.labels)
+    return fields, [name for name in every if name not in fields]
+
+
+def common_cast(dtypes: Iterable[DType]) -> dict[str, str]:
+    """The `dtype` key for a field whose numbers are stored in several types, or else no key."""
+    distinct = {dtype.base.newbyteorder("=") for dtype in dtypes if dtype.base.kind in "biufc"}
+    return {"dtype": np.result_type(*distinct).name} if len(distinct) > 1 else {}
+
+
+def _attribute_value(attributes: h5py.AttributeManager, name: str) -> Any:
+    try:
+        return np.asarray(attributes[name])
+    except hdf5.FAULTS:
+        return np.asarray(None)
+
+
+def _are_uniform(values: Sequence[Any]) -> bool:
+    """Whether they are all small, and all text or all numbers of one shape."""
+    kinds = {"f" if value.dtype.kind in "biuf" else value.dtype.kind for value in values}
+    small = all(value.nbytes <= _LARGEST_LABEL for value in values)
+    alike = len(kinds) == len({value.shape for value in values}) == 1
+    return small and alike and kinds <= set("fcSU")
+
+
+def omission_notes(reasons: Mapping[str, str]) -> list[str]:
+    """Takes a reason for each path, worded to follow its name. Gives a note for each reason."""
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(path)
+    shown = abridged(list(by_reason.items()), _MOST_REASONS)
+    notes = []
+    for reason, paths in shown:
+        which = "which" if len(paths) == 1 else "each of which"
+        notes.append(f"Left out: {listing(paths, 4)}, {which} {reason}.")
+    if rest := [path for paths in list(by_reason.values())[len(shown) :] for path in paths]:
+        notes.append(f"Left out for such reasons too: {listing(rest, 4)}.")
+    return notes
+
+
+def is_writable(text: str) -> bool:
+    """TOML has no way to write the bytes of a name that is not UTF-8."""
+    return not re.search("[\ud800-\udfff]", text)

@@ -4,49 +4,86 @@ Where shapes and names allow a second reading, a note says how to get that one.
 """
 
 import collections
+import dataclasses
+import fnmatch
 import glob
 import math
 import posixpath
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from h5feed_protocol.text import quoted
+from h5feed_protocol.text import listing, quoted
 from h5feed_server.tools.inspection import words
-from h5feed_server.tools.inspection.bounds import end_flags
 from h5feed_server.tools.inspection.conventions import is_anndata
-from h5feed_server.tools.inspection.guess import AddedFields, Fields, LayoutGuess
-from h5feed_server.tools.inspection.neighbours import add_neighbours, join_namesakes
-from h5feed_server.tools.inspection.rows import RowArrays, rows_of
+from h5feed_server.tools.inspection.rows import RowArrays, end_flags, rows_of
 from h5feed_server.tools.inspection.series import series_in
 from h5feed_server.tools.inspection.tree import (
     ArrayNode,
     GroupNode,
     TreeNode,
     arrays_below,
+    matching,
     servable,
     weight,
 )
 from h5feed_server.tools.inspection.values import ValueReader
-from h5feed_server.tools.inspection.words import says, split_of
+from h5feed_server.tools.inspection.words import says, split_of, without_split
 
 _NEGLIGIBLE = 0.1
 """A layout with less than this part of the largest one's bytes is taken for metadata."""
 _MOST_LAYOUTS = 8
 _WINDOW_NOTE = "For runs of consecutive steps, add window = 10."
+Fields = dict[str, dict[str, Any]]
+
+
+class AddedFields(NamedTuple):
+    """Fields that a proposal can do without, by name, and the note that goes with them."""
+
+    fields: Fields
+    note: str = ""
+
+
+@dataclass(eq=False)
+class LayoutGuess:
+    """One guess at what a file's items, samples and fields are."""
+
+    kind: str
+    name: str
+    """Tells this layout apart from the others in the same file."""
+    items: list[str]
+    fields: Fields
+    """Each field's config keys, keyed by its path from the item."""
+    weight: float
+    keys: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    added: list[AddedFields] = field(default_factory=list)
+    """Further fields, such as those from outside the items."""
+    used: set[str] = field(default_factory=set)
+    """The absolute paths of the arrays that `keys` and `added` read."""
+    share: float = 1
+    """The part of the items that `items_from` keeps."""
+
+    def examples(self, root: GroupNode) -> tuple[list[TreeNode], float]:
+        """The items that were surveyed, and about how many the file has."""
+        found = [matching(root, pattern) for pattern in self.items]
+        return [node for nodes, _ in found for node in nodes], sum(count for _, count in found)
 
 
 def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[LayoutGuess]:
     """Guesses a file's layouts. A training split comes first, and then the largest."""
-    loose = [one for [one] in servable(root).values()]
+    loose = [array for [array] in servable(root).values()]
     if not loose:
         return []
     if trajectories := _of_trajectories(loose):
         return [trajectories]
     series = []
-    candidates = [] if is_anndata(root) else [_of_series(root, one) for one in _series_below(root)]
-    for layout in join_namesakes(root, [one for one in candidates if one.fields]):
+    candidates = [] if is_anndata(root) else _series_below(root)
+    guesses = [_of_series(root, patterns) for patterns in candidates]
+    for layout in join_namesakes(root, [guess for guess in guesses if guess.fields]):
         items, count = layout.examples(root)
         inside = {array for item in items for array in arrays_below(item)}
-        outside = [one for one in loose if one not in inside and one.path not in layout.used]
+        outside = [node for node in loose if node not in inside and node.path not in layout.used]
         # cam_1 and cam_2 beside an action of the same length are fields, not items.
         lengths = {array.shape[:1] for array in inside}
         fields = count <= 8 and len(lengths) == 1 and any(a.shape[:1] in lengths for a in outside)
@@ -67,21 +104,23 @@ def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[L
     least = _NEGLIGIBLE * max((layout.weight for layout in layouts), default=0)
     # A small validation set is kept if its training set is large enough to be kept.
     splits = any(split_of(layout.name) and layout.weight >= least for layout in layouts)
-    layouts = [one for one in layouts if one.weight >= least or (splits and split_of(one.name))]
+    layouts = [
+        layout for layout in layouts if layout.weight >= least or (splits and split_of(layout.name))
+    ]
     layouts.sort(key=lambda layout: (not layout.name.startswith("train"), -layout.weight))
     return layouts[:_MOST_LAYOUTS]
 
 
 def _series_below(group: GroupNode) -> Iterator[list[str]]:
     """The globs of the outermost series, or of the inner ones where those are mere folders."""
-    rest = [one for one in group.members if isinstance(one, GroupNode) and not one.alias]
+    rest = [node for node in group.members if isinstance(node, GroupNode) and not node.alias]
     for patterns, members in series_in(group):
         paths = [posixpath.join(glob.escape(group.path), pattern) for pattern in patterns]
         folders = [member for member in members if isinstance(member, GroupNode)]
         while folders and _are_folders(folders):
             paths = [f"{path}/*" for path in paths]
-            folders = [one for one in folders[0].members if isinstance(one, GroupNode)]
-        rest = [one for one in rest if one not in members]
+            folders = [member for member in folders[0].members if isinstance(member, GroupNode)]
+        rest = [member for member in rest if member not in members]
         yield paths
     for member in rest:
         yield from _series_below(member)
@@ -90,7 +129,7 @@ def _series_below(group: GroupNode) -> Iterator[list[str]]:
 def _are_folders(groups: Sequence[GroupNode]) -> bool:
     """Whether each holds just a series, as the folder of a class does."""
     only_series = [series.patterns for series in series_in(groups[0])] == [["*"]]
-    named = not any(words.is_numbered(one.name) for one in groups)
+    named = not any(words.is_numbered(group.name) for group in groups)
     return only_series and (named or groups[0].count >= 8 or len({g.names for g in groups}) > 1)
 
 
@@ -100,7 +139,7 @@ def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
     layout = LayoutGuess("a dataset per sample", name, patterns, {}, 0, {"sample": "item"})
     items, count = layout.examples(root)
     typical = max(items, key=weight)
-    arrays = {path: own[items.index(typical)] for path, own in servable(*items).items()}
+    arrays = {path: found[items.index(typical)] for path, found in servable(*items).items()}
     layout.fields = {path: {} for path in arrays}
     layout.weight = count * sum(map(weight, items)) / len(items)
     if isinstance(typical, ArrayNode):
@@ -120,7 +159,7 @@ def _of_series(root: GroupNode, patterns: list[str]) -> LayoutGuess:
     else:
         layout.kind = "a group per sample"
     if layout.keys and any(
-        len(one.shape) == 3 and min(one.shape) >= 128 for one in arrays.values()
+        len(array.shape) == 3 and min(array.shape) >= 128 for array in arrays.values()
     ):
         layout.notes.append("For random boxes from these volumes, add crop = [64, 64, 64].")
     if patterns[0].count("*") > 1:
@@ -136,7 +175,9 @@ def _add_next_steps(layout: LayoutGuess, arrays: dict[str, list[ArrayNode]]) -> 
     """Serves each array with one row more than the episode has steps as two fields."""
     steps = next(arrays[path] for path, keys in layout.fields.items() if not keys)
     wanted = [tuple(rows + 1 for rows in array.shape[:1]) for array in steps]
-    longer = [path for path, own in arrays.items() if [one.shape[:1] for one in own] == wanted]
+    longer = [
+        path for path, found in arrays.items() if [array.shape[:1] for array in found] == wanted
+    ]
     for path in longer:
         layout.fields[path] = {"rows": ":-1"}
     if longer:
@@ -224,7 +265,8 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
         _apply_cuts(layout, rows, item)
     elif flags := end_flags(arrays):
         layout.kind = "episodes end to end"
-        layout.keys = {"segments": {"last": [posixpath.relpath(one.path, item) for one in flags]}}
+        last = [posixpath.relpath(array.path, item) for array in flags]
+        layout.keys = {"segments": {"last": last}}
         layout.notes.append(
             "These flags are taken to mark the last step of each episode; if they do not, remove "
             "segments. For each step with the next one, add window = 2."
@@ -242,7 +284,7 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
     elif any(says(path, words.EPISODES) for path in fields):
         layout.notes.append(f"{_WINDOW_NOTE} If the rows hold several episodes, add segments too.")
     elif rows.kind == "rows" and all(
-        len(one.shape) >= 4 and one.dtype.kind == "f" for one in arrays
+        len(array.shape) >= 4 and array.dtype.kind == "f" for array in arrays
     ):
         across = " If each file continues the last, add window_across = true." if many_files else ""
         layout.notes += [
@@ -274,3 +316,109 @@ def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
     layout.notes.append(
         f"{quoted(first.array.path)} is taken for the {first.form} of {parts}. {other}"
     )
+
+
+def join_namesakes(root: GroupNode, layouts: Sequence[LayoutGuess]) -> list[LayoutGuess]:
+    """Makes one layout of those whose items have the same names, as images and their masks do."""
+    kept: list[LayoutGuess] = []
+    labels_last = sorted(layouts, key=lambda guess: (says(guess.name, words.LABELS), -guess.weight))
+    for layout in labels_last:
+        main = next((other for other in kept if _are_namesakes(root, other, layout)), None)
+        if main is None:
+            kept.append(layout)
+            continue
+        folder = posixpath.dirname(layout.items[0])
+        fields: Fields = {}
+        for path, keys in layout.fields.items():
+            name = layout.name + ("" if path == "." else f"_{path.replace('/', '_')}")
+            fields[name] = {"path": posixpath.normpath(f"{folder}/{{item}}/{path}"), **keys}
+        note = (
+            f"Each item is paired with its namesake in {quoted(folder)}. If those are samples of "
+            f"their own, remove that field, and add {quoted(layout.items[0])} to items."
+        )
+        main.added.append(AddedFields(fields, note))
+        for item in layout.examples(root)[0]:
+            main.used.update(array.path for array in arrays_below(item))
+    return sorted(kept, key=layouts.index)
+
+
+def _are_namesakes(root: GroupNode, main: LayoutGuess, other: LayoutGuess) -> bool:
+    """Some may be missing among labels, so that the check of the proposal names the first."""
+    names, others = _item_names(root, main), _item_names(root, other)
+    labels = says(other.name, words.LABELS) and not names.isdisjoint(others)
+    return (
+        bool(names)
+        and (names == others or labels)
+        and main.keys == other.keys == {"sample": "item"}
+        # Splits and numbered shards each count their items from 0, and are no pairs for that.
+        and split_of(main.items[0]) == split_of(other.items[0])
+        and words.without_numbers(main.name) != words.without_numbers(other.name)
+    )
+
+
+def _item_names(root: GroupNode, layout: LayoutGuess) -> set[str]:
+    """The names that the survey listed, where the items are members of one group."""
+    folder, pattern = posixpath.split(layout.items[0])
+    groups = [] if len(layout.items) > 1 or "*" in folder else matching(root, folder)[0]
+    names = [name for group in groups if isinstance(group, GroupNode) for name in group.names]
+    return set(fnmatch.filter(names, pattern))
+
+
+def _have_an_order(root: GroupNode, layout: LayoutGuess) -> bool:
+    """Whether the items' names differ only in their numbers."""
+    return len({words.without_numbers(item.path) for item in layout.examples(root)[0]}) == 1
+
+
+def add_neighbours(
+    root: GroupNode, layout: LayoutGuess, outside: Sequence[ArrayNode], reader: ValueReader
+) -> list[LayoutGuess]:
+    """Adds the arrays with a row for each item, and gives a layout for each listed split."""
+    names, count = _item_names(root, layout), layout.examples(root)[1]
+    lists = {
+        array: len(texts)
+        for array in outside
+        if names and split_of(array.path) and not names.isdisjoint(texts := reader.texts(array))
+    }
+    layout.used |= {array.path for array in lists}
+    beside = [
+        array
+        for array in outside
+        if array.shape[:1] == (count,) and count > 1 and array not in lists
+        if split_of(array.path) == split_of(layout.items[0]) and array.size <= layout.weight
+        # Far from the items, the count is more likely a coincidence.
+        if layout.items[0].startswith(posixpath.dirname(posixpath.dirname(array.path)))
+        # A mean image may be as high as there are images.
+        if len(array.shape) <= 2 or says(array.path, words.LABELS)
+    ]
+    if beside and not _have_an_order(root, layout):
+        layout.notes.append(
+            f"Left out: {listing([array.path for array in beside], 3)}, with a row for each item, "
+            "since the items' names do not tell which. Join by name from a CSV file with csv, key "
+            "and column, or if the rows follow the sorted names, add a field with per_item = true."
+        )
+        layout.used.update(array.path for array in beside)
+    elif beside:
+        fields = {
+            without_split(array.name): {"path": array.path, "per_item": True} for array in beside
+        }
+        paths = [str(table["path"]) for table in fields.values()]
+        note = (
+            f"The rows of {listing(paths, 3)} are taken to follow the items in their order. "
+            "If they do not, remove that field, and join by name from a "
+            "CSV file with csv, key and column."
+        )
+        layout.added.append(AddedFields(fields, note))
+        layout.used.update(paths)
+    splits = [array for array in lists if array.name.lower() == split_of(array.name)]
+    if others := [array.path for array in lists if array not in splits]:
+        layout.notes.append(f"Further lists of names, for items_from: {listing(others, 4)}.")
+    return [
+        dataclasses.replace(
+            layout,
+            name=split_of(array.name),
+            keys={"items_from": array.path, **layout.keys},
+            notes=[*layout.notes, "For all items, remove items_from."],
+            share=min(lists[array] / count, 1),
+        )
+        for array in splits
+    ] or [layout]

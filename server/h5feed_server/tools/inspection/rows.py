@@ -1,15 +1,92 @@
-"""Finds the arrays whose rows belong together, and the axis along which each keeps them."""
+"""Finds the arrays whose rows belong together, and the axis along which each keeps them.
+
+Among them may be bounds, which cut the rows into episodes or sequences. Their names and their
+values tell them.
+"""
 
 import collections
 import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from h5feed_protocol.text import listing, quoted
-from h5feed_server.tools.inspection.bounds import FoundBounds, bounds_among
 from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode, arrays_below
 from h5feed_server.tools.inspection.values import ValueReader
-from h5feed_server.tools.inspection.words import split_of, words
+from h5feed_server.tools.inspection.words import BOUNDS, EPISODES, LAST_STEPS, says, split_of, words
+
+_MOST_CANDIDATES = 16
+
+
+class FoundBounds(NamedTuple):
+    """An array whose values divide the rows of the arrays of some length."""
+
+    array: ArrayNode
+    form: str
+    """The key for it in `segments` or `ragged`."""
+    segments: int
+    rows: int
+    named: bool
+    """Whether its name says so too. Counts of classes also add up to the number of rows."""
+
+
+def bounds_among(arrays: Sequence[ArrayNode], reader: ValueReader) -> list[FoundBounds]:
+    """At most one reading of each array. Those that divide the most bytes come first."""
+    weights: dict[int, int] = {}
+    for array in arrays:
+        weights[array.shape[0]] = weights.get(array.shape[0], 0) + array.size
+    lengths = sorted(weights, key=lambda length: -weights[length])
+    candidates = [
+        array
+        for array in arrays
+        if len(array.shape) == 1 and array.dtype.kind in "iu" and not array.stands_for
+        if 1 < array.shape[0] < max(lengths)
+    ]
+    candidates.sort(key=lambda array: not _forms_named(array))
+    found = []
+    for array in candidates[:_MOST_CANDIDATES]:
+        values, named = reader.whole(array), _forms_named(array)
+        readings = [
+            FoundBounds(array, form, segments, rows, form in named)
+            for rows in lengths
+            if values is not None and rows > len(values)
+            for form, segments in _readings(values.astype(np.int64), rows, "starts" in named)
+        ]
+        found += sorted(readings, key=lambda reading: not reading.named)[:1]
+    return sorted(found, key=lambda reading: (-weights[reading.rows], not reading.named))
+
+
+def _forms_named(array: ArrayNode) -> list[str]:
+    return [form for form, names in BOUNDS.items() if says(array.name, names)]
+
+
+def _readings(values: NDArray[Any], rows: int, may_be_open: bool) -> Iterator[tuple[str, int]]:
+    """Each form in which these values divide so many rows, with the number of segments."""
+    rising = bool((np.diff(values) >= 0).all())
+    if rising and values[-1] == rows:
+        if values[0] == 0:
+            yield "starts", len(values) - 1
+        yield "ends", len(values)
+    # An index 0, 1, 2 and so on of the entries themselves says nothing about other arrays.
+    elif rising and may_be_open and values[0] == 0 and len(values) <= values[-1] < rows:
+        yield "starts", len(values)
+    if values.min() >= 0 and values.sum() == rows:
+        yield "lengths", len(values)
+
+
+def end_flags(arrays: Sequence[ArrayNode]) -> list[ArrayNode]:
+    """Those that mark the last steps of episodes, among equally long arrays of steps."""
+    if not any(says(array.path, EPISODES) for array in arrays):
+        return []
+    return [
+        array
+        for array in arrays
+        if len(array.shape) == 1 and array.dtype.kind in "biuf"
+        if "_".join(words(array.name)) in LAST_STEPS
+    ]
 
 
 @dataclass
@@ -44,14 +121,14 @@ def rows_of(
     has_splits = any(split_of(array.path).startswith("train") for array in arrays)
     for array in arrays:
         by_split[split_of(array.path) if has_splits else ""].append(array)
-    for split, own in by_split.items():
-        if any(array.scales for array in own):
-            found = [_along_a_scale(own)]
-        elif any("MATLAB_class" in array.attributes for array in own):
-            found = [_matlab(own)]
+    for split, members in by_split.items():
+        if any(array.scales for array in members):
+            found = [_along_a_scale(members)]
+        elif any("MATLAB_class" in array.attributes for array in members):
+            found = [_matlab(members)]
         else:
-            found = _equally_long(own)
-            _cut(found, own, bounds_among(own, reader))
+            found = _equally_long(members)
+            _cut(found, members, bounds_among(members, reader))
         for rows in found[:1] if split else found:
             rows.split = split
             yield rows
@@ -73,7 +150,7 @@ def _equally_long(arrays: Sequence[ArrayNode]) -> list[RowArrays]:
     largest, *others = sorted(by_length.values(), key=lambda rows: -rows.weight)
     found = [largest]
     for rows in others:
-        apart = not any(rows.groups & one.groups for one in found)
+        apart = not any(rows.groups & taken.groups for taken in found)
         if apart and rows.weight >= largest.weight / 4:
             found.append(rows)
     return found
@@ -83,10 +160,10 @@ def _cut(found: list[RowArrays], arrays: Sequence[ArrayNode], bounds: list[Found
     """Gives the largest set its bounds, with the arrays that these tie to it."""
     largest = found[0]
     rows = next(iter(largest.axes)).shape[0]
-    own = [one for one in bounds if one.rows == rows]
-    if not own:
+    fitting = [cut for cut in bounds if cut.rows == rows]
+    if not fitting:
         return
-    first = own[0]
+    first = fitting[0]
     if not first.named:
         largest.notes.append(
             f"{quoted(first.array.path)} would divide the rows. If it marks episodes, add "
@@ -96,10 +173,10 @@ def _cut(found: list[RowArrays], arrays: Sequence[ArrayNode], bounds: list[Found
         return
     # A graph's edges have bounds of their own, beside those of its nodes.
     cuts = {
-        one.rows: one for one in reversed(bounds) if one.named and one.segments == first.segments
+        cut.rows: cut for cut in reversed(bounds) if cut.named and cut.segments == first.segments
     }
-    largest.cuts = [first, *(one for one in cuts.values() if one.rows != rows)]
-    tied, used = {first.segments, *cuts}, {one.array for one in largest.cuts}
+    largest.cuts = [first, *(cut for cut in cuts.values() if cut.rows != rows)]
+    tied, used = {first.segments, *cuts}, {cut.array for cut in largest.cuts}
     largest.axes = {array: 0 for array in arrays if array.shape[0] in tied and array not in used}
     found[1:] = [other for other in found[1:] if largest.axes.keys().isdisjoint(other.axes)]
 
@@ -109,14 +186,11 @@ def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     scales = list(filter(None, main.scales))
     if not scales:
         return _equally_long(arrays)[0]
-    scale = next((one for one in scales if {"time", "sample"} & set(words(one))), scales[0])
-    axes = {
-        array: array.scales.index(scale)
-        for array in arrays
-        if scale in array.scales and not array.is_bare_dimension
-    }
+    scale = next((path for path in scales if {"time", "sample"} & set(words(path))), scales[0])
+    with_values = [array for array in arrays if not array.is_bare_dimension]
+    axes = {array: array.scales.index(scale) for array in with_values if scale in array.scales}
     notes = [f"A sample is one step along {quoted(posixpath.basename(scale))}."]
-    if fixed := [one.name for one in arrays if one not in axes and not one.is_bare_dimension]:
+    if fixed := [array.name for array in with_values if array not in axes]:
         notes.append(f"To give each sample {listing(fixed, 4)}, add fields with static = true.")
     return RowArrays("rows along a dimension scale", axes or {main: 0}, notes=notes)
 

@@ -1,11 +1,14 @@
-"""Fills `cache_dir` with the daemon's own code, so that a daemon finds just what it would make.
+"""What `h5feed cache` does: it fills a cache folder ahead of training, and lists one.
 
-Nothing listens, and no transform is imported or run.
+Filling uses the daemon's own code, so that a daemon finds just what it would make. Nothing listens,
+and no transform is imported or run. Listing changes nothing, not even a time of use.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,15 +19,17 @@ import h5feed
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Start
 from h5feed_protocol.text import printable, size
+from h5feed_server.cache import files
 from h5feed_server.config.model import Config, DatasetDefinition, Server
 from h5feed_server.config.sizes import setting
 from h5feed_server.daemon.dispatcher import Dispatcher
 from h5feed_server.daemon.versions import DatasetVersion
+from h5feed_server.index import saved
 from h5feed_server.index.saved import index_key
 from h5feed_server.schedule.fair_queue import ClientQueue
 from h5feed_server.schedule.streams import CatalogWork
 from h5feed_server.store import remote
-from h5feed_server.store.cache_folder import CacheFolder
+from h5feed_server.store.cache_folder import CacheFile, CacheFolder
 from h5feed_server.tools.opening import open_privately
 from h5feed_server.workers import tasks
 from h5feed_server.workers.process import spawn_all
@@ -35,6 +40,8 @@ Progress = Callable[[int, int], object]
 _ROOM_OVER_BLOCKS, _ROOM_FOR_A_FILE = 1.1, 64 << 10
 """These allow for indexes, for checksums and for the rounding to a disk's pages."""
 _VALUES_AT_A_TIME, _RANGE_BYTES = 64, 32 << 20
+_NAME_READERS = {".entries": files.name_in, ".index": saved.name_in}
+_UNKNOWN = "(unfinished, damaged or outdated)"
 
 
 @dataclass
@@ -56,9 +63,9 @@ class FillOutcome:
         if not (catalog and any(file.url for file in catalog.items.versions)):
             return []
         return [
-            one.name
-            for one in catalog.fields
-            if one.variable and not catalog.sources[one.source].attr
+            field.name
+            for field in catalog.fields
+            if field.variable and not catalog.sources[field.source].attr
         ]
 
 
@@ -66,7 +73,7 @@ def fill(config: Config, progress: Progress) -> tuple[list[str], list[str]]:
     """Gives a line for each dataset that is now whole in the cache, and the errors."""
     server = msgspec.structs.replace(config.server, listen=())
     cache = _usable_cache(server)
-    datasets = {name: _without_transform(one) for name, one in config.datasets.items()}
+    datasets = {name: _without_transform(dataset) for name, dataset in config.datasets.items()}
     with contextlib.ExitStack() as stack:
         dispatcher = Dispatcher(stack, server, [], spawn_all(server.workers))
         outcomes = _BlockFiller(dispatcher, progress).run(datasets)
@@ -77,7 +84,7 @@ def fill(config: Config, progress: Progress) -> tuple[list[str], list[str]]:
             outcome.fits = _has_room(cache)
         if outcome.version and outcome.fits and _lacks_an_index(outcome.version, cache):
             outcome.fits = _has_room(cache)  # A file that only links to others has none.
-    lines = [_summary(one) for one in outcomes if one.fits and not one.error]
+    lines = [_summary(outcome) for outcome in outcomes if outcome.fits and not outcome.error]
     return lines, list(_errors(outcomes, cache))
 
 
@@ -96,7 +103,7 @@ class _BlockFiller:
 
     @property
     def _finished(self) -> bool:
-        return bool(self._outcomes) and not any(one.unfinished for one in self._outcomes)
+        return bool(self._outcomes) and not any(outcome.unfinished for outcome in self._outcomes)
 
     def _start(self) -> None:
         queue = ClientQueue[Any]()  # With one queue, the config's first datasets get the room.
@@ -213,19 +220,19 @@ def _summary(outcome: FillOutcome) -> str:
     *others, last = kept
     said = f"{', '.join(others)} and {last}" if others else f"{last}; its data is read in place"
     catalog = outcome.version.plan.catalog if outcome.version else None
-    if catalog and (catalog.config.prepare or any(one.image for one in catalog.fields)):
+    if catalog and (catalog.config.prepare or any(field.image for field in catalog.fields)):
         said += ". The results of decode and prepare are added in the first epoch"
     return f"{printable(outcome.name)}: the cache has {said}."
 
 
 def _errors(outcomes: list[FillOutcome], cache: CacheFolder) -> Iterator[str]:
-    yield from (str(one.error) for one in outcomes if one.error)
-    if short := [one for one in outcomes if not one.fits and not one.error]:
+    yield from (str(outcome.error) for outcome in outcomes if outcome.error)
+    if short := [outcome for outcome in outcomes if not outcome.fits and not outcome.error]:
         wanted = sum(map(_upper_bound, outcomes))
         yield (
-            f"only a part of {', '.join(one.name for one in short)} found room in the cache, which "
-            f"may hold {size(cache.size)}, so each epoch will read the rest from the files; set "
-            f"cache_size = {setting(int(wanted * _ROOM_OVER_BLOCKS))} on a disk that "
+            f"only a part of {', '.join(outcome.name for outcome in short)} found room in the "
+            f"cache, which may hold {size(cache.size)}, so each epoch will read the rest from the "
+            f"files; set cache_size = {setting(int(wanted * _ROOM_OVER_BLOCKS))} on a disk that "
             "has the room"
         )
 
@@ -237,3 +244,29 @@ def _upper_bound(outcome: FillOutcome) -> int:
     plan = outcome.version.plan
     values = sum(file.size for file in plan.catalog.items.versions if outcome.variable_fields)
     return outcome.wanted + values + _ROOM_FOR_A_FILE * len(plan.catalog.items.versions)
+
+
+def contents(folder: CacheFolder) -> Iterator[str]:
+    """A line for the folder, and one for each data file, with the one used last on top."""
+    by_file: dict[str, list[CacheFile]] = defaultdict(list)
+    for entry in sorted(folder.entries(), key=lambda entry: -entry.used):
+        if entry.path.suffix != ".users":
+            read_name = _NAME_READERS.get(entry.path.suffix)
+            by_file[(read_name and read_name(entry.path)) or _UNKNOWN].append(entry)
+    total = sum(entry.size for entries in by_file.values() for entry in entries)
+    yield f"{printable(folder.path)}: {size(total) if by_file else 'empty'}"
+    if by_file:
+        yield _line("blocks", "index", "last used", "file")
+    for name, entries in by_file.items():
+        indexes = [entry for entry in entries if entry.path.suffix == ".index"]
+        blocks = [entry for entry in entries if entry.path.suffix != ".index"]
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entries[0].used))
+        yield _line(_total(blocks), _total(indexes), used, printable(name))
+
+
+def _total(entries: Sequence[CacheFile]) -> str:
+    return size(sum(entry.size for entry in entries)) if entries else "-"
+
+
+def _line(blocks: str, index: str, used: str, name: str) -> str:
+    return f"  {blocks:>10}  {index:>10}  {used:16}  {name}"
