@@ -1,19 +1,19 @@
-"""A column: one integer for each of many things, or a single int where they all agree.
+"""One integer for each of many things, or a single int where they all agree.
 
-Most datasets are regular, so most columns are ints. They then take no memory in the catalog, and
+Most datasets are regular, so most of these are ints. They then take no memory in the catalog, and
 arithmetic on them costs no NumPy call in a batch. The same expressions serve both cases.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
 
-Ints = Any
-"""An int or an int64 array. Their union is beyond what NumPy's stubs can follow."""
+Ints = int | Indices
 Offsets = range | Indices
 """A `range` says that the offsets are evenly spaced, and takes no memory."""
 
@@ -33,39 +33,55 @@ def collapse(values: Ints) -> Ints:
     return values
 
 
-def pick(column: Ints, which: Any) -> Ints:
-    if type(column) is int:
-        return column
-    return int(column[which]) if type(which) is int else column[which]
+@overload
+def pick(values: Ints, which: int) -> int: ...
+@overload
+def pick(values: Ints, which: Indices | slice) -> Ints: ...
+def pick(values: Ints, which: Ints | slice) -> Ints:
+    if isinstance(values, int):
+        return values
+    return int(values[which]) if isinstance(which, int) else values[which]
 
 
-def picks(columns: Sequence[Ints], which: Any) -> list[Ints]:
-    return [column if type(column) is int else pick(column, which) for column in columns]
+@overload
+def picks(several: Sequence[Ints], which: int) -> list[int]: ...
+@overload
+def picks(several: Sequence[Ints], which: Ints | slice) -> list[Ints]: ...
+def picks(several: Sequence[Ints], which: Ints | slice) -> list[Any]:
+    return [values if isinstance(values, int) else pick(values, which) for values in several]
 
 
-def broadcast(column: Ints, size: int) -> Indices:
-    """The column as an array."""
-    return column if isinstance(column, np.ndarray) else np.full(size, column, np.int64)
+def broadcast(values: Ints, size: int) -> Indices:
+    return values if isinstance(values, np.ndarray) else np.full(size, values, np.int64)
 
 
-def largest(column: Ints) -> int:
-    return column if type(column) is int else int(column.max())
+def largest(values: Ints) -> int:
+    return values if isinstance(values, int) else int(values.max())
 
 
-def smallest(column: Ints) -> int:
-    return column if type(column) is int else int(column.min())
+def smallest(values: Ints) -> int:
+    return values if isinstance(values, int) else int(values.min())
 
 
-def equals(column: Ints, value: int) -> bool:
-    """Whether the column is known to be this int, without looking at any array."""
-    return type(column) is int and column == value
+def equals(values: Ints, value: int) -> bool:
+    """Whether they are known to be this int, without looking at any array."""
+    return type(values) is int and values == value
 
 
-def product(columns: Sequence[Ints]) -> Ints:
-    result = 1
-    for column in columns:
-        result = result * column
+@overload
+def product(several: Sequence[int]) -> int: ...
+@overload
+def product(several: Sequence[Ints]) -> Ints: ...
+def product(several: Sequence[Ints]) -> Ints:
+    result: Ints = 1
+    for values in several:
+        result = result * values
     return result
+
+
+def volume(extents: Sequence[Ints]) -> Any:
+    """Their product as floats, which cannot overflow."""
+    return math.prod(1.0 * extent for extent in extents)
 
 
 def strides(shape: Sequence[Ints], itemsize: Ints) -> list[Ints]:
@@ -80,8 +96,8 @@ def strides(shape: Sequence[Ints], itemsize: Ints) -> list[Ints]:
 def sliced(term: slice, length: Ints) -> tuple[Ints, Ints]:
     """The first index and the number of indices that a slice takes of axes of these lengths."""
     lengths, which = np.unique(length, return_inverse=True)
-    ranges = [range(*term.indices(one)) for one in lengths.tolist()]
-    start, count = np.array([(one.start, len(one)) for one in ranges]).T[:, which]
+    ranges = [range(*term.indices(n)) for n in lengths.tolist()]
+    start, count = np.array([(taken.start, len(taken)) for taken in ranges]).T[:, which]
     return collapse(start), collapse(count)
 
 

@@ -26,7 +26,7 @@ class EntryIds(msgspec.Struct, frozen=True):
 
     def of(self, numbers: Indices) -> Indices:
         shift = self.shift
-        if type(shift) is not int:
+        if not isinstance(shift, int):
             shift = shift[self.first.searchsorted(numbers, "right") - 1]
         ids: Indices = numbers + shift
         return ids

@@ -27,7 +27,7 @@ class Pieces(NamedTuple):
     """Where each piece begins, and where the last one ends."""
     first: Ints
     """For each match, its first piece."""
-    count: Ints
+    counts: Ints
     """For each match, its number of pieces."""
 
 

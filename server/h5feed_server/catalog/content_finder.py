@@ -234,7 +234,7 @@ class ContentFinder:
             raise ConfigError(f"{where} has {rank} axes to cut, so axis cannot be {config.axis}")
         axis = config.axis % rank
         pieces = BoundsReader(self._finder, source, content.shape[axis]).pieces(config.ragged)
-        shape = (*content.shape[:axis], collapse(pieces.count), *content.shape[axis + 1 :])
+        shape = (*content.shape[:axis], collapse(pieces.counts), *content.shape[axis + 1 :])
         return content._replace(shape=shape, pieces=pieces)
 
 
@@ -392,7 +392,7 @@ def _check_same_genes(finder: SourceFinder, location: Location, outlines: list[O
 
 
 def _check_length(finder: SourceFinder, source: Source, wanted: Indices, reason: str) -> None:
-    if (unequal := source.shape[0] != wanted).any():
+    if (unequal := wanted != source.shape[0]).any():
         array = int(unequal.argmax())
         raise DataError(
             f"{finder.matches.place(source, array)} has {pick(source.shape[0], array)} entries "

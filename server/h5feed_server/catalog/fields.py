@@ -147,7 +147,7 @@ class FieldResolver:
     ) -> ResolvedField:
         width, cut, positions = field.extents[1], field.cuts[1], None
         if cut != Cut(0, width):
-            chosen = np.arange(cut.count) * cut.step + cut.start
+            chosen = np.arange(int(cut.count)) * cut.step + cut.start
             chosen = chosen if cut.entries is None else np.array(cut.entries) % width
             positions = np.full(width, -1)
             positions[chosen] = np.arange(len(chosen))
@@ -173,7 +173,7 @@ class FieldResolver:
         narrow = all(np.can_cast(encoding.dtype, np.int32) for encoding in indices.encodings)
         dtype = np.dtype(np.int32 if narrow and width < 2**31 else np.int64)
         columns = msgspec.structs.replace(data, source=number, dtype=dtype)
-        matrix = SparseMatrix(data, columns, width, positions, self._config.sparse)
+        matrix = SparseMatrix(data, columns, int(width), positions, self._config.sparse)
         return msgspec.structs.replace(field, sparse=matrix)
 
     def _terms_by_axis(self, select: str, rank: int) -> list[AxisTerm]:

@@ -117,7 +117,7 @@ class _ItemCutter:
 
     def table_locator(self, content: Content, table: TableEntries, rows: Ints | None) -> Locator:
         """`rows` has each item's rows, where any other field has some."""
-        lines, *others = content.shape
+        lines, others = int(content.shape[0]), content.shape[1:]
         if table.of_match is not None:
             return Locator({0: self._per_item(table.of_match)}, [1, *others], indexed=0)
         if self._config.sample == "item" or content.config.per_item:

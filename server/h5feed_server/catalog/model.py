@@ -256,13 +256,13 @@ class ItemTable(msgspec.Struct, frozen=True):
 
     def place_in(self, source: Source, item: int) -> str:
         """An item's array, as messages name it."""
-        return self.place(source, self.array_of(source, item))
+        return self.place(source, int(self.array_of(source, item)))
 
     def item_place(self, item: int) -> str:
         return place(self.file_name(item), self.item_path(item))
 
     def item_path(self, item: int) -> str:
-        return self.paths[self.match_of(item)]
+        return self.paths[int(self.match_of(item))]
 
     def file_name(self, item: int) -> str:
         return self.versions[pick(self.file, self.match_of(item))].name

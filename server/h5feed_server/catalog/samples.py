@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from h5feed_protocol.columns import CSR_PARTS
 from h5feed_protocol.errors import ConfigError
@@ -27,7 +28,8 @@ def count_samples(
     _check_names(config, fields)
     rows = _rows(config, items, sources, fields)
     steps = broadcast(collapse(_steps(config, rows)), len(items))
-    first_row, row_bounds, empty = -config.window_pad[0], None, steps == 0
+    first_row: Ints = -config.window_pad[0]
+    row_bounds, empty = None, steps == 0
     if config.window_across:
         _check_joinable(items, sources, fields)
         row_bounds = np.concatenate([[0], np.cumsum(broadcast(rows, len(items)))])
@@ -142,7 +144,7 @@ def _crop_extents(
     items: ItemTable,
     sources: Sequence[Source],
     fields: Sequence[ResolvedField],
-    used: Ints,
+    used: NDArray[np.bool_],
 ) -> tuple[Ints, ...]:
     if not config.crop:
         return ()
@@ -192,9 +194,10 @@ def _how_to_fit(config: DatasetConfig, field: ResolvedField, item: int) -> str:
 
 
 def _empty_items(
-    config: DatasetConfig, items: ItemTable, rows: Ints, empty: Ints
+    config: DatasetConfig, items: ItemTable, rows: Ints, empty: NDArray[np.bool_]
 ) -> tuple[str, ...]:
     if empty.all():
+        rows = broadcast(rows, len(items))
         longest = int(rows.argmax())
         if not rows[longest]:
             raise ConfigError(f"there are no samples: {items.item_place(0)} has no rows")

@@ -75,6 +75,7 @@ def join(
         if links.holders and holder is opened:
             holder = broadcast(opened, len(ranks)).copy()
         for array, file in links.holders.items():
+            assert isinstance(holder, np.ndarray)
             holder[first + array] = number_of(file)
         for array, files in links.others.items():
             others[first + array] = tuple(map(number_of, files))

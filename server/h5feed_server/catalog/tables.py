@@ -71,7 +71,7 @@ class TableColumns:
         if config.key:
             table = self._by_key(file, name, config.key, config.on)
             assert table.of_match is not None
-            file = file.without_remarks(config.key, table.of_match)
+            file = file.without_remarks(config.key, np.asarray(table.of_match))
         columns = [_column(file, name, column, config) for column in _columns(config)]
         return np.stack(columns, axis=-1) if isinstance(config.column, tuple) else columns[0], table
 

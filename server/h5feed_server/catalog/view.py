@@ -27,7 +27,7 @@ from h5feed_server.catalog.values import attribute_values
 from h5feed_server.catalog.where import BYTES_OF_A_ROW, RowTest, passing, rows_to_test
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
 from h5feed_server.config.view import FieldCondition, StoredForm, ViewConfig, ViewRules
-from h5feed_server.ints import product
+from h5feed_server.ints import volume
 
 _LEAST_ROOM = 1 << 30
 
@@ -177,7 +177,7 @@ class ViewBuilder:
         """Refuses a view that would take more than `memory` to plan, or to transform one sample."""
         runs, each = len(catalog.kept.breaks if catalog.kept else catalog.bounds), 0.0
         for field in catalog.fields:
-            elements = product([1.0 * extent for extent in field.shape])
+            elements = volume(field.shape)
             each += float(np.max(elements)) * field.dtype.itemsize
             entries = sum(len(cut.entries or ()) for cut in field.cuts)
             select = (catalog.config.fields or {})[field.name].select

@@ -231,7 +231,7 @@ def _good_steps(catalog: Catalog, good: Mask) -> tuple[Indices, Indices]:
         found = np.flatnonzero(good)
         item = bases.searchsorted(found, "right") - 1
         return item, found - bases[item]
-    item, step = expand(np.diff(catalog.bounds) // catalog.crops)
+    item, step = expand(np.diff(catalog.bounds) // np.asarray(catalog.crops))
     start = (bases + catalog.first_row)[item] + step * config.stride
     low: Ints = 0
     high: Ints = len(good) - 1

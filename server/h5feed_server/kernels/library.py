@@ -143,7 +143,7 @@ def copy_from(
         words += members.ctypes.data, len(members), conversion.old.itemsize, conversion.new.itemsize
     else:
         words += 0, 0, 1, 1
-    columns: list[Ints]
+    columns: list[Ints | Offsets]
     if frames is None:
         words += (0,) * 18
         columns = [plan.origin, plan.target, plan.run]

@@ -29,13 +29,14 @@ class Crop(Stage):
 
     def each(self, samples: Samples) -> Iterator[Sample]:
         """Also turns the draws in `samples.origin` into the origins that they come to."""
-        draws = np.transpose(samples.origin).tolist()
+        origins = list(map(np.asarray, samples.origin))
+        draws = np.transpose(origins).tolist()
         for at, sample in enumerate(self._source.each(samples)):
             try:
                 origin = self._cut(sample, draws[at])
             except _UnfitCrop as error:
                 raise sample_error(self._catalog, samples, at, str(error)) from None
-            for axis, start in zip(samples.origin, origin, strict=True):
+            for axis, start in zip(origins, origin, strict=True):
                 axis[at] = start
             yield sample
 
@@ -61,7 +62,7 @@ class Crop(Stage):
                 f"{quoted(first)} measures {size}, less than the crop {list(self._crop)}; take a "
                 "smaller crop, or enlarge it with resize or in prepare"
             )
-        origin = list(map(crops.origin_of, draws, rooms))
+        origin = list(map(int, map(crops.origin_of, draws, rooms)))
         for level, key, _, axes in found:
             box = [slice(None)] * level[key].ndim
             for axis, start, extent in zip(axes, origin, self._crop, strict=True):

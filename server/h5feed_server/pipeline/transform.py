@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.ints import broadcast
+from h5feed_server.ints import broadcast, picks
 from h5feed_server.pipeline.seeding import SampleSeeds
 from h5feed_server.pipeline.stage import Sample, Stage
 from h5feed_server.pipeline.user_function import UserFunction, sample_error, what_happened
@@ -45,7 +45,7 @@ def transformed(
         if item != place[0]:
             place = item, catalog.items.file_name(item), catalog.items.item_path(item)
         if samples.origin:
-            sample["_origin"] = np.array([axis[at] for axis in samples.origin])
+            sample["_origin"] = np.array(picks(samples.origin, at))
         sample["_index"], sample["_row"] = index, row
         sample.setdefault("_epoch", samples.epoch)  # A user's field of that name wins.
         sample["_item"], sample["_file"], sample["_path"] = place

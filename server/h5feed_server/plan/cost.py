@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,6 +19,7 @@ from h5feed_server.ints import (
     pick,
     picks,
     product,
+    volume,
 )
 from h5feed_server.plan.boxes import boxes_covering
 from h5feed_server.plan.grid import Grid
@@ -79,7 +81,7 @@ def cost_of(
             chunks = _by_one_sample(catalog, field, axis, chunk[axis], most)
             by_one[axis] = np.maximum(by_one[axis], chunks)
 
-    def by_array(column: Ints) -> Ints:
+    def by_array(column: Any) -> Ints:
         """The largest value among each array's items."""
         if not np.ndim(column) or (items.match is None and not source.per_file):
             return collapse(column)
@@ -88,13 +90,13 @@ def cost_of(
         np.maximum.at(result, array, column.astype(np.int64))
         return collapse(result)
 
-    def bytes_in(chunks: Sequence[Ints], of: Source | None = None) -> Ints:
+    def bytes_in(chunks: Sequence[Ints], of: Source | None = None) -> Any:
         """For each item, or else for each array of a source."""
         extents = zip(chunks, *((of.chunk, of.shape) if of else (chunk, shape)), strict=True)
         counts = [np.minimum(1.0 * n * unit, most) for n, unit, most in extents]
-        return product(counts) * (of.itemsize if of else itemsize)
+        return volume(counts) * (of.itemsize if of else itemsize)
 
-    pieces = product([1.0 * chunks for chunks in by_one])
+    pieces = volume(by_one)
     wanted = sum(_wanted(source, field) for field in fields)
     scattered = (pieces >= _SCATTERED_PIECES) & (wanted < pieces * _SCATTERED_BYTES)
     decoded = source.by_encoding([keep_all or encoding.compressed for encoding in source.encodings])
@@ -157,10 +159,10 @@ def bytes_touched(
     return np.bincount(owner, sizes, runs.range[-1] + 1).astype(np.int64)
 
 
-def _wanted(source: Source, field: ResolvedField) -> Ints:
+def _wanted(source: Source, field: ResolvedField) -> Any:
     """For each item, the stored bytes of one sample."""
     stored = source.encodings[0].member(field.members[0] if field.members else field.column)[0]
-    size = product([1.0 * extent for extent in field.shape]) * stored.base.itemsize
+    size = volume(field.shape) * stored.base.itemsize
     return size * field.runs.mean if field.runs else size
 
 
@@ -177,7 +179,8 @@ def _by_any_sample(field: ResolvedField, axis: int, unit: Ints, extent: Ints, ce
 def _chunks_in(cut: Cut, unit: Ints, extent: Ints) -> Ints:
     if cut.entries is None:
         last = cut.start + (cut.count - 1) * cut.step
-        return np.minimum(abs(last // unit - cut.start // unit) + 1, cut.count)
+        chunks: Ints = np.minimum(np.abs(last // unit - cut.start // unit) + 1, cut.count)
+        return chunks
     if type(unit) is int and type(extent) is int:
         return len({entry % extent // unit for entry in cut.entries})
     return cut.count
@@ -203,4 +206,5 @@ def _by_one_sample(
         stride = 1
     reach = (count - 1) * abs(cut.step)
     chunks = 1 + np.where(stride % unit == 0, reach // unit, reach / unit)
-    return np.minimum(np.minimum(chunks, count), most)
+    touched: Ints = np.minimum(np.minimum(chunks, count), most)
+    return touched

@@ -43,7 +43,7 @@ class Grid(msgspec.Struct, frozen=True):
 
     def locate(self, boxes: Boxes) -> tuple[Ints, list[Ints]]:
         """For split boxes: each one's cell, counted in C order, and its corner in that cell."""
-        cell = 0
+        cell: Ints = 0
         within = boxes.start[: len(self.cells)]
         for axis, cells in enumerate(self.cells):
             if equals(cells, 1):

@@ -64,7 +64,7 @@ def _at_edges(catalog: Catalog, field: ResolvedField, axis: int, unit: Ints) -> 
         )
     crops, first_rows = picks([catalog.crops, catalog.first_row], item)
     if catalog.kept:
-        owner = expand(np.diff(bounds) // catalog.crops)[0]
+        owner = expand(np.diff(bounds) // np.asarray(catalog.crops))[0]
         base = np.cumsum(rows) - rows
         kept = base[owner] + np.clip(catalog.kept.rows, 0, rows[owner] - 1)
         step = kept.searchsorted(base[item] + row) - catalog.kept.first[item]

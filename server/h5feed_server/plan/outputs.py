@@ -44,7 +44,7 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
         if field.sparse and field.as_csr:
             index = field.sparse.indices.dtype.str
             for part, dtype in zip(CSR_PARTS, (field.dtype.str, index, index), strict=True):
-                name, width = f"{field.name}_{part}", field.shape[-1]
+                name, width = f"{field.name}_{part}", int(field.shape[-1])
                 infos.append(FieldInfo(name, (None,), dtype, width=width))
             continue
         if field.runs:

@@ -14,6 +14,7 @@ import itertools
 import os
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -53,7 +54,7 @@ class RecordKeys(msgspec.Struct, frozen=True):
     def samples_of(self, catalog: Catalog, numbers: Indices) -> Samples:
         """For each record, a sample that has it, where records are not frames."""
         item = self.first_of_item.searchsorted(numbers, "right") - 1
-        row = (numbers - self.first_of_item[item]) * self.stride + pick(self.first_row, item)
+        row: Any = (numbers - self.first_of_item[item]) * self.stride + pick(self.first_row, item)
         return Samples(catalog.bounds[item], item, row, [], None)
 
     def seeds(self, numbers: Indices) -> Hashes:
@@ -68,6 +69,7 @@ def record_keys_of(catalog: Catalog) -> RecordKeys:
     config, items, count = catalog.config, catalog.items, len(catalog.items)
     frames = _frames_of(catalog)
     fields = [field for field in catalog.fields if field.image or not frames]
+    first_row: Ints
     if frames:
         first_row, stride, counts, windows = 0, 1, catalog.rows, None
     else:

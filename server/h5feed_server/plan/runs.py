@@ -42,7 +42,7 @@ def stored_runs(catalog: Catalog, field: ResolvedField, samples: Samples) -> Sto
         taken = taken + row
         if any(config.window_pad) or config.window_across:
             item, taken = within_items(catalog, item, taken)
-    first = stored_row(field, item, taken)
+    first = np.asarray(stored_row(field, item, taken))
     return StoredRuns(sample, number, item, first, stored_row(field, item, taken + 1) - first)
 
 

@@ -43,7 +43,7 @@ class FileGuard:
         return self.files_of_arrays(source, array, rows, window)
 
     def files_of_arrays(
-        self, source: Source, array: Ints, rows: Ints = None, count: Ints = 1
+        self, source: Source, array: Ints, rows: Ints | None = None, count: Ints = 1
     ) -> set[int]:
         """`rows` and `count` say which rows are read of each array, where that is known."""
         files = set(_distinct(pick(source.opened, array)))
@@ -99,4 +99,4 @@ def _stacked_files(stack: Stack, rows: Ints, count: Ints) -> Iterable[int]:
 
 
 def _distinct(column: Ints) -> Iterable[int]:
-    return (column,) if type(column) is int else set(column.tolist())
+    return (column,) if isinstance(column, int) else set(column.tolist())

@@ -104,7 +104,9 @@ class ChunkReader:
 
             def decode(buffers: filters.Chunks) -> None:
                 for into, (array, cell) in zip(buffers, chunks, strict=False):
-                    into[:] = self._h5py.chunk(array, self.grid.corners(array, cell), encoding).data
+                    into[:] = self._h5py.chunk(
+                        array, [*map(int, self.grid.corners(array, cell))], encoding
+                    ).data
 
             return decode
 

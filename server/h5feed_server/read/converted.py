@@ -27,7 +27,7 @@ def read_converted(
     rank = len(source.shape)
     inner = field.extents[rank:]
     whole = all(
-        equals(boxes.count[axis], extent) and equals(boxes.strides[axis], stride)
+        equals(boxes.count[axis], int(extent)) and equals(boxes.strides[axis], int(stride))
         for axis, (extent, stride) in enumerate(
             zip(inner, ints.strides(inner, field.dtype.itemsize), strict=True), rank
         )

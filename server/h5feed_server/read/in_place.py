@@ -181,8 +181,9 @@ class RangeReader:
             library.copy(boxes, scratch, destination)
 
     def _copy_mapped(self, plan: CopyPlan, file: Ints, destination: Bytes, keep: bool) -> None:
-        files, edges = [file], [0, len(plan)]
-        if type(file) is not int:
+        if isinstance(file, int):
+            files, edges = [file], [0, len(plan)]
+        else:
             order, edges = sorted_groups([file])
             plan, files = plan.take(order), file[order[edges[:-1]]].tolist()
 

@@ -124,7 +124,7 @@ def _in_sources(stack: Stack, boxes: Boxes) -> Boxes:
     last = stack.starts.searchsorted(start + (boxes.count[0] - 1) * step, "right") - 1
     if (last > mapping).any():
         owner, number = expand(last - mapping + 1)
-        mapping, start, boxes = mapping[owner] + number, start[owner], boxes.take(owner)
+        mapping, start, boxes = pick(mapping, owner) + number, start[owner], boxes.take(owner)
         stops = np.append(stack.starts[1:], np.iinfo(np.int64).max // 2)[mapping]
         low = np.maximum(-((start - stack.starts[mapping]) // step), 0)
         boxes = boxes.narrowed(0, low, np.minimum(-((start - stops) // step), boxes.count[0]))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.columns import Bytes, csr_arrays
 from h5feed_server.catalog.model import Catalog, ResolvedField, SparseMatrix
-from h5feed_server.ints import as_array, picks
+from h5feed_server.ints import Ints, as_array, pick, picks
 from h5feed_server.kernels import library
 from h5feed_server.plan.boxes import Boxes, CsrPlace, Place, boxes_of_runs
 from h5feed_server.plan.runs import StoredRuns, stored_runs
@@ -95,9 +95,9 @@ def _dense_rows(
 ) -> library.SparseRows:
     assert field.sparse
     strides = dict(zip(field.axes, picks(place.strides, runs.sample), strict=True))
-    origin = 0
+    origin: Ints = 0
     if 1 in field.crop_axes:
-        origin = samples.origin[field.crop_axes.index(1)][runs.sample]
+        origin = pick(samples.origin[field.crop_axes.index(1)], runs.sample)
     return library.SparseRows(
         values=data,
         indices=indices,
@@ -105,7 +105,7 @@ def _dense_rows(
         columns=field.sparse.width,
         places=field.sparse.positions,
         origin=origin,
-        width=field.shape[field.axes.index(1)] if 1 in field.axes else 1,
+        width=int(field.shape[field.axes.index(1)]) if 1 in field.axes else 1,
         target=as_array(place.targets)[runs.sample] + runs.number * strides.get(0, 0),
         step=strides.get(1, 0),
     )

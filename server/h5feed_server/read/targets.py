@@ -40,7 +40,8 @@ def copies_for(
     to: Destination,
 ) -> CopyPlan:
     """For boxes whose stored axes lie at `corner` and `strides` from `address` in some buffer."""
-    converter, offset, run = None, 0, encoding.dtype.itemsize
+    converter, offset = None, 0
+    run: Ints = encoding.dtype.itemsize
     if to.dtype is not None and isinstance(to.column, tuple):
         converter = stacking(encoding.dtype, to.column, to.dtype)
     elif to.dtype is not None:
@@ -55,10 +56,10 @@ def copies_for(
     for start, stride, count, step, write in zip(
         corner, strides, boxes.count, boxes.step, boxes.strides, strict=True
     ):
-        if type(start) is not int or (start and type(stride) is not int):
-            varying.append(start * stride)
-        elif start:
+        if isinstance(start, int) and isinstance(stride, int):
             offset += start * stride
+        elif not ints.equals(start, 0):
+            varying.append(start * stride)
         if type(count) is not int or count != 1:
             axes.append((count, stride if step == 1 else stride * step, write))
     origin = address + offset if offset else address

@@ -111,7 +111,7 @@ class H5pyReader:
         first = broadcast(boxes.start[0], number)
         continues: Any = first[1:] == (first + boxes.count[0])[:-1]
         for column in (boxes.array, *boxes.start[1:rank], *boxes.count[1:rank]):
-            if type(column) is not int:
+            if not isinstance(column, int):
                 continues &= column[1:] == column[:-1]
         return continues  # type: ignore[no-any-return]
 

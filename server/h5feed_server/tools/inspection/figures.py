@@ -248,7 +248,7 @@ def _drawn_sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
             contextlib.suppress(*hdf5.FAULTS),
             hdf5.open_file(catalog.items.versions[pick(source.opened, array)]) as file,
         ):
-            found = file[encode(catalog.items.path_of(source, array))]
+            found = file[encode(catalog.items.path_of(source, int(array)))]
             stored = np.asarray(found.attrs[source.attr], object) if source.attr else found
             for _ in draws:
                 size = _size_of_an_element(stored, rng)
