@@ -35,7 +35,7 @@ class Daemon:
         return h5feed.connect(NAME, self.address)
 
     @contextlib.contextmanager
-    def shuffled(self, batch_size: int, **options: Any) -> Iterator["h5feed.Loader"]:
+    def shuffled(self, batch_size: int | None, **options: Any) -> Iterator["h5feed.Loader"]:
         """A shuffling loader on a connection of its own."""
         with self.connect() as dataset:
             yield h5feed.Loader(dataset, batch_size, shuffle=True, **options)

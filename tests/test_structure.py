@@ -15,21 +15,17 @@ from tests.schedule.simulation import World
 
 ROOT = Path(__file__).resolve().parents[1]
 SERVER = ROOT / "server" / "h5feed_server"
-SERVING = (
-    "blocks",
-    "catalog",
-    "daemon",
-    "index",
-    "pipeline",
-    "plan",
-    "read",
-    "schedule",
-    "workers",
-)
+LAYERS = {
+    "h5feed_server": "config kernels store index catalog plan cache read pipeline workers schedule "
+    "daemon tools",
+    "h5feed": "_net _order _dataset _loader",
+}
+"""From the lowest up."""
+SERVING = LAYERS["h5feed_server"].split()[3:-1]
 OPENERS = {"open", "os.open", "h5py.File", "h5py.h5f.open", "np.memmap", "np.fromfile", "np.load"}
 OPEN_NO_DATA = {
-    "blocks/disk.py",
-    "blocks/record_files.py",
+    "cache/disk.py",
+    "cache/files.py",
     "daemon/access.py",
     "daemon/claim.py",
     "index/saved.py",
@@ -44,6 +40,19 @@ def nodes(kind, *folders):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, kind):
                 yield path, node
+
+
+@pytest.mark.parametrize("package", [SERVER, ROOT / "client" / "h5feed"], ids=LAYERS)
+def test_no_folder_imports_a_higher_one(package):
+    layers, upward = LAYERS[package.name].split(), []
+    assert {path.parent.name for path in package.glob("*/__init__.py")} - {"_writer"} == {*layers}
+    for path, node in nodes(ast.ImportFrom, *(package / layer for layer in layers)):
+        own = layers.index(path.relative_to(package).parts[0])
+        for name in node.names:
+            root, folder, *_ = f"{node.module}.{name.name}".split(".")
+            if root == package.name and folder in layers[own + 1 :]:
+                upward.append((str(path.relative_to(package)), node.module))
+    assert not upward
 
 
 def test_only_the_store_opens_data_files_for_serving():

@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import math
+import subprocess
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +14,7 @@ import numpy as np
 
 import h5feed
 from benchmarks import data, layouts
-from benchmarks.daemon import Daemon, serve
+from benchmarks.daemon import NAME, Daemon, serve
 from benchmarks.harness import Bench, Figure, case, ratio, timed
 from benchmarks.processes import Start, together
 from benchmarks.trainer import WARM_UP, epoch_rate, rate, warmed_up
@@ -29,13 +32,14 @@ def _write_classes(rows: int, path: Path) -> None:
 
 @case
 def subsets(bench: Bench) -> Iterator[Figure]:
-    """A split, a `where`, a balance and a mix of images, beside the plain rate"""
+    """A split, a `where`, a balance, a mix and a zip of images, beside the plain rate"""
     stack = data.IMAGES.warmed(bench)
     classes = bench.made(f"classes-{stack.rows}.h5", functools.partial(_write_classes, stack.rows))
     fields = {"x": "x", "y": "y", "kind": {"path": "kind", "files": classes}}
     with contextlib.ExitStack() as running:
         daemon = running.enter_context(serve(stack.config(bench) | {"fields": fields}))
         whole = running.enter_context(daemon.connect())
+        images, table = whole.view(fields=["x"]), whole.view(fields=["y", "kind"])
         loader = functools.partial(h5feed.Loader, batch_size=stack.batch_size, shuffle=True)
         loaders = {
             "plain": loader(whole),
@@ -43,15 +47,18 @@ def subsets(bench: Bench) -> Iterator[Figure]:
             "where": loader(whole.view(where={"kind": {"min": 3}})),
             "balance": loader(whole, balance="kind"),
             "mix": loader(h5feed.mix(whole.split([0.5, 0.5]))),
+            "zip": loader(h5feed.zip([images, table])),
         }
         contenders = {}
-        for name, one in loaders.items():
-            stream = warmed_up(running.enter_context(one), bench.seconds(WARM_UP))
+        for name, made in loaders.items():
+            stream = warmed_up(running.enter_context(made), bench.seconds(WARM_UP))
             contenders[name] = functools.partial(rate, stream, bench.seconds(RUN))
         rates = bench.race(contenders)
     yield Figure("plain", plain := rates.pop("plain"), "samples/s")
     for name, seen in rates.items():
-        yield ratio(f"{name} over plain", seen, plain, at_least=0.6 if name == "mix" else 0.9)
+        yield ratio(
+            f"{name} over plain", seen, plain, at_least=0.8 if name in ("mix", "zip") else 0.9
+        )
 
 
 def _write_texts(rows: int, path: Path) -> None:
@@ -62,19 +69,61 @@ def _write_texts(rows: int, path: Path) -> None:
 
 @case
 def buckets(bench: Bench) -> Iterator[Figure]:
-    """Padding under `bucket_by`, on 50,000 lengths from 1 to 300 in batches of 16"""
+    """`bucket_by` in batches of 16, and `max_size`, on 50,000 lengths from 1 to 300"""
     rows = bench.scaled(50_000)
     path = bench.made(f"texts-{rows}.h5", functools.partial(_write_texts, rows))
     fields = {"x": {"path": "x", "ragged": {"ends": "ends"}, "pad_value": 0}}
     with serve({"files": path, "fields": fields}) as daemon:
         for name, key in {"shuffled": None, "bucket_by": "x"}.items():
             with daemon.shuffled(16, bucket_by=key) as loader:
-                sizes = np.array([(one["x"].sum(), one["x"].size) for one in loader])
+                sizes = np.array([(batch["x"].sum(), batch["x"].size) for batch in loader])
             padding = 100 * (1 - sizes[:, 0].sum() / sizes[:, 1].sum())
             yield Figure(f"{name}: padding", padding, "%", at_most=10 if key else None)
+        with daemon.shuffled(None, max_size={"x": 2000}) as loader:
+            full = np.mean([batch["x"].sum() for batch in loader]) / 2000
+    yield Figure("max_size of 2,000: batches are full to", 100 * full, "%", at_least=85)
     trend = abs(np.corrcoef(np.arange(len(sizes)), sizes[:, 0])[0, 1])
     bound, note = round(3 / math.sqrt(len(sizes)), 3), "the bound is three standard errors"
     yield Figure("correlation of a batch's length with its step", trend, at_most=bound, note=note)
+
+
+_SPLIT = """
+import re, sys, h5feed
+windows = h5feed.connect(*sys.argv[1:])
+training, _ = windows.split([0.9, 0.1], by="file")
+loader = h5feed.Loader(training, 64, shuffle=True)
+next(iter(loader)), loader.state_dict()
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def _write_recordings(rows: int, folder: Path) -> None:
+    folder.mkdir()
+    for number in range(100):
+        with h5py.File(folder / f"{number}.h5", "w") as file:
+            file["x"] = np.zeros(rows, "u1")
+
+
+@case
+def large_choices(bench: Bench) -> Iterator[Figure]:
+    """A split by file of 30 million windows, and a balance of 10 million samples"""
+    rows = bench.scaled(300_000)
+    folder = bench.made(f"recordings-{rows}", functools.partial(_write_recordings, rows))
+    with serve({"files": folder / "*.h5", "window": 16}) as daemon:
+        peak = subprocess.check_output([sys.executable, "-c", _SPLIT, NAME, daemon.address])
+    yield Figure("split: the trainer's peak memory", int(peak) / 1024, "MiB", at_most=150)
+    rows = bench.scaled(10_000_000)
+    path = bench.warm(bench.made(f"classes-{rows}.h5", functools.partial(_write_classes, rows)))
+    with serve({"files": path}) as daemon:
+
+        def start() -> float:
+            before = time.process_time() + daemon.cpu_seconds()
+            with daemon.shuffled(64, balance="kind") as loader:
+                next(iter(loader))
+            return time.process_time() + daemon.cpu_seconds() - before
+
+        seconds = bench.race({"start": start})["start"]
+    yield Figure("balance: all CPU up to the first batch", seconds, "s", at_most=1.5)
 
 
 @case

@@ -7,10 +7,11 @@ loads neither h5py nor a framework.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from h5feed._dataset import Dataset
-from h5feed._entry import connect, open
-from h5feed._loader import Loader
-from h5feed._mix import mix
+from h5feed._dataset.dataset import Dataset
+from h5feed._dataset.mix import mix
+from h5feed._dataset.opening import connect, open
+from h5feed._dataset.zips import zipped as zip
+from h5feed._loader.loader import Loader
 from h5feed_protocol.errors import (
     AuthError,
     ConfigError,
@@ -38,6 +39,7 @@ __all__ = [
     "connect",
     "mix",
     "open",
+    "zip",
 ]
 
 

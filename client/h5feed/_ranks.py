@@ -4,11 +4,19 @@ Frameworks initialise late, so the loader asks again at each epoch. Slurm's vari
 a plain script in a four-task job would silently see a quarter of the data.
 """
 
+import contextlib
+import multiprocessing
 import os
+import secrets
+import socket
 import sys
 from typing import NamedTuple
 
+from h5feed_protocol.messages import Trainer
 from h5feed_protocol.text import quoted
+
+_LAUNCH = "H5FEED_LAUNCH"
+_LAUNCHER_VARIABLES = ("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID")
 
 
 class Ranks(NamedTuple):
@@ -39,6 +47,24 @@ def ranks_of(rank: int | None, world_size: int | None) -> Ranks:
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is outside a world of {world_size}; ranks count from 0")
     return Ranks(rank, world_size)
+
+
+def launch() -> str:
+    """A name that all ranks of a launch have in common, and that this process's children get."""
+    if _LAUNCH not in os.environ:
+        marks = ([os.environ.get(name) for name in names] for names in _LAUNCHER_VARIABLES)
+        parent = multiprocessing.parent_process()
+        own = f"child of {parent.pid}" if parent else secrets.token_hex(8)
+        os.environ[_LAUNCH] = str(next(filter(all, marks), own))
+    return os.environ[_LAUNCH]
+
+
+def this_trainer() -> Trainer:
+    """How this process introduces itself to a server."""
+    rank = None
+    with contextlib.suppress(ValueError):  # The loader reports a variable that is not valid.
+        rank = _look_up()[0]
+    return Trainer(f"{socket.gethostname()} {launch()}"[:1024], rank)
 
 
 def host_count() -> int:

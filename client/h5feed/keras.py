@@ -15,9 +15,9 @@ from typing import Any, Self
 import keras
 
 import h5feed
-from h5feed._mix import Mix
-from h5feed._names import as_text
-from h5feed._nesting import flattened
+from h5feed._dataset.fields import flattened
+from h5feed._dataset.mix import Mix
+from h5feed._values import as_text
 
 __all__ = ["Loader"]
 
@@ -36,7 +36,7 @@ class Loader(keras.utils.PyDataset):  # type: ignore[misc]
     def __init__(
         self,
         dataset: h5feed.Dataset | Mix,
-        batch_size: int = 1,
+        batch_size: int | None = None,
         *,
         x: _Names,
         y: _Names | None = None,

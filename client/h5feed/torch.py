@@ -11,11 +11,11 @@ import torch
 from torch.utils.data import Subset
 
 import h5feed
-from h5feed import _cuda, _samplers
-from h5feed._feeds import LookAhead
-from h5feed._mix import Mix
-from h5feed._queue import RequestQueue
-from h5feed._tensors import tensors_of
+from h5feed._dataset.mix import Mix
+from h5feed._loader import frameworks
+from h5feed._loader.look_ahead import LookAhead
+from h5feed._loader.tensors import Pinner, Upload, tensors_of
+from h5feed._net.queue import RequestQueue
 
 __all__ = ["Loader"]
 
@@ -36,7 +36,7 @@ class Loader(h5feed.Loader):
     def __init__(
         self,
         dataset: h5feed.Dataset | Mix | Subset[Any],
-        batch_size: int = 1,
+        batch_size: int | None = None,
         *,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
@@ -49,7 +49,7 @@ class Loader(h5feed.Loader):
         # Unlike `is_available`, `device_count` does not start CUDA, so a later fork can use it.
         if self._device.type == "cuda" and not torch.cuda.device_count():
             raise ValueError(f"device={device!r}, but PyTorch finds no GPU; leave device out")
-        self._pinner = _cuda.Pinner()
+        self._pinner = Pinner()
         self._pins = bool(pin_memory) and self._device.type == "cpu"
         super().__init__(dataset, batch_size, **options)  # type: ignore[arg-type]
         if self._pins and not torch.cuda.device_count():
@@ -61,19 +61,19 @@ class Loader(h5feed.Loader):
             self._feed.drop()
 
     @property
-    def sampler(self) -> _samplers.SamplerStandIn:
+    def sampler(self) -> frameworks.SamplerStandIn:
         """Has `len()` and `set_epoch`, for Lightning and for loops written for a `DataLoader`."""
-        return _samplers.SamplerStandIn(self)
+        return frameworks.SamplerStandIn(self)
 
     @property
     def batch_sampler(self) -> Iterable[Iterable[int]]:
         """The one that was passed, or else a stand-in for Accelerate's `skip_first_batches`."""
-        return _samplers.BatchSamplerStandIn(self) if self._sampler is None else self._sampler
+        return frameworks.BatchSamplerStandIn(self) if self._sampler is None else self._sampler
 
     @property
     def collate_fn(self) -> Callable[[Sequence[object]], Any]:
         """Only for Accelerate's `skip_first_batches`."""
-        return functools.partial(_samplers.collate, self)
+        return functools.partial(frameworks.collate, self)
 
     @property
     def prefetch_factor(self) -> None:
@@ -82,8 +82,8 @@ class Loader(h5feed.Loader):
     def _set_up_feed(self, queues: list[RequestQueue]) -> None:
         super()._set_up_feed(queues)
         if self._device.type == "cuda":
-            upload = functools.partial(_cuda.Upload, self._device, self._pinner)
-            self._feed = LookAhead(self._feed, self._prefetchers, upload)
+            upload = functools.partial(Upload, self._device, self._pinner)
+            self._feed = LookAhead(self._prefetcher, upload)
 
     def _convert(self, batch: dict[str, Any]) -> dict[str, Any]:
         if self._device.type == "cuda":  # The feed has copied it.

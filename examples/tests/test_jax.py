@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed._slots import mapping_of
+from h5feed._net.slots import mapping_of
 from tests.daemons import free_port
 
 PROCESS = """

@@ -12,8 +12,8 @@ from accelerate import Accelerator, skip_first_batches
 from torch.utils.data import Subset, random_split
 
 import h5feed.torch
-from h5feed import _cuda
-from h5feed._slots import mapping_of
+from h5feed._loader import tensors
+from h5feed._net.slots import mapping_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -207,8 +207,8 @@ def test_a_copy_to_the_second_gpu_never_selects_the_first(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: select(stream.device.index))
     monkeypatch.setattr(torch.cuda, "current_stream", stream)
     monkeypatch.setattr(torch._utils, "_get_current_device_index", lambda: current[0])
-    monkeypatch.setattr(_cuda, "_side_stream", stream)
-    _cuda.Upload(torch.device("cuda:1"), _cuda.Pinner(), {})
+    monkeypatch.setattr(tensors, "_side_stream", stream)
+    tensors.Upload(torch.device("cuda:1"), tensors.Pinner(), {})
     assert (with_context, current) == ({1}, [0])
 
 
@@ -227,10 +227,10 @@ def test_a_busy_gpu_sees_no_batch_overwritten(numbered):
 @needs_gpu
 def test_a_slot_is_pinned_once(numbered):
     wide = next(iter(h5feed.Loader(numbered, 8)))["wide"]
-    device, pinner = torch.device("cuda"), _cuda.Pinner()
-    first = _cuda.Upload(device, pinner, {"wide": wide})()["wide"]
+    device, pinner = torch.device("cuda"), tensors.Pinner()
+    first = tensors.Upload(device, pinner, {"wide": wide})()["wide"]
     pin = mapping_of(wide).pin
-    _cuda.Upload(device, pinner, {"wide": wide})()
+    tensors.Upload(device, pinner, {"wide": wide})()
     assert mapping_of(wide).pin is pin
     assert torch.from_numpy(wide).is_pinned()
     np.testing.assert_array_equal(first.cpu(), wide)
@@ -238,7 +238,7 @@ def test_a_slot_is_pinned_once(numbered):
 
 @needs_gpu
 def test_a_failed_pin_warns_once_and_leaves_no_error_pending(numbered, monkeypatch):
-    monkeypatch.setattr(_cuda, "_PORTABLE", 1 << 30)  # CUDA refuses this flag.
+    monkeypatch.setattr(tensors, "_PORTABLE", 1 << 30)  # CUDA refuses this flag.
     with pytest.warns(match="cannot be pinned") as caught:
         loader = h5feed.torch.Loader(numbered, 10, device="cuda")
         assert all((batch["wide"] == batch["x"]).all().item() for batch in loader)

@@ -90,11 +90,11 @@ def csr_arrays(
     return arrays
 
 
-def csr_rows(arrays: Sequence[NDArray[Any]], number: int, of: int) -> list[NDArray[Any]]:
-    """One of so many equal runs of a matrix's rows, as a matrix."""
+def csr_rows(arrays: Sequence[NDArray[Any]], start: int, stop: int, of: int) -> list[NDArray[Any]]:
+    """The matrix of some samples, from that of so many."""
     data, indices, pointers = arrays
     rows = (len(pointers) - 1) // of
-    own = pointers[number * rows : (number + 1) * rows + 1]
+    own = pointers[start * rows : stop * rows + 1]
     return [data[own[0] : own[-1]], indices[own[0] : own[-1]], own - own[0]]
 
 
@@ -113,52 +113,38 @@ def pack_layout(columns: list[Column]) -> bytes:
     return codec.pack(_Layout(columns))
 
 
-def unpack_batch(layout: bytes, buffer: Bytes, samples: int, view_from: float) -> dict[str, Any]:
-    """The batch in a buffer. Columns of `view_from` bytes or more are views, the rest copies."""
-    batch: dict[str, Any] = {}
-    try:
-        for column, dtype, size in _checked_columns(layout, buffer, samples):
-            if isinstance(column, Dense):
-                array = np.ndarray(column.shape, dtype, buffer, column.offset)
-                batch[column.name] = _view_or_copy(array, size >= view_from)
-            elif isinstance(column, Csr):
-                batch |= _csr_column(column, dtype, buffer, size >= view_from, 0, 1)
-            else:
-                batch[column.name] = _list_column(column, dtype, size, buffer, size >= view_from)
-    except (ValueError, TypeError, OverflowError) as error:
-        raise ProtocolError(f"a batch's layout is impossible: {error}") from None
-    return batch
-
-
-def unpack_bundle(
-    layout: bytes, buffer: Bytes, samples: int, batches: int, view_from: float
+def unpack_batches(
+    layout: bytes, buffer: Bytes, sizes: Sequence[int], view_from: float
 ) -> list[dict[str, Any]]:
-    """As `unpack_batch`, cut into equal batches. No copy is shared between two of them.
+    """The samples in a buffer, cut into batches of these sizes. No two share a copy.
 
     A column gives views where its mean size in one batch is `view_from` bytes or more.
     """
-    if batches == 1:
-        return [unpack_batch(layout, buffer, samples, view_from)]
-    batch_size = samples // batches
-    starts = range(0, samples, batch_size)
-    bundle: list[dict[str, Any]] = [{} for _ in range(batches)]
+    batches: list[tuple[dict[str, Any], int, int]] = []
+    samples = 0
+    for count in sizes:
+        batches.append(({}, samples, samples := samples + count))
     try:
         for column, dtype, size in _checked_columns(layout, buffer, samples):
-            name, view = column.name, size // batches >= view_from
+            name, view = column.name, size // len(sizes) >= view_from
             if isinstance(column, Dense):
                 array = np.ndarray(column.shape, dtype, buffer, column.offset)
-                for batch, start in zip(bundle, starts, strict=True):
-                    batch[name] = _view_or_copy(array[start : start + batch_size], view)
+                for batch, start, stop in batches:
+                    batch[name] = _view_or_copy(array[start:stop], view)
             elif isinstance(column, Csr):
-                for number, batch in enumerate(bundle):
-                    batch |= _csr_column(column, dtype, buffer, view, number, batches)
+                index = np.dtype(f"<i{column.index_size}")
+                arrays = csr_arrays(buffer, column.offset, dtype, index, column.rows, column.values)
+                for batch, start, stop in batches:
+                    own = csr_rows(arrays, start, stop, samples)
+                    for part, array in zip(CSR_PARTS, own, strict=True):
+                        batch[f"{name}_{part}"] = _view_or_copy(array, view)
             else:
                 values = _list_column(column, dtype, size, buffer, view)
-                for batch, start in zip(bundle, starts, strict=True):
-                    batch[name] = values[start : start + batch_size]
+                for batch, start, stop in batches:
+                    batch[name] = values[start:stop]
     except (ValueError, TypeError, OverflowError) as error:
-        raise ProtocolError(f"a bundle's layout is impossible: {error}") from None
-    return bundle
+        raise ProtocolError(f"a batch's layout is impossible: {error}") from None
+    return [batch for batch, _, _ in batches]
 
 
 def _checked_columns(layout: bytes, buffer: Bytes, samples: int) -> list[_SizedColumn]:
@@ -176,15 +162,6 @@ def _view_or_copy(array: NDArray[Any], view: bool) -> NDArray[Any]:
         return array.copy()
     # NumPy copies a compound by its members, and would leave its padding to chance.
     return array.view(f"V{array.itemsize}").copy().view(array.dtype)
-
-
-def _csr_column(
-    column: Csr, dtype: dtypes.DType, buffer: Bytes, view: bool, batch: int, batches: int
-) -> dict[str, NDArray[Any]]:
-    index = np.dtype(f"<i{column.index_size}")
-    arrays = csr_arrays(buffer, column.offset, dtype, index, column.rows, column.values)
-    parts = zip(CSR_PARTS, csr_rows(arrays, batch, batches), strict=True)
-    return {f"{column.name}_{part}": _view_or_copy(array, view) for part, array in parts}
 
 
 def _list_column(

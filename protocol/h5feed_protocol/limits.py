@@ -22,10 +22,12 @@ MAX_GROUPS = 1 << 20
 """Groups in a shuffle plan."""
 MAX_PARTITIONS = 1 << 16
 """Partitions of one loader."""
+MAX_JOINED = 64
+"""Datasets in one session."""
 MAX_ITEMS_LISTED = 4096
 """Items in one answer."""
 MAX_SAMPLES_LISTED = 1 << 15
-"""Samples in one answer to `ListSamples`."""
+"""Samples in one `ListSamples`."""
 MAX_INPUTS_LISTED = 256
 """Files of a dataset's code in `Opened`."""
 MAX_VIEW_DEPTH = 16

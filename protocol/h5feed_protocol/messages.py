@@ -1,5 +1,6 @@
 """Every message of the protocol. docs/protocol.md says how they follow each other."""
 
+import math
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import msgspec
@@ -29,12 +30,21 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
 # The client sends these.
 
 
+class Trainer(msgspec.Struct, frozen=True):
+    """The process that a session belongs to."""
+
+    launch: Name
+    """Equal for the ranks of one job on one host."""
+    rank: Count | None = None
+
+
 class Hello(Message, frozen=True):
     """Begins a session. The daemon answers with `Welcome`."""
 
     version: int
     nonce: bytes = b""
     """What the daemon sent on the slot socket. Without it, batches come as frames."""
+    trainer: Trainer | None = None
 
 
 class Definition(msgspec.Struct, frozen=True):
@@ -50,7 +60,7 @@ class Definition(msgspec.Struct, frozen=True):
 
 
 class Open(Message, frozen=True):
-    """Chooses the session's dataset. The daemon answers with `Opened`."""
+    """Chooses the session's dataset, or after a `Start` its next. The answer is `Opened`."""
 
     name: Name = ""
     definition: bytes = b""
@@ -71,7 +81,7 @@ class View(Message, frozen=True):
 
 
 class Start(Message, frozen=True):
-    """What all of this client's batches have in common. The daemon answers with `Started`."""
+    """What all batches of the latest dataset have in common. The answer is `Started`."""
 
     plan: Plan
     batch_size: BatchSize | None = None
@@ -96,6 +106,10 @@ class Lease(Message, frozen=True):
     stops: Indices
 
 
+Cut = tuple[Count, Count | None, BatchSize]
+"""Consecutive samples of a read: their dataset in the session, their lease, and their count."""
+
+
 class Read(Message, frozen=True):
     """Asks for `count` samples: the `indices`, or else those from position `start` on."""
 
@@ -108,25 +122,26 @@ class Read(Message, frozen=True):
     """How often each of the `indices` was drawn before. It varies crops and `rng`."""
     repeats: Count = 0
     """How many samples at the end only pad a last step."""
-    leases: tuple[tuple[Count, BatchSize], ...] = ()
-    """The batch cut at shuffle windows: a lease's number and its count of samples, in order."""
+    cuts: tuple[Cut, ...] = ()
+    """Without any, all samples are of the first dataset, and under no lease."""
+    rows: Indices | None = None
+    """Where several datasets make the batch, each sample's place in it."""
     free: tuple[Count, ...] = ()
     """Slots that may be rewritten, as in `Release`."""
     rank: Count = 0
     waited: Count = 0
     """Microseconds that the trainer has spent waiting since it last said so."""
     batches: Bundle = 1
-    """More than one make a bundle: equal batches in one answer, which the client cuts apart."""
+    """More than one make a bundle: batches in one answer, which the client cuts apart."""
     gap: Count = 0
     """The positions between one batch of a bundle and the next, which belong to other ranks."""
 
-    def spans(self) -> list[tuple[int, int]]:
-        """The ranges of the positions that it asks for."""
-        if not self.gap:
-            return [(self.start, self.start + self.count)]
-        size = self.count // self.batches
-        starts = (self.start + number * (size + self.gap) for number in range(self.batches))
-        return [(start, start + size) for start in starts]
+    def positions(self) -> Indices:
+        """Those that it asks for where it has no `indices`."""
+        positions = np.arange(self.start, self.start + self.count)
+        if self.gap:
+            positions += np.arange(self.count) * self.batches // self.count * self.gap
+        return positions
 
 
 class Release(Message, frozen=True):
@@ -148,13 +163,30 @@ class ListItems(Message, frozen=True):
     start: Count
 
 
-class ListSamples(Message, frozen=True):
-    """Asks for a fact about the samples from `start` on. The daemon answers with `SampleFacts`."""
+Fact = Literal["file", "item", "row", "span", "shape", "first"]
 
-    start: Count
-    fact: Literal["file", "item", "row", "span", "shape"]
+
+class ListSamples(Message, frozen=True):
+    """Asks for a fact about some samples. The daemon answers with `SampleFacts`."""
+
+    indices: Indices
+    """For "first", they are the numbers of items, whose first samples are wanted."""
+    fact: Fact
     field: Name = ""
     """The one whose shapes are wanted."""
+
+
+class Pass(Message, frozen=True):
+    """Says that a rank takes its share of a pass. The daemon answers with `Shares`."""
+
+    trainer: Trainer
+    samples: Name
+    """A digest of the data, and of the arguments that choose and cut its samples."""
+    seed: Seed = 0
+    epoch: Count = 0
+    """Like `seed`, it is 0 where the order does not depend on it."""
+    stage: Literal["begun", "waiting", "finished"] = "begun"
+    """It is "waiting" where it asks again whether others take part."""
 
 
 class Status(Message, frozen=True):
@@ -199,6 +231,18 @@ class FieldInfo(msgspec.Struct, frozen=True):
     """For a field with a `pad_value`, that value as one element of `dtype`."""
 
 
+class DataIdentity(msgspec.Struct, frozen=True):
+    """What a loader's state knows of its data. Saved states rely on these digests."""
+
+    layout: str
+    """Of the files' sizes, and of which samples each item has."""
+    content: str
+    """Of places in each file, or of a remote file's tag."""
+    names: str
+    """Of the files' names without their folders."""
+    remote: bool
+
+
 class Opened(Message, frozen=True):
     """Describes the dataset that the client has opened."""
 
@@ -214,6 +258,7 @@ class Opened(Message, frozen=True):
     """Equal for the same paths on the same host."""
     stamp: str
     """Changes with the fingerprint, and whenever a file is written to."""
+    data: DataIdentity
     random: bool = False
     """Whether `draws` make a difference."""
     run: Count = 0
@@ -229,6 +274,10 @@ class Opened(Message, frozen=True):
     """Digests of the paths and the contents of files that the dataset's code is known to read."""
     overlapping: bool = False
     """Whether samples can share stored values, as windows and crops do."""
+    shared_rows: bool = False
+    """Whether samples with different first rows can, as windows do."""
+    form: str = ""
+    """Equal for datasets that can make a batch together. Empty where this one cannot."""
 
 
 class Started(Message, frozen=True):
@@ -270,10 +319,23 @@ class Items(Message, frozen=True):
 
 
 class SampleFacts(Message, frozen=True):
-    """Answers `ListSamples` for consecutive samples."""
+    """Answers `ListSamples`."""
 
     columns: list[Indices]
     """One, two for a span, or one for each axis of a shape. None where only the data tells."""
+
+
+class Shares(Message, frozen=True):
+    """Answers `Pass` with what the other ranks of the launch do."""
+
+    taken: bool
+    """Whether another takes a share of this pass."""
+    others: bool = False
+    """Whether any other has used this daemon."""
+    idle: float = math.inf
+    """Seconds since another has read from a pass that is shared, and so may still come to this."""
+    differing: tuple[Count, Seed, Count] | None = None
+    """The rank, seed and epoch of another that waits as well, in a pass of the same samples."""
 
 
 class Report(Message, frozen=True):
@@ -326,6 +388,7 @@ Request = (
     | Cancel
     | ListItems
     | ListSamples
+    | Pass
     | Status
     | Ping
     | Bye
@@ -338,6 +401,7 @@ Reply = (
     | Dropped
     | Items
     | SampleFacts
+    | Shares
     | Report
     | Notice
     | Pong

@@ -6,17 +6,15 @@ states depend on this order, so it never changes.
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Self
 
 import msgspec
 import numpy as np
 
 from h5feed_protocol.limits import MAX_GROUPS, MAX_SAMPLES
-from h5feed_protocol.permutation import Indices, Purpose, mix, permute
+from h5feed_protocol.permutation import Indices, Purpose, key_of, permute
 
-Spans = Sequence[tuple[int, int]]
-"""Ascending ranges of positions."""
 Permute = Callable[[Indices, int, int], Indices]
 
 _PAGE = 8192
@@ -75,8 +73,8 @@ class Shuffle:
     ) -> None:
         """The server passes a compiled `permute`."""
         count, self._permute = len(sizes), permute
-        self._key = mix(Purpose.SHUFFLE_WINDOW, seed, epoch)
-        self._groups = permute(np.arange(count), count, mix(Purpose.GROUPS, seed, epoch))
+        self._key = key_of(Purpose.SHUFFLE_WINDOW, seed, epoch)
+        self._groups = permute(np.arange(count), count, key_of(Purpose.GROUPS, seed, epoch))
         """The groups in their shuffled order."""
         self._edges = np.concatenate([[0], np.cumsum(sizes[self._groups])])
         """Where each group begins when the groups are laid end to end in that order."""
@@ -95,17 +93,17 @@ class Shuffle:
         first, stop = self._first_groups[shuffle_window : shuffle_window + 2]
         return np.sort(self._groups[first:stop])
 
-    def take(self, spans: Spans) -> Indices:
-        """The samples at these positions. The result must not be written to."""
-        start, stop = spans[0][0], spans[-1][1]
-        if spans[1:] or stop - start > _PAGE // 4:
-            return self._at(positions_in(spans))
+    def take(self, positions: Indices) -> Indices:
+        """The samples at these positions, which ascend."""
+        start, stop = int(positions[0]), int(positions[-1]) + 1
+        if stop - start > _PAGE // 4:
+            return self._at(positions)
         # NumPy's cost per call dwarfs its cost per element, so small batches are cut from a page.
         if start < self._page_start or stop > self._page_start + len(self._page):
             self._page_start = start - start % (_PAGE // 2)
             page_stop = min(self._page_start + _PAGE, int(self.bounds[-1]))
             self._page = self._at(np.arange(self._page_start, page_stop))
-        return self._page[start - self._page_start : stop - self._page_start]
+        return self._page[positions - self._page_start]
 
     def _at(self, positions: Indices) -> Indices:
         parts = []
@@ -114,7 +112,7 @@ class Shuffle:
             low, high = self.bounds[number : number + 2].tolist()
             count = min(int(positions.searchsorted(high)), _AT_ONCE)
             places = low + self._permute(
-                positions[:count] - low, high - low, mix(self._key, number)
+                positions[:count] - low, high - low, key_of(self._key, number)
             )
             if len(self._groups) > 1:
                 places += self._shifts[self._groups_at(places, low, high)]
@@ -136,13 +134,7 @@ class Shuffle:
         return groups
 
 
-def positions_in(spans: Spans) -> Indices:
-    return (
-        np.concatenate([np.arange(*span) for span in spans]) if spans[1:] else np.arange(*spans[0])
-    )
-
-
-class Order:
+class PlainOrder:
     """A whole dataset's order in any epoch, shuffled or not. The server keeps one for a client."""
 
     def __init__(self, plan: Plan, seed: int, shuffle: bool, permute: Permute = permute) -> None:
@@ -150,13 +142,13 @@ class Order:
         self._sizes = plan.sizes()
         self._recent: dict[int, Shuffle] = {}
 
-    def samples(self, epoch: int, spans: Spans) -> Indices:
+    def samples(self, epoch: int, positions: Indices) -> Indices:
         if not self._shuffle:
-            return positions_in(spans)
+            return positions
         if epoch not in self._recent:
             if len(self._recent) == 2:  # Prefetch reaches from one epoch into the next.
                 del self._recent[next(iter(self._recent))]
             self._recent[epoch] = Shuffle(
                 self._sizes, self._plan.window, self._seed, epoch, self._permute
             )
-        return self._recent[epoch].take(spans)
+        return self._recent[epoch].take(positions)

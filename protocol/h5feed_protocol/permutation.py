@@ -37,10 +37,12 @@ class Purpose(IntEnum):
     MIX_SEED = 10
     INTERLEAVING = 11
     PARTITIONS = 12
+    ZIP_SEED = 13
     SPLIT = 16
+    STABLE_SPLIT = 17
 
 
-def mix(*values: int) -> int:
+def key_of(*values: int) -> int:
     """One 64-bit key from several numbers, by SplitMix64's finaliser. Their order matters."""
     key = 0
     for value in values:
@@ -52,11 +54,19 @@ def mix(*values: int) -> int:
 
 
 def hashed(values: Indices | Hashes, key: int | Hashes) -> Hashes:
-    """The step of `mix`, on arrays. Distinct values under one key give distinct hashes."""
+    """The step of `key_of`, on arrays. Distinct values under one key give distinct hashes."""
     result: Hashes = (values.astype(np.uint64) ^ np.asarray(key, np.uint64)) + np.uint64(_GOLDEN)
     result = (result ^ result >> np.uint64(30)) * np.uint64(_FIRST)
     result = (result ^ result >> np.uint64(27)) * np.uint64(_SECOND)
     return result ^ result >> np.uint64(31)
+
+
+def unhashed(hashes: Hashes, key: int) -> Hashes:
+    """The values that `hashed` has turned into these."""
+    for shift, factor in ((31, _SECOND), (27, _FIRST), (30, 1)):
+        hashes = hashes ^ hashes >> np.uint64(shift) ^ hashes >> np.uint64(2 * shift)
+        hashes *= np.uint64(pow(factor, -1, 2**64))
+    return (hashes - np.uint64(_GOLDEN)) ^ np.uint64(key)
 
 
 def uniform(count: int, key: int) -> NDArray[np.float64]:
@@ -102,7 +112,7 @@ def _feistel(values: Indices, size: int, key: int) -> Indices:
 def network(size: int, key: int) -> tuple[int, np.uint32, list[np.uint32]]:
     """The bits of a column, the number of rows, and each round's key."""
     bits = (size - 1).bit_length() // 2
-    round_keys = [np.uint32(mix(key, turn) >> 32) for turn in range(_ROUNDS)]
+    round_keys = [np.uint32(key_of(key, turn) >> 32) for turn in range(_ROUNDS)]
     return bits, np.uint32(-(-size >> bits)), round_keys
 
 

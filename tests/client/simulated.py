@@ -1,15 +1,27 @@
 """A trainer with the client's real prefetcher, on a transport and a clock that a test drives."""
 
-import functools
 from collections import deque
 from types import SimpleNamespace
 
-from h5feed._choice import choice_of
-from h5feed._epochs import Epoch
-from h5feed._prefetch import Prefetcher
-from h5feed._queue import Cursor, RequestQueue
+from h5feed._dataset.dataset import Dataset
+from h5feed._dataset.parts import Part
+from h5feed._loader.prefetch import Prefetcher
+from h5feed._loader.router import Router
+from h5feed._loader.selection import Selection
+from h5feed._net.queue import RequestQueue
+from h5feed._order.numbers import Numbers
+from h5feed._order.stepper import Batching, Cursor, LastStep, Stepper
 from h5feed._ranks import Ranks
-from h5feed._steps import EpochRequests, Split
+
+CHOICES = "indices weights balance num_samples bucket_by max_size partitions"
+
+
+def selection_of(plan, shuffle, run=0, random=False, **options):
+    """Of a dataset that no server has."""
+    opened = SimpleNamespace(name="", fields=[], plan=plan, random=random, run=run, form="")
+    served = SimpleNamespace(opened=opened, connector=SimpleNamespace(target=None))
+    dataset = Dataset([Part(served, Numbers.all(plan.samples))])
+    return Selection(dataset, shuffle=shuffle, **dict.fromkeys(CHOICES.split()) | options)
 
 
 class SimulatedTransport:
@@ -44,12 +56,12 @@ class SimulatedTrainer:
     def __init__(
         self, connect, clock, plan, batch_size, *, shuffle=False, seed=0, ranks=(0, 1), run=0
     ):
-        choice, opened = choice_of(None, None, plan.samples), SimpleNamespace(random=False, run=run)
-        epoch_of = functools.partial(Epoch, opened, plan, choice, shuffle, seed)
-        split = Split(plan.samples, batch_size, drop_last=False)
-        self.source = EpochRequests(split, Ranks(*ranks), False, epoch_of)
-        self.prefetcher = Prefetcher(RequestQueue(connect), clock)
-        self.prefetcher.queue.connect()
+        selection = selection_of(plan, shuffle, run)
+        epochs = selection.epochs([plan], seed)
+        self.source = Stepper(epochs, Batching(batch_size), Ranks(*ranks), LastStep.PADDED)
+        self.queue = RequestQueue(connect)
+        self.prefetcher = Prefetcher(Router(selection, None, False), [self.queue], clock)
+        self.queue.connect()
         self.cursor = Cursor(0)
 
     def poll(self):

@@ -8,12 +8,14 @@ import h5py
 import numpy as np
 import pytest
 
-from h5feed import DataError, Loader, _pace, _prefetch
-from h5feed._connection import Connection
-from h5feed._dialling import daemon_status
-from h5feed._pace import Pace
-from h5feed._queue import PendingRequest
-from h5feed._slots import mapping_of
+from h5feed import DataError, Loader
+from h5feed._loader import pace as pacing
+from h5feed._loader import prefetch as prefetching
+from h5feed._loader.pace import Pace
+from h5feed._net.connection import daemon_status
+from h5feed._net.link import Link
+from h5feed._net.queue import PendingRequest
+from h5feed._net.slots import mapping_of
 from h5feed_protocol.messages import Read
 from tests.client.data import HOSTILE, ROWS, labels, order, write_rows
 from tests.client.test_interrupts import interrupted
@@ -39,7 +41,7 @@ def in_a_bundle(loader):
     """A pass whose next batch has arrived with the one before."""
     for _ in range(50):
         for _ in (batches := iter(loader)):
-            if len(loader._prefetchers[0]._ready) > 1:
+            if len(loader._prefetcher._ready) > 1:
                 return batches
     raise AssertionError("nothing was bundled")
 
@@ -85,23 +87,23 @@ def test_transformed_batches_are_the_same_in_bundles(connect, bundles):
 
 def test_a_daemons_text_and_ragged_columns_are_cut_into_batches(connect, transport):
     kinds = connect("kinds", transport)
-    queue = Loader(kinds, 3)._prefetchers[0].queue
-    queue.submit(PendingRequest(Read(0, 6, start=4, batches=2, gap=3)))
-    _, (first, second) = queue.take()
+    queue = Loader(kinds, 3)._prefetcher.queues[0]
+    queue.submit(PendingRequest(Read(0, 6, start=4, batches=2, gap=3), [3, 3]))
+    first, second = queue.take()
     assert (first["text"], second["text"]) == (["é4", "é5", "é6"], ["é10", "é11", "é12"])
     assert [one.tolist() for one in second["ragged"]] == [list(range(n)) for n in (10, 11, 12)]
 
 
 def test_the_client_says_that_it_can_cut_such_bundles(rows, monkeypatch):
-    sent, send = [], Connection.send
-    monkeypatch.setattr(Connection, "send", lambda self, one: (sent.append(one), send(self, one)))
+    sent, send = [], Link.send
+    monkeypatch.setattr(Link, "send", lambda self, one: (sent.append(one), send(self, one)))
     Loader(rows).close()
 
 
 def test_a_prefetch_that_is_given_bounds_the_batches_under_way(rows, bundles):
     loader = Loader(rows, 1, prefetch=16)
     for _ in itertools.chain(loader, loader):
-        assert loader._prefetchers[0]._batches_ahead < 16 + max(bundles)
+        assert loader._prefetcher._batches_ahead < 16 + max(bundles)
     assert max(bundles) == 4
 
 
@@ -155,10 +157,10 @@ def test_a_trainer_that_pauses_within_a_bundle_asks_anew(rows, monkeypatch):
     batches = in_a_bundle(loader)
     position = loader.state_dict()["position"]
     monkeypatch.undo()
-    monkeypatch.setattr(_pace, "_EARNED_AFTER", 0)
-    time.sleep(_prefetch._LONGEST_SILENCE)
+    monkeypatch.setattr(pacing, "_EARNED_AFTER", 0)
+    time.sleep(prefetching._LONGEST_SILENCE)
     assert labels(next(batches))[0] == position
-    assert not loader._prefetchers[0]._ready
+    assert not loader._prefetcher._ready
     assert order(batches) == list(range(position + 4, ROWS))
 
 
@@ -191,7 +193,7 @@ def test_a_bundle_lasts_a_trainer_only_briefly(monkeypatch, step, allowed, bundl
     for seconds in [math.inf, *[step] * 5000]:
         pace.observe(1, seconds, allowed)
     assert pace.next_bundle() == bundle
-    assert bundle == 1 or bundle * step <= _pace._BUNDLE_LASTS
+    assert bundle == 1 or bundle * step <= pacing._BUNDLE_LASTS
 
 
 def test_a_slow_trainer_whose_batches_come_in_bursts_gets_no_bundles(monkeypatch):

@@ -20,7 +20,7 @@ needs_openmp = pytest.mark.skipif(not OPENMP, reason="libgomp is not installed")
 LOAD_OPENMP = f"import ctypes; ctypes.CDLL({OPENMP!r})\n"  # `import torch` does the same.
 REPORT = """
 import json
-from h5feed._cores import job_cores
+from h5feed._net.cores import job_cores
 print(json.dumps([sorted(os.sched_getaffinity(0)), sorted(job_cores())]))
 """
 
@@ -43,14 +43,15 @@ def own_and_jobs(prefix=(), first="", **env):
 def test_the_server_and_workers_that_load_openmp_are_not_bound_with_the_trainer(tmp_path):
     code = f"""
 import json, psutil
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 
 def cores(sample, rng):
     {LOAD_OPENMP}
     return {{"cores": np.array(sorted(os.sched_getaffinity(0)))}}
 
 with h5feed.open(sys.argv[1], workers=1, transform=cores) as dataset:
-    server = psutil.Process(daemon_status(str(dataset._connector.target.addresses[0]))["pid"])
+    address = dataset._parts[0].served.connector.target.addresses[0]
+    server = psutil.Process(daemon_status(str(address))["pid"])
     threads = {{tuple(sorted(os.sched_getaffinity(one.id))) for one in server.threads()}}
     print(json.dumps([[*os.sched_getaffinity(0)], [*threads], dataset[0]["cores"].tolist()]))
 """

@@ -24,7 +24,7 @@ def interrupted(call, after):
     def hook(frame, event, _):
         # What Python calls for a dying object cannot raise into the program.
         dying = {"_close"} & {frame.f_code.co_name, frame.f_back.f_code.co_name}
-        ours = frame.f_globals.get("__package__") == "h5feed" and not dying
+        ours = frame.f_globals.get("__name__", "").startswith("h5feed.") and not dying
         if ours and event in ("call", "c_return") and next(events) == after:
             raise Interrupt
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from h5feed import Loader
-from h5feed._slots import mapping_of
+from h5feed._net.slots import mapping_of
 from tests.client.data import ROWS, labels, order, values
 from tests.client.trainers import Child, run_script
 from tests.daemons import wait_for

@@ -209,7 +209,7 @@ def test_a_loader_that_is_dropped_does_not_wait_for_the_collector(rows):
     gc.disable()
     try:
         next(iter(loader := Loader(rows, 10)))
-        queue = weakref.ref(loader._prefetchers[0].queue)
+        queue = weakref.ref(loader._prefetcher.queues[0])
         del loader
         assert queue() is None
     finally:
@@ -218,7 +218,7 @@ def test_a_loader_that_is_dropped_does_not_wait_for_the_collector(rows):
 
 def test_bad_arguments_are_named_at_once(rows):
     bad = {
-        "batch_size": [0, -1, 2.0, "8", None, True, 2**20 + 1, np.array([1, 2])],
+        "batch_size": [0, -1, 2.0, "8", True, 2**20 + 1, np.array([1, 2])],
         "seed": [-1, 2**64, 0.5, None],
         "fields": [[], [1], 5],
         "fixed_epoch": [-1, True],

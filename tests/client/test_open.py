@@ -11,20 +11,22 @@ import psutil
 import pytest
 
 import h5feed
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from tests.client.data import ROWS, labels, order, write_rows
 from tests.client.trainers import Script, run_script
 from tests.daemons import has_ended, wait_for
 
 SERVER_OF = """
-        from h5feed._dialling import daemon_status
+        from h5feed._net.connection import daemon_status
         def server_of(dataset):
-            return daemon_status(str(dataset._connector.target.addresses[0]))["pid"]
+            return daemon_status(str(dataset._parts[0].served.connector.target.addresses[0]))["pid"]
 """
 
 
 def server_of(dataset):
-    return psutil.Process(daemon_status(str(dataset._connector.target.addresses[0]))["pid"])
+    return psutil.Process(
+        daemon_status(str(dataset._parts[0].served.connector.target.addresses[0]))["pid"]
+    )
 
 
 def all_end(server):
@@ -74,7 +76,7 @@ def test_other_hdf5_variables_get_another_server_which_keeps_them(opened, file, 
 
 
 def test_only_its_owner_can_reach_a_private_server(opened):
-    path = opened._connector.target.addresses[0].path
+    path = opened._parts[0].served.connector.target.addresses[0].path
     assert [one.stat().st_mode & 0o777 for one in (path, path.parent)] == [0o600, 0o700]
     assert not server_of(opened).net_connections("inet")
 
@@ -265,7 +267,7 @@ def test_ranks_of_a_launch_share_a_server_that_ends_with_the_last(file):
 def test_a_launch_is_told_by_its_marks_and_handed_to_children():
     code = """
         import multiprocessing, subprocess
-        from h5feed._private import private_target
+        from h5feed._net.private import private_target
 
         def address(**marks):
             with mock.patch.dict(os.environ, marks):
@@ -284,7 +286,7 @@ def test_a_launch_is_told_by_its_marks_and_handed_to_children():
             child.join()
         assert queue.get() == queue.get()
 
-        ask = "import h5feed._private as p; print(p.private_target(1, None).addresses[0])"
+        ask = "import h5feed._net.private as p; print(p.private_target(1, None).addresses[0])"
         print(private_target(1, None).addresses[0], flush=True)
         subprocess.run([sys.executable, "-c", ask])
     """

@@ -5,38 +5,43 @@ import hashlib
 import itertools
 import json
 import pickle
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from h5feed import Loader, StateError, mix
-from h5feed._pace import Pace
-from h5feed._partition_steps import PartitionRequests
-from h5feed._partitions import Partitioning
-from h5feed._queue import Cursor
+from h5feed import Loader, StateError
+from h5feed._loader.pace import Pace
+from h5feed._loader.router import Router
+from h5feed._order.stepper import Batching, Cursor, LastStep, Stepper
 from h5feed._ranks import Ranks
-from h5feed._steps import Split
 from h5feed_protocol.messages import Start
 from h5feed_protocol.order import Plan
 from tests.client.data import HOSTILE, ROWS, order, records, write_hostile
+from tests.client.simulated import selection_of
 from tests.client.trainers import in_step, run_script, world
 from tests.storage.servers import HttpServer
 
 
-def steps_of(start, indices, split, ranks, cursor, bundle):
+def steps_of(start, indices, batch_size, last, ranks, cursor, bundle):
     """One rank's batches up to the end of the epoch, as pairs of the samples and the repeats."""
-    partitioning = Partitioning(SimpleNamespace(random=True, run=7), start, indices)
-    source = PartitionRequests(split, ranks, False, partitioning)
-    leases, steps = {}, []
-    for request in source.requests(cursor, SimpleNamespace(next_bundle=lambda: bundle)):
-        read = request.read
-        leases |= {lease.number: lease for lease in request.leases}
-        if read.leases and read.count == read.batches * split.batch_size and not read.repeats:
-            number, count = read.leases[-1]
-            lease, last = leases[number], read.indices[-count:, None]
-            assert (lease.stops[:-1] <= lease.starts[1:]).all()
-            assert ((lease.starts <= last) & (last < lease.stops)).any(axis=1).all()
+    options = {"indices": indices, "partitions": start.partitions}
+    selection = selection_of(start.plan, start.shuffle, run=7, random=True, **options)
+    stepper = Stepper(selection.epochs([start.plan], start.seed), Batching(batch_size), ranks, last)
+    router, steps = Router(selection, None, False), []
+    for drawn in stepper.bundles(cursor, lambda: bundle):
+        request = router.request(drawn, ranks.rank)
+        [(_, pending)] = request.reads
+        read = pending.read
+        if read.cuts and read.count == read.batches * batch_size and not read.repeats:
+            _, number, count = read.cuts[-1]
+            kept, final = (
+                [lease for lease in pending.leases if lease.number >= number],
+                read.indices[-count:, None],
+            )
+            assert all((lease.stops[:-1] <= lease.starts[1:]).all() for lease in kept)
+            # A step of several partitions may also draw on the next lease.
+            if ranks.world_size % start.partitions == 0:
+                assert ((kept[0].starts <= final) & (final < kept[0].stops)).any(axis=1).all()
         draws = np.zeros(read.count, int) if read.draws is None else read.draws
         drawn = np.stack([read.indices, draws], axis=1).reshape(read.batches, -1, 2)
         for batch in (list(map(tuple, one)) for one in drawn.tolist()):
@@ -59,9 +64,9 @@ def test_the_guarantees_hold_for_any_plan_sizes_and_ranks(seed):
     step_size, drop_last = 12 * int(rng.integers(1, 4)), seed % 7 == 0
 
     def epoch(world_size, cursor, step_size=step_size):
-        split = Split(len(chosen), step_size // world_size, drop_last)
+        size, last = step_size // world_size, LastStep.DROPPED if drop_last else LastStep.PADDED
         return [
-            steps_of(start, indices, split, Ranks(rank, world_size), cursor, 1 + rank % 3)
+            steps_of(start, indices, size, last, Ranks(rank, world_size), cursor, 1 + rank % 3)
             for rank in range(world_size)
         ]
 
@@ -165,9 +170,6 @@ def test_memory_need_hold_only_a_partition_of_a_full_shuffle(serve, daemon):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"weights": range(ROWS)}, "combined with weights"),
-        ({"balance": "y"}, "combined with balance"),
-        ({"bucket_by": "x"}, "combined with bucket_by"),
         ({"batch_sampler": [[0]], "batch_size": 1}, "leave out partitions"),
         ({"indices": [1, 2, 3]}, "3 samples cannot fill 4 partitions"),
         ({"batch_size": 5, "world_size": 2}, "pass batch_size=6"),
@@ -179,9 +181,7 @@ def test_what_cannot_be_combined_is_refused_at_once(rows, options, message):
         Loader(rows, **{"batch_size": 4, "partitions": 4} | options)
 
 
-def test_a_mix_and_a_step_that_does_not_divide_are_refused(rows):
-    with pytest.raises(ValueError, match="a mix cannot be divided"):
-        Loader(mix([rows, rows]), 4, partitions=2)
+def test_a_step_that_does_not_divide_is_refused(rows):
     loader = Loader(rows, 3, partitions=2)  # The world size may still become known.
     for use in (len, lambda loader: next(iter(loader))):
         with pytest.raises(ValueError, match="pass batch_size=4"):
@@ -193,8 +193,6 @@ def test_a_state_fits_only_the_same_partitions(rows):
     for saver, taker in itertools.permutations(loaders, 2):
         with pytest.raises(StateError, match="partitions"):
             taker.load_state_dict(saver.state_dict())
-    with pytest.raises(StateError, match="within a step"):
-        loaders[3].load_state_dict(loaders[3].state_dict() | {"position": 6})
 
 
 def test_a_job_on_several_hosts_is_told_once_where_it_would_gain(daemon):

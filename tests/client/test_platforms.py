@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from h5feed import Loader
-from h5feed._slots import mapping_of
+from h5feed._net.slots import mapping_of
 from tests.client.data import ROWS, labels, write_rows
 
 AS_IN_CONDA = "import os; vars(os).pop('memfd_create', 0)"

@@ -9,11 +9,12 @@ import h5py
 import numpy as np
 import pytest
 
-from h5feed import DataError, Loader, ServerUnavailable, _prefetch
-from h5feed._dialling import daemon_status
-from h5feed._queue import Cursor
-from h5feed._slots import SlotMapping
-from h5feed._transport import ConnectionLost
+from h5feed import DataError, Loader, ServerUnavailable
+from h5feed._loader import prefetch as prefetching
+from h5feed._net.connection import daemon_status
+from h5feed._net.slots import SlotMapping
+from h5feed._net.transport import ConnectionLost
+from h5feed._order.stepper import Cursor
 from h5feed_protocol.columns import Dense, pack_layout
 from h5feed_protocol.messages import Batch, Cancel, Failure, Read, Release, Started
 from h5feed_protocol.order import Plan
@@ -43,13 +44,13 @@ def test_a_slow_trainer_asks_again_before_it_would_seem_idle(serve, tmp_path):
         next(batches)
         wait_for(lambda: served(daemon) >= 32)
         before = served(daemon)
-        time.sleep(_prefetch._LONGEST_SILENCE)
+        time.sleep(prefetching._LONGEST_SILENCE)
         next(batches)
         wait_for(lambda: served(daemon) > before)
 
 
 def test_slots_come_back_before_the_trainer_has_to_wait_for_them(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(_prefetch, "_LONGEST_SILENCE", np.inf)
+    monkeypatch.setattr(prefetching, "_LONGEST_SILENCE", np.inf)
     path = write_rows(tmp_path / "rows.h5", 640)
     daemon = serve({"rows": {"files": path}}, workers=1, memory="1100KiB")  # Four slots.
     with daemon.connect("rows") as dataset:

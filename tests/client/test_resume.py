@@ -4,14 +4,16 @@ import copy
 import itertools
 import json
 import random
+import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
+import h5feed
 from h5feed import Loader, StateError
-from tests.client.data import HOSTILE, ROWS, order, records
+from tests.client.data import HOSTILE, ROWS, order, records, write_rows
 from tests.client.trainers import in_step, world
 
 SAVED = json.loads(Path(__file__).with_name("saved_states.json").read_text())
@@ -67,7 +69,7 @@ def test_the_saved_plan_holds_on_copies_and_under_another_buffer(connect, saved_
     loader = Loader(connect(resumed_on), 64, shuffle=True)
     assert (order(loader) == expected[:HOSTILE]) == (resumed_on == "copy")
     loader.load_state_dict(state)
-    assert loader.state_dict() == state
+    assert loader.state_dict() | {"data": None} == state | {"data": None}
     assert order([*loader, *loader]) == expected[300:]
 
 
@@ -77,7 +79,7 @@ def test_states_of_earlier_releases_go_on_as_they_did(connect, case):
     saved = SAVED[case]
     loader = Loader(connect(saved["dataset"]), 32, meta=True, **saved["options"])
     loader.load_state_dict(saved["state"])
-    assert loader.state_dict() == saved["state"]
+    loader.load_state_dict(loader.state_dict())
     found = records([*loader, *loader])
     for key, expected in saved["following"].items():
         assert [record[key] for record in found[: len(expected)]] == expected
@@ -85,7 +87,7 @@ def test_states_of_earlier_releases_go_on_as_they_did(connect, case):
 
 def test_a_state_counts_what_was_handed_out(rows):
     state = state_after(Loader(rows, 10, prefetch=8, rank=1, world_size=2), 2)
-    assert (state["format"], state["epoch"], state["position"]) == (1, 0, 40)
+    assert (state["format"], state["epoch"], state["position"]) == (3, 0, 40)
 
 
 def test_resuming_reads_nothing_of_what_came_before(serve, tmp_path):
@@ -94,7 +96,7 @@ def test_resuming_reads_nothing_of_what_came_before(serve, tmp_path):
     with serve({"vast": {"files": tmp_path / "vast.h5"}}, workers=1).connect("vast") as vast:
         loader = Loader(vast, 4, shuffle=True)
         state = loader.state_dict() | {"position": 10**12 - 6}
-        assert len(json.dumps(state)) < 200
+        assert len(json.dumps(state)) < 400
         loader.load_state_dict(state)
         assert [batch["x"].tolist() for batch in loader] == [[7] * 4, [7] * 2]
 
@@ -167,7 +169,7 @@ def test_a_state_of_other_data_or_a_newer_format_is_refused(connect, rows):
     loader = Loader(rows, 50)
     for state, message in [
         (Loader(connect("tiny")).state_dict(), "3 samples, and this dataset has 100"),
-        ({"format": 3}, "format 3.*upgrade"),
+        ({"format": 4}, "format 4.*upgrade"),
         (loader.state_dict() | {"position": ROWS + 1}, "past the epoch"),
         *((state, "not a loader's state") for state in ({}, None, "{}", [1], {"loader": {}})),
     ]:
@@ -184,14 +186,14 @@ def test_a_damaged_state_is_refused_or_else_resumes_to_right_samples(connect):
     refused = 0
     for _ in range(400):
         state = copy.deepcopy(good)
-        table = rng.choice([state, state["plan"]])
+        table = rng.choice([state, state["plans"][0], state["data"][0]])
         key, change = rng.choice(list(table)), rng.random()
         if change < 0.1:
             del table[key]
         elif change < 0.3:
-            letters = list(state["plan"]["groups"])
+            letters = list(state["plans"][0]["groups"])
             letters[rng.randrange(len(letters))] = rng.choice("AZ09+/=é")
-            state["plan"]["groups"] = "".join(letters)
+            state["plans"][0]["groups"] = "".join(letters)
         else:
             table[key] = rng.choice(junk)
         before = loader.state_dict()
@@ -201,6 +203,25 @@ def test_a_damaged_state_is_refused_or_else_resumes_to_right_samples(connect):
             refused += 1
             assert loader.state_dict() == before
         else:
-            assert loader.state_dict() == state
+            assert loader.state_dict() | {"data": None} == state | {"data": None}
             assert len(set(order(itertools.islice(loader, 1)))) == 8
     assert 200 < refused < 400
+
+
+def test_a_state_knows_its_data_and_survives_a_move(tmp_path):
+    def loader_of(*names):
+        return Loader(h5feed.open([tmp_path / name for name in names]), 4, shuffle=True)
+
+    for number, name in enumerate("abc"):
+        write_rows(tmp_path / name, 20, 4, first=20 * number)
+    expected, state = order(loader_of("a", "b")), state_after(loader_of("a", "b"), 3)
+    for names in ("b", "a"), ("a", "c"):
+        with pytest.raises(StateError, match=r"other files.*strict=False"):
+            loader_of(*names).load_state_dict(state)
+    (loader := loader_of("a", "c")).load_state_dict(state, strict=False)
+    assert order(loader) == [label + 20 * (label >= 20) for label in expected[12:]]
+    (tmp_path / "moved").mkdir()
+    shutil.copyfile(tmp_path / "a", tmp_path / "moved" / "first")
+    (tmp_path / "b").rename(tmp_path / "moved" / "second")
+    (loader := loader_of("moved/first", "moved/second")).load_state_dict(state)
+    assert order(loader) == expected[12:]

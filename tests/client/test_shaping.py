@@ -14,8 +14,8 @@ import scipy.sparse
 
 import h5feed
 from h5feed import ConfigError, DataError, Loader, StateError, mix
-from h5feed._feeds import LookAhead
-from h5feed._pace import Pace
+from h5feed._loader.look_ahead import LookAhead
+from h5feed._loader.pace import Pace
 from tests.client.data import BAD_SAMPLE, HOSTILE, ROWS, TRANSFORMS, labels, order, write_hostile
 from tests.client.data import write_rows as write
 from tests.client.test_interrupts import interrupted
@@ -107,17 +107,17 @@ def column(batches, name):
     return np.concatenate([batch[name] for batch in batches])
 
 
-def record_of(dataset, options):
+@pytest.mark.parametrize("name", json.loads(PINNED.read_text()))
+def test_orders_never_change_and_states_of_the_second_format_go_on(cases, name):
+    """The file is a record. Add to it, and never write it anew."""
+    (dataset, options), pinned = cases[name], json.loads(PINNED.read_text())[name]
     loader = Loader(dataset, 12, seed=5, meta=True, **options)
     samples = np.concatenate([column(loader, "y") for _ in range(3)])
-    next(iter(loader))
-    digest = hashlib.sha256(samples.astype("<i8")).hexdigest()[:16]
-    return {"order": digest, "state": loader.state_dict()}
-
-
-def test_orders_and_states_never_change(cases):
-    pinned = json.loads(PINNED.read_text())
-    assert {name: record_of(*case) for name, case in cases.items()} == pinned
+    assert hashlib.sha256(samples.astype("<i8")).hexdigest()[:16] == pinned["order"]
+    expected = drawn(loader)[12:]
+    with Loader(dataset, 12, meta=True, **options) as resumed:
+        resumed.load_state_dict(pinned["state"])
+        assert drawn(resumed) == expected
 
 
 @pytest.mark.parametrize("name", json.loads(PINNED.read_text()))
@@ -273,7 +273,7 @@ def looking_ahead(loader, begun):
         begun.append(labels(batch))
         return lambda: batch
 
-    loader._feed = LookAhead(loader._feed, loader._prefetchers, transfer)
+    loader._feed = LookAhead(loader._prefetcher, transfer)
     return loader
 
 
@@ -336,19 +336,15 @@ def test_bad_arguments_are_refused_at_once(data):
         (texts, {"balance": "kind", "weights": KINDS}, ValueError, "only one"),
         (texts, {"balance": "kind", "num_samples": 0}, ValueError, "num_samples must"),
         (texts, {"balance": "kind", "batch_sampler": [[0]]}, ValueError, "leave out balance"),
-        (texts, {"num_samples": 5}, ValueError, "needs weights"),
+        (texts, {"num_samples": 5}, ValueError, "pass shuffle=True"),
         (texts, {"bucket_by": "token"}, ConfigError, 'did you mean "tokens"'),
-        (texts, {"bucket_by": "kind"}, ValueError, "whose shape varies"),
+        (texts, {"bucket_by": [1, 2]}, ValueError, "a length for each"),
         (texts, {"map": "mixup"}, ValueError, "function"),
         (texts, {"collate_fn": list}, TypeError, "map="),
         (texts, {"num_workers": 4}, TypeError, "workers= in h5feed.open"),
         (texts, {"sampler": [0]}, TypeError, "batch_sampler="),
         (texts, {"transform": abs}, TypeError, "transform= to h5feed.open"),
         (both, {"balance": "kind"}, ValueError, 'dataset 1 has no sample of "2"'),
-        (both, {"indices": [0]}, ValueError, "mix subsets"),
-        (both, {"weights": [1, 1]}, ValueError, "give h5feed.mix one weight"),
-        (both, {"bucket_by": "tokens"}, ValueError, "takes no bucket_by"),
-        (both, {"batch_sampler": [[0]]}, ValueError, "no sample numbers"),
         (mix([texts] * 2, [99, 1]), {"num_samples": 9}, ValueError, "num_samples=100"),
     ]:
         with pytest.raises(error, match=message):

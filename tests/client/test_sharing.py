@@ -11,7 +11,7 @@ import pytest
 
 import h5feed
 from h5feed import Loader
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from tests.client.data import HOSTILE, ROWS, labels, order, write_hostile, write_rows
 from tests.client.trainers import Script, in_step, world
 from tests.daemons import wait_for

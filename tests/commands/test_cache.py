@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from tests.daemons import H5FEED, run, wait_for
 from tests.docs.layouts import encoded, noise, write
 from tests.storage.servers import HttpServer

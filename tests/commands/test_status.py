@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from h5feed_server.tools.commands.dashboard import show
 from tests.client.data import write_rows
 from tests.daemons import H5FEED, run, wait_for

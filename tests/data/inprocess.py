@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from h5feed_protocol.columns import unpack_batch
+from h5feed_protocol.columns import unpack_batches
 from h5feed_protocol.messages import Definition, Read, Start
 from h5feed_server import memory as shared_memory
 from h5feed_server.cache.extents import CachedDataset, Extents
@@ -90,7 +90,7 @@ class InProcess:
                 self._cache.end_task()
             assert size == len(slot) or not spec.uniform
             if size <= len(slot):
-                return unpack_batch(layout, slot, read.count, view_from=0)
+                return unpack_batches(layout, slot, [read.count], view_from=0)[0]
 
     def _ask(self, wanted):
         if isinstance(wanted, int):

@@ -131,7 +131,7 @@ def test_the_memory_that_a_huge_chunks_warning_names_ends_the_warning(tmp_path):
         h5feed.open(path, workers=1, memory="64MiB").close()
     memory = re.search(r'set memory = "(\w+)"', str(caught[0].message))[1]
     with h5feed.open(path, workers=1, memory=memory) as dataset:
-        assert not dataset._connector.opened.warnings
+        assert not dataset._parts[0].served.connector.opened.warnings
 
 
 @pytest.mark.parametrize("member", ["family0.h5", "family1.h5", "split-m.h5", "split-r.h5"])

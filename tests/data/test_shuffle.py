@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed_protocol.order import Order
+from h5feed_protocol.order import PlainOrder
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import planned
 from tests.data.oracle import assert_same
@@ -24,7 +24,7 @@ def hostile(tmp_path_factory):
 
 
 def order_of(plan):
-    return Order(plan, seed=0, shuffle=True).samples(0, [(0, plan.samples)])
+    return PlainOrder(plan, seed=0, shuffle=True).samples(0, np.arange(0, plan.samples))
 
 
 def is_full(plan):
@@ -119,5 +119,5 @@ def test_samples_outside_the_lease_that_a_client_names_are_right_too(serve, host
         client.begin("hostile")
         client.send("lease", number=0, epoch=0, starts=indices([0]), stops=indices([BLOCK]))
         for start in (0, 0, 9 * BLOCK, BLOCK // 2):
-            batch = client.read(BLOCK, start=start, leases=[[0, BLOCK]])
+            batch = client.read(BLOCK, start=start, cuts=[[0, 0, BLOCK]])
             assert np.array_equal(batch["x"], VALUES[start : start + BLOCK])

@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import h5feed
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from h5feed_server.daemon.metrics import serve_metrics
 from h5feed_server.daemon.status import DaemonStatus
 from tests.daemons import free_port, wait_for

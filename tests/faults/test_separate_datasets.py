@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import h5feed
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from h5feed_server.daemon.metrics import serve_metrics
 from tests.daemons import H5FEED, free_port, wait_for
 from tests.data.files import counting, epoch, gzip, write

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from tests.daemons import wait_for
 from tests.data.files import counting, gzip, write
 from tests.storage.servers import HttpServer

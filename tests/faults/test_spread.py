@@ -10,7 +10,7 @@ import h5py
 import pytest
 
 import h5feed
-from h5feed import _spread
+from h5feed._net.spread import Patience
 from tests.client.trainers import Child, run_script
 from tests.daemons import free_port, wait_for
 from tests.faults.streams import LENGTH, NAMES, Streams, digest, endless, loader_of
@@ -46,7 +46,7 @@ def paced(serve, folder, tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("h5feed._pool.Patience", lambda: _spread.Patience(0.6, 0.6))
+    monkeypatch.setattr("h5feed._net.connection.Patience", lambda: Patience(0.6, 0.6))
 
 
 def served(daemon):
@@ -67,7 +67,7 @@ def test_the_stream_is_that_of_one_daemon_and_all_take_part(pair, undisturbed):
 
 
 def test_bundles_breaks_pickles_and_forks_change_nothing(pair, values, monkeypatch):
-    monkeypatch.setattr("h5feed._pace.Pace._suits", lambda *_: True)
+    monkeypatch.setattr("h5feed._loader.pace.Pace._suits", lambda *_: True)
     with h5feed.connect("plain", [pair[0].ipc, pair[1].tcp], spread=True) as dataset:
         loader = h5feed.Loader(dataset.view(window=2), 3, meta=True)
 

@@ -9,8 +9,7 @@ from h5feed_protocol.columns import (
     Text,
     aligned,
     pack_layout,
-    unpack_batch,
-    unpack_bundle,
+    unpack_batches,
 )
 from h5feed_protocol.errors import ProtocolError
 
@@ -57,7 +56,7 @@ def arrays():
 @pytest.mark.parametrize("nest", [None, NEST])
 @pytest.mark.parametrize("batches", [1, 2, 3, 6])
 def test_a_bundle_is_cut_by_samples(strings, arrays, nest, batches):
-    bundle = unpack_bundle(*packed(strings, arrays, nest), 6, batches, np.inf)
+    bundle = unpack_batches(*packed(strings, arrays, nest), [6 // batches] * batches, np.inf)
     samples, size = nested if nest else list, 6 // batches
     assert len(bundle) == batches
     for batch, start in zip(bundle, range(0, 6, size), strict=True):
@@ -70,16 +69,16 @@ def test_a_bundle_is_cut_by_samples(strings, arrays, nest, batches):
 @pytest.mark.parametrize(("view_from", "views"), [(128, True), (129, False)])
 def test_ragged_arrays_are_views_where_one_batch_of_them_is_large(arrays, view_from, views):
     layout, buffer = packed([""] * 6, arrays)  # The ragged column takes 384 bytes.
-    for batch in unpack_bundle(layout, buffer, 6, 3, view_from):
+    for batch in unpack_batches(layout, buffer, [6 // 3] * 3, view_from):
         assert {one.base is buffer for one in batch["array"]} == {views}
 
 
 def test_a_bundle_with_too_few_strings_is_refused(arrays):
     with pytest.raises(ProtocolError, match="6 samples"):
-        unpack_bundle(*packed(["a"] * 5, arrays), 6, 2, 0)
+        unpack_batches(*packed(["a"] * 5, arrays), [6 // 2] * 2, 0)
 
 
 def test_batches_with_the_same_layout_share_no_list(arrays):
     layout, buffer = packed(list("abcdef"), arrays)
-    unpack_batch(layout, buffer, 6, 0)["text"].clear()
-    assert unpack_batch(layout, buffer, 6, 0)["text"] == list("abcdef")
+    unpack_batches(layout, buffer, [6], 0)[0]["text"].clear()
+    assert unpack_batches(layout, buffer, [6], 0)[0]["text"] == list("abcdef")

@@ -34,7 +34,7 @@ REPLIES = [
 
 
 def unpack_batch(layout):
-    return columns.unpack_batch(layout, BUFFER, 2, np.inf)
+    return columns.unpack_batches(layout, BUFFER, [2], np.inf)[0]
 
 
 def layout_of(*some):
@@ -170,6 +170,6 @@ def test_a_layout_that_does_not_fit_its_buffer_builds_nothing(some):
 def test_a_misaligned_frame_gives_aligned_arrays():
     frame = np.zeros(len(BUFFER) + 1, np.uint8)[1:]
     frame[:] = BUFFER
-    batch = columns.unpack_batch(layout_of(*COLUMNS), frame, 2, 0)
+    batch = columns.unpack_batches(layout_of(*COLUMNS), frame, [2], 0)[0]
     assert batch["a"].flags.aligned and batch["a"].tobytes() == BUFFER[:24].tobytes()
     assert batch["c"][0].flags.aligned

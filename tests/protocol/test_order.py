@@ -9,12 +9,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from h5feed_protocol.order import Order, Plan, Shuffle
-from h5feed_protocol.permutation import hashed, mix, uniform
+from h5feed_protocol.order import PlainOrder, Plan, Shuffle
+from h5feed_protocol.permutation import hashed, key_of, uniform
 
 
 def epoch(plan, seed=0, number=0):
-    return Order(plan, seed, True).samples(number, [(0, plan.samples)])
+    return PlainOrder(plan, seed, True).samples(number, np.arange(0, plan.samples))
 
 
 def is_even(counts):
@@ -25,8 +25,8 @@ def is_even(counts):
 
 
 def test_the_hashes_are_pinned():
-    assert mix(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output from a seed of 0.
-    assert mix(1, 2, 3) == 15020427595393229491
+    assert key_of(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output from a seed of 0.
+    assert key_of(1, 2, 3) == 15020427595393229491
     assert hashed(np.arange(2), 7).tolist() == [7191089600892374487, 13647215125184110592]
     assert uniform(2, 7).tolist() == [0.3898297483912715, 0.7398170143550824]
 
@@ -42,8 +42,11 @@ def test_the_hashes_are_pinned():
     ],
 )
 def test_the_full_permutation_is_pinned(size, first, last):
-    assert Order(Plan(size), 0, True).samples(0, [(0, len(first))]).tolist() == first
-    assert Order(Plan(size), 2**64 - 1, True).samples(7, [(size - 2, size)]).tolist() == last
+    assert PlainOrder(Plan(size), 0, True).samples(0, np.arange(0, len(first))).tolist() == first
+    assert (
+        PlainOrder(Plan(size), 2**64 - 1, True).samples(7, np.arange(size - 2, size)).tolist()
+        == last
+    )
 
 
 def test_the_order_of_groups_is_pinned():
@@ -69,12 +72,14 @@ def test_an_epoch_holds_every_sample_once(size):
 
 @pytest.mark.parametrize("plan", [Plan(30_000), Plan.of_groups(np.arange(1, 250), 30)])
 def test_a_position_has_its_sample_however_it_is_reached(plan):
-    rng, order = np.random.default_rng(0), Order(plan, 0, True)
+    rng, order = np.random.default_rng(0), PlainOrder(plan, 0, True)
     expected = [epoch(plan, 0, number) for number in range(3)]
     for number in np.repeat(rng.integers(3, size=20), 10).tolist():
         start = int(rng.integers(plan.samples))
         stop = min(start + int(rng.choice([1, 64, 2048, 2049, 9000])), plan.samples)
-        assert np.array_equal(order.samples(number, [(start, stop)]), expected[number][start:stop])
+        assert np.array_equal(
+            order.samples(number, np.arange(start, stop)), expected[number][start:stop]
+        )
 
 
 @pytest.mark.parametrize("window", [1, 7, 49, 50, 1000])
@@ -83,7 +88,9 @@ def test_windows_hold_whole_groups_and_are_dealt_evenly(window):
     shuffle, group_of = Shuffle(sizes, window, 0, 0), np.repeat(np.arange(50), sizes)
     dealt = [shuffle.groups(at) for at in range(len(shuffle.bounds) - 1)]
     for groups, bounds in zip(dealt, itertools.pairwise(shuffle.bounds.tolist()), strict=True):
-        assert sorted(shuffle.take([bounds])) == list(np.flatnonzero(np.isin(group_of, groups)))
+        assert sorted(shuffle.take(np.arange(*bounds))) == list(
+            np.flatnonzero(np.isin(group_of, groups))
+        )
     assert sorted(np.concatenate(dealt)) == list(range(50))
     assert max(map(len, dealt)) <= min(window, min(map(len, dealt)) + 1)
 
@@ -112,7 +119,7 @@ def test_a_sample_says_nothing_of_its_position_or_its_neighbours(size):
 def test_memory_does_not_grow_with_the_samples():
     tracemalloc.start()
     try:
-        Order(Plan(10**8), 0, True).samples(0, [(10**8 // 2, 10**8 // 2 + 64)])
+        PlainOrder(Plan(10**8), 0, True).samples(0, np.arange(10**8 // 2, 10**8 // 2 + 64))
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
@@ -147,5 +154,5 @@ def test_many_positions_at_once_give_what_they_give_a_few_at_a_time(largest):
     rng = np.random.default_rng(largest)
     sizes = rng.integers(1, largest, 120_000 // largest * 2)
     shuffle, length = Shuffle(sizes, -(-len(sizes) // 3), 7, 0), int(sizes.sum())
-    few = [shuffle.take([(at, min(at + 3000, length))]) for at in range(0, length, 3000)]
-    assert np.array_equal(shuffle.take([(0, length)]), np.concatenate(few))
+    few = [shuffle.take(np.arange(at, min(at + 3000, length))) for at in range(0, length, 3000)]
+    assert np.array_equal(shuffle.take(np.arange(length)), np.concatenate(few))

@@ -79,7 +79,7 @@ def test_the_pages_algorithm_gives_the_daemons_order(client, name):
             "lease", number=number, epoch=epoch, starts=indices(starts), stops=indices(stops)
         )
         count = len(samples)
-        batch = client.read(count, epoch=epoch, start=position, leases=[[number, count]])
+        batch = client.read(count, epoch=epoch, start=position, cuts=[[0, number, count]])
         assert (batch["data"][:, 0] // 8).tolist() == samples
         position += count
     assert position == ROWS

@@ -188,7 +188,8 @@ def resumed(dataset, options, state):
 
 def plan_of(dataset):
     with h5feed.Loader(dataset, shuffle=True) as loader:
-        return loader.state_dict()["plan"]
+        state = loader.state_dict()
+    return state.get("plan") or state["plans"][0]
 
 
 def _record_all(folder):

@@ -1,4 +1,4 @@
-"""Today's plans, orders and states are the release's. If one differs, the code is wrong."""
+"""Today's plans and orders are the release's. If one differs, the code is wrong."""
 
 import json
 
@@ -27,9 +27,9 @@ def test_the_plan_is_the_releases(folder, name):
 
 
 @pytest.mark.parametrize("name", DATASETS)
-def test_orders_and_states_are_the_releases_and_its_states_resume(folder, name):
+def test_orders_are_the_releases_and_its_states_resume(folder, name):
     with opened(folder, DATASETS[name]) as dataset:
         for kind, options in recording.loaders(name, len(dataset)).items():
             released, today = RECORDED[f"{name}: {kind}"], recording.record(dataset, options)
-            # Equal states mean that the one which was resumed today is the release's.
-            assert today == released, kind
+            assert today | {"state": None} == released | {"state": None}, kind
+            assert recording.resumed(dataset, options, released["state"]) == today["resumed"], kind

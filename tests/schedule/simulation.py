@@ -14,7 +14,7 @@ from collections import Counter, deque
 
 import numpy as np
 
-from h5feed._slots import SlotMapping
+from h5feed._net.slots import SlotMapping
 from h5feed_protocol import messages
 from h5feed_protocol.columns import Dense, pack_layout
 from h5feed_protocol.errors import ConfigError

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed._dialling import daemon_status
+from h5feed._net.connection import daemon_status
 from tests.data.files import counting, epoch, gzip, write
 from tests.data.inprocess import InProcess
 from tests.storage.mounts import Mount

@@ -9,10 +9,16 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed._splits import checked_fractions, split
+from h5feed._dataset.dealing import by_size, checked_fractions
 from tests.views.data import ROWS
 
 PINNED = json.loads(Path(__file__).with_name("splits.json").read_text())
+
+
+def split(labels, fractions, seed):
+    _, groups, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    parts = by_size(sizes, fractions, seed)[groups]
+    return [np.flatnonzero(parts == number) for number in range(len(fractions))]
 
 
 def rows_of(part):
@@ -22,14 +28,14 @@ def rows_of(part):
 @pytest.mark.parametrize("case", PINNED["of_datasets"])
 def test_a_seeds_split_of_a_dataset_never_changes(connect, case):
     parts = connect(case["dataset"]).split(case["fractions"], by=case["by"], seed=case["seed"])
-    assert [part._indices.tolist() for part in parts[1:]] == case["later_parts"]
+    assert [part._parts[0].samples.array().tolist() for part in parts[1:]] == case["later_parts"]
 
 
 @pytest.mark.parametrize("case", PINNED["of_groups"])
 def test_a_seeds_split_of_many_uneven_groups_never_changes(case):
     groups = np.arange(case["groups"])
     labels = np.repeat(groups, groups**2 % case["largest"] + 1)
-    parts = split(labels, checked_fractions(case["fractions"]), case["seed"], "group")
+    parts = split(labels, checked_fractions(case["fractions"]), case["seed"])
     assert [len(part) for part in parts] == case["lengths"]
     assert hashlib.sha256(np.concatenate(parts).astype("<i8")).hexdigest()[:16] == case["digest"]
 
@@ -61,11 +67,11 @@ def test_groups_are_never_divided(connect):
 @pytest.mark.parametrize("seed", range(8))
 def test_parts_are_as_near_their_fractions_as_groups_allow(seed):
     sizes = np.random.default_rng(seed).integers(1, 100, 9) * 5
-    _, held = split(np.repeat(np.arange(9), sizes), checked_fractions([0.8, 0.2]), seed, "donor")
+    _, held = split(np.repeat(np.arange(9), sizes), checked_fractions([0.8, 0.2]), seed)
     possible = np.array(list(itertools.product((0, 1), repeat=9))) @ sizes
     assert abs(len(held) - sizes.sum() // 5) == np.abs(possible - sizes.sum() // 5).min()
     for fractions in ([0.9, 0.1], [0.1, 0.9]):  # An empty part would be just as near.
-        assert all(map(len, split(np.arange(50) % 5, checked_fractions(fractions), seed, "donor")))
+        assert all(map(len, split(np.arange(50) % 5, checked_fractions(fractions), seed)))
 
 
 @pytest.mark.parametrize(

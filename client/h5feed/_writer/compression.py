@@ -14,7 +14,7 @@ import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
-from h5feed._cores import process_cores, running_on
+from h5feed._net.cores import process_cores, running_on
 
 Store = Callable[[list[bytearray]], None]
 _Result = SimpleQueue[list[bytearray] | Exception]

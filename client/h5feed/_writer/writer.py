@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 import h5py
 import numpy as np
 
-from h5feed._names import as_text
+from h5feed._values import as_text
 from h5feed._writer.arrays import ArrayWriter, Rows, create_array
 from h5feed._writer.compression import GzipPool
 from h5feed._writer.draft import Draft

@@ -146,7 +146,7 @@ class DiskEntries:
     def _by_file(self, numbers: Indices) -> Iterator[tuple[FileLabel, Any, Indices]]:
         """For each file: which of the entries lie in it, and their numbers there."""
         segments = self._segments.of(numbers)
-        alike = [slice(None)] if type(segments) is int else groups([segments])
+        alike = [slice(None)] if isinstance(segments, int) else groups([segments])
         for which in alike if len(numbers) else ():
             segment = pick(pick(segments, which), 0)
             label = _label(self._segments, segment, self._grid, self._temporary)
@@ -174,15 +174,17 @@ class DiskEntries:
         if (mapping := file.mapping(keep=self._warmth.warm)) is not None:
             return library.copy_checked(plan, mapping, destination, entries)
         damaged = np.ones(len(plan), bool)
-        for which in groups([entries.entry]):
-            entry = library.Checked(entries.key, *(int(column[which[0]]) for column in entries[1:]))
+        for which in groups([np.asarray(entries.entry)]):
+            entry = library.Checked(
+                entries.key, *(pick(column, int(which[0])) for column in entries[1:])
+            )
             damaged[which] = _copy_mapped_alone(file, plan.take(which), entry, destination)
         return damaged
 
     def _save_tile(self, file: EntryFile, number: int, within: Indices, data: Bytes) -> None:
         assert self._grid
         band, numbers = self._grid.band_of(number), np.array([number])
-        rows, pitch = int(self._rows(numbers)[0]), pick(self.pitches(numbers), 0)
+        rows, pitch = pick(self._rows(numbers), 0), pick(self.pitches(numbers), 0)
         size = rows * pitch + 4 * rows * (pitch // library.PIECE + band.tiles)
         # The second half of the index has the places of the bands.
         slot = len(file.index) // 2 + int(within[0]) - number + band.first
@@ -248,9 +250,9 @@ def _copy_mapped_alone(
     file: EntryFile, plan: CopyPlan, entry: library.Checked, destination: Bytes
 ) -> Any:
     """Under `ulimit -v` a large file cannot be mapped, but one entry and its checksums can."""
-    low = entry.start - entry.start % mmap.PAGESIZE
+    low = int(entry.start - entry.start % mmap.PAGESIZE)
     rows = (int((plan.origin + plan.reach()).max()) - entry.start) // entry.pitch + 1
-    high = entry.checksums + 4 * rows * -(-entry.row_size // library.PIECE)
+    high = int(entry.checksums + 4 * rows * -(-entry.row_size // library.PIECE))
     mapping = memory.view(file.descriptor, max(min(high, file.size) - low, 1), False, low)
     plan.origin = plan.origin - low
     entry = entry._replace(start=entry.start - low, checksums=entry.checksums - low)

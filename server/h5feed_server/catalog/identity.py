@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from h5feed_protocol.messages import DataIdentity
 from h5feed_server.catalog.model import Catalog, Source
 from h5feed_server.index.model import Route
 from h5feed_server.ints import pick, picks, product
@@ -62,6 +63,19 @@ def identify(catalog: Catalog, code: str = "") -> Identity:
     origin = digest([socket.gethostname(), ascii([file.name for file in items.versions])])
     times = ascii([file.mtime for file in items.versions])
     return Identity(fingerprint, origin, digest([fingerprint, times]))
+
+
+def data_identity(catalog: Catalog) -> DataIdentity:
+    """Saved states rely on these digests. They cover the items' files, and no field."""
+    items = catalog.items
+    files = [items.versions[file] for file in dict.fromkeys(np.ravel(items.file).tolist())]
+    kept = catalog.kept.rows if catalog.kept else None
+    return DataIdentity(
+        digest([ascii([file.size for file in files]), catalog.bounds, items.paths.data, kept]),
+        digest([ascii([file.content for file in files])]),
+        digest([ascii([file.name.rpartition("/")[2] for file in files])]),
+        any(file.url for file in files),
+    )
 
 
 def digest(parts: Iterable[object]) -> str:

@@ -202,7 +202,7 @@ class Engine:
         if slot.number not in self._shared:
             descriptor = memory.create("h5feed-slot", slot.size, sealed=True)
             self.share(SharedObject(slot.number, tasks.SharedSlot(slot.size), descriptor))
-        return *self._needs[work.stream.number], self._shared[slot.number]
+        return *self._needs[work.source.number], self._shared[slot.number]
 
     def _act(self) -> None:
         actions = self.scheduler.actions
@@ -224,7 +224,9 @@ class Engine:
         name = session.version.opened.name
         if not isinstance(message, Batch):
             session.send(message)
-            if action.batches > 1:  # A bundle's batches are asked for again, and counted then.
+            if (
+                action.read and action.read.batches > 1
+            ):  # A bundle's batches are asked for again, and counted then.
                 return
             if isinstance(message, Failure):
                 self.served[name, "errors"] += 1
@@ -236,10 +238,15 @@ class Engine:
         _, slot, descriptor = self._shared[message.slot]
         assert isinstance(slot, tasks.SharedSlot) and descriptor is not None
         session.deliver(message, action.size, descriptor, slot.size)
-        session.samples += action.samples
-        self.served[name, "batches"] += action.batches
-        self.served[name, "samples"] += action.samples
-        self.served[name, "bytes"] += action.size
+        read = action.read
+        assert read and session.stream
+        session.samples += read.count
+        cuts = read.cuts if session.stream.guests else [(0, None, read.count)]
+        for dataset, _, count in cuts:
+            name = session.stream.source(dataset).spec.catalog.name
+            self.served[name, "batches"] += read.batches
+            self.served[name, "samples"] += count
+            self.served[name, "bytes"] += action.size * count // read.count
 
     def _close_slot(self, action: CloseSlot) -> None:
         if action.slot not in self._shared:

@@ -6,18 +6,20 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from h5feed_protocol import messages
+from h5feed_protocol import limits, messages
 from h5feed_protocol.errors import ConfigError, Error, ProtocolError
 from h5feed_protocol.messages import Failure, Request
 from h5feed_protocol.text import printable
 from h5feed_server.daemon.endpoints import Router, SlotSockets
 from h5feed_server.daemon.engine import Admitted, Engine
+from h5feed_server.daemon.launches import Launches
 from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.registry import DatasetRegistry, Outcome
 from h5feed_server.daemon.session import Session
 from h5feed_server.daemon.versions import DatasetVersion
 from h5feed_server.daemon.views import ViewRegistry, check_field
 from h5feed_server.plan.sample_facts import sample_facts
+from h5feed_server.schedule.streams import Stream
 
 log = logging.getLogger("h5feed")
 
@@ -45,7 +47,7 @@ class RequestHandler:
         self.sessions: dict[tuple[Router, bytes], Session] = {}
         self._engine, self._registry, self._slot_sockets = engine, registry, slot_sockets
         self._max_clients, self._client_log, self._status = max_clients, client_log, status
-        self._swept = False
+        self._swept, self._launches = False, Launches()
 
     def receive(self, router: Router) -> None:
         peer, data = router.receive()
@@ -104,7 +106,8 @@ class RequestHandler:
             if router.remote or not slot_socket or slot_socket.on_end:
                 router.send(peer, messages.Unknown())
                 return
-        self.sessions[router, peer] = session = Session(router, peer, slot_socket)
+        self.sessions[router, peer] = session = Session(router, peer, slot_socket, hello.trainer)
+        self._launches.join(session)
         if slot_socket:
             slot_socket.on_end = functools.partial(self._end, session)
         session.send(messages.Welcome(messages.VERSION))
@@ -126,7 +129,9 @@ class RequestHandler:
             case messages.Ping():
                 session.waited += request.waited / 1e6
                 session.send(messages.Pong(self._progress(session)))
-            case messages.Open() if session.opening is None:
+            case messages.Open() if session.opening is None or (stream and not stream.arrivals):
+                if stream:
+                    _make_guest(session, stream)
                 session.opening = request.definition or request.name
                 self._registry.find(request, functools.partial(self._opened, session))
             case messages.View() if session.version and not (session.starting or session.viewing):
@@ -135,6 +140,8 @@ class RequestHandler:
                 held = {other.version for other in self.sessions.values() if other.version}
                 self._views.find(base, request, held, functools.partial(self._opened, session))
             case messages.Start() if session.version and not session.starting:
+                if session.guests and _form_of(session.version, request) != session.form:
+                    raise ProtocolError("the datasets of a session must have one form")
                 session.starting = True
                 admit = functools.partial(_admitted, self._engine, session.version, request)
                 started = functools.partial(self._started, session)
@@ -145,6 +152,8 @@ class RequestHandler:
                 if request.fact == "shape":
                     check_field(session.version, request.field)
                 session.send(sample_facts(session.version.plan.catalog, request))
+            case messages.Pass():
+                session.send(self._launches.note(session, request))
             case messages.Status():
                 session.send(messages.Report(self._status()))
             case messages.Bye():
@@ -172,6 +181,9 @@ class RequestHandler:
             session.send(Failure.of(admitted))
         elif session.version and not session.gone:
             session.stream = self._engine.start(session, session.version, admitted)
+            session.stream.guests = session.guests
+            for guest in session.guests:
+                guest.host = session.stream
             prefetch = session.stream.prefetch
             session.send(messages.Started(prefetch.batches, prefetch.reads))
             log.debug("%s reads %s", *map(printable, _names(session)))
@@ -180,6 +192,9 @@ class RequestHandler:
         if not self.sessions.pop((session.router, session.peer), None):
             return
         session.gone = True
+        self._launches.leave(session)
+        for guest in session.guests:
+            self._engine.stop(guest)
         if session.stream:
             self._engine.stop(session.stream)
             log.debug("%s has left %s", *map(printable, _names(session)))
@@ -187,6 +202,22 @@ class RequestHandler:
             self._slot_sockets.close(session.slot_socket)
         # A session and its slot socket refer to each other, which must not keep a catalog mapped.
         session.version = session.stream = None
+
+
+def _form_of(version: DatasetVersion, start: messages.Start) -> str:
+    """Empty where the dataset cannot share a slot."""
+    return version.opened.form and ascii([version.opened.form, start.fields, start.meta])
+
+
+def _make_guest(session: Session, stream: Stream) -> None:
+    """Readies a session for one more dataset."""
+    assert session.version
+    session.form = _form_of(session.version, stream.spec.start)
+    if not session.form or len(session.guests) + 1 >= limits.MAX_JOINED:
+        raise ProtocolError(f"a session may open {limits.MAX_JOINED} datasets, if they have a form")
+    session.guests, stream.guests = [*session.guests, stream], []
+    session.version = session.stream = None
+    session.viewing = session.starting = False
 
 
 def _admitted(

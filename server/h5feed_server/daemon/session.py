@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from h5feed_protocol.columns import Bytes
-from h5feed_protocol.messages import Batch, Dropped, Read, Reply
+from h5feed_protocol.messages import Batch, Dropped, Read, Reply, Trainer
 from h5feed_server import memory
 from h5feed_server.daemon.endpoints import Router, SlotSocket
 from h5feed_server.daemon.versions import DatasetVersion
@@ -20,6 +20,7 @@ class Session:
     router: Router
     peer: bytes
     slot_socket: SlotSocket | None
+    trainer: Trainer | None = None
     opening: str | bytes | None = None
     """The name or the definition that it has asked to open."""
     version: DatasetVersion | None = None
@@ -28,6 +29,10 @@ class Session:
     starting: bool = False
     """Whether it has asked to start. It has no stream until that is admitted."""
     stream: Stream | None = None
+    guests: list[Stream] = field(default_factory=list)
+    """The streams of the datasets that it has started before the latest."""
+    form: str = ""
+    """What those have in common."""
     gone: bool = False
     """Whether something could not be sent. Nothing may follow a gap, so the session must end."""
     quiet: int = 0

@@ -11,14 +11,14 @@ import numpy as np
 from h5feed_protocol import limits
 from h5feed_protocol.columns import Bytes, aligned
 from h5feed_protocol.errors import Error
-from h5feed_protocol.messages import Items, Opened
+from h5feed_protocol.messages import FieldInfo, Items, Opened
 from h5feed_protocol.text import size
 from h5feed_server import memory
 from h5feed_server.cache.disk import TemporaryEntries, pages_key
 from h5feed_server.cache.ids import IdRange, IdRegistry
 from h5feed_server.catalog.build import CatalogBasis, build_with_basis
 from h5feed_server.catalog.finder import FileLists
-from h5feed_server.catalog.identity import identify, with_probes
+from h5feed_server.catalog.identity import data_identity, digest, identify, with_probes
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.config.sizes import setting
@@ -28,7 +28,7 @@ from h5feed_server.ints import broadcast, product
 from h5feed_server.pipeline.batches import Probed
 from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
 from h5feed_server.plan.outputs import field_infos
-from h5feed_server.plan.overlap import samples_overlap
+from h5feed_server.plan.overlap import rows_repeat, samples_overlap
 from h5feed_server.plan.samples import is_random
 from h5feed_server.plan.tiers import DiskTier
 from h5feed_server.schedule.admission import Budget
@@ -135,7 +135,9 @@ def version_of(
     basis = _with_moved_arrays(basis, moved) if basis else None
     probed = probe(shared) if catalog.transform or plan.records else Probed(field_infos(catalog))
     code = probed.code
-    digest = "".join(snapshot.digest for snapshot in (code.transform, code.prepare) if snapshot)
+    code_digest = "".join(
+        snapshot.digest for snapshot in (code.transform, code.prepare) if snapshot
+    )
     ids, held = resources.ids.ids_of(plan, code.edition)
     loaded = SharedObject(next(tasks.numbers), tasks.SharedVersion(shared.number, code, ids))
     warnings = (*catalog.warnings, *_huge_chunks(catalog, resources))
@@ -145,7 +147,8 @@ def version_of(
         len(catalog.items),
         probed.infos,
         plan.plan,
-        *identify(catalog, digest),
+        *identify(catalog, code_digest),
+        data=data_identity(catalog),
         random=is_random(catalog),
         run=plan.lease_length,
         warnings=tuple(f"{definition.name}: {warning}" for warning in warnings),
@@ -154,6 +157,8 @@ def version_of(
         costly=plan.costly,
         inputs=code.inputs(),
         overlapping=samples_overlap(catalog),
+        shared_rows=rows_repeat(catalog),
+        form=_form_of(plan, probed.infos),
     )
     protection = None
     with contextlib.suppress(OSError):
@@ -162,6 +167,19 @@ def version_of(
         )
     return DatasetVersion(
         key, definition, files, plan, opened, shared, loaded, held, probed, protection, basis
+    )
+
+
+def _form_of(plan: DatasetPlan, infos: list[FieldInfo]) -> str:
+    """Datasets can share a slot if their columns are dense, and none waits for room or a URL."""
+    catalog = plan.catalog
+    waits = plan.server or any(kept.essential for kept in plan.kept.values())
+    dense = not any(field.ragged or field.as_csr or field.is_unsized for field in catalog.fields)
+    if waits or not dense or catalog.transform or plan.records:
+        return ""
+    order = [field.name for field in catalog.fields]
+    return digest(
+        [ascii(infos), order, len(catalog.config.crop or ()), any(catalog.config.window_pad)]
     )
 
 

@@ -96,6 +96,7 @@ def _converted(stored: Any, cast: str | None) -> np.ndarray[Any, Any]:
 def _texts(value: np.ndarray[Any, Any]) -> list[bytes]:
     return [bytes(text) if isinstance(text, bytes) else encode(str(text)) for text in value.flat]
 
+
 _LARGEST_TABLE = 1 << 32
 """What msgpack can hold in one value."""
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from h5feed_protocol.permutation import mix
+from h5feed_protocol.permutation import key_of
 from h5feed_protocol.user_modules import imports_of, is_users, library_generators
 
 _MOST_OBJECTS, _MOST_ENTRIES = 200_000, 10_000
@@ -42,7 +42,7 @@ class ReachedGenerators:
 
     def seed(self, key: int) -> None:
         for generator, way in self._found:
-            seed = mix(key, way)
+            seed = key_of(key, way)
             if isinstance(generator, np.random.BitGenerator):
                 generator.state = type(generator)(seed).state
             elif isinstance(generator, np.random.RandomState):

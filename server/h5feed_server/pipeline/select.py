@@ -108,7 +108,9 @@ class Select(Stage):
                 arrays = (
                     self._csr_arrays(field, samples) if unread else layout.parts(field.name, buffer)
                 )
-                rows = zip(*(csr_rows(arrays, at, count) for at in range(count)), strict=True)
+                rows = zip(
+                    *(csr_rows(arrays, at, at + 1, count) for at in range(count)), strict=True
+                )
                 columns |= zip((f"{field.name}_{part}" for part in CSR_PARTS), rows, strict=True)
             elif field.variable:
                 columns[field.name] = self._nested_values(field, samples)
@@ -121,13 +123,13 @@ class Select(Stage):
     def _gather(
         self, part: Part, gathered: GatherLayout, fields: list[ResolvedField], streamed: bool
     ) -> None:
-        layout, rows, samples = gathered.layout, slice(part.start, part.stop), part.samples
+        layout, rows, samples = gathered.layout, part.places, part.samples
         for name, value in self.spec.prefills.items():
             layout.array(name, part.slot)[rows] = value
         targets = [
             FieldTarget(
                 field,
-                gathered.places[field.name].cut(part.start, part.stop),
+                gathered.places[field.name].at(rows),
                 Destination(part.slot, field.dtype, field.column, streamed),
             )
             for field in fields

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from h5feed_protocol.columns import Bytes
+from h5feed_protocol.permutation import Indices
 from h5feed_server.pipeline.results import ResultWriter
 from h5feed_server.pipeline.user_function import sample_error, what_happened
 from h5feed_server.pipeline.writer import ColumnWriter
@@ -29,6 +30,14 @@ class Part(NamedTuple):
     repeats: int = 0
     """The samples at the batch's end that only pad it."""
     portion: Portion = WHOLE
+    rows: Indices | None = None
+    """As `Read.rows`."""
+
+    @property
+    def places(self) -> slice | Indices:
+        """Those of its samples in the batch."""
+        own = slice(self.start, self.stop)
+        return own if self.rows is None else self.rows[own]
 
     @property
     def samples(self) -> Samples:
@@ -36,6 +45,8 @@ class Part(NamedTuple):
 
     @property
     def own_repeats(self) -> int:
+        if self.rows is not None:
+            return int((self.rows[self.start : self.stop] >= len(self.batch) - self.repeats).sum())
         return max(self.repeats - (len(self.batch) - self.stop), 0)
 
 

@@ -47,6 +47,12 @@ class Place(msgspec.Struct, frozen=True):
             return self
         return Place(self.targets[start:stop], picks(self.strides, slice(start, stop)))
 
+    def at(self, samples: slice | Indices) -> "Place":
+        """An array of samples needs a dense column."""
+        if isinstance(samples, slice):
+            return self.cut(samples.start, samples.stop)
+        return Place(as_array(self.targets)[samples], self.strides)
+
 
 class CsrPlace(Place, frozen=True, kw_only=True):
     """Where samples go in a batch's CSR arrays, which begin at the one target."""
@@ -91,8 +97,8 @@ class Boxes(msgspec.Struct):
 
     def by(self, key: Ints) -> Iterator[tuple[int, "Boxes"]]:
         """The boxes for each value of a column."""
-        if type(key) is int and len(self):
-            yield key, self
+        if isinstance(key, int):
+            yield from [(key, self)] if len(self) else ()
             return
         for which in groups([key]) if len(self) else ():
             yield int(key[which[0]]), self if len(which) == len(self) else self.take(which)
@@ -167,7 +173,7 @@ def boxes_of_runs(
         if other != axis and other < len(
             cuts
         ):  # The columns of a sparse matrix are no stored axis.
-            boxes.start[other] = boxes.start[other] + origin[runs.sample] * boxes.step[other]
+            boxes.start[other] = boxes.start[other] + pick(origin, runs.sample) * boxes.step[other]
             boxes.count[other] = extent
     return _stored(catalog, field, _listed(boxes, field, cuts, None))
 
@@ -179,7 +185,8 @@ def boxes_covering(catalog: Catalog, field: ResolvedField, runs: RowRuns) -> Box
         cuts[axis] = Cut(0, 1)
     boxes = _selected(runs.item, len(runs.item), cuts)
     if axis is not None:
-        start, stop = runs.start, runs.stop
+        start: Ints = runs.start
+        stop: Ints = runs.stop
         if field.row_axis is None:
             start, stop = 0 * start, pick(field.extents[axis], runs.item)
         if field.runs:
@@ -223,12 +230,14 @@ def _overhanging(catalog: Catalog, boxes: Boxes, axis: int) -> Boxes:
     if np.all((np.minimum(first, last) >= 0) & (np.maximum(first, last) < rows)):
         return boxes
     boxes = _unrolled(boxes, axis)
-    boxes.array, boxes.start[axis] = within_items(catalog, boxes.array, boxes.start[axis])
+    boxes.array, boxes.start[axis] = within_items(
+        catalog, boxes.array, np.asarray(boxes.start[axis])
+    )
     return boxes
 
 
 def _unrolled(boxes: Boxes, axis: int) -> Boxes:
-    count = boxes.count[axis]
+    count = int(boxes.count[axis])
     number = np.tile(np.arange(count), len(boxes))
     boxes = boxes.take(np.repeat(np.arange(len(boxes)), count))
     boxes.start[axis] = boxes.start[axis] + number * boxes.step[axis]

@@ -14,9 +14,12 @@ from h5feed_server.plan.samples import Samples
 
 
 def samples_overlap(catalog: Catalog) -> bool:
+    return rows_repeat(catalog) or not (equals(catalog.crops, 1) or _tiles_are_apart(catalog))
+
+
+def rows_repeat(catalog: Catalog) -> bool:
     config, window = catalog.config, catalog.config.window or 1
-    rows_repeat = window + _shift(catalog) > config.stride or max(config.window_pad) >= window
-    return rows_repeat or not (equals(catalog.crops, 1) or _tiles_are_apart(catalog))
+    return window + _shift(catalog) > config.stride or max(config.window_pad) >= window
 
 
 def spans(catalog: Catalog, samples: Samples) -> list[Ints]:
@@ -44,7 +47,7 @@ def _shift(catalog: Catalog) -> int:
         ]
         if not all(equals(corner, 0) for corner in corners):
             for corner, other in itertools.combinations(corners, 2):
-                gap = abs(corner - other)
+                gap = np.abs(corner - other)
                 shift = max(shift, int(np.max(gap * (gap < catalog.rows))))
     return shift
 

@@ -1,8 +1,7 @@
 """What the catalog tells of samples without reading them: their places, and their shapes."""
 
-import numpy as np
-
 from h5feed_protocol import limits
+from h5feed_protocol.errors import ProtocolError
 from h5feed_protocol.messages import ListSamples, SampleFacts
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.ints import Ints, broadcast, pick, picks
@@ -13,8 +12,20 @@ from h5feed_server.plan.samples import Samples, locate
 
 def sample_facts(catalog: Catalog, request: ListSamples) -> SampleFacts:
     """One page, whose cost does not grow with the dataset."""
-    stop = min(request.start + limits.MAX_SAMPLES_LISTED, catalog.samples)
-    samples = locate(catalog, np.arange(min(request.start, stop), stop), None, 0, 0)
+    indices, count = (
+        request.indices,
+        len(catalog.items) if request.fact == "first" else catalog.samples,
+    )
+    if not (
+        0 < len(indices) <= limits.MAX_SAMPLES_LISTED
+        and 0 <= indices.min() <= indices.max() < count
+    ):
+        raise ProtocolError(
+            f"a list has 1 to {limits.MAX_SAMPLES_LISTED} numbers, each below {count}"
+        )
+    if request.fact == "first":
+        return SampleFacts([catalog.bounds[indices]])
+    samples = locate(catalog, indices, None, 0, 0)
     columns: list[Ints]
     if request.fact == "shape":
         field = next((field for field in catalog.fields if field.name == request.field), None)

@@ -3,7 +3,7 @@
 import msgspec
 import numpy as np
 
-from h5feed_protocol.permutation import Hashes, Indices, Purpose, hashed, mix
+from h5feed_protocol.permutation import Hashes, Indices, Purpose, hashed, key_of
 from h5feed_server.catalog.crops import origin_of
 from h5feed_server.catalog.model import Catalog, Foreground
 from h5feed_server.catalog.samples import tile_counts
@@ -47,7 +47,7 @@ def locate(
     item, within = _item_of(catalog, index)
     keys = None
     if is_random(catalog):
-        keys = hashed(index, mix(Purpose.SAMPLE, seed, epoch))
+        keys = hashed(index, key_of(Purpose.SAMPLE, seed, epoch))
         keys = hashed(np.zeros_like(index) if draws is None else draws, keys)
     origin: list[Ints] = []
     if config.crop:
@@ -60,7 +60,9 @@ def locate(
                 origin.insert(0, np.minimum(tile * config.crop_stride[axis], slack[axis]))
         elif keys is not None:
             for axis in range(len(config.crop)):
-                noise = (hashed(keys, mix(Purpose.ORIGIN, axis)) >> np.uint64(1)).astype(np.int64)
+                noise = (hashed(keys, key_of(Purpose.ORIGIN, axis)) >> np.uint64(1)).astype(
+                    np.int64
+                )
                 origin.append(origin_of(noise, slack[axis]) if slack else noise)
     elif not equals(catalog.crops, 1):  # A view of a field before `prepare` repeats it uncropped.
         within = within // pick(catalog.crops, item)
@@ -79,12 +81,12 @@ def _focused(catalog: Catalog, foreground: Foreground, samples: Samples) -> Samp
     low = foreground.keys.searchsorted(broadcast(first + edges[0], count))
     high = foreground.keys.searchsorted(broadcast(first + edges[1], count), "right")
     chance, choice = (
-        (hashed(samples.keys, mix(Purpose.FOCUS, use)) >> np.uint64(11)).astype(np.int64)
+        (hashed(samples.keys, key_of(Purpose.FOCUS, use)) >> np.uint64(11)).astype(np.int64)
         for use in range(2)
     )
     moved = np.flatnonzero((chance < config.crop_focus.share * 2**53) & (high > low))
     element = low[moved] + choice[moved] % (high - low)[moved]
-    origin = [axis.copy() for axis in samples.origin]
+    origin = [np.array(axis) for axis in samples.origin]
     for axis, (places, crop) in enumerate(zip(foreground.centres, config.crop, strict=True)):
         if places is None:
             centre = foreground.keys[element] - pick(first + row, moved)
@@ -92,7 +94,7 @@ def _focused(catalog: Catalog, foreground: Foreground, samples: Samples) -> Samp
             centre = places[element].astype(np.int64)
         room = pick(catalog.crop_extents[axis], pick(item, moved)) - crop
         origin[axis][moved] = np.clip(centre - crop // 2, 0, room)
-    return msgspec.structs.replace(samples, origin=origin)
+    return msgspec.structs.replace(samples, origin=[*origin])
 
 
 def within_items(catalog: Catalog, item: Ints, row: Indices) -> tuple[Ints, Indices]:
@@ -167,7 +169,7 @@ def first_row(catalog: Catalog, item: Ints, step: Indices) -> Ints:
     if equals(catalog.rows, 1) and not config.window:
         return 0
     if catalog.kept:
-        return catalog.kept.rows[catalog.kept.first[item] + step]
+        return pick(catalog.kept.rows, catalog.kept.first[item] + step)
     if config.stride > 1:
         step = step * config.stride
     return step if equals(catalog.first_row, 0) else step + pick(catalog.first_row, item)

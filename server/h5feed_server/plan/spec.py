@@ -13,7 +13,7 @@ from h5feed_protocol import dtypes
 from h5feed_protocol.columns import ALIGNMENT
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.messages import FieldInfo, Read, Start
-from h5feed_protocol.order import Order
+from h5feed_protocol.order import PlainOrder
 from h5feed_protocol.permutation import Indices
 from h5feed_server import ints
 from h5feed_server.catalog.model import Catalog, ResolvedField
@@ -63,7 +63,7 @@ class BatchSpec:
         self.catalog = catalog = plan.catalog
         if start.plan.samples != catalog.samples:
             raise ValueError("the plan is for a dataset of another length")
-        self._order = Order(start.plan, start.seed, start.shuffle, library.permute)
+        self._order = PlainOrder(start.plan, start.seed, start.shuffle, library.permute)
         self.infos = outputs.chosen_infos(catalog, infos, start)
         self.meta = outputs.meta_forms(catalog) if start.meta else {}
         keys = [(info.name, info.width) for info in self.infos] + [(key, None) for key in self.meta]
@@ -119,7 +119,10 @@ class BatchSpec:
     def samples(self, read: Read) -> Samples:
         index = read.indices
         if index is None:
-            index = self._order.samples(read.epoch, read.spans())
+            index = self._order.samples(read.epoch, read.positions())
+        elif read.rows is not None:
+            # Those of other datasets only give the batch its length, so any number does for them.
+            index = np.minimum(index, self.catalog.samples - 1)
         return locate(self.catalog, index, read.draws, self.start.seed, read.epoch)
 
     def blocks_of(self, samples: Samples, source: int) -> Indices:
@@ -212,7 +215,7 @@ def place_field(
         shapes = list(zip(*(broadcast(extent, count).tolist() for extent in shape), strict=True))
         return Place(layout.ragged(field.name, dtype, shapes, nest), strides, edges)
     offset, step = (
-        layout.dense(field.name, dtype, (count, *shape)),
+        layout.dense(field.name, dtype, (count, *map(int, shape))),
         max(product(shape) * dtype.itemsize, 1),
     )
     return Place(range(offset, offset + count * step, step), strides)

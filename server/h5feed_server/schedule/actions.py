@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from h5feed_protocol.messages import Batch, Failure, Notice
+from h5feed_protocol.messages import Batch, Failure, Notice, Read
 
 
 class Send(NamedTuple):
@@ -12,8 +12,8 @@ class Send(NamedTuple):
     message: Batch | Failure | Notice
     size: int = 0
     """A batch's bytes."""
-    samples: int = 0
-    batches: int = 1
+    read: Read | None = None
+    """The one that it answers."""
 
 
 class CloseSlot(NamedTuple):

@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from h5feed_protocol import limits
 from h5feed_protocol.errors import ConfigError, ProtocolError
 from h5feed_protocol.messages import Lease, Read
@@ -120,7 +122,6 @@ def check_fit(spec: BatchSpec, count: int, batch: int, window: int, budget: Budg
 
 
 def check_read(stream: Stream, read: Read) -> None:
-    samples = stream.spec.catalog.samples
     if read.id in stream.reads or len(stream.reads) >= limits.MAX_PREFETCH:
         raise ProtocolError(
             f"a client may have {limits.MAX_PREFETCH} requests open, each with its own id"
@@ -129,16 +130,42 @@ def check_read(stream: Stream, read: Read) -> None:
         raise ProtocolError(
             f"a client may have requests for {limits.MAX_PENDING_SAMPLES} samples open"
         )
-    for values in (read.indices, read.draws):
+    for values in (read.indices, read.draws, read.rows):
         if values is not None and len(values) != read.count:
-            raise ProtocolError("a request's indices and draws must number its count")
-    if read.repeats > read.count or (read.leases and sum(n for _, n in read.leases) != read.count):
-        raise ProtocolError("a request's repeats and leases must agree with its count")
-    if read.count % read.batches:
-        raise ProtocolError("the batches of a bundle must be of equal size")
-    low, high = read.start, read.start + read.count + (read.batches - 1) * read.gap - 1
-    if read.indices is not None:
-        low, high = read.indices.min(), read.indices.max()
+            raise ProtocolError("a request's indices, draws and rows must number its count")
+    if read.repeats > read.count or (read.cuts and sum(cut[2] for cut in read.cuts) != read.count):
+        raise ProtocolError("a request's repeats and cuts must agree with its count")
+    if read.indices is None and read.count % read.batches:
+        raise ProtocolError("the batches of a bundle without indices must be of equal size")
+    if stream.guests or read.rows is not None or any(cut[0] for cut in read.cuts):
+        _check_joint(stream, read)
+    elif read.indices is None:
+        last = read.start + read.count + (read.batches - 1) * read.gap - 1
+        _check_samples(stream, read.start, last)
+    else:
+        _check_samples(stream, read.indices.min(), read.indices.max())
+
+
+def _check_joint(stream: Stream, read: Read) -> None:
+    indices, rows, stop = read.indices, read.rows, 0
+    if not (
+        stream.guests
+        and read.cuts
+        and indices is not None
+        and rows is not None
+        and (np.sort(rows) == np.arange(read.count)).all()
+        and all(dataset <= len(stream.guests) and lease is None for dataset, lease, _ in read.cuts)
+    ):
+        raise ProtocolError(
+            "a read of several datasets needs indices, cuts without leases, and rows"
+        )
+    for dataset, _, count in read.cuts:
+        own = indices[stop : (stop := stop + count)]
+        _check_samples(stream.source(dataset), own.min(), own.max())
+
+
+def _check_samples(stream: Stream, low: int, high: int) -> None:
+    samples = stream.spec.catalog.samples
     if low < 0 or high >= samples:
         raise IndexError(f"sample {low if low < 0 else high} is outside the dataset's {samples}")
 

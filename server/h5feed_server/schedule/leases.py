@@ -279,8 +279,8 @@ def _can_do_without(holder: Stream, current: int, waiter: Stream, now: float) ->
     """Reads that wait for a slot do not count as use: they wait for the holder's own trainer."""
     if holder.under_way or holder.without_turn:
         return False
-    cuts = holder.without_slot[0].read.leases if holder.without_slot else ()
-    if cuts and cuts[0][0] != current:  # The holder has asked for all that it wants of this one.
+    cuts = holder.without_slot[0].read.cuts if holder.without_slot else ()
+    if cuts and cuts[0][1] != current:  # The holder has asked for all that it wants of this one.
         return True
     trainer = holder.spec.start.trainer
     together = trainer and trainer == waiter.spec.start.trainer

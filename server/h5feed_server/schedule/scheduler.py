@@ -164,7 +164,7 @@ class Scheduler:
         pending = work.pending
         assert pending.slot
         return tasks.BatchTask(
-            work.stream.number,
+            work.source.number,
             work.window,
             pending.read,
             work.start,
@@ -182,7 +182,8 @@ class Scheduler:
         if isinstance(wanted, int):
             return self.extents.grow_table(wanted)
         assert not isinstance(work, CatalogWork)
-        stream, needs = work.stream, work.stream.needs
+        stream = work.source if isinstance(work, BatchPart) else work.stream
+        needs = stream.needs
         if stream.queue.server in self.stalls.set_aside:
             return None
         window = work.window if isinstance(work, BatchPart) else work.task.window
@@ -251,7 +252,7 @@ class Scheduler:
         self._retry_blocked()
         ended = []
         for stream in list(self.streams.values()):
-            if stream.closed and not (stream.under_way or stream.reading_ahead):
+            if stream.is_over:
                 ended.append(self.streams.pop(stream.number))
                 self.slots.remove(stream)
                 self.leases.remove(stream)
@@ -472,9 +473,9 @@ class Scheduler:
         stream = part.stream
         if pause.lack is Lack.TIME and not part.ahead:
             task = tasks.BatchTask(
-                stream.number, part.window, part.pending.read, part.start, part.stop
+                part.source.number, part.window, part.pending.read, part.start, part.stop
             )
-            part.ahead = ReadAhead(stream, task, has_more=True)
+            part.ahead = ReadAhead(part.source, task, has_more=True)
             self._ahead[part.ahead] = None
         part.setbacks += _SETBACKS[pause.lack] * (part.has_paused and pause.found <= part.found)
         # A first try counts an entry once for each sample in it, so no later count could match it.
@@ -493,7 +494,7 @@ class Scheduler:
     def _part_done(self, part: BatchPart, done: tasks.Done) -> None:
         stream, pending = part.stream, part.pending
         if pending.state is ReadState.RUNNING:
-            self.extents.datasets[stream.dataset].active_at = self._clock()
+            self.extents.datasets[part.source.dataset].active_at = self._clock()
             stream.needs_leases = done.needed_essential or not stream.spec.plan.records
             if done.pause:
                 self._paused(part, done.pause)
@@ -546,7 +547,7 @@ class Scheduler:
         del stream.reads[read.id]
         stream.pending_samples -= read.count
         stream.active_at = self._clock()
-        self.actions.append(Send(stream.number, answer, size, read.count, read.batches))
+        self.actions.append(Send(stream.number, answer, size, read))
 
 
 def queue_of(work: Work) -> ClientQueue[Work]:

@@ -62,6 +62,8 @@ class BatchPart:
     """What one task does of a read: some of its samples, or one portion of each of those."""
 
     stream: Stream
+    source: Stream
+    """The one whose dataset it reads: its own, or one of that's `guests`."""
     pending: PendingRead
     start: int
     stop: int
@@ -83,7 +85,7 @@ class BatchPart:
     @property
     def samples(self) -> Samples:
         """The dispatcher works them out only where a worker has died."""
-        return self.stream.spec.samples(self.pending.read).cut(self.start, self.stop)
+        return self.source.spec.samples(self.pending.read).cut(self.start, self.stop)
 
 
 @dataclass(eq=False, slots=True)
@@ -152,6 +154,18 @@ class Stream:
     """The share of its entries that a part had, where its latest task has paused."""
     active_at: float = 0.0
     closed: bool = False
+    guests: list[Stream] = field(default_factory=list)
+    """The earlier streams of its session. They get no reads, and give samples to this one's."""
+    host: Stream | None = None
+
+    @property
+    def is_over(self) -> bool:
+        in_use = self.under_way or self.reading_ahead or (self.host and self.host.under_way)
+        return self.closed and not in_use
+
+    def source(self, dataset: int) -> Stream:
+        """By its number in a `Cut`."""
+        return self.guests[dataset] if dataset < len(self.guests) else self
 
     @property
     def batch_bytes(self) -> int:

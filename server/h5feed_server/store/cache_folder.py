@@ -19,7 +19,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|entries|ledger|users|partial)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|entries|ledger|users|partial|blocks|records)")
+"""The last two are of earlier formats. Nothing reads them, and they are evicted like any other."""
 _COUNT = "bytes-used"
 _CHECKED_COUNT = struct.Struct("<qq")
 """The bytes and their complement, since a count that was damaged may be too low."""

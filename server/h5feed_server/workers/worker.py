@@ -189,7 +189,16 @@ class Worker:
             )
             edges = (len(slot) * edge // count for edge in (first, first + stop - start))
             memory.back_with_huge_pages(slot, *edges)
-        part = Part(samples, start, stop, slot, self._settings.budget, task.read.repeats, portion)
+        part = Part(
+            samples,
+            start,
+            stop,
+            slot,
+            self._settings.budget,
+            task.read.repeats,
+            portion,
+            task.read.rows,
+        )
         layout, size = maker.make(part, task.has_paused)
         return layout, size
 

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5feed_protocol.order import Order, Plan
+from h5feed_protocol.order import PlainOrder, Plan
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.ints import broadcast, pick
@@ -109,7 +109,7 @@ class PlainReader:
         source = self._catalog.sources[field.source]
         array = items.array_of(source, item)
         file = self._file(items.versions[pick(source.opened, array)])
-        path = items.path_of(source, array)
+        path = items.path_of(source, int(array))
         if source.attr:
             return np.asarray(file[path].attrs[source.attr], object if field.text else None)
         access = _access(source.encodings[pick(source.encoding, array)].filters)
@@ -143,7 +143,7 @@ def _access(filters: tuple[int, ...]) -> hdf5.Handle:
 
 def batches(catalog: Catalog, size: int, seed: int, start: int, stop: int) -> Iterator[int]:
     """h5py's side of a comparison: these positions of a full shuffle, epoch after epoch."""
-    reader, order = PlainReader(catalog), Order(Plan(catalog.samples), seed, shuffle=True)
+    reader, order = PlainReader(catalog), PlainOrder(Plan(catalog.samples), seed, shuffle=True)
 
     def sizes() -> Iterator[int]:
         # Batches grow from one sample, so that a rate is known even where a whole one takes ages.
@@ -151,7 +151,7 @@ def batches(catalog: Catalog, size: int, seed: int, start: int, stop: int) -> It
         for epoch in itertools.count():
             position = start
             while position < stop:
-                indices = order.samples(epoch, [(position, min(position + count, stop))])
+                indices = order.samples(epoch, np.arange(position, min(position + count, stop)))
                 reader.batch(np.sort(indices), seed, epoch)
                 yield len(indices)
                 position, count = position + len(indices), min(2 * count, size)

@@ -40,7 +40,7 @@ def status(
     ] = None,
 ) -> None:
     """Show a daemon's trainers, cache, memory and workers, and what limits the rate."""
-    from h5feed._dialling import daemon_status
+    from h5feed._net.connection import daemon_status
 
     token = None if token_file is None else _read_token(token_file)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import h5feed
-from h5feed._nesting import flattened
+from h5feed._dataset.fields import flattened
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import counted, listing, printable, quoted, suggestion
 from h5feed_server.catalog.build import describe_dataset

@@ -1,0 +1,307 @@
+"""A dataset as a trainer sees it: its fields, its items, and its samples by number."""
+
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple, Self, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed._dataset import columns, display, views
+from h5feed._dataset.dealing import checked_fractions
+from h5feed._dataset.fields import Field, field_of, flattened, nested, paths_of
+from h5feed._dataset.parts import Part, merged_batch
+from h5feed._dataset.splits import Runs, Splitter
+from h5feed._order.numbers import Numbers, checked_indices, checked_numbers
+from h5feed._values import as_text, checked_int, checked_name
+from h5feed_protocol import limits, messages
+from h5feed_protocol.categories import contradicting_codes
+from h5feed_protocol.columns import csr_rows
+from h5feed_protocol.errors import ConfigError, ProtocolError
+from h5feed_protocol.permutation import Indices
+from h5feed_protocol.text import listing, quoted, suggestion
+
+T = TypeVar("T")
+_MOST_FOLDS = 1 << 16
+_with_categories: "weakref.WeakSet[Dataset]" = weakref.WeakSet()
+
+
+class Item(NamedTuple):
+    """A group or array that samples are taken from, as `Dataset.items` gives it."""
+
+    file: str
+    path: str
+    samples: range
+
+
+class Dataset:
+    """A dataset's samples by number, made by `h5feed.connect`, `h5feed.open` or `h5feed.zip`.
+
+    It owns its connections, and survives pickling and forks. So does each view and subset.
+    """
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        """Only a zip has several. The first gives the order and the items."""
+        self._infos = list(merged_batch({i.name: i for i in part.infos} for part in parts).values())
+        self._name = " + ".join(part.served.opened.name for part in parts)
+        self._paths = paths_of(self._infos)
+        self._pages: dict[int, messages.Items] = {}
+        """The pages of `items` that have been fetched."""
+        if any(info.categories for info in self._infos):
+            _with_categories.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._parts,)
+
+    def __repr__(self) -> str:
+        fields = listing(info.name for info in self._infos)
+        return f"<h5feed.Dataset {self._name!r}: {len(self)} samples of {fields}>"
+
+    def _repr_html_(self) -> str:
+        return display.fields_as_html(self._name, len(self), self.fields)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Also closes its loaders. Batches that were handed out stay right."""
+        for part in self._parts:
+            part.served.close()
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return {info.name: field_of(info) for info in self._infos}
+
+    @property
+    def items(self) -> Sequence[Item]:
+        if not self._parts[0].samples.ascending:
+            raise ValueError(
+                "an item's samples are no range in a subset that is out of order; sort its indices"
+            )
+        return _LazyItems(self._parts[0], self._pages)
+
+    def view(self, **keys: Any) -> "Dataset":
+        """The same files and fields under other keys. `None` removes a key.
+
+        They are `sample`, `window`, `stride`, `window_pad`, `crop`, `crops_per_sample`,
+        `crop_stride`, `crop_focus`, `where`, `shuffle_plan`, `shuffle_buffer` and `fields`.
+        """
+        self._check_open()
+        if len(self._parts) > 1 or self._parts[0].keys:
+            raise ValueError("a view would undo a zip's pairs; take the views first, and zip those")
+        return Dataset([views.view_of(self._parts[0], keys)])
+
+    def column(self, name: str | bytes) -> NDArray[Any]:
+        """A field's value for every sample, as it is before `prepare` and `transform`."""
+        return self._of_field(columns.values_of, name)
+
+    def shapes(self, name: str | bytes) -> Indices:
+        """Each sample's shape, as it is before `prepare` and `transform`, in an (N, axes) array."""
+        return self._of_field(columns.shapes_of, name)
+
+    def subset(self, indices: Iterable[int] | slice) -> "Dataset":
+        """These samples, numbered from 0. `_index`, crops and `rng` stay those of this dataset."""
+        if not (chosen := checked_numbers(indices, len(self))):
+            raise ValueError("the subset would be empty; choose at least one sample")
+        return self._subset(chosen)
+
+    def split(
+        self,
+        fractions: Iterable[float],
+        *,
+        by: str | bytes | None = None,
+        seed: int = 0,
+        stratify: str | bytes | None = None,
+        stable: bool = False,
+    ) -> list["Dataset"]:
+        """Subsets that share no stored value. A seed's split never changes.
+
+        Args:
+            fractions: Each part's share of the samples. They add up to 1.
+            by: "item", "file" or a field. What has one value of it stays in one part, and windows
+                that reach into another are dropped. "sample" deals all, even if they overlap.
+            stratify: A field, of each of whose values every part gets its share.
+            stable: Deals each group by its name or value alone, so that it stays in its part when
+                data is added or dropped. The fractions then hold only on average.
+        """
+        self._check_open()
+        shares = checked_fractions(fractions)
+        splitter = Splitter(self, as_text(by), seed, stratify, stable)
+        return list(map(self._subset, splitter.parts(splitter.deal(shares), len(shares))))
+
+    def folds(
+        self,
+        k: int,
+        *,
+        by: str | bytes | None = None,
+        seed: int = 0,
+        stratify: str | bytes | None = None,
+        stable: bool = False,
+    ) -> list[tuple["Dataset", "Dataset"]]:
+        """`k` pairs of (training, validation), for cross-validation. See `split` for the rest."""
+        self._check_open()
+        k = checked_int("k", k, 2, _MOST_FOLDS)
+        splitter = Splitter(self, as_text(by), seed, stratify, stable)
+        folds, edges = splitter.deal([Fraction(1, k)] * k)
+        pairs = (splitter.parts(Runs(1 * (folds == fold), edges), 2) for fold in range(k))
+        return [(self._subset(training), self._subset(held)) for training, held in pairs]
+
+    def show(
+        self, samples: int | Iterable[int] = 4, *, fields: Iterable[str | bytes] | None = None
+    ) -> None:
+        """Draws so many samples, spread over the dataset, or else those that are listed."""
+        count = operator.index(samples) if isinstance(samples, int | np.integer) else None
+        if count is not None:
+            count = min(count, len(self), display.MOST_SAMPLES + 1)
+            samples = [number * len(self) // count for number in range(count)]
+        chosen = checked_indices(samples, len(self)).tolist()
+        if not 0 < len(chosen) <= display.MOST_SAMPLES:
+            raise ValueError(f"show draws from 1 to {display.MOST_SAMPLES} samples at a time")
+        known = self.fields
+        listed = [fields] if isinstance(fields, str | bytes) else fields or known
+        names = list(map(as_text, listed))
+        for name in names:
+            if name not in known:
+                raise ConfigError(
+                    f"there is no field {quoted(name)}; {suggestion(str(name), known)}"
+                )
+        numbered = list(zip(chosen, map(flattened, self.__getitems__(chosen)), strict=True))
+        display.show(numbered, {name: known[name] for name in names})
+
+    def __len__(self) -> int:
+        return len(self._parts[0].samples)
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        """One sample for an integer, and a batch for a list, an array or a slice."""
+        self._check_open()
+        if isinstance(index, slice):
+            try:
+                chosen = range(len(self))[index]
+            except (TypeError, ValueError) as error:
+                raise IndexError(f"{index!r:.80} chooses no samples: {error}") from None
+            _check_count(len(chosen))
+            return nested(self._read(checked_indices(chosen, len(self))), self._paths)
+        if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
+            return self.__getitems__([index])[0]
+        if isinstance(index := as_text(index), str):
+            raise IndexError(f"choose samples first and then a field, as in ds[0][{index!r:.80}]")
+        if isinstance(index, tuple):
+            raise IndexError("a dataset has one axis; give several samples as a list")
+        return nested(self._read(checked_indices(index, len(self))), self._paths)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """Lets PyTorch's DataLoader fetch a batch in one request."""
+        chosen = checked_indices(indices, len(self))
+        batch = self._read(chosen)
+        samples: list[dict[str, Any]] = [{} for _ in chosen]
+        sparse = [info.name for info in self._infos if info.width is not None]
+        for names in zip(sparse[::3], sparse[1::3], sparse[2::3], strict=False):
+            arrays = [batch.pop(name) for name in names]
+            for at, sample in enumerate(samples):
+                sample.update(zip(names, csr_rows(arrays, at, at + 1, len(samples)), strict=True))
+        for at, sample in enumerate(samples):
+            sample.update({name: column[at] for name, column in batch.items()})
+        return [nested(sample, self._paths) for sample in samples]
+
+    def _named(self, place: int) -> str:
+        """How messages name it, as one of a list."""
+        return f"dataset {place} ({quoted(self._name)})"
+
+    def _contradiction(self) -> str | None:
+        served = [part.served for other in list(_with_categories) for part in other._parts]
+        others = {id(other.opened): other.opened for other in served if not other.queue.closed}
+        own = self._parts[0].served.opened
+        return next(filter(None, (contradicting_codes(o, own) for o in others.values())), None)
+
+    def _subset(self, places: Numbers) -> "Dataset":
+        return Dataset([part.subset(places) for part in self._parts])
+
+    def _of_field(self, fetch: Callable[[Part, str], T], given: object) -> T:
+        """In a zip it asks the part that has the field, which a transform may have left out."""
+        self._check_open()
+        name, errors = checked_name("name", given), []
+        for part in sorted(self._parts, key=lambda part: all(i.name != name for i in part.infos)):
+            try:
+                if name.startswith(part.prefix):
+                    return fetch(part, name.removeprefix(part.prefix))
+            except ConfigError as error:
+                errors.append(error)
+        known = suggestion(name, self.fields)
+        raise errors[0] if errors else ConfigError(f"there is no field {quoted(name)}; {known}")
+
+    def _read(self, indices: Indices) -> dict[str, Any]:
+        _check_count(len(indices))
+        return merged_batch(
+            part.renamed(part.served.read(part.samples.at(indices))) for part in self._parts
+        )
+
+    def _check_open(self) -> None:
+        self._parts[0].served.check_open()
+
+
+class _LazyItems(Sequence[Item]):
+    """The sequence that `Dataset.items` gives. It fetches pages, which the dataset keeps."""
+
+    def __init__(self, part: Part, pages: dict[int, messages.Items]) -> None:
+        self._part, self._count, self._pages = part, part.served.opened.items, pages
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"<{self._count} items>"
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self[at] for at in range(self._count)[index]]
+        index = operator.index(index)
+        if not -self._count <= index < self._count:
+            raise IndexError(f"index {index} is outside the dataset's {self._count} items")
+        number, at = divmod(index % self._count, limits.MAX_ITEMS_LISTED)
+        if number not in self._pages:
+            request = messages.ListItems(number * limits.MAX_ITEMS_LISTED)
+            page = self._part.served.ask(request, messages.Items)
+            bounds = self._part.samples.count_below(np.array(page.bounds)).tolist()
+            self._pages[number] = messages.Items(page.files, page.paths, bounds)
+        page = self._pages[number]
+        if not at < len(page.files) == len(page.paths) == len(page.bounds) - 1:
+            raise ProtocolError("a list of items is incomplete")
+        return Item(page.files[at], page.paths[at], range(*page.bounds[at : at + 2]))
+
+
+def _check_count(count: int) -> None:
+    if count > limits.MAX_BATCH:
+        raise ValueError(
+            f"{count} samples were asked for at once, and the limit is {limits.MAX_BATCH}; "
+            "take them in parts"
+        )
+
+
+def as_dataset(given: object) -> Dataset:
+    """The dataset itself, or the subset that one of PyTorch's stands for."""
+    if isinstance(given, Dataset):
+        return given
+    torch = sys.modules.get("torch.utils.data")
+    if torch and isinstance(given, torch.Subset):
+        if type(given).__getitem__ is not torch.Subset.__getitem__:
+            raise ValueError(
+                f"{type(given).__name__} has a __getitem__ of its own, which a loader would not "
+                "call; pass dataset.subset(indices), and do its work in a transform or in map="
+            )
+        return as_dataset(given.dataset).subset(given.indices)
+    raise ValueError(
+        f"a dataset must come from h5feed.connect or h5feed.open, and this is a "
+        f"{type(given).__name__}; for a part of one use its subset or split, and for several, "
+        "h5feed.mix of them all"
+    )

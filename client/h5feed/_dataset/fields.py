@@ -1,0 +1,75 @@
+"""A dataset's fields as users see them. On the wire a batch is flat, and users get nested dicts."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5feed_protocol import dtypes
+from h5feed_protocol.messages import FieldInfo
+
+Paths = dict[str, tuple[str, ...]]
+
+
+class _FieldPair(NamedTuple):
+    """The two entries that a `Field` unpacks to."""
+
+    shape: tuple[int | None, ...]
+    """None on the axes that vary."""
+    dtype: np.dtype[Any]
+    """`object` for variable-length strings."""
+
+
+class Field(_FieldPair):
+    """What one sample holds of a field, as `Dataset.fields` gives it: a shape and a type."""
+
+    categories: list[Any] | None = None
+    """What the codes of a categorical field stand for."""
+    width: int | None = None
+    """For the three arrays of a sparse field, the number of the matrix's columns."""
+
+
+def field_of(info: FieldInfo) -> Field:
+    field = Field(info.shape, _dtype(info))
+    field.categories = None if info.categories is None else list(info.categories)
+    field.width = info.width
+    return field
+
+
+def _dtype(info: FieldInfo) -> np.dtype[Any]:
+    return np.dtype(object) if info.dtype is None else dtypes.rebuild(info.dtype)
+
+
+def empty_column(info: FieldInfo) -> Any:
+    if info.width is not None:  # A matrix without rows still has one row pointer.
+        return np.zeros(int(info.name.endswith("_indptr")), _dtype(info))
+    return [] if info.listed else np.empty((0, *(n or 0 for n in info.shape)), _dtype(info))
+
+
+def paths_of(infos: Iterable[FieldInfo]) -> Paths:
+    """For each field that lies within nested dicts, the keys that lead to it."""
+    return {info.name: info.path for info in infos if info.path}
+
+
+def nested(batch: dict[str, Any], paths: Paths) -> dict[str, Any]:
+    if not paths:
+        return batch
+    result: dict[str, Any] = {}
+    for name, value in batch.items():
+        *outer, last = paths.get(name, (name,))
+        level = result
+        for key in outer:
+            level = level.setdefault(key, {})
+        level[last] = value
+    return result
+
+
+def flattened(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of `nested`: each value under its name in `Dataset.fields`."""
+    flat: dict[str, Any] = {}
+    for key, value in batch.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}/{name}": inner for name, inner in flattened(value).items()}
+        else:
+            flat[key] = value
+    return flat

@@ -1,0 +1,119 @@
+"""Several datasets that a loader takes as one, and the checks that their batches can be joined."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from h5feed._dataset.dataset import Dataset, as_dataset
+from h5feed_protocol import dtypes
+from h5feed_protocol.messages import FieldInfo
+from h5feed_protocol.text import listing, quoted
+
+
+class Mix:
+    """What `h5feed.mix` gives. Its datasets stay the caller's, who closes them."""
+
+    def __init__(self, datasets: tuple[Dataset, ...], weights: tuple[float, ...] | None) -> None:
+        self._datasets, self._weights = datasets, weights
+
+    def __len__(self) -> int:
+        return sum(map(len, self._datasets))
+
+    def __repr__(self) -> str:
+        names = listing(dataset._name for dataset in self._datasets)
+        return f"<h5feed.mix of {names}: {len(self)} samples>"
+
+    def _counts(self, length: int, shares: Sequence[float]) -> list[int]:
+        """Each dataset's samples in an epoch of this length. Saved states rely on the rounding."""
+        weights = list(map(Fraction, shares))
+        total = sum(weights)
+        exact = [weight * length / total for weight in weights]
+        counts = [math.floor(share) for share in exact]
+        by_remainder = sorted(range(len(exact)), key=lambda at: counts[at] - exact[at])
+        for at in by_remainder[: length - sum(counts)]:
+            counts[at] += 1
+        for at, weight in enumerate(weights):
+            if weight and not counts[at]:
+                raise ValueError(
+                    f"{self._datasets[at]._named(at)} would give no sample to an epoch of "
+                    f"{length}; raise its weight, or pass num_samples={math.ceil(total / weight)} "
+                    "or more"
+                )
+        return counts
+
+
+def mix(datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> Mix:
+    """Several datasets with the same fields, which a `Loader` takes in place of one.
+
+    Args:
+        datasets: From any daemons or files. They may be views and subsets.
+        weights: Each dataset's share of an epoch. Without them, each sample comes once an epoch.
+    """
+    if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
+        raise ValueError("mix takes a list of datasets, as in h5feed.mix([first, second])")
+    members = tuple(map(as_dataset, datasets))
+    if not members:
+        raise ValueError("the mix is empty; give at least one dataset")
+    for at in range(1, len(members)):
+        _check_fields(members, at)
+    return Mix(members, None if weights is None else _checked_shares(weights, len(members)))
+
+
+def _checked_shares(given: Any, count: int) -> tuple[float, ...]:
+    try:
+        weights = () if isinstance(given, Mapping | str) else tuple(map(float, given))
+    except (TypeError, ValueError, OverflowError):
+        weights = ()
+    if (
+        len(weights) != count
+        or not all(0 <= weight < math.inf for weight in weights)
+        or not any(weights)
+    ):
+        raise ValueError(
+            f"a mix's weights must be a list of {count} numbers, one for each dataset, that are 0 "
+            f"or more and not all 0, and not {given!r:.80}"
+        )
+    return weights
+
+
+def _check_fields(datasets: tuple[Dataset, ...], at: int) -> None:
+    """Holds one dataset's fields to those of the first."""
+    first, other = ({info.name: info for info in datasets[n]._infos} for n in (0, at))
+    names = datasets[0]._named(0), datasets[at]._named(at)
+    for own, others, name in ((first, other, names[0]), (other, first, names[1])):
+        if extra := [field for field in own if field not in others]:
+            raise ValueError(
+                f"{names[0]} and {names[1]} cannot be mixed, since only {name} has "
+                f"{listing(extra)}; keep the fields that both have, with view(fields=…)"
+            )
+    for field, info in first.items():
+        for (what, remedy), (ours, theirs) in _traits(info, other[field]).items():
+            if ours != theirs:
+                raise ValueError(
+                    f"{quoted(field)} differs in its {what}: {ours!s:.200} in {names[0]}, and "
+                    f"{theirs!s:.200} in {names[1]}; {remedy}"
+                )
+
+
+def _traits(*pair: FieldInfo) -> dict[tuple[str, str], list[object]]:
+    """What two fields must agree in, with the remedy where they do not, and the value of each."""
+    types = [str if info.dtype is None else dtypes.rebuild(info.dtype) for info in pair]
+    varying = all(info.listed or info.padding for info in pair)
+    padded = "give it the same pad_value in both"
+    return {
+        ("categories", "give the field one list in both, as in categorical = [...], or drop it"): [
+            info.categories for info in pair
+        ],
+        ("type", "give it one dtype, with view(fields=…)"): list(types),
+        ("number of axes", "bring it to one shape with select"): [len(info.shape) for info in pair],
+        ("form", padded): [
+            "a list" if info.listed else "padded" if info.padding else "an array" for info in pair
+        ],
+        ("shape", f"bring it to one shape with select or crop, or {padded}"): [
+            None if varying else info.shape for info in pair
+        ],
+        ("pad_value's bytes", padded): [info.padding and info.padding.hex() for info in pair],
+        ("nesting", "return it in the same dicts from both"): [info.path for info in pair],
+        ("number of columns", "leave the field out"): [info.width for info in pair],
+    }

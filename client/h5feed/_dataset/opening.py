@@ -1,0 +1,125 @@
+"""The two ways to a dataset: `connect` and `open`."""
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from h5feed._dataset.dataset import Dataset
+from h5feed._dataset.parts import Part, Served
+from h5feed._net.connector import Connector
+from h5feed._net.private import private_target
+from h5feed._net.target import target_of
+from h5feed._order.numbers import Numbers
+from h5feed._values import as_text, plain
+from h5feed_protocol import codec
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.messages import Definition, Open
+
+Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+def connect(
+    name: str | bytes,
+    address: str | bytes | Iterable[str | bytes] | None = None,
+    *,
+    token: str | bytes | None = None,
+    encrypt: bool | None = None,
+    timeout: float = 60,
+    spread: bool = False,
+) -> Dataset:
+    """A dataset of a running daemon.
+
+    `address` may be a list, for failover. It, `token` and `encrypt` default to `H5FEED_ADDRESS`,
+    `H5FEED_TOKEN` and `H5FEED_ENCRYPT`. `timeout` is how long a daemon may be absent or silent.
+    With `spread`, a loader divides its requests among all the daemons of the list.
+    """
+    name = as_text(name)
+    if not isinstance(name, str) or len(name) > 1024:
+        raise ValueError("name must be that of one of the daemon's datasets; for a file, use open")
+    dataset = _checked(Connector(target_of(address, token, encrypt, timeout, spread), Open(name)))
+    if (connector := dataset._parts[0].served.connector).target.spread:
+        try:  # A daemon with other data is refused now, and not when a loader is made.
+            with contextlib.closing(connector.new_queue(spread=True)) as queue:
+                queue.connect()
+        except BaseException:
+            dataset.close()
+            raise
+    return dataset
+
+
+def open(
+    files: Path | Iterable[Path],
+    *,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    cache_dir: Path | None = None,
+    cache_size: int | str | None = None,
+    **dataset_keys: Any,
+) -> Dataset:
+    """A dataset of these files, read by a private server that ends with its last client.
+
+    `dataset_keys` are those of a dataset's table in a config. `transform` and `prepare` may be
+    the functions themselves.
+    """
+    if isinstance(files, set | frozenset):
+        raise ValueError("the order of files numbers the samples, and a set has none; sort it")
+    if isinstance(files, Mapping) or hasattr(files, "read"):
+        raise ValueError("files takes paths, and not an open file; for h5py's, pass its .filename")
+    keys = {key: value for key, value in dataset_keys.items() if value is not None}
+    variables: set[str] = set()
+    pickled = [
+        _pickle(keys, key, variables) if key in keys else b"" for key in ("transform", "prepare")
+    ]
+    try:
+        keys = plain({"files": files, **keys})
+        settings = plain({"workers": workers, "memory": memory, "cache_size": cache_size})
+        if folder := cache_dir or os.environ.get("H5FEED_CACHE_DIR", "").strip():
+            folder = os.fsdecode(folder)
+            # The server may have been started from another folder.
+            absolute = os.path.abspath(os.path.expanduser(folder))
+            settings["cache_dir"] = folder if "://" in folder else absolute
+        search_path = tuple(os.path.abspath(folder) for folder in sys.path) if any(pickled) else ()
+        definition = codec.pack(Definition(keys, os.getcwd(), search_path, *pickled))
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ConfigError(f"an argument of open is not valid: {error}") from None
+    return _checked(
+        Connector(private_target(variables=variables, **settings), Open(definition=definition))
+    )
+
+
+def _checked(connector: Connector) -> Dataset:
+    """The dataset, unless its codes contradict those of another that this process has open."""
+    served = Served(connector)
+    dataset = Dataset([Part(served, Numbers.all(served.opened.plan.samples))])
+    if dataset._contradiction():
+        gc.collect()  # The other may be unreachable already.
+        if contradiction := dataset._contradiction():
+            dataset.close()
+            raise ConfigError(f"{contradiction}, or close it before you open the other")
+    return dataset
+
+
+def _pickle(keys: dict[str, Any], key: str, variables: set[str]) -> bytes:
+    """Takes a function and its arguments out of the keys, and leaves its name.
+
+    `variables` gets the environment variables that its code names.
+    """
+    from h5feed._dataset.functions import FunctionCapture
+
+    function, arguments = as_text(keys[key]), keys.pop(f"{key}_args", {})
+    if callable(function):
+        keys[key] = getattr(function, "__qualname__", type(function).__name__)
+    elif not (isinstance(function, str) and ":" in function):
+        raise ConfigError(f'{key} must be a function, or its name as "module:function"')
+    try:
+        capture = FunctionCapture(function, dict(arguments))
+        variables |= capture.variables
+        return capture.pickled()
+    except Exception as error:
+        raise ConfigError(
+            f"the {key} or its {key}_args cannot be sent to the workers: {error}; let it "
+            "open files and locks itself, and give its arguments as a dict"
+        ) from None

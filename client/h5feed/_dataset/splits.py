@@ -1,0 +1,222 @@
+"""Finds a dataset's groups for `split` and `folds`, and keeps the parts from sharing a row.
+
+It works on runs of samples, so a split by item or by file takes no memory for each sample.
+"""
+
+import contextlib
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed._dataset import dealing
+from h5feed._dataset.columns import categories_of, facts_of, items_of
+from h5feed._dataset.parts import Part
+from h5feed._order.draws import coded
+from h5feed._order.numbers import Numbers, check_sortable
+from h5feed._values import as_text, checked_name
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.permutation import Hashes, Indices, hashed
+from h5feed_protocol.text import quoted
+
+if TYPE_CHECKING:
+    from h5feed._dataset.dataset import Dataset
+
+_ITEMS_SUFFICE = Fraction(1, 4)
+"""Whole items are dealt if no part then misses its size by more than this share of it."""
+
+
+class Runs(NamedTuple):
+    """A value for each sample of a dataset, kept once for each run of samples."""
+
+    values: NDArray[Any]
+    edges: Indices | None = None
+    """Where each run begins, and where the last ends. Without them each sample is a run."""
+
+    def bounds(self) -> Indices:
+        return np.arange(len(self.values) + 1) if self.edges is None else self.edges
+
+    def spread(self) -> NDArray[Any]:
+        return self.values if self.edges is None else np.repeat(self.values, np.diff(self.edges))
+
+    def where(self, value: int) -> Numbers:
+        if self.edges is None:
+            return Numbers.of(np.flatnonzero(self.values == value))
+        own = np.flatnonzero(self.values == value)
+        return Numbers.of_ranges(self.edges[own], self.edges[own + 1])
+
+
+class Splitter:
+    """The arguments of one call of `split` or `folds`."""
+
+    def __init__(
+        self, dataset: "Dataset", by: object, seed: object, stratify: object, stable: bool
+    ) -> None:
+        self._dataset, self._seed, self._stable = dataset, dealing.checked_seed(seed), stable
+        self._by = None if by is None else checked_name("by", by)
+        self._stratify = None if stratify is None else checked_name("stratify", stratify)
+        if stable and self._stratify:
+            raise ValueError(
+                "under stable a group's part cannot depend on the other groups, and stratify needs "
+                "just that; pass only one of them"
+            )
+        parts = dataset._parts
+        self._overlapping = [p for p in parts if p.served.opened.overlapping and by != "sample"]
+        self._guide = (self._overlapping or parts)[0] if by is None else parts[0]
+
+    def deal(self, fractions: list[Fraction]) -> Runs:
+        """Each sample's part."""
+        by, guide = self._by, self._guide
+        if by or not self._overlapping:
+            return self._deal_by(by or "sample", fractions)
+        if guide.served.opened.shared_rows:
+            if self._stable or self._stratify:
+                return self._deal_by("item", fractions)
+            with contextlib.suppress(ValueError):
+                dealt = self._deal_by("item", fractions)
+                sizes = np.bincount(dealt.values, np.diff(dealt.bounds())) / len(guide.samples)
+                misses = (
+                    abs(size / share - 1) for size, share in zip(sizes, fractions, strict=True)
+                )
+                if max(misses) <= _ITEMS_SUFFICE:
+                    return dealt
+        check_sortable("split", len(guide.samples))
+        spans = facts_of(guide.served, guide.samples, "span", 2)
+        if guide.served.opened.shared_rows:
+            return Runs(dealing.in_runs(spans, fractions, self._seed))
+        return self._deal_groups(Runs(spans[:, 0]), "sample", fractions)
+
+    def parts(self, dealt: Runs, count: int) -> list[Numbers]:
+        """Each part's samples, without those that reach into a later sample of another part."""
+        for part in self._overlapping:
+            dealt = apart(part, dealt)
+        parts = list(map(dealt.where, range(count)))
+        if not all(parts):
+            raise ValueError(
+                "a part would be empty, since each of its samples shares rows with another part; "
+                'take larger fractions, a shorter window or a longer stride, or pass by="sample" '
+                "to let the parts overlap"
+            )
+        return parts
+
+    def _deal_by(self, by: str, fractions: list[Fraction]) -> Runs:
+        if by in ("item", "file"):
+            return self._deal_groups(places_of(self._guide, by), by, fractions)
+        check_sortable("split", len(self._dataset))
+        if by == "sample":
+            return self._deal_groups(Runs(self._guide.samples.array()), by, fractions)
+        labels = labels_of(self._dataset, by, "split", decoded=self._stable)
+        return self._deal_groups(Runs(labels), by, fractions)
+
+    def _deal_groups(self, labels: Runs, by: str, fractions: list[Fraction]) -> Runs:
+        """Samples with equal labels are a group."""
+        _, groups, sizes = coded(labels.values)
+        if labels.edges is not None:
+            sizes[:] = 0
+            np.add.at(sizes, groups, np.diff(labels.edges))
+        if self._stable:
+            members = np.empty(len(sizes), np.int64)
+            members[groups] = np.arange(len(groups))
+            names = self._names(by, labels.values[members], labels.bounds()[members])
+            parts = dealing.by_name(names, fractions, self._seed)
+        elif self._stratify:
+            check_sortable("stratify", len(self._dataset))
+            strata = labels_of(self._dataset, self._stratify, "stratify")
+            own = Runs(groups, labels.edges).spread()
+            parts = dealing.stratified(own, strata, fractions, self._seed, self._stratify, by)
+        else:
+            parts = dealing.by_size(sizes, fractions, self._seed)
+        dealing.check_filled(parts, sizes, fractions, by)
+        return Runs(parts[groups], labels.edges)
+
+    def _names(self, by: str, labels: NDArray[Any], places: Indices) -> Hashes:
+        """For each group, a hash of what it is called. `places` has one sample of each."""
+        if by not in ("file", "item", "sample"):
+            whole = labels.dtype.kind in "bf" and (labels == labels.round()).all()
+            return _hashes(map(str, (labels.astype(np.int64) if whole else labels).tolist()))
+        served, samples = self._guide.served, Numbers(self._guide.samples.at(places))
+        items = facts_of(served, samples, "item")[:, 0]
+        listed = items_of(served)
+        if by == "file":
+            paths = [listed[item][0].split("/") for item in items.tolist()]
+            # Where all files have one name, it is their folders that tell them apart.
+            depth = next((n for n in range(1, 9) if len({tuple(p[-n:]) for p in paths}) > 1), 1)
+            return _hashes("/".join(path[-depth:]) for path in paths)
+        # The items of one array, such as its segments, are told apart by their count.
+        seen = Counter[tuple[str, str]]()
+        names = []
+        for file, path in listed:
+            names.append(f"{os.path.basename(file)}\0{path}\0{seen[file, path]}")
+            seen[file, path] += 1
+        hashes = _hashes(names)[items]
+        return hashes if by == "item" else hashed(facts_of(served, samples, "row")[:, 0], hashes)
+
+
+def _hashes(names: Iterator[str] | Sequence[str]) -> Hashes:
+    texts = (name.encode(errors="surrogateescape") for name in names)
+    return np.frombuffer(b"".join(hashlib.sha256(text).digest()[:8] for text in texts), "<u8")
+
+
+def places_of(part: Part, place: str) -> Runs:
+    """The number of each sample's "item" or "file"."""
+    served, samples, edges = part.served, part.samples, None
+    if samples.ascending:
+        firsts = facts_of(served, Numbers.all(served.opened.items), "first")[:, 0]
+        edges = np.unique(np.append(samples.count_below(firsts), len(samples)))
+        samples = Numbers(samples.at(edges[:-1]))
+    return Runs(facts_of(served, samples, "file" if place == "file" else "item")[:, 0], edges)
+
+
+def labels_of(dataset: "Dataset", name: str, argument: str, decoded: bool = True) -> NDArray[Any]:
+    """A field's one value for each sample, which the rows of a window may repeat.
+
+    `decoded` gives text for bytes, and a categorical field's labels for its codes.
+    """
+    table = dataset.column(name).reshape(len(dataset), -1)
+    if not table.shape[1] or (table[:, 1:] != table[:, :1]).any():
+        raise ConfigError(
+            f"{argument} needs one value for each sample, and {quoted(name)} has "
+            f"{table.shape[1]} that differ; name another field"
+            + ', or split by "item"'
+            * (argument == "split")
+        )
+    labels = table[:, 0]
+    if decoded and (categories := dataset._of_field(categories_of, name)):
+        known = np.array(categories, object if isinstance(categories[0], str) else None)
+        if labels.min() < 0:  # A code of -1 stands for no label.
+            known = np.append(known, "" if known.dtype == object else np.nan)
+        labels = known[labels]
+    elif decoded and labels.dtype.kind == "S":
+        labels = np.array(list(map(as_text, labels.tolist())), object)
+    return labels
+
+
+def apart(part: Part, dealt: Runs) -> Runs:
+    """Gives -1 to each sample that reaches into the next one with another value."""
+    if not part.samples.ascending:
+        order = part.samples.array().argsort(kind="stable")
+        in_order = part._replace(samples=Numbers(part.samples.at(order)))
+        values = np.empty(len(order), np.int64)
+        values[order] = apart(in_order, Runs(dealt.spread()[order])).spread()
+        return Runs(values)
+    firsts = np.flatnonzero(np.diff(dealt.values, prepend=-2))
+    values, edges = dealt.values[firsts], np.append(dealt.bounds()[firsts], len(part.samples))
+
+    def spans(places: Indices) -> Indices:
+        return facts_of(part.served, Numbers(part.samples.at(places)), "span", 2)
+
+    # Spans ascend, so bisection finds where each run begins to reach into the next.
+    limits, low, high = spans(edges[1:-1])[:, 0], edges[:-2].copy(), edges[1:-1].copy()
+    while len(open_runs := np.flatnonzero(low < high)):
+        middle = (low[open_runs] + high[open_runs]) // 2
+        reaches = spans(middle)[:, 1] > limits[open_runs]
+        high[open_runs[reaches]], low[open_runs[~reaches]] = middle[reaches], middle[~reaches] + 1
+    return Runs(
+        np.stack([values, np.full(len(values), -1)], axis=1).ravel(),
+        np.append(np.stack([edges[:-1], np.append(low, edges[-1])], axis=1), edges[-1]),
+    )
