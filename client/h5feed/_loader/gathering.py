@@ -1,7 +1,7 @@
-"""Tells Accelerate how many samples of a padded last step are real, so that it drops the others.
+"""Tells Accelerate where an unshuffled pass ends, and how many samples of its last step are real.
 
-`gather_for_metrics`, which Hugging Face's `Trainer` calls, asks the loader that is being iterated.
-Accelerate has no public way to become that loader, so this does what its own loaders do.
+`gather_for_metrics`, `accumulate` and Hugging Face's `Trainer` ask the loader that is being
+iterated. Accelerate has no public way to become that loader, so this does what its own loaders do.
 """
 
 import sys
@@ -20,11 +20,19 @@ class GatheredPass:
 
     def __init__(self, owner: object) -> None:
         self.end_of_dataloader, self.remainder = False, 0
-        state = accelerate_state()
-        state._add_dataloader(self)
-        self.end = weakref.finalize(owner, _remove, state, self)
+        self.end = weakref.finalize(owner, _remove, self)
 
 
-def _remove(state: Any, gathered: GatheredPass) -> None:
-    if state._shared_state:
+def announce(gathered: GatheredPass | None) -> None:
+    """Has a batch's pass take over from earlier ones, which may have been left before their end."""
+    if (state := accelerate_state()) and gathered:
+        state._remove_dataloader(gathered)
+        state._add_dataloader(gathered)
+    elif state:
+        loaders = state.dataloader_references
+        state.dataloader_references = [own for own in loaders if not isinstance(own, GatheredPass)]
+
+
+def _remove(gathered: GatheredPass) -> None:
+    if state := accelerate_state():
         state._remove_dataloader(gathered)

@@ -12,7 +12,7 @@ from h5feed._dataset.fields import nested
 from h5feed._dataset.mix import Mix
 from h5feed._loader import advice, arguments
 from h5feed._loader.attendance import Attendance
-from h5feed._loader.gathering import GatheredPass, accelerate_state
+from h5feed._loader.gathering import GatheredPass, accelerate_state, announce
 from h5feed._loader.look_ahead import LookAhead
 from h5feed._loader.prefetch import Prefetcher, StepSource
 from h5feed._loader.router import Router
@@ -289,6 +289,12 @@ class Loader:
             return LastStep.PADDED_AT_END
         return LastStep.PADDED if self._selection.shuffle or self._start.meta else LastStep.UNEVEN
 
+    def _remainder(self, at: Cursor) -> int:
+        """The samples to keep of a last step that all processes gather, or 0 to keep all."""
+        world_size, left = world_size_of(self._world_size), self._selection.length - at.position
+        is_cut = world_size == world_size_of(None) and not self._selection.limits
+        return left if is_cut and left < self._batching.batch_size * world_size else 0
+
     def _present_cut(self) -> tuple[int, int]:
         """The state's `step_size` and `world_size`."""
         size, _, sizes, packed = self._batching
@@ -386,14 +392,15 @@ class _LoaderIterator(Iterator[Any]):
         taken = loader._feed.take(self._cursor, self._source)
         if taken and self._attendance:
             self._attendance.check(is_last=taken[0].after is None)
-        if taken and self._gathered and taken[0].after is None:
-            real = loader._selection.length - taken[0].at.position
-            self._gathered.end_of_dataloader, self._gathered.remainder = True, real
         self._cursor = taken[0].after if taken else None
         loader._cursor = self._cursor or loader._next_pass
         if taken is None:
             raise StopIteration
         step, batch = taken
+        announce(self._gathered)
+        if self._gathered and step.after is None:
+            self._gathered.end_of_dataloader = True
+            self._gathered.remainder = loader._remainder(step.at)
         if isinstance(batch, Exception):
             raise batch
         loader._batches += 1
@@ -412,6 +419,5 @@ class _LoaderIterator(Iterator[Any]):
         self._states_loaded = loader._states_loaded
         if isinstance(source, Stepper):
             self._attendance = loader._attendance(source, cursor.epoch)
-            padded = source.last is LastStep.PADDED_AT_END and not loader._selection.limits
-            if padded and not self._gathered:
+            if not (self._gathered or loader._selection.shuffle) and accelerate_state():
                 self._gathered = GatheredPass(self)
