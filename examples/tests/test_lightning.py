@@ -79,7 +79,12 @@ def test_an_epoch_that_is_cut_short_is_followed_by_the_next(numbered, order):
         pytest.param({}, {"validate": True, "val_check_interval": 2}, id="validation mid-epoch"),
     ],
 )
-def test_every_checkpoint_resumes_at_the_next_batch(numbered, whole, tmp_path, saving, training):
+@pytest.mark.parametrize("estimate", [False, True])
+def test_every_checkpoint_resumes_at_the_next_batch(
+    numbered, whole, tmp_path, saving, training, estimate
+):
+    """`estimated_stepping_batches` has Lightning set its loaders up before it reads the state."""
+    training = training | {"estimate": estimate}
     checkpoints = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **saving)
     fit(numbered, callbacks=[checkpoints], **training)
     resumed = {
@@ -90,8 +95,21 @@ def test_every_checkpoint_resumes_at_the_next_batch(numbered, whole, tmp_path, s
     assert resumed == {step: whole[step // 4 * 50 + step % 4 * 15 :] for step in resumed}
 
 
-def test_estimating_the_steps_loses_the_position_but_not_the_epoch(numbered, order, tmp_path):
-    """Lightning's own fault, which the manual warns of. It never gives the loader its state."""
-    fit(numbered, callbacks=[ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=9)])
-    resumed = fit(numbered, resume=tmp_path / "step=9.ckpt", estimate=True)
-    assert resumed.trained == order(2)[:45]
+class PairWitness(Witness):
+    def training_step(self, batch):
+        return sum(map(super().training_step, batch))
+
+
+@pytest.mark.parametrize("estimate", [False, True])
+@pytest.mark.parametrize("saving", [{"every_n_train_steps": 1}, {}], ids=["step", "epoch"])
+def test_several_loaders_each_resume_at_their_next_batch(numbered, tmp_path, saving, estimate):
+    def trained(resume=None, **options):
+        loaders = [h5feed.torch.Loader(numbered, 15, shuffle=True, seed=seed) for seed in (1, 2)]
+        model = PairWitness(estimate)
+        trainer(**options).fit(model, loaders, ckpt_path=resume)
+        return model.trained
+
+    whole = trained(callbacks=[ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **saving)])
+    resumed = {int(path.stem.removeprefix("step=")): trained(path) for path in tmp_path.iterdir()}
+    assert len(resumed) >= 3
+    assert resumed == {step: whole[step // 4 * 100 + step % 4 * 30 :] for step in resumed}
