@@ -42,4 +42,13 @@ for epoch in range(loader.epoch, 3):
             accelerator.save_state(f"checkpoints/step-{step}")
     accelerator.print(f"epoch {epoch}  loss: {loss.item():.3f}")
 
+# Repeats pad the last step, and `gather_for_metrics` drops them.
+test = h5feed.open("patterns.h5", items="/test")
+right = []
+with torch.no_grad():
+    for batch in h5feed.torch.Loader(test, batch_size=32, device=accelerator.device):
+        guesses = model(batch["images"] / 128 - 1).argmax(1)
+        right += accelerator.gather_for_metrics(guesses == batch["labels"]).tolist()
+accelerator.print(f"{sum(right)} of {len(right)} test images are right")
+
 accelerator.end_training()

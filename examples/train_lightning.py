@@ -25,8 +25,13 @@ class Classifier(lightning.LightningModule):
         self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=len(logits))
         return loss
 
+    def validation_step(self, batch):
+        right = self.net(batch["images"] / 128 - 1).argmax(1) == batch["labels"]
+        self.log("accuracy", right.float().mean(), sync_dist=True, batch_size=len(right))
+
     def on_train_epoch_end(self):
-        self.print(f"epoch {self.current_epoch}  loss: {self.trainer.callback_metrics['loss']:.3f}")
+        loss, accuracy = (self.trainer.callback_metrics[name] for name in ("loss", "accuracy"))
+        self.print(f"epoch {self.current_epoch}  loss: {loss:.3f}  accuracy: {accuracy:.3f}")
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.003)
@@ -34,9 +39,10 @@ class Classifier(lightning.LightningModule):
 
 torch.manual_seed(0)
 
-# Both ranks run this line, and share one server. Lightning moves the batches to the device.
+# Both ranks run these lines, and share one server. Lightning moves the batches to the device.
 train = h5feed.open("patterns.h5", items="/train")
 loader = h5feed.torch.Loader(train, batch_size=32, shuffle=True)
+validation = h5feed.torch.Loader(h5feed.open("patterns.h5", items="/test"), batch_size=32)
 
 trainer = lightning.Trainer(
     devices=2,
@@ -49,4 +55,4 @@ trainer = lightning.Trainer(
         ModelCheckpoint("checkpoints", "{epoch}", save_top_k=-1),
     ],
 )
-trainer.fit(Classifier(), loader, ckpt_path=sys.argv[1] if len(sys.argv) > 1 else None)
+trainer.fit(Classifier(), loader, validation, ckpt_path=sys.argv[1] if len(sys.argv) > 1 else None)

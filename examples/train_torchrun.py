@@ -22,7 +22,7 @@ torch.manual_seed(0)
 
 # No DistributedSampler: a loader finds its rank, and reads only that rank's share.
 train = h5feed.torch.Loader(h5feed.connect("train"), batch_size=32, shuffle=True, device=device)
-test = h5feed.torch.Loader(h5feed.connect("test"), batch_size=32, meta=True, device=device)
+test = h5feed.torch.Loader(h5feed.connect("test"), batch_size=32, device=device)
 
 model = nn.Sequential(nn.Flatten(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)).to(device)
 model = nn.parallel.DistributedDataParallel(model)
@@ -38,12 +38,12 @@ for epoch in range(3):
     if dist.get_rank() == 0:
         print(f"epoch {epoch}  loss: {loss.item():.3f}")
 
-# Repeats pad the last step so that all ranks take it. `_valid` keeps them out of the score.
+# Without `shuffle`, each sample comes once, so the ranks' last batches may differ in size.
 score = torch.zeros(2, dtype=torch.int64, device=device)
 with torch.no_grad():
     for batch in test:
         right = model(batch["images"] / 128 - 1).argmax(1) == batch["labels"]
-        score += torch.stack([right[batch["_valid"]].sum(), batch["_valid"].sum()])
+        score += torch.tensor([right.sum(), len(right)], device=device)
 dist.all_reduce(score)
 if dist.get_rank() == 0:
     print(f"{score[0]} of {score[1]} test images are right")

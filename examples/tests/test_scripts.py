@@ -40,7 +40,8 @@ class Launch:
         env |= {"H5FEED_RUNTIME_DIR": sockets}
         env = {name: value for name, value in os.environ.items() if "H5FEED" not in name} | env
         env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
-        env |= {"PYTHONPATH": str(EXAMPLES / "tests" / "spy"), "SPY_NOTES": str(self._notes)}
+        paths = filter(None, [str(EXAMPLES / "tests" / "spy"), env.get("PYTHONPATH")])
+        env |= {"PYTHONPATH": os.pathsep.join(paths), "SPY_NOTES": str(self._notes)}
         self._log = self._notes.with_suffix(".log")
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
@@ -64,18 +65,23 @@ class Launch:
         assert self._process.wait() == 0
         return self
 
-    def ranks(self):
-        """For each rank, its batches as lists of numbers from TRAIN and TEST."""
+    def ranks(self, split=range(TEST.stop)):
+        """For each rank, its batches of a split, as lists of numbers from TRAIN and TEST."""
         with h5py.File(self._folder / "patterns.h5") as file:
             images = [*file["train/images"][:], *file["test/images"][:]]
         number = {zlib.crc32(image): at for at, image in enumerate(images)}
-        return [
+        ranks = [
             [
                 [number[image] for image in json.loads(line)]
                 for line in notes.read_text().splitlines()
             ]
             for notes in sorted(self._notes.glob("*.batches"))
         ]
+        return [[batch for batch in batches if batch[0] in split] for batches in ranks]
+
+    def ranks_that_met(self):
+        """Those whose check has heard from the server that another rank takes its share."""
+        return sorted(int(notes.stem) for notes in self._notes.glob("*.met"))
 
     def private_servers(self):
         """How many each rank saw running, when its last pass began."""
@@ -148,7 +154,7 @@ def test_keras_learns_from_every_sample(folder):
     launch = run(folder, "python train_keras.py")
     assert_learns(launch)
     assert_scores_each_test_image_once(launch)
-    training = [batch for batch in launch.ranks()[0] if batch[0] in TRAIN]
+    [training] = launch.ranks(TRAIN)
     assert_three_whole_epochs([training[-3 * STEPS :]])  # What comes before is Keras's peek.
 
 
@@ -160,7 +166,8 @@ def test_torchrun_splits_every_epoch_between_the_ranks(folder, serve):
     assert_scores_each_test_image_once(launch)
     assert len(launch.ranks()) == 2
     assert_three_whole_epochs(launch.ranks())
-    assert set(samples(launch.ranks(), 3 * STEPS)) == set(TEST)
+    assert sorted(samples(launch.ranks(), 3 * STEPS)) == list(TEST)
+    assert launch.ranks_that_met() == [0, 1]
 
 
 def test_two_nodes_with_a_daemon_each_see_every_sample_once(folder):
@@ -182,11 +189,15 @@ def test_two_nodes_with_a_daemon_each_see_every_sample_once(folder):
 def test_lightning_ranks_share_a_server_and_resume_within_and_between_epochs(folder):
     whole = run(folder, "python train_lightning.py")
     assert_learns(whole)
-    assert whole.private_servers() == [1, 1]
-    assert_three_whole_epochs(whole.ranks())
+    assert whole.private_servers() == [2, 2], "there is one for each dataset"
+    assert whole.ranks_that_met() == [0, 1]
+    assert_three_whole_epochs(whole.ranks(TRAIN))
+    # The sanity check takes two batches before the three validations.
+    assert sorted(samples(whole.ranks(TEST), 2)) == sorted([*TEST] * 3)
     for checkpoint, done in {"step=40": 40, "epoch=1": 2 * STEPS}.items():
         resumed = run(folder, f"python train_lightning.py checkpoints/{checkpoint}.ckpt")
-        assert resumed.ranks() == [batches[done:] for batches in whole.ranks()]
+        assert resumed.ranks(TRAIN) == [batches[done:] for batches in whole.ranks(TRAIN)]
+        assert resumed.ranks_that_met() == [0, 1]
         assert losses(resumed)[-1] == losses(whole)[-1]
 
 
@@ -194,8 +205,10 @@ def test_lightning_ranks_share_a_server_and_resume_within_and_between_epochs(fol
 def test_accelerate_ranks_share_a_server_and_resume_within_an_epoch(folder):
     whole = run(folder, f"{torchrun()} train_accelerate.py")
     assert_learns(whole)
-    assert whole.private_servers() == [1, 1]
+    assert whole.private_servers() == [2, 2], "there is one for each dataset"
+    assert whole.ranks_that_met() == [0, 1]
     assert_three_whole_epochs(whole.ranks())
+    assert_scores_each_test_image_once(whole)
     resumed = run(folder, f"{torchrun()} train_accelerate.py checkpoints/step-40")
     assert resumed.ranks() == [batches[40:] for batches in whole.ranks()]
     assert losses(resumed) == losses(whole)[1:]

@@ -25,9 +25,12 @@ def noting_iter(loader):
         images = [zlib.crc32(bytes(image.flatten().tolist())) for image in images]
         with (folder / f"{rank}.batches").open("a") as notes:
             print(json.dumps(images), file=notes)
+        if batches._attendance and batches._attendance._taken:
+            (folder / f"{rank}.met").touch()
         return batch
 
-    return map(note, plain_iter(loader))
+    batches = plain_iter(loader)
+    return map(note, batches)
 
 
 h5feed.Loader.__iter__ = noting_iter
