@@ -183,7 +183,7 @@ def test_a_mix_on_one_daemon_takes_one_connection_and_gives_what_two_would(conne
     first = connect("a")
     with h5feed.connect("b", daemons[1].ipc) as elsewhere:
         together, apart = (
-            Loader(h5feed.mix([first, second]), 7, shuffle=True, meta=True, rank=2, world_size=3)
+            Loader(h5feed.mix([first, second]), 7, shuffle=True, meta=True, rank=6, world_size=7)
             for second in (connect("b"), elsewhere)
         )
         assert [len(loader._prefetcher.queues) for loader in (together, apart)] == [1, 2]
@@ -208,3 +208,28 @@ def test_max_size_alone_fills_batches_with_any_number_of_samples(tmp_path):
         other = Loader(dataset, shuffle=True, max_size={"tokens": 2000}, rank=0, world_size=2)
         with pytest.raises(StateError, match="cut for world_size = 1"):
             other.load_state_dict(loader.state_dict())
+
+
+def test_max_size_counts_lengths_that_happen_to_be_equal(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        rows = np.array([np.ones(length, "i2") for length in [1, 4] * 6], object)
+        file.create_dataset("tokens", data=rows, dtype=h5py.vlen_dtype("i2"))
+
+    def counted(sample, rng):
+        return {"count": len(sample["tokens"])}
+
+    with h5feed.open(tmp_path / "a.h5", transform=counted) as dataset:
+        for first, limit, expected in (0, 3, [[1] * 3] * 2), (1, 8, [[4, 4]] * 3):
+            loader = Loader(dataset.subset(slice(first, None, 2)), max_size={"tokens": limit})
+            assert [batch["count"].tolist() for batch in loader] == expected
+
+
+def test_an_epoch_that_cannot_be_filled_is_named(connect):
+    first, second = connect("a"), connect("b")
+    for data in first, h5feed.mix([first, second]):
+        with pytest.raises(ValueError, match="2 samples cannot fill 4 partitions"):
+            Loader(data, 4, shuffle=True, num_samples=2, partitions=4)
+    with pytest.raises(ValueError, match="whose weight in the mix is 0"):
+        Loader(h5feed.mix([first, second], [1, 0]), indices=[SAMPLES])
+    with pytest.raises(ValueError, match=r"use fewer ranks or more samples$"):
+        len(Loader(first.subset([0, 1]), max_size={"length": 99}, rank=0, world_size=3))

@@ -51,6 +51,33 @@ def test_fields_choose_among_all_parts(rows, table):
         Loader(nested, fields=["out/scores"])
 
 
+@pytest.mark.parametrize("name", ["m", "m_data", "m_indptr"])
+def test_any_name_of_a_sparse_field_chooses_its_three_arrays(rows, tmp_path, name):
+    with h5py.File(tmp_path / "sparse.h5", "w") as file:
+        file.update({"m/data": np.arange(ROWS), "m/indices": np.zeros(ROWS, "i4")})
+        file["m/indptr"] = np.arange(ROWS + 1)
+        file["m"].attrs.update({"encoding-type": "csr_matrix", "shape": (ROWS, 2)})
+    with h5feed.open(tmp_path / "sparse.h5", fields={"m": {"path": "m", "sparse": True}}) as cells:
+        [batch] = Loader(h5feed.zip([rows, cells]), 2, indices=[7, 3], fields=[name])
+    np.testing.assert_equal(batch, {"m_data": [7, 3], "m_indices": [0, 0], "m_indptr": [0, 1, 2]})
+
+
+def test_meta_overwrites_no_field_of_a_partner(rows, table):
+    names = table({"name": -np.arange(ROWS)}, fields={"_index": "name"})
+    with pytest.raises(ConfigError, match='"_index", which meta=True would overwrite'):
+        Loader(h5feed.zip([rows, names]), meta=True)
+    [batch] = Loader(h5feed.zip({"a": rows, "b": names}), ROWS, meta=True)
+    assert (batch["b"]["_index"] == -batch["_index"]).all()
+
+
+def test_a_partners_crops_in_a_mix_do_not_depend_on_the_fields(table):
+    fields = {"key": {"path": "key", "crop": False}, "t": "t"}
+    crops = table({"key": [3], "t": np.arange(900)[None]}, fields=fields, crop=[4])
+    zipped = h5feed.zip([table({"key": [3] * 20}), crops], on="key")
+    [whole], [alone] = (Loader(h5feed.mix([zipped] * 2), 40, fields=f) for f in (None, ["t"]))
+    assert (whole["t"] == alone["t"]).all() and len(set(alone["t"][:, 0])) > 30
+
+
 def test_one_dataset_given_twice_gives_two_augmentations(connect):
     noisy = connect("noisy")
     twice = h5feed.zip({"a": noisy, "b": noisy})
@@ -103,6 +130,8 @@ def test_what_has_no_partner_is_an_error_or_is_skipped(table):
 
 def test_bad_input_is_named_at_once(rows, table):
     twice, text = table({"y": [1, 1], "z": [0, 0]}), table({"y": ["1", "2"]})
+    compound = table({"y": np.zeros(1, "i4,i4")}, fields={"y": "y"})
+    slashed = table({"y": np.arange(ROWS)}, fields={"a/y": "y"})
     for arguments, words in [
         (([rows, twice], "y"), 'repeats "1"'),
         (([rows, text], "y"), "is text in only one"),
@@ -113,6 +142,10 @@ def test_bad_input_is_named_at_once(rows, table):
         (({"a/b": rows},), "keys of a zip"),
         (([],), "is empty"),
         ((rows,), "a list or a dict"),
+        (({rows, twice},), "a list or a dict"),
+        (([rows, h5feed.mix([rows])],), "only a loader takes a mix"),
+        (([rows, compound], "y"), "is a compound in only one"),
+        (([h5feed.zip({"a": rows}), slashed],), 'both have "a/y"'),
     ]:
         with pytest.raises(ValueError, match=words):
             h5feed.zip(*arguments)

@@ -86,8 +86,26 @@ def test_a_stable_part_keeps_its_groups_when_data_is_added_dropped_or_moved(tmp_
     assert sum(before) == pinned, "a stable split never changes"
 
 
-def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
+@pytest.mark.parametrize("by", ["file", "item"])
+def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path, by):
     for number in range(20):
         write(tmp_path / f"scan {number}" / "data.h5", id=[number])
     with h5feed.open(tmp_path / "*" / "data.h5") as dataset:
-        assert min(map(len, dataset.split([0.5, 0.5], by="file", stable=True))) > 4
+        assert min(map(len, dataset.split([0.5, 0.5], by=by, stable=True))) > 4
+
+
+def test_a_stable_group_keeps_its_part_when_a_fraction_joins_whole_numbers(tmp_path):
+    with h5feed.open(write(tmp_path / "a.h5", dose=[*range(40), 0.5, np.inf])) as dataset:
+        before, after = (
+            set(data.split([0.5, 0.5], by="dose", stable=True)[0].column("dose"))
+            for data in (dataset.subset(range(40)), dataset)
+        )
+    assert before == after - {0.5, np.inf}
+
+
+def test_as_many_folds_as_groups_hold_out_one_each(patients):
+    held = [validation for _, validation in patients.folds(120, by="patient")]
+    assert [len(set(fold.column("patient"))) for fold in held[::40]] == [1] * 3
+    assert sum(map(len, held)) == len(patients)
+    with pytest.raises(ValueError, match="form 120 groups"):
+        patients.folds(60_000, by="patient")

@@ -2,16 +2,18 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from h5feed._dataset.fields import dtype_of
 from h5feed._dataset.parts import Part, Served
 from h5feed._net.queue import PendingRequest
 from h5feed._order.numbers import FEWER_SAMPLES, Numbers
-from h5feed_protocol import dtypes, limits
+from h5feed_protocol import limits
 from h5feed_protocol.errors import ConfigError, ProtocolError
 from h5feed_protocol.messages import (
     Fact,
@@ -34,6 +36,48 @@ _LARGEST_COLUMN = 4 << 30
 """For fields of several values a sample. It stops a slip such as `ds.column("images")`."""
 
 
+class Item(NamedTuple):
+    """A group or array that samples are taken from, as `Dataset.items` gives it."""
+
+    file: str
+    path: str
+    samples: range
+
+
+class LazyItems(Sequence[Item]):
+    """The sequence that `Dataset.items` gives. It fetches pages, which the dataset keeps."""
+
+    def __init__(self, part: Part, pages: dict[int, Items]) -> None:
+        self._part, self._count, self._pages = part, part.served.opened.items, pages
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"<{self._count} items>"
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self[at] for at in range(self._count)[index]]
+        index = operator.index(index)
+        if not -self._count <= index < self._count:
+            raise IndexError(f"index {index} is outside the dataset's {self._count} items")
+        number, at = divmod(index % self._count, limits.MAX_ITEMS_LISTED)
+        if number not in self._pages:
+            request = ListItems(number * limits.MAX_ITEMS_LISTED)
+            page = self._part.served.ask(request, Items)
+            bounds = self._part.samples.count_below(np.array(page.bounds)).tolist()
+            self._pages[number] = Items(page.files, page.paths, bounds)
+        page = self._pages[number]
+        if not at < len(page.files) == len(page.paths) == len(page.bounds) - 1:
+            raise ProtocolError("a list of items is incomplete")
+        return Item(page.files[at], page.paths[at], range(*page.bounds[at : at + 2]))
+
+
 def values_of(part: Part, name: str) -> NDArray[Any]:
     with _FieldReader(part, name) as reader:
         info = reader.info
@@ -43,7 +87,7 @@ def values_of(part: Part, name: str) -> NDArray[Any]:
                 f"the samples of {quoted(info.name)} differ in shape, so they make no one array; "
                 "ds.shapes gives their shapes, and a Loader their values"
             )
-        dtype = np.dtype(object) if info.dtype is None else dtypes.rebuild(info.dtype)
+        dtype = dtype_of(info)
         total = reader.count * math.prod(shape) * dtype.itemsize
         if math.prod(shape) > 1 and total > _LARGEST_COLUMN:
             raise ConfigError(
@@ -51,8 +95,8 @@ def values_of(part: Part, name: str) -> NDArray[Any]:
                 f"{size(_LARGEST_COLUMN)}; read it with a Loader, or take a subset first"
             )
         column = _table(reader.count, shape, dtype)
-        for own, batch in reader.batches():
-            column[own] = batch[info.name]
+        for places, batch in reader.batches():
+            column[places] = batch[info.name]
         return reader.in_order(column)
 
 
@@ -69,9 +113,10 @@ def shapes_of(part: Part, name: str) -> Indices:
         return shapes
 
 
-def categories_of(part: Part, name: str) -> Sequence[Any] | None:
+def info_of(part: Part, name: str) -> FieldInfo:
+    """The field as it is before `prepare` and `transform`."""
     with _FieldReader(part, name) as reader:
-        return reader.info.categories
+        return reader.info
 
 
 def facts_of(served: Served, samples: Numbers, fact: Fact, width: int = 1) -> Indices:
@@ -82,13 +127,6 @@ def facts_of(served: Served, samples: Numbers, fact: Fact, width: int = 1) -> In
     if not _fill(table := _table(len(samples), [width], np.dtype(np.int64)), served, samples, fact):
         raise ProtocolError("a list of samples is incomplete")
     return table
-
-
-def items_of(served: Served) -> list[tuple[str, str]]:
-    """Each item's file and path."""
-    starts = range(0, served.opened.items, limits.MAX_ITEMS_LISTED)
-    pages = (served.ask(ListItems(start), Items) for start in starts)
-    return [item for page in pages for item in zip(page.files, page.paths, strict=True)]
 
 
 def _table(count: int, shape: list[int], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -142,17 +180,16 @@ class _FieldReader(contextlib.AbstractContextManager["_FieldReader"]):
         sized = info.dtype is not None and None not in info.shape
         count = _FIRST_LISTED_READ
         if sized:
-            each = math.prod(n or 1 for n in info.shape) * dtypes.rebuild(info.dtype).itemsize
+            each = math.prod(n or 1 for n in info.shape) * dtype_of(info).itemsize
             count = max(_BYTES_OF_A_READ // max(each, 1), 1)
         asked = done = 0
         while done < self.count:
             while asked < self.count and len(queue.pending) < _READS_AHEAD:
-                own = min(count, self.count - asked)
-                read = Read(0, own, start=asked)
+                read = Read(0, min(count, self.count - asked), start=asked)
                 if not self._wanted.whole:
-                    read = Read(0, own, indices=self._wanted.at(read.positions()))
-                queue.submit(PendingRequest(read, [own]))
-                asked += own
+                    read = Read(0, read.count, indices=self._wanted.at(read.positions()))
+                queue.submit(PendingRequest(read, [read.count]))
+                asked += read.count
             answer = queue.take()
             if isinstance(answer, Exception):
                 raise answer
@@ -173,18 +210,18 @@ def _bytes_in(value: Any) -> int:
 def _measure(reader: _FieldReader, shapes: Indices) -> None:
     """Fills in the shapes from the field's lengths where those come, and else from its values."""
     info = reader.info
-    for own, batch in reader.batches():
+    for places, batch in reader.batches():
         if not info.shape:
-            shapes[own, 0] = batch[info.name]
+            shapes[places, 0] = batch[info.name]
         elif info.listed:
-            shapes[own] = [_measured(one, len(info.shape)) for one in batch[info.name]]
+            shapes[places] = [_measured(sample, len(info.shape)) for sample in batch[info.name]]
         else:
-            shapes[own] = batch[f"{info.name}_shape"]
+            shapes[places] = batch[f"{info.name}_shape"]
 
 
 def _measured(value: Any, axes: int) -> list[int]:
     """A sample's shape. Of lists of arrays, that is the least shape which holds them all."""
     if not isinstance(value, list):
         return list(np.shape(value))
-    inner = [_measured(one, axes - 1) for one in value] or [[0] * (axes - 1)]
+    inner = [_measured(entry, axes - 1) for entry in value] or [[0] * (axes - 1)]
     return [len(value), *map(max, zip(*inner, strict=True))]

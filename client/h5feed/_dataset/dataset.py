@@ -3,38 +3,37 @@
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from fractions import Fraction
-from typing import Any, NamedTuple, Self, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from h5feed._dataset import columns, display, views
 from h5feed._dataset.dealing import checked_fractions
-from h5feed._dataset.fields import Field, field_of, flattened, nested, paths_of
+from h5feed._dataset.fields import (
+    Field,
+    field_of,
+    flattened,
+    matrices_of,
+    nested,
+    paths_of,
+    unknown_field,
+)
 from h5feed._dataset.parts import Part, merged_batch
-from h5feed._dataset.splits import Runs, Splitter
+from h5feed._dataset.splits import Splitter
 from h5feed._order.numbers import Numbers, checked_indices, checked_numbers
 from h5feed._values import as_text, checked_int, checked_name
 from h5feed_protocol import limits, messages
 from h5feed_protocol.categories import contradicting_codes
 from h5feed_protocol.columns import csr_rows
-from h5feed_protocol.errors import ConfigError, ProtocolError
+from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.text import listing, quoted, suggestion
+from h5feed_protocol.text import listing, quoted
 
 T = TypeVar("T")
 _MOST_FOLDS = 1 << 16
 _with_categories: "weakref.WeakSet[Dataset]" = weakref.WeakSet()
-
-
-class Item(NamedTuple):
-    """A group or array that samples are taken from, as `Dataset.items` gives it."""
-
-    file: str
-    path: str
-    samples: range
 
 
 class Dataset:
@@ -80,12 +79,12 @@ class Dataset:
         return {info.name: field_of(info) for info in self._infos}
 
     @property
-    def items(self) -> Sequence[Item]:
+    def items(self) -> Sequence[columns.Item]:
         if not self._parts[0].samples.ascending:
             raise ValueError(
                 "an item's samples are no range in a subset that is out of order; sort its indices"
             )
-        return _LazyItems(self._parts[0], self._pages)
+        return columns.LazyItems(self._parts[0], self._pages)
 
     def view(self, **keys: Any) -> "Dataset":
         """The same files and fields under other keys. `None` removes a key.
@@ -131,10 +130,8 @@ class Dataset:
             stable: Deals each group by its name or value alone, so that it stays in its part when
                 data is added or dropped. The fractions then hold only on average.
         """
-        self._check_open()
-        shares = checked_fractions(fractions)
-        splitter = Splitter(self, as_text(by), seed, stratify, stable)
-        return list(map(self._subset, splitter.parts(splitter.deal(shares), len(shares))))
+        shares, splitter = checked_fractions(fractions), Splitter(self, by, seed, stratify, stable)
+        return list(map(self._subset, splitter.split(shares)))
 
     def folds(
         self,
@@ -146,11 +143,8 @@ class Dataset:
         stable: bool = False,
     ) -> list[tuple["Dataset", "Dataset"]]:
         """`k` pairs of (training, validation), for cross-validation. See `split` for the rest."""
-        self._check_open()
         k = checked_int("k", k, 2, _MOST_FOLDS)
-        splitter = Splitter(self, as_text(by), seed, stratify, stable)
-        folds, edges = splitter.deal([Fraction(1, k)] * k)
-        pairs = (splitter.parts(Runs(1 * (folds == fold), edges), 2) for fold in range(k))
+        pairs = Splitter(self, by, seed, stratify, stable).folds(k)
         return [(self._subset(training), self._subset(held)) for training, held in pairs]
 
     def show(
@@ -169,9 +163,7 @@ class Dataset:
         names = list(map(as_text, listed))
         for name in names:
             if name not in known:
-                raise ConfigError(
-                    f"there is no field {quoted(name)}; {suggestion(str(name), known)}"
-                )
+                raise unknown_field(name, known)
         numbered = list(zip(chosen, map(flattened, self.__getitems__(chosen)), strict=True))
         display.show(numbered, {name: known[name] for name in names})
 
@@ -201,8 +193,7 @@ class Dataset:
         chosen = checked_indices(indices, len(self))
         batch = self._read(chosen)
         samples: list[dict[str, Any]] = [{} for _ in chosen]
-        sparse = [info.name for info in self._infos if info.width is not None]
-        for names in zip(sparse[::3], sparse[1::3], sparse[2::3], strict=False):
+        for names in matrices_of(self._infos):
             arrays = [batch.pop(name) for name in names]
             for at, sample in enumerate(samples):
                 sample.update(zip(names, csr_rows(arrays, at, at + 1, len(samples)), strict=True))
@@ -217,8 +208,9 @@ class Dataset:
     def _contradiction(self) -> str | None:
         served = [part.served for other in list(_with_categories) for part in other._parts]
         others = {id(other.opened): other.opened for other in served if not other.queue.closed}
-        own = self._parts[0].served.opened
-        return next(filter(None, (contradicting_codes(o, own) for o in others.values())), None)
+        opened = self._parts[0].served.opened
+        found = (contradicting_codes(other, opened) for other in others.values())
+        return next(filter(None, found), None)
 
     def _subset(self, places: Numbers) -> "Dataset":
         return Dataset([part.subset(places) for part in self._parts])
@@ -233,8 +225,7 @@ class Dataset:
                     return fetch(part, name.removeprefix(part.prefix))
             except ConfigError as error:
                 errors.append(error)
-        known = suggestion(name, self.fields)
-        raise errors[0] if errors else ConfigError(f"there is no field {quoted(name)}; {known}")
+        raise errors[0] if errors else unknown_field(name, self.fields)
 
     def _read(self, indices: Indices) -> dict[str, Any]:
         _check_count(len(indices))
@@ -246,46 +237,23 @@ class Dataset:
         self._parts[0].served.check_open()
 
 
-class _LazyItems(Sequence[Item]):
-    """The sequence that `Dataset.items` gives. It fetches pages, which the dataset keeps."""
-
-    def __init__(self, part: Part, pages: dict[int, messages.Items]) -> None:
-        self._part, self._count, self._pages = part, part.served.opened.items, pages
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __repr__(self) -> str:
-        return f"<{self._count} items>"
-
-    @overload
-    def __getitem__(self, index: int) -> Item: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Item]: ...
-    def __getitem__(self, index: int | slice) -> Item | list[Item]:
-        if isinstance(index, slice):
-            return [self[at] for at in range(self._count)[index]]
-        index = operator.index(index)
-        if not -self._count <= index < self._count:
-            raise IndexError(f"index {index} is outside the dataset's {self._count} items")
-        number, at = divmod(index % self._count, limits.MAX_ITEMS_LISTED)
-        if number not in self._pages:
-            request = messages.ListItems(number * limits.MAX_ITEMS_LISTED)
-            page = self._part.served.ask(request, messages.Items)
-            bounds = self._part.samples.count_below(np.array(page.bounds)).tolist()
-            self._pages[number] = messages.Items(page.files, page.paths, bounds)
-        page = self._pages[number]
-        if not at < len(page.files) == len(page.paths) == len(page.bounds) - 1:
-            raise ProtocolError("a list of items is incomplete")
-        return Item(page.files[at], page.paths[at], range(*page.bounds[at : at + 2]))
-
-
 def _check_count(count: int) -> None:
     if count > limits.MAX_BATCH:
         raise ValueError(
             f"{count} samples were asked for at once, and the limit is {limits.MAX_BATCH}; "
             "take them in parts"
         )
+
+
+def as_datasets(given: object, function: str, forms: str) -> list[Dataset]:
+    """What a user has listed for `zip` or `mix`. A set is refused: its order differs by rank."""
+    if isinstance(given, str | Mapping | Set) or not isinstance(given, Iterable):
+        raise ValueError(
+            f"{function} takes {forms} of datasets, as in h5feed.{function}([first, second])"
+        )
+    if not (datasets := list(map(as_dataset, given))):
+        raise ValueError(f"the {function} is empty; give at least one dataset")
+    return datasets
 
 
 def as_dataset(given: object) -> Dataset:
@@ -300,6 +268,11 @@ def as_dataset(given: object) -> Dataset:
                 "call; pass dataset.subset(indices), and do its work in a transform or in map="
             )
         return as_dataset(given.dataset).subset(given.indices)
+    if hasattr(given, "_datasets"):
+        raise ValueError(
+            "only a loader takes a mix; zip its datasets before you mix them, and give "
+            "h5feed.mix all datasets in one list"
+        )
     raise ValueError(
         f"a dataset must come from h5feed.connect or h5feed.open, and this is a "
         f"{type(given).__name__}; for a part of one use its subset or split, and for several, "

@@ -33,7 +33,7 @@ def checked_fractions(given: Any) -> list[Fraction]:
     """The fractions, scaled so that they add up to exactly 1."""
     listed = list(given) if isinstance(given, Iterable) else []
     if not listed or not all(
-        isinstance(one, numbers.Real) and math.isfinite(one) and float(one) > 0 for one in listed
+        isinstance(share, numbers.Real) and 0 < float(share) < math.inf for share in listed
     ):
         raise ValueError(
             f"fractions must be a list of numbers above 0, such as [0.9, 0.1], not {given!r:.80}"
@@ -43,14 +43,9 @@ def checked_fractions(given: Any) -> list[Fraction]:
             f"the fractions add up to {total:.7g}, and must add up to 1; divide each by that sum, "
             "or add a part for what is left"
         )
-    exact = [Fraction(float(one)).limit_denominator(10**9) for one in listed]
-    return [one / sum(exact) for one in exact]
-
-
-def checked_seed(seed: Any) -> int:
-    if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**64):
-        raise ValueError(f"seed must be an integer from 0 to 2**64 - 1, not {seed!r:.80}")
-    return int(seed)
+    exact = [Fraction(float(share)).limit_denominator(10**9) for share in listed]
+    exact_total = sum(exact)
+    return [share / exact_total for share in exact]
 
 
 def by_size(sizes: Indices, fractions: list[Fraction], seed: int) -> Indices:
@@ -74,25 +69,25 @@ def stratified(
     pairs, counts = np.unique(groups * np.int64(len(values)) + codes, return_counts=True)
     group, code = np.divmod(pairs, len(values))
     if (spread := np.bincount(code)).min() < len(fractions):
+        finer = "" if by == "sample" else "split by something finer, "
         raise ValueError(
             f"stratify: {quoted(str(values[spread.argmin()]))} of {quoted(name)} comes in only "
             f"{counted(int(spread.min()), 'sample' if by == 'sample' else 'group')}, and there are "
-            f"{len(fractions)} parts; take fewer parts, or drop that value with view(where=…)"
+            f"{len(fractions)} parts; take fewer parts, {finer}or drop that value with "
+            "view(where=…)"
         )
     sizes, rarest_last = np.bincount(groups), np.lexsort((-totals[code], group))
     stratum = code[rarest_last][np.flatnonzero(np.diff(group, append=-1))]
     order = _shuffled(len(sizes), seed)
     order = order[stratum[order].argsort(kind="stable")]
     part_of, done = np.empty(len(sizes), np.int64), 0
-    for own in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
+    for alike in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
         # Rounding the running totals keeps many small strata from all favouring one part.
-        before, after = (
-            _edges(fractions, done),
-            _edges(fractions, done := done + int(sizes[own].sum())),
-        )
-        edges = np.maximum.accumulate(np.subtract(after, before)).clip(0, after[-1] - before[-1])
-        for number, members in enumerate(_parts(sizes[own], edges.tolist())):
-            part_of[own[members]] = number
+        size = int(sizes[alike].sum())
+        edges = np.subtract(_edges(fractions, done + size), _edges(fractions, done))
+        edges, done = np.maximum.accumulate(edges).clip(0, size), done + size
+        for number, members in enumerate(_parts(sizes[alike], edges.tolist())):
+            part_of[alike[members]] = number
     if len(pairs) > len(sizes) and len(sizes) * len(values) <= _LARGEST_TABLE:
         table = np.zeros((len(sizes), len(values)), np.int64)
         table[group, code] = (counts << 20) // totals[code]
@@ -142,7 +137,7 @@ def _even_out(part_of: Indices, table: Indices, fractions: list[Fraction], order
         for giver, taker in itertools.combinations(range(len(fractions)), 2):
             offered, owned = (order[part_of[order] == n][:_MOST_SWAPPED] for n in (giver, taker))
             # The last row of each stands for no group.
-            out, back = (np.vstack([table[own], 0 * table[:1]]) for own in (offered, owned))
+            out, back = (np.vstack([table[side], 0 * table[:1]]) for side in (offered, owned))
             gap = excess[giver] - excess[taker]
             gains = (out @ gap - (out * out).sum(1))[:, None] + 2 * out @ back.T
             gains -= back @ gap + (back * back).sum(1)
@@ -170,7 +165,7 @@ def _parts(sizes: Indices, edges: list[int]) -> list[Indices]:
     parts = np.split(np.arange(len(sizes)), cuts)
     targets = np.diff(edges).tolist()
     excess = [int(sizes[part].sum()) - target for part, target in zip(parts, targets, strict=True)]
-    for _ in range(_MOST_SWEEPS):
+    for _ in range(_MOST_SWEEPS if any(excess) else 0):
         before = list(excess)
         for giver, taker in itertools.permutations(range(len(parts)), 2):
             gap = excess[giver] - excess[taker]
@@ -218,5 +213,5 @@ def _best_of_all_trades(offered: Indices, owned: Indices, gap: int) -> _Trade | 
     # The bits of a trade's number say which groups it moves, so 0 is the trade of none.
     if not (best := int(np.abs(gap - 2 * moved).argmin())):
         return None
-    given = [one for one in range(len(offered)) if best >> one & 1]
-    return given, [one for one in range(len(owned)) if best >> (len(offered) + one) & 1]
+    given = [at for at in range(len(offered)) if best >> at & 1]
+    return given, [at for at in range(len(owned)) if best >> (len(offered) + at) & 1]

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5feed_protocol import dtypes
+from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo
+from h5feed_protocol.text import quoted, suggestion
 
 Paths = dict[str, tuple[str, ...]]
 
@@ -30,20 +32,30 @@ class Field(_FieldPair):
 
 
 def field_of(info: FieldInfo) -> Field:
-    field = Field(info.shape, _dtype(info))
+    field = Field(info.shape, dtype_of(info))
     field.categories = None if info.categories is None else list(info.categories)
     field.width = info.width
     return field
 
 
-def _dtype(info: FieldInfo) -> np.dtype[Any]:
+def dtype_of(info: FieldInfo) -> np.dtype[Any]:
     return np.dtype(object) if info.dtype is None else dtypes.rebuild(info.dtype)
 
 
 def empty_column(info: FieldInfo) -> Any:
     if info.width is not None:  # A matrix without rows still has one row pointer.
-        return np.zeros(int(info.name.endswith("_indptr")), _dtype(info))
-    return [] if info.listed else np.empty((0, *(n or 0 for n in info.shape)), _dtype(info))
+        return np.zeros(int(info.name.endswith("_indptr")), dtype_of(info))
+    return [] if info.listed else np.empty((0, *(n or 0 for n in info.shape)), dtype_of(info))
+
+
+def matrices_of(infos: Iterable[FieldInfo]) -> list[list[str]]:
+    """For each sparse field, the names of its data, its indices and its row pointers."""
+    names = [info.name for info in infos if info.width is not None]
+    return [names[at : at + 3] for at in range(0, len(names), 3)]
+
+
+def unknown_field(name: str, known: Iterable[str]) -> ConfigError:
+    return ConfigError(f"there is no field {quoted(name)}; {suggestion(str(name), known)}")
 
 
 def paths_of(infos: Iterable[FieldInfo]) -> Paths:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from h5feed._dataset.dataset import Dataset, as_dataset
-from h5feed_protocol import dtypes
+from h5feed._dataset.dataset import Dataset, as_datasets
+from h5feed._dataset.fields import dtype_of
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.text import listing, quoted
 
@@ -25,9 +25,17 @@ class Mix:
         return f"<h5feed.mix of {names}: {len(self)} samples>"
 
     def _counts(self, length: int, shares: Sequence[float]) -> list[int]:
-        """Each dataset's samples in an epoch of this length. Saved states rely on the rounding."""
-        weights = list(map(Fraction, shares))
-        total = sum(weights)
+        """Each dataset's samples in an epoch of this length. Saved states rely on the rounding.
+
+        `shares` hold where the mix has no weights. One of 0 means that no sample is on offer.
+        """
+        given = zip(self._weights or shares, shares, strict=True)
+        weights = [Fraction(weight if share else 0) for weight, share in given]
+        if not (total := sum(weights)):
+            raise ValueError(
+                "the loader's indices or weights choose only samples of datasets whose weight in "
+                "the mix is 0; choose others, or give those datasets a weight"
+            )
         exact = [weight * length / total for weight in weights]
         counts = [math.floor(share) for share in exact]
         by_remainder = sorted(range(len(exact)), key=lambda at: counts[at] - exact[at])
@@ -50,11 +58,7 @@ def mix(datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> 
         datasets: From any daemons or files. They may be views and subsets.
         weights: Each dataset's share of an epoch. Without them, each sample comes once an epoch.
     """
-    if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
-        raise ValueError("mix takes a list of datasets, as in h5feed.mix([first, second])")
-    members = tuple(map(as_dataset, datasets))
-    if not members:
-        raise ValueError("the mix is empty; give at least one dataset")
+    members = tuple(as_datasets(datasets, "mix", "a list"))
     for at in range(1, len(members)):
         _check_fields(members, at)
     return Mix(members, None if weights is None else _checked_shares(weights, len(members)))
@@ -81,8 +85,8 @@ def _check_fields(datasets: tuple[Dataset, ...], at: int) -> None:
     """Holds one dataset's fields to those of the first."""
     first, other = ({info.name: info for info in datasets[n]._infos} for n in (0, at))
     names = datasets[0]._named(0), datasets[at]._named(at)
-    for own, others, name in ((first, other, names[0]), (other, first, names[1])):
-        if extra := [field for field in own if field not in others]:
+    for fields, others, name in ((first, other, names[0]), (other, first, names[1])):
+        if extra := [field for field in fields if field not in others]:
             raise ValueError(
                 f"{names[0]} and {names[1]} cannot be mixed, since only {name} has "
                 f"{listing(extra)}; keep the fields that both have, with view(fields=…)"
@@ -98,7 +102,7 @@ def _check_fields(datasets: tuple[Dataset, ...], at: int) -> None:
 
 def _traits(*pair: FieldInfo) -> dict[tuple[str, str], list[object]]:
     """What two fields must agree in, with the remedy where they do not, and the value of each."""
-    types = [str if info.dtype is None else dtypes.rebuild(info.dtype) for info in pair]
+    types = [str if info.dtype is None else dtype_of(info) for info in pair]
     varying = all(info.listed or info.padding for info in pair)
     padded = "give it the same pad_value in both"
     return {

@@ -104,14 +104,13 @@ class Part(NamedTuple):
     @property
     def infos(self) -> list[FieldInfo]:
         """Under the names that they have in the dataset."""
-        infos, keys = self.served.opened.fields, self.keys
+        if not self.keys:
+            return list(self.served.opened.fields)
         return [
             msgspec.structs.replace(
-                info, name=self.prefix + info.name, path=(*keys, *(info.path or [info.name]))
+                info, name=self.prefix + info.name, path=(*self.keys, *(info.path or [info.name]))
             )
-            if keys
-            else info
-            for info in infos
+            for info in self.served.opened.fields
         ]
 
     def subset(self, places: Numbers) -> "Part":
@@ -121,8 +120,9 @@ class Part(NamedTuple):
         """The keys that `meta=True` adds stay as they are."""
         if not self.keys:
             return batch
-        prefix, own = self.prefix, {info.name for info in self.served.opened.fields}
-        return {prefix * (name in own) + name: value for name, value in batch.items()}
+        prefix = self.prefix
+        names = {info.name: prefix + info.name for info in self.served.opened.fields}
+        return {names.get(name, name): value for name, value in batch.items()}
 
 
 def merged_batch(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -5,9 +5,8 @@ It works on runs of samples, so a split by item or by file takes no memory for e
 
 import contextlib
 import hashlib
-import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed._dataset import dealing
-from h5feed._dataset.columns import categories_of, facts_of, items_of
+from h5feed._dataset.columns import LazyItems, facts_of, info_of
 from h5feed._dataset.parts import Part
 from h5feed._order.draws import coded
 from h5feed._order.numbers import Numbers, check_sortable
-from h5feed._values import as_text, checked_name
+from h5feed._values import as_text, checked_int, checked_name
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Hashes, Indices, hashed
 from h5feed_protocol.text import quoted
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 
 _ITEMS_SUFFICE = Fraction(1, 4)
 """Whole items are dealt if no part then misses its size by more than this share of it."""
+_MOST_FOLDERS = 7
 
 
 class Runs(NamedTuple):
@@ -47,8 +47,8 @@ class Runs(NamedTuple):
     def where(self, value: int) -> Numbers:
         if self.edges is None:
             return Numbers.of(np.flatnonzero(self.values == value))
-        own = np.flatnonzero(self.values == value)
-        return Numbers.of_ranges(self.edges[own], self.edges[own + 1])
+        runs = np.flatnonzero(self.values == value)
+        return Numbers.of_ranges(self.edges[runs], self.edges[runs + 1])
 
 
 class Splitter:
@@ -57,7 +57,9 @@ class Splitter:
     def __init__(
         self, dataset: "Dataset", by: object, seed: object, stratify: object, stable: bool
     ) -> None:
-        self._dataset, self._seed, self._stable = dataset, dealing.checked_seed(seed), stable
+        dataset._check_open()
+        self._dataset, self._stable = dataset, stable
+        self._seed = checked_int("seed", seed, 0, 2**64 - 1)
         self._by = None if by is None else checked_name("by", by)
         self._stratify = None if stratify is None else checked_name("stratify", stratify)
         if stable and self._stratify:
@@ -65,11 +67,23 @@ class Splitter:
                 "under stable a group's part cannot depend on the other groups, and stratify needs "
                 "just that; pass only one of them"
             )
-        parts = dataset._parts
-        self._overlapping = [p for p in parts if p.served.opened.overlapping and by != "sample"]
-        self._guide = (self._overlapping or parts)[0] if by is None else parts[0]
+        overlapping = [part for part in dataset._parts if part.served.opened.overlapping]
+        self._overlapping = [] if self._by == "sample" else overlapping
+        """The parts of the dataset whose samples have to be kept from sharing rows."""
+        self._guide = overlapping[0] if overlapping and by is None else dataset._parts[0]
+        """The one whose samples, items and files are dealt."""
+        self._is_folding = False
 
-    def deal(self, fractions: list[Fraction]) -> Runs:
+    def split(self, fractions: list[Fraction]) -> list[Numbers]:
+        return self._parts(self._deal(fractions), len(fractions))
+
+    def folds(self, count: int) -> Iterator[list[Numbers]]:
+        """For each fold, the samples outside it and those within it."""
+        self._is_folding = True
+        folds, edges = self._deal([Fraction(1, count)] * count)
+        return (self._parts(Runs(1 * (folds == fold), edges), 2) for fold in range(count))
+
+    def _deal(self, fractions: list[Fraction]) -> Runs:
         """Each sample's part."""
         by, guide = self._by, self._guide
         if by or not self._overlapping:
@@ -91,7 +105,7 @@ class Splitter:
             return Runs(dealing.in_runs(spans, fractions, self._seed))
         return self._deal_groups(Runs(spans[:, 0]), "sample", fractions)
 
-    def parts(self, dealt: Runs, count: int) -> list[Numbers]:
+    def _parts(self, dealt: Runs, count: int) -> list[Numbers]:
         """Each part's samples, without those that reach into a later sample of another part."""
         for part in self._overlapping:
             dealt = apart(part, dealt)
@@ -119,7 +133,9 @@ class Splitter:
         if labels.edges is not None:
             sizes[:] = 0
             np.add.at(sizes, groups, np.diff(labels.edges))
-        if self._stable:
+        if len(sizes) < len(fractions):  # Some part stays empty, so no time goes into dealing.
+            parts = np.arange(len(sizes))
+        elif self._stable:
             members = np.empty(len(sizes), np.int64)
             members[groups] = np.arange(len(groups))
             names = self._names(by, labels.values[members], labels.bounds()[members])
@@ -127,8 +143,10 @@ class Splitter:
         elif self._stratify:
             check_sortable("stratify", len(self._dataset))
             strata = labels_of(self._dataset, self._stratify, "stratify")
-            own = Runs(groups, labels.edges).spread()
-            parts = dealing.stratified(own, strata, fractions, self._seed, self._stratify, by)
+            each = Runs(groups, labels.edges).spread()
+            parts = dealing.stratified(each, strata, fractions, self._seed, self._stratify, by)
+        elif self._is_folding and len(sizes) == len(fractions):
+            parts = np.arange(len(sizes))  # Each group is held out once, whatever its size.
         else:
             parts = dealing.by_size(sizes, fractions, self._seed)
         dealing.check_filled(parts, sizes, fractions, by)
@@ -137,27 +155,33 @@ class Splitter:
     def _names(self, by: str, labels: NDArray[Any], places: Indices) -> Hashes:
         """For each group, a hash of what it is called. `places` has one sample of each."""
         if by not in ("file", "item", "sample"):
-            whole = labels.dtype.kind in "bf" and (labels == labels.round()).all()
-            return _hashes(map(str, (labels.astype(np.int64) if whole else labels).tolist()))
+            return _hashes(map(_written, labels.tolist()))
         served, samples = self._guide.served, Numbers(self._guide.samples.at(places))
         items = facts_of(served, samples, "item")[:, 0]
-        listed = items_of(served)
-        if by == "file":
-            paths = [listed[item][0].split("/") for item in items.tolist()]
-            # Where all files have one name, it is their folders that tell them apart.
-            depth = next((n for n in range(1, 9) if len({tuple(p[-n:]) for p in paths}) > 1), 1)
-            return _hashes("/".join(path[-depth:]) for path in paths)
+        listed = LazyItems(Part(served, Numbers.all(served.opened.plan.samples)), {})
         # The items of one array, such as its segments, are told apart by their count.
-        seen = Counter[tuple[str, str]]()
-        names = []
-        for file, path in listed:
-            names.append(f"{os.path.basename(file)}\0{path}\0{seen[file, path]}")
+        seen, names = Counter[tuple[str, str]](), []
+        for file, path, _ in listed:
+            names.append((file.split("/"), "" if by == "file" else f"\0{path}\0{seen[file, path]}"))
             seen[file, path] += 1
-        hashes = _hashes(names)[items]
-        return hashes if by == "item" else hashed(facts_of(served, samples, "row")[:, 0], hashes)
+        # Folders change when data is moved, so they count only where nothing else differs.
+        for depth in range(1, 2 if by == "sample" else _MOST_FOLDERS + 2):
+            hashes = _hashes("/".join(file[-depth:]) + within for file, within in names)
+            if (hashes != hashes[0]).any():
+                break
+        if by == "sample":
+            return hashed(facts_of(served, samples, "row")[:, 0], hashes[items])
+        return hashes[items]
 
 
-def _hashes(names: Iterator[str] | Sequence[str]) -> Hashes:
+def _written(label: object) -> str:
+    """A number has one name, whichever type it is stored in."""
+    if isinstance(label, bool | float) and float(label).is_integer():
+        return str(int(label))
+    return str(label)
+
+
+def _hashes(names: Iterable[str]) -> Hashes:
     texts = (name.encode(errors="surrogateescape") for name in names)
     return np.frombuffer(b"".join(hashlib.sha256(text).digest()[:8] for text in texts), "<u8")
 
@@ -179,14 +203,13 @@ def labels_of(dataset: "Dataset", name: str, argument: str, decoded: bool = True
     """
     table = dataset.column(name).reshape(len(dataset), -1)
     if not table.shape[1] or (table[:, 1:] != table[:, :1]).any():
+        remedy = ', or split by "item"' if argument == "split" else ""
         raise ConfigError(
             f"{argument} needs one value for each sample, and {quoted(name)} has "
-            f"{table.shape[1]} that differ; name another field"
-            + ', or split by "item"'
-            * (argument == "split")
+            f"{table.shape[1]} that differ; name another field{remedy}"
         )
     labels = table[:, 0]
-    if decoded and (categories := dataset._of_field(categories_of, name)):
+    if decoded and (categories := dataset._of_field(info_of, name).categories):
         known = np.array(categories, object if isinstance(categories[0], str) else None)
         if labels.min() < 0:  # A code of -1 stands for no label.
             known = np.append(known, "" if known.dtype == object else np.nan)

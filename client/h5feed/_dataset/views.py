@@ -61,10 +61,10 @@ def _carried_over(subset: Part, view: Part, keys: Mapping[str, Any]) -> Numbers:
         return subset.samples
     indices, parent = subset.samples.array(), subset.served
     both = (parent, Numbers.all(parent.opened.plan.samples)), (view.served, view.samples)
-    old, new = (facts_of(*own, "item")[:, 0] for own in both)
+    old, new = (facts_of(*side, "item")[:, 0] for side in both)
     by_item = bool(keys.keys() & _KEYS_OF_ROWS)
     if not by_item:
-        rows = [facts_of(*own, "row")[:, 0] for own in both]
+        rows = [facts_of(*side, "row")[:, 0] for side in both]
         low, high = min(map(np.min, rows)), max(map(np.max, rows))
         old, new = (
             item * (high - low + 1) + row - low for item, row in zip((old, new), rows, strict=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from h5feed._dataset.dataset import Dataset, as_dataset
+from h5feed._dataset.dataset import Dataset, as_datasets
 from h5feed._dataset.parts import Part
 from h5feed._dataset.splits import labels_of
 from h5feed._order.numbers import Numbers
@@ -29,20 +29,14 @@ def zipped(
         on: Pairs samples by this field, which is unique in all but the first, and not by position.
         missing: "skip" drops the samples of the first that have no partner.
     """
-    if isinstance(datasets, Dataset | str) or not isinstance(datasets, Iterable):
-        raise ValueError(
-            "zip takes a list or a dict of datasets, as in h5feed.zip([first, second])"
-        )
     if missing not in ("error", "skip"):
         raise ValueError(f'missing must be "error" or "skip", not {missing!r:.80}')
-    keys = list(map(as_text, datasets)) if isinstance(datasets, Mapping) else []
+    keys: list[str] = []
+    if isinstance(datasets, Mapping):
+        keys, datasets = list(map(as_text, datasets)), datasets.values()
     if not all(isinstance(key, str) and key and "/" not in key for key in keys):
         raise ValueError('the keys of a zip must be text without "/"')
-    members = list(
-        map(as_dataset, datasets.values() if isinstance(datasets, Mapping) else datasets)
-    )
-    if not members:
-        raise ValueError("the zip is empty; give at least one dataset")
+    members = as_datasets(datasets, "zip", "a list or a dict")
     names = list(map(quoted, keys)) or [member._named(at) for at, member in enumerate(members)]
     on = None if on is None else checked_name("on", on)
     if not keys:
@@ -53,21 +47,22 @@ def zipped(
         places = _by_key(members, names, on, missing == "skip")
     parts: list[Part] = []
     for at, member in enumerate(members):
-        own = (part.subset(places[at]) for part in member._parts)
-        parts += [part._replace(keys=(*keys[at : at + 1], *part.keys)) for part in own]
+        for part in member._parts:
+            parts.append(part.subset(places[at])._replace(keys=(*keys[at : at + 1], *part.keys)))
     return Dataset(parts)
 
 
 def _check_names(members: list[Dataset], names: list[str], on: str | None) -> None:
     owners: dict[str, str] = {}
     for member, name in zip(members, names, strict=True):
-        own = {info.path[0] if info.path else info.name for info in member._infos} - {on}
-        if shared := sorted(own & owners.keys()):
+        # A name with a "/" in it is also that of a field within a dict.
+        taken = {key for info in member._infos for key in (info.name, *info.path[:1])} - {on}
+        if shared := sorted(taken & owners.keys()):
             raise ValueError(
                 f"{owners[shared[0]]} and {name} both have {listing(shared)}; give zip a dict, "
                 "which nests each one's fields under its key, or drop one with view(fields=…)"
             )
-        owners |= dict.fromkeys(own, name)
+        owners |= dict.fromkeys(taken, name)
 
 
 def _by_position(members: list[Dataset], names: list[str], skip: bool) -> list[Numbers]:
@@ -81,19 +76,21 @@ def _by_position(members: list[Dataset], names: list[str], skip: bool) -> list[N
             f"{lengths[other]:,}, so they cannot pair by position; name a field that both have "
             "with on=, or take subsets of equal length"
         )
-    return [Numbers.of_ranges(np.array([0]), np.array([min(lengths)]))] * len(members)
+    return [Numbers.of_range(0, min(lengths))] * len(members)
 
 
 def _by_key(members: list[Dataset], names: list[str], on: str, skip: bool) -> list[Numbers]:
     wanted = _keys_of(members[0], on)
     places, found = [np.arange(len(wanted))], np.ones(len(wanted), bool)
     for member, name in zip(members[1:], names[1:], strict=True):
-        own = _keys_of(member, on)
-        if (own.dtype.kind == "U") != (wanted.dtype.kind == "U"):
-            raise ValueError(
-                f"{quoted(on)} is text in only one of {names[0]} and {name}; store it alike in both"
-            )
-        partners, has_one = _partners(wanted, own, f"{quoted(on)} of {name}")
+        offered = _keys_of(member, on)
+        for kind, what in ("U", "text"), ("V", "a compound"):
+            if (offered.dtype.kind == kind) != (wanted.dtype.kind == kind):
+                raise ValueError(
+                    f"{quoted(on)} is {what} in only one of {names[0]} and {name}; store it alike "
+                    "in both"
+                )
+        partners, has_one = _partners(wanted, offered, f"{quoted(on)} of {name}")
         if not (skip or has_one.all()):
             lacking = np.unique(wanted[~has_one])
             raise ValueError(
@@ -118,17 +115,17 @@ def _keys_of(dataset: Dataset, on: str) -> NDArray[Any]:
 
 
 def _partners(
-    wanted: NDArray[Any], own: NDArray[Any], name: str
+    wanted: NDArray[Any], offered: NDArray[Any], name: str
 ) -> tuple[Indices, NDArray[np.bool_]]:
     """For each wanted key, where it is among the others, and whether it is there at all."""
-    if np.result_type(wanted, own).kind == "f" and wanted.dtype.kind != own.dtype.kind:
-        wanted, own = wanted.astype(object), own.astype(object)  # Floats would round large ids.
-    order = own.argsort(kind="stable")
-    ordered = own[order]
+    if np.result_type(wanted, offered).kind == "f" and wanted.dtype.kind != offered.dtype.kind:
+        wanted, offered = wanted.astype(object), offered.astype(object)  # Floats round large ids.
+    order = offered.argsort(kind="stable")
+    ordered = offered[order]
     if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         raise ValueError(
             f"{name} repeats {listing(map(str, np.unique(repeated)[:8]))}, so a sample would have "
             "several partners; put that dataset first, or keep one sample of each with subset"
         )
-    places = np.minimum(ordered.searchsorted(wanted), len(own) - 1)
+    places = np.minimum(ordered.searchsorted(wanted), len(offered) - 1)
     return order[places], ordered[places] == wanted

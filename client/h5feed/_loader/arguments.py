@@ -7,6 +7,7 @@ from typing import Any, ParamSpec
 import numpy as np
 from numpy.typing import NDArray
 
+from h5feed._dataset.columns import info_of
 from h5feed._dataset.dataset import Dataset
 from h5feed._dataset.splits import places_of
 from h5feed._order.numbers import check_sortable
@@ -134,16 +135,18 @@ def lengths_of(datasets: list[Dataset], name: str, argument: str = "max_size") -
     """
     check_sortable(argument, sum(map(len, datasets)))
     shapes = np.concatenate([dataset.shapes(name) for dataset in datasets])
-    declared = [dataset.fields.get(name) for dataset in datasets]
-    if (shapes == 1).all():
-        values = np.concatenate([dataset.column(name).ravel() for dataset in datasets])
-        if values.dtype.kind in "iuf" and not any(f and f.categories for f in declared):
-            return _whole(f"{argument}: {quoted(name)}", values)
+    stored = [dataset._of_field(info_of, name) for dataset in datasets]
     varies = (shapes != shapes[0]).any(axis=0)
-    for field in declared:
-        if field and len(field.shape) == len(varies):
-            varies |= np.array([extent is None for extent in field.shape], bool)
-    if not varies.any() and all(declared):
+    for info in stored:
+        varies |= np.array([extent is None for extent in info.shape], bool)
+    if not varies.any() and (shapes == 1).all() and not stored[0].categories:
+        values = np.concatenate([dataset.column(name).ravel() for dataset in datasets])
+        if values.dtype.kind in "iuf":
+            return _whole(f"{argument}: {quoted(name)}", values)
+    # Saved states may have been bucketed by a field that only its transform leaves out or varies.
+    given = datasets[0].fields.get(name)
+    is_harmless = argument == "bucket_by" and (not given or None in given.shape)
+    if not (varies.any() or is_harmless):
         raise ValueError(
             f"{argument}: every sample of {quoted(name)} has the shape {(*shapes[0].tolist(),)}; "
             f"name a field whose shape varies or that holds a length, or leave {argument} out"

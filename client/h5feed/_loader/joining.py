@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from h5feed_protocol import dtypes
+from h5feed._dataset.fields import dtype_of, matrices_of
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.permutation import Indices
 
@@ -24,12 +24,11 @@ class Joiner:
 
     def __init__(self, fields: Sequence[FieldInfo]) -> None:
         self._paddings: dict[str, Any] = {
-            info.name: np.frombuffer(info.padding, dtypes.rebuild(info.dtype))[0]
+            info.name: np.frombuffer(info.padding, dtype_of(info))[0]
             for info in fields
             if info.padding
         }
-        sparse = [info.name for info in fields if info.width is not None]
-        self._matrices = [sparse[at : at + 3] for at in range(0, len(sparse), 3)]
+        self._matrices = matrices_of(fields)
 
     def join(self, pieces: Sequence[BatchPiece]) -> dict[str, Any]:
         if len(pieces) == 1:
@@ -40,15 +39,15 @@ class Joiner:
                 matrices.update(zip(names, _matrix(pieces, names, samples), strict=True))
         batch = {}
         for name in {name: None for piece in pieces for name in piece.values}:
-            own = [BatchPiece(values[name], places) for values, places in pieces if name in values]
+            held = [BatchPiece(values[name], places) for values, places in pieces if name in values]
             if name in matrices:
                 batch[name] = matrices[name]
-            elif isinstance(own[0].values, list):
-                batch[name] = _list(own, samples)
+            elif isinstance(held[0].values, list):
+                batch[name] = _list(held, samples)
             else:
                 # Only datasets with crops give `_origin`. The others' samples begin at 0.
                 padding = 0 if name == "_origin" else self._paddings.get(name)
-                batch[name] = _array(own, samples, padding)
+                batch[name] = _array(held, samples, padding)
         return batch
 
 
@@ -83,11 +82,11 @@ def _matrix(pieces: Sequence[BatchPiece], names: list[str], samples: int) -> lis
     rows = (len(pointers[0]) - 1) // len(pieces[0].places)
     starts, lengths = np.empty((2, samples, rows), np.int64)
     offset = 0
-    for piece, own in zip(pieces, pointers, strict=True):
-        used = own.astype(np.int64)
-        starts[piece.places] = offset + used[:-1].reshape(-1, rows)
-        lengths[piece.places] = np.diff(used).reshape(-1, rows)
-        offset += int(own[-1])
+    for piece, edges in zip(pieces, pointers, strict=True):
+        edges = edges.astype(np.int64)
+        starts[piece.places] = offset + edges[:-1].reshape(-1, rows)
+        lengths[piece.places] = np.diff(edges).reshape(-1, rows)
+        offset += int(edges[-1])
     joined = np.concatenate([[0], np.cumsum(lengths)])
     sources = np.repeat(starts.ravel() - joined[:-1], lengths.ravel()) + np.arange(joined[-1])
     return [

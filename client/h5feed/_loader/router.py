@@ -12,11 +12,13 @@ import msgspec
 import numpy as np
 
 from h5feed._dataset.dataset import Dataset
+from h5feed._dataset.fields import unknown_field
 from h5feed._dataset.parts import Part, merged_batch
 from h5feed._loader.joining import BatchPiece, Joiner
 from h5feed._loader.selection import Selection
 from h5feed._net.queue import PendingRequest, RequestQueue
 from h5feed._order.epochs import seed_of
+from h5feed._order.leases import Leases
 from h5feed._order.order import Picks
 from h5feed._order.stepper import Bundle, Step
 from h5feed_protocol import limits
@@ -24,9 +26,10 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Read, Start
 from h5feed_protocol.order import Plan
 from h5feed_protocol.permutation import Indices, Purpose, hashed, key_of
-from h5feed_protocol.text import quoted, suggestion
+from h5feed_protocol.text import quoted
 
 Batch = dict[str, Any]
+_META_KEYS = "_index", "_item", "_row", "_origin", "_valid"
 
 
 class Route(NamedTuple):
@@ -63,15 +66,14 @@ class Router:
             for place, (part, names) in enumerate(_chosen_fields(dataset, fields))
             if names != [] or (meta and not place)
         ]
+        self._channels: list[list[tuple[int, Route]]] = [[] for _ in datasets]
+        """For each dataset, its routes with the numbers of their connections."""
+        for channel, route in enumerate(self._routes):
+            self._channels[route.dataset].append((channel, route))
+            if meta and route.place and not route.part.keys:
+                _check_meta_keys(route)
         self._joiner = Joiner(datasets[0]._infos)
-        parts = [route.part for route in self._routes]
-        served = [part.served for part in parts]
-        forms = {(own.connector.target, own.opened.form) for own in served}
-        self._joint = (
-            1 < len(datasets) == len(parts) <= limits.MAX_JOINED
-            and len(forms) == 1
-            and bool(served[0].opened.form)
-        )
+        self._joint = len(datasets) > 1 and _can_share_a_slot(self._routes)
 
     def starts(self, common: Start, plans: Sequence[Plan]) -> list[Start]:
         """One for each route. `common` is as for a single dataset, and each has a plan."""
@@ -82,55 +84,53 @@ class Router:
                 count = selection.choices[number].per_epoch
                 share = -(-size * count // selection.length) if common.shuffle else size
                 size = max(min(share, count), 1)
-            own = {
-                "plan": plans[number] if aligned else Plan(part.served.opened.plan.samples),
-                "seed": key_of(Purpose.ZIP_SEED, seed, place) if place else seed,
-                "meta": self._meta and not place,
-            }
-            starts.append(msgspec.structs.replace(common, batch_size=size, fields=fields, **own))
+            start = msgspec.structs.replace(
+                common,
+                plan=plans[number] if aligned else Plan(part.served.opened.plan.samples),
+                batch_size=size,
+                seed=key_of(Purpose.ZIP_SEED, seed, place) if place else seed,
+                fields=fields,
+                meta=self._meta and not place,
+            )
+            starts.append(start)
         return starts
 
     def new_queues(self, starts: list[Start]) -> list[RequestQueue]:
         """They are closed with the datasets."""
-        served = [route.part.served for route in self._routes]
-        for own in served:
-            own.check_open()
-        connectors = [own.connector.copy(start) for own, start in zip(served, starts, strict=True)]
+        connectors = []
+        for route, start in zip(self._routes, starts, strict=True):
+            route.part.served.check_open()
+            connectors.append(route.part.served.connector.copy(start))
         sessions = [connectors] if self._joint else [[connector] for connector in connectors]
         queues = [last.new_queue(earlier, last.target.spread) for *earlier, last in sessions]
-        for own, queue in zip(served, itertools.cycle(queues), strict=False):
-            own.loader_queues.add(queue)
+        for route, queue in zip(self._routes, itertools.cycle(queues), strict=False):
+            route.part.served.loader_queues.add(queue)
         return queues
 
     def request(self, bundle: Bundle, rank: int) -> Request:
         steps, picks, positions, leases, repeats = bundle
         sizes, count = [step.samples for step in steps], len(positions)
         read = Read(0, count, steps[0].at.epoch, repeats=repeats, rank=rank, batches=len(steps))
-        owners = None
-        if picks and self._selection.is_mix:
-            owners = self._selection.edges.searchsorted(picks.samples, "right") - 1
-            if self._joint:
-                joint = PendingRequest(self._joint_read(read, picks, owners), sizes)
-                return Request(steps, count, [(0, joint)], owners)
-        reads = []
-        for number, routes in itertools.groupby(enumerate(self._routes), lambda e: e[1].dataset):
-            own_picks, own_sizes, reached, keys = picks, sizes, positions, dict[str, Any]()
-            if picks and owners is not None:
-                if not len(places := np.flatnonzero(owners == number)):
-                    continue
-                own_picks, reached = self._own(picks.at(places), number), positions[places]
-                edges = places.searchsorted(np.cumsum([0, *sizes]))
-                own_sizes = list(filter(None, np.diff(edges).tolist()))
-                padding = len(places) - int(places.searchsorted(count - repeats))
-                keys = {"count": len(places), "repeats": padding, "batches": len(own_sizes)}
-            windows = leases.get(number)
-            cuts = tuple((0, *cut) for cut in windows.cuts(reached)) if windows else ()
-            for channel, route in routes:
-                leased = windows and route.aligned
-                where = self._samples(route, own_picks) if own_picks else _positions(reached, sizes)
-                own = msgspec.structs.replace(read, cuts=cuts if leased else (), **keys, **where)
-                announced = windows.announced() if windows and leased else ()
-                reads.append((channel, PendingRequest(own, own_sizes, announced)))
+        if not (picks and self._selection.is_mix):
+            reads = self._reads(0, read, sizes, picks, positions, leases.get(0))
+            return Request(steps, count, reads, None)
+        owners = self._selection.edges.searchsorted(picks.samples, "right") - 1
+        if self._joint:
+            joint = PendingRequest(self._joint_read(read, picks, owners), sizes)
+            return Request(steps, count, [(0, joint)], owners)
+        reads, edges = [], np.cumsum([0, *sizes])
+        for number, first in enumerate(self._selection.edges[:-1]):
+            if not len(places := np.flatnonzero(owners == number)):
+                continue
+            # A dataset's read leaves out the steps to which it gives no sample.
+            sizes = list(filter(None, np.diff(places.searchsorted(edges)).tolist()))
+            padding = len(places) - int(places.searchsorted(count - repeats))
+            read = msgspec.structs.replace(
+                read, count=len(places), repeats=padding, batches=len(sizes)
+            )
+            samples, draws = picks.at(places)
+            share = Picks(samples - first, draws)
+            reads += self._reads(number, read, sizes, share, positions[places], leases.get(number))
         return Request(steps, count, reads, owners)
 
     def batches(self, request: Request, answers: list[list[Batch]]) -> list[Batch]:
@@ -138,31 +138,47 @@ class Router:
         by_dataset: dict[int, list[Batch]] = {}
         for (channel, _), answer in zip(request.reads, answers, strict=True):
             route = self._routes[channel]
-            own = list(map(route.part.renamed, answer)) if route.part.keys else answer
+            if route.part.keys:
+                answer = list(map(route.part.renamed, answer))
             if earlier := by_dataset.get(route.dataset):
-                own = list(map(merged_batch, zip(earlier, own, strict=True)))
-            by_dataset[route.dataset] = own
+                answer = list(map(merged_batch, zip(earlier, answer, strict=True)))
+            by_dataset[route.dataset] = answer
         if request.owners is None:
             return by_dataset[0]
         batches, stop = [], 0
-        pieces = {number: iter(own) for number, own in by_dataset.items()}
+        pieces = {number: iter(answer) for number, answer in by_dataset.items()}
         for step in request.steps:
             owners = request.owners[stop : (stop := stop + step.samples)]
             if self._joint:
                 batch = next(pieces[0])
             else:
-                places = ((own, np.flatnonzero(owners == number)) for number, own in pieces.items())
+                places = {number: np.flatnonzero(owners == number) for number in pieces}
                 batch = self._joiner.join(
-                    [BatchPiece(next(own), at) for own, at in places if len(at)]
+                    [BatchPiece(next(pieces[n]), at) for n, at in places.items() if len(at)]
                 )
             if self._meta:
                 batch.setdefault("_dataset", owners.copy())  # A field of that name wins.
             batches.append(batch)
         return batches
 
-    def _own(self, picks: Picks, dataset: int) -> Picks:
-        """Under one dataset's own numbers."""
-        return Picks(picks.samples - self._selection.edges[dataset], picks.draws)
+    def _reads(
+        self,
+        dataset: int,
+        common: Read,
+        sizes: list[int],
+        picks: Picks | None,
+        positions: Indices,
+        leases: Leases | None,
+    ) -> list[tuple[int, PendingRequest]]:
+        """One for each route to a dataset, under whose own numbers the samples are given."""
+        cuts = tuple((0, *cut) for cut in leases.cuts(positions)) if leases else ()
+        reads = []
+        for channel, route in self._channels[dataset]:
+            where = self._samples(route, picks) if picks else _positions(positions, sizes)
+            announced = leases.announced() if leases and route.aligned else ()
+            read = msgspec.structs.replace(common, cuts=cuts if announced else (), **where)
+            reads.append((channel, PendingRequest(read, sizes, announced)))
+        return reads
 
     def _samples(self, route: Route, picks: Picks) -> dict[str, Any]:
         draws = picks.draws if route.part.served.opened.random else None
@@ -174,12 +190,14 @@ class Router:
         return {"indices": route.part.samples.at(picks.samples), "draws": draws}
 
     def _joint_read(self, read: Read, picks: Picks, owners: Indices) -> Read:
+        """It lists the samples dataset by dataset, each with its row in the slot."""
         rows, counts = owners.argsort(kind="stable"), np.bincount(owners).tolist()
         picks, cuts, stop = picks.at(rows), [], 0
         for number, count in enumerate(counts):
-            own = picks.samples[stop : (stop := stop + count)]
-            own[:] = self._routes[number].part.samples.at(own - self._selection.edges[number])
-            cuts += [(number, None, count)] * bool(count)
+            if count:
+                run = picks.samples[stop : (stop := stop + count)]
+                run[:] = self._routes[number].part.samples.at(run - self._selection.edges[number])
+                cuts.append((number, None, count))
         where = {"indices": picks.samples, "draws": picks.draws, "cuts": tuple(cuts), "rows": rows}
         return msgspec.structs.replace(read, **where)
 
@@ -188,6 +206,26 @@ def _positions(positions: Indices, sizes: list[int]) -> dict[str, Any]:
     """Where the server works out the samples, the batches of a bundle are evenly spaced."""
     start = int(positions[0])
     return {"start": start, "gap": int(positions[sizes[0]]) - start - sizes[0] if sizes[1:] else 0}
+
+
+def _can_share_a_slot(routes: list[Route]) -> bool:
+    """A joint read gives all datasets the draws of a first part, so it takes no partner."""
+    forms = {
+        (route.part.served.connector.target, route.part.served.opened.form, str(route.fields))
+        for route in routes
+    }
+    is_joinable = all(route.part.served.opened.form and not route.place for route in routes)
+    return is_joinable and len(forms) == 1 and len(routes) <= limits.MAX_JOINED
+
+
+def _check_meta_keys(partner: Route) -> None:
+    """The server checks only the first part of a zip, which is the one that it gives meta for."""
+    for name in partner.fields or [info.name for info in partner.part.infos]:
+        if name in _META_KEYS:
+            raise ConfigError(
+                f"the zip has a field {quoted(name)}, which meta=True would overwrite; give the "
+                "field another name, or give zip a dict"
+            )
 
 
 def _is_aligned(part: Part, first: Part) -> bool:
@@ -203,19 +241,18 @@ def _chosen_fields(
     parts = dataset._parts
     if names is None or not (parts[1:] or parts[0].keys):
         return [(part, names) for part in parts]
-    chosen: list[dict[str, None]] = [{} for _ in parts]
+    chosen: list[list[str]] = [[] for _ in parts]
     for name in names:
         found = [
             (at, info.name.removeprefix(part.prefix))
             for at, part in enumerate(parts)
             for info in part.infos
-            if info.name.startswith(f"{name}/")
-            or info.name == name + "_data" * (info.width is not None)
+            if info.name == name
+            or info.name.startswith(f"{name}/")
+            or (info.name == f"{name}_data" and info.width is not None)
         ]
         if not found:
-            raise ConfigError(
-                f"there is no field {quoted(name)}; {suggestion(name, dataset.fields)}"
-            )
-        for at, own in found:
-            chosen[at][own] = None
-    return [(part, list(own)) for part, own in zip(parts, chosen, strict=True)]
+            raise unknown_field(name, dataset.fields)
+        for at, field in found:
+            chosen[at].append(field)
+    return [(part, list(dict.fromkeys(chosen[at]))) for at, part in enumerate(parts)]

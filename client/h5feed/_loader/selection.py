@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from h5feed._dataset.mix import Mix
 from h5feed._loader.arguments import checked_weights, classes_of, lengths_of, sizes_of
 from h5feed._order.draws import Classes, Weights
 from h5feed._order.epochs import Choice, Epochs
-from h5feed._order.listed import Storage
+from h5feed._order.listed import Storage, group_bounds
 from h5feed._order.numbers import Numbers, check_sortable, checked_numbers
 from h5feed._order.sizes import Limit
 from h5feed._values import checked_int, checked_name, optional_int
@@ -22,6 +22,9 @@ from h5feed_protocol import limits
 from h5feed_protocol.order import Plan
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted
+
+_Drawn = tuple[Sequence[Weights | Classes | None], list[float]]
+"""For each dataset: what draws its samples, and the share of an epoch that they should have."""
 
 
 class Selection:
@@ -58,34 +61,20 @@ class Selection:
         self.pattern: Indices | None = None
         """Where a mix has `indices`, the dataset of each."""
         chosen = self._chosen(indices)
-        self._weights = self._weights_of(chosen, weights)
-        draws: list[Weights | Classes | None] = [
-            Weights(np.cumsum(own / own.max())) if own is not None and own.any() else None
-            for own in self._weights
-        ]
-        shares: list[float] = list(map(len, chosen))
-        if weights is not None:
-            given = [own for own in self._weights if own is not None]
-            largest = max(own.max(initial=0) for own in given)
-            shares = [math.fsum(own / largest) if mix else 1 for own in given]
-        elif balance is not None:
-            draws, shares = self._balanced(chosen, balance)
+        self._weights = [] if weights is None else self._weights_of(chosen, weights)
+        draws, shares = self._drawn(chosen, balance)
         length = length or sum(map(len, chosen))
-        counts = [length]
-        if mix:
-            counts = mix._counts(
-                length, [w * bool(s) for w, s in zip(mix._weights or shares, shares, strict=True)]
-            )
+        counts = mix._counts(length, shares) if mix else [length]
         self.choices = [
-            Choice(samples, own, count if own and not mix else len(samples), count)
-            for samples, own, count in zip(chosen, draws, counts, strict=True)
+            Choice(samples, drawn, count if drawn and not mix else len(samples), count)
+            for samples, drawn, count in zip(chosen, draws, counts, strict=True)
         ]
         for choice in self.choices:
             if choice.draws:
                 check_sortable("drawing", choice.length)
-            if choice.per_epoch and self.partitions > choice.length:
+            if choice.per_epoch and self.partitions > (fewest := min(choice.length, length)):
                 raise ValueError(
-                    f"{choice.length} samples cannot fill {self.partitions} partitions; pass fewer"
+                    f"{fewest} samples cannot fill {self.partitions} partitions; pass fewer"
                 )
         self.sizes = None if bucket_by is None else sizes_of(self.datasets, bucket_by)
         self.limits = None if max_size is None else self._limits(max_size)
@@ -98,20 +87,13 @@ class Selection:
     def epochs(self, plans: list[Plan], seed: int) -> Epochs:
         storages = []
         for dataset, plan in zip(self.datasets, plans, strict=True):
-            served, samples, _ = dataset._parts[0]
+            (served, samples, _), *partners = dataset._parts
+            bounds, random = group_bounds(plan, self.partitions), is_random(dataset)
             storages.append(
-                Storage.of(samples, plan, served.opened.run, is_random(dataset), self.partitions)
+                Storage(samples, plan, bounds, served.opened.run, random, bool(partners))
             )
-        is_zip = len(self.datasets[0]._parts) > 1
         return Epochs(
-            storages,
-            self.choices,
-            self.shuffle,
-            seed,
-            self.partitions,
-            self.is_mix,
-            self.pattern,
-            is_zip,
+            storages, self.choices, self.shuffle, seed, self.partitions, self.is_mix, self.pattern
         )
 
     @functools.cached_property
@@ -127,7 +109,7 @@ class Selection:
             )
         for lengths, most in self.limits or ():
             digest = _digest(**{f"{digest} within {most}": lengths})
-        return digest + f"/{self.partitions}" * bool(self.partitions)
+        return f"{digest}/{self.partitions}" if self.partitions else digest
 
     def _digest_of(self, number: int) -> str:
         (samples, draws, _, _), dataset = self.choices[number], self.datasets[number]
@@ -136,12 +118,12 @@ class Selection:
         classes = draws if isinstance(draws, Classes) else None
         return _digest(
             indices=None if indices.whole else indices,
-            weights=self._weights[number],
+            weights=self._weights[number] if self._weights else None,
             members=classes and classes.members,
             counts=classes and classes.counts,
             sizes=sizes,
             length=np.array([self._asked_for]) if self._asked_for and not self.is_mix else None,
-            **{f"partners {at}": own for at, own in enumerate(partners) if not own.whole},
+            **{f"partners {at}": paired for at, paired in enumerate(partners) if not paired.whole},
         )
 
     def _chosen(self, indices: Any) -> list[Numbers]:
@@ -157,35 +139,45 @@ class Selection:
         firsts = enumerate(self.edges[:-1])
         return [Numbers.of(numbers[self.pattern == at] - first) for at, first in firsts]
 
-    def _weights_of(self, chosen: list[Numbers], given: Any) -> list[NDArray[np.float64] | None]:
-        if given is None:
-            return [None] * len(chosen)
+    def _weights_of(self, chosen: list[Numbers], given: Any) -> list[NDArray[np.float64]]:
+        """Those of each dataset's chosen samples."""
         each = np.split(checked_weights(given, int(self.edges[-1])), self.edges[1:-1])
         each = [_at(weights, samples) for weights, samples in zip(each, chosen, strict=True)]
         if not any(weights.any() for weights in each):
             raise ValueError("all weights are zero; give at least one sample a positive weight")
-        return [*each]
+        return each
 
-    def _balanced(self, chosen: list[Numbers], balance: object) -> tuple[list[Any], list[float]]:
-        """Each dataset is balanced by itself. Also gives the share that each should have."""
-        name = checked_name("balance", balance)
-        classes = [
+    def _drawn(self, chosen: list[Numbers], balance: object) -> _Drawn:
+        if balance is not None:
+            return self._balanced(chosen, checked_name("balance", balance))
+        if not (each := self._weights):
+            return [None] * len(chosen), list(map(len, chosen))
+        # Dividing by the largest keeps the sums finite.
+        largest = max(weights.max(initial=0) for weights in each)
+        return (
+            [Weights(np.cumsum(w / w.max())) if w.any() else None for w in each],
+            [math.fsum(weights / largest) if self.is_mix else 1 for weights in each],
+        )
+
+    def _balanced(self, chosen: list[Numbers], name: str) -> _Drawn:
+        """Each dataset is balanced by itself."""
+        each = [
             Classes.of(_at(classes_of(dataset, name), samples)) if samples else None
             for dataset, samples in zip(self.datasets, chosen, strict=True)
         ]
         if name in ("_item", "_file"):
-            return classes, [len(own.values) if own else 0 for own in classes]
-        values = {at: set(own.values.tolist()) for at, own in enumerate(classes) if own}
+            return each, [len(classes.values) if classes else 0 for classes in each]
+        values = {at: set(classes.values.tolist()) for at, classes in enumerate(each) if classes}
         every = set().union(*values.values())
-        for at, own in values.items():
-            if own != every:
+        for at, present in values.items():
+            if present != every:
                 raise ValueError(
                     f"balance: the mix's dataset {at} has no sample of "
-                    f"{listing(sorted(every - own))}, so the values cannot come equally often; "
+                    f"{listing(sorted(every - present))}, so the values cannot come equally often; "
                     "keep the values that all have, with view(where=…), or open all the files as "
                     "one dataset"
                 )
-        return classes, list(map(len, chosen))
+        return each, list(map(len, chosen))
 
     def _limits(self, max_size: object) -> list[Limit]:
         if not (isinstance(max_size, Mapping) and max_size):
@@ -195,12 +187,13 @@ class Selection:
             name, most = checked_name("max_size", given), checked_int("max_size", most, 1, 2**40)
             found.append(Limit(lengths := lengths_of(self.datasets, name), most))
             for choice, first in zip(self.choices, self.edges, strict=False):
-                own = choice.samples.array() + first
-                if len(beyond := own[lengths[own] > most]):
+                chosen = choice.samples.array() + first
+                if len(beyond := chosen[lengths[chosen] > most]):
                     raise ValueError(
                         f"max_size: sample {beyond[0]} has the length {lengths[beyond[0]]} in "
                         f"{quoted(name)}, and the limit is {most}; raise it to "
-                        f"{lengths[own].max()}, or drop the {len(beyond):,} longer ones with subset"
+                        f"{lengths[beyond].max()}, or drop the {len(beyond):,} longer ones with "
+                        "subset"
                     )
         return found
 

@@ -67,9 +67,8 @@ class DatasetOrders:
         if draws:
             samples = samples.subset(Numbers(draws.draw(length, self._seed, number)))
         listed = Listed.of(self.storage, samples)
-        return listed, Partitions(
-            listed, self._partitions, self._seed
-        ) if self._partitions else None
+        dealt = Partitions(listed, self._partitions, self._seed) if self._partitions else None
+        return listed, dealt
 
 
 class Epochs:
@@ -81,10 +80,9 @@ class Epochs:
         choices: Sequence[Choice],
         shuffle: bool,
         seed: int,
-        partitions: int = 0,
-        is_mix: bool = False,
-        pattern: Indices | None = None,
-        is_zip: bool = False,
+        partitions: int,
+        is_mix: bool,
+        pattern: Indices | None,
     ) -> None:
         """`partitions` is 0 where none were asked for. `pattern` is as `Mixed` takes it."""
         self.shuffle, self.seed, self.partitions = shuffle, seed, partitions or 1
@@ -100,10 +98,12 @@ class Epochs:
         self.length = sum(counts)
         self.lengths = even_shares(self.length, self.partitions)
         """Those of the partitions."""
-        self.varies = any(own.draws or own.per_epoch != own.length for own in choices)
+        self.varies = any(choice.draws or choice.per_epoch != choice.length for choice in choices)
         """Whether epochs differ in their samples, and not only in their order."""
         whole = storages[0].samples.whole and choices[0].samples.whole
-        self.is_plain = whole and not (self.varies or partitions or is_mix or is_zip)
+        self.is_plain = whole and not (
+            self.varies or partitions or is_mix or storages[0].has_partners
+        )
         """Whether the server can work out the samples from their positions."""
 
     def order(self, epoch: int, partition: int) -> Order:

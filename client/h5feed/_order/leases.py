@@ -57,12 +57,15 @@ class Leases:
 
 def _joined(partitions: Sequence[Iterator[Window]]) -> Iterator[Window]:
     """A server knows one current lease, so that covers a shuffle window of each partition."""
-    current = {own: window for own in partitions if (window := next(own, None))}
+    current = {rest: window for rest in partitions if (window := next(rest, None))}
     while current:
         stop = min(window.stop for window in current.values())
         yield Window(stop, functools.partial(_ranges, list(current.values())))
-        moved = {own: one if one.stop > stop else next(own, None) for own, one in current.items()}
-        current = {own: window for own, window in moved.items() if window}
+        for rest in [rest for rest, window in current.items() if window.stop == stop]:
+            if window := next(rest, None):
+                current[rest] = window
+            else:
+                del current[rest]
 
 
 def _ranges(windows: list[Window]) -> Ranges:

@@ -30,14 +30,16 @@ class Storage(NamedTuple):
     """As `Opened.run`."""
     random: bool
     """Whether draws make a difference."""
+    has_partners: bool
+    """Whether it is the first part of a zip, whose other parts have to be told the samples."""
 
-    @classmethod
-    def of(cls, samples: Numbers, plan: Plan, run: int, random: bool, partitions: int) -> "Storage":
-        sizes = plan.sizes()
-        if partitions and not plan.groups:
-            runs = min(_RUNS_IN_A_PARTITION * partitions, limits.MAX_GROUPS, plan.samples)
-            sizes = even_shares(plan.samples, runs)
-        return cls(samples, plan, np.append(0, np.cumsum(sizes)), run, random)
+
+def group_bounds(plan: Plan, partitions: int) -> Indices:
+    sizes = plan.sizes()
+    if partitions and not plan.groups:
+        runs = min(_RUNS_IN_A_PARTITION * partitions, limits.MAX_GROUPS, plan.samples)
+        sizes = even_shares(plan.samples, runs)
+    return np.append(0, np.cumsum(sizes))
 
 
 class Grouped(NamedTuple):
@@ -99,8 +101,8 @@ class Listed:
         return self.storage.samples.subset(self._samples)
 
     def _ranges(self, start: int, stop: int) -> Ranges:
-        own = self._numbers.subset(Numbers.of_ranges(np.array([start]), np.array([stop])))
-        return merged([own.ranges()], gap=self.storage.run // _RANGES_OF_A_RUN)
+        numbers = self._numbers.subset(Numbers.of_range(start, stop))
+        return merged([numbers.ranges()], gap=self.storage.run // _RANGES_OF_A_RUN)
 
 
 class Partitions:
@@ -127,8 +129,8 @@ class Partitions:
         firsts, counts = self._firsts[groups] + (within - edges)[:-1], np.diff(within)
         order = groups.argsort()
         order = order[counts[order] > 0]
-        own = Numbers.of_ranges(firsts[order], (firsts + counts)[order])
-        return Grouped(self._grouped.positions.subset(own), groups[order], counts[order])
+        places = Numbers.of_ranges(firsts[order], (firsts + counts)[order])
+        return Grouped(self._grouped.positions.subset(places), groups[order], counts[order])
 
 
 class Shuffled:

@@ -31,6 +31,10 @@ class Numbers:
         return cls(np.zeros(1, np.int64), np.array([0, count]), whole=True)
 
     @classmethod
+    def of_range(cls, start: int, stop: int) -> "Numbers":
+        return cls(np.array([start]), np.array([0, stop - start]))
+
+    @classmethod
     def of_ranges(cls, starts: Indices, stops: Indices) -> "Numbers":
         filled = stops > starts
         return cls(starts[filled], np.append(0, np.cumsum((stops - starts)[filled])))
@@ -110,7 +114,7 @@ def checked_numbers(given: Any, samples: int) -> Numbers:
     """A user's choice among so many samples, as `checked_indices` takes it, or as a slice."""
     given = range(samples)[given] if isinstance(given, slice) else given
     if isinstance(given, range) and given.step == 1 and 0 <= given.start < given.stop <= samples:
-        return Numbers.of_ranges(np.array([given.start]), np.array([given.stop]))
+        return Numbers.of_range(given.start, given.stop)
     return Numbers.of(checked_indices(given, samples))
 
 
@@ -147,7 +151,7 @@ def check_sortable(argument: str, samples: int) -> None:
     check_room(f"{argument} on {samples:,} samples", _BYTES_TO_SORT * samples, FEWER_SAMPLES)
 
 
-def _check_edges(one: int, other: int, samples: int) -> None:
-    for edge in (one, other):
+def _check_edges(first: int, last: int, samples: int) -> None:
+    for edge in (first, last):
         if not -samples <= edge < samples:
             raise IndexError(f"index {edge} is outside the dataset's {samples} samples")

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from h5feed._order.epochs import Epochs
 from h5feed._order.numbers import Numbers
-from h5feed._order.order import Order, Picks, Window
+from h5feed._order.order import Order, Picks, Recent, Window
 from h5feed_protocol.permutation import Indices, Purpose, hashed, key_of
+from h5feed_protocol.text import counted
 
 _STEPS_IN_POOL = 64
 """Larger pools pad less, and put the same samples together more often."""
@@ -32,10 +33,8 @@ class Limit(NamedTuple):
 class Rearranged:
     """Another order's samples, each moved within its shuffle window."""
 
-    def __init__(self, inner: Order, picks: Picks, batches: Indices | None = None) -> None:
+    def __init__(self, inner: Order, picks: Picks) -> None:
         self._picks, self.windows = picks, inner.windows
-        self.batches = batches
-        """Under `max_size`, the position at which each batch begins, and then the length."""
 
     def __len__(self) -> int:
         return len(self._picks.samples)
@@ -59,6 +58,25 @@ def bucketed(epochs: Epochs, epoch: int, partition: int, sizes: Indices, step: i
     return Rearranged(order, picks)
 
 
+class PackedEpoch(NamedTuple):
+    """An epoch under `max_size`. The lists have an entry for each partition."""
+
+    orders: list[Rearranged]
+    batches: list[Indices]
+    """The position at which each batch begins, and then the partition's length."""
+    steps: Indices
+    """The position of the cursor before each step, and then the epoch's length."""
+
+
+class _Filled(NamedTuple):
+    """One partition's samples, in batches that are as full as can be."""
+
+    picks: Picks
+    pools: Indices | None
+    """Under `bucket_by`, each sample's pool."""
+    batches: Indices
+
+
 class Packing:
     """Cuts epochs into batches under `max_size`.
 
@@ -79,50 +97,54 @@ class Packing:
         self._epochs, self._limits, self._sizes = epochs, limits, sizes
         self._batch_size, self.ranks = batch_size, world_size // epochs.partitions
         """The ranks that take each partition's batches."""
-        packed = self._packed(fixed_epoch or 0)
-        spare = 0 if fixed_epoch is not None or not epochs.shuffle else self._spare(*packed[0][::2])
-        wanted = -(-(max(len(batches) - 1 for *_, batches in packed) + spare) // self.ranks)
-        self.steps = min(wanted, int(epochs.lengths[-1]) // self.ranks)
-        self._first = {fixed_epoch or 0: packed}
+        filled = self._filled(fixed_epoch or 0)
+        self._first, self._packed = {fixed_epoch or 0: filled}, Recent[PackedEpoch]()
+        spare = self._spare(filled[0]) if epochs.shuffle and fixed_epoch is None else 0
+        self._most_steps = int(epochs.lengths[-1]) // self.ranks
+        self._steps = min(self._steps_for(filled, spare), self._most_steps)
 
-    def orders(self, epoch: int) -> list[Rearranged]:
-        """Those of all partitions."""
-        packed = self._first.pop(epoch, None) or self._packed(epoch)
-        needed = -(-max(len(batches) - 1 for *_, batches in packed) // self.ranks)
-        count, orders = max(self.steps, needed) * self.ranks, []
-        if count > self._epochs.lengths[-1]:
+    def __getitem__(self, epoch: int) -> PackedEpoch:
+        return self._packed.get(epoch, self._pack)
+
+    def _steps_for(self, filled: list[_Filled], spare: int = 0) -> int:
+        return -(-(max(len(batches) - 1 for *_, batches in filled) + spare) // self.ranks)
+
+    def _pack(self, epoch: int) -> PackedEpoch:
+        filled, epochs = self._first.pop(epoch, None) or self._filled(epoch), self._epochs
+        if (steps := max(self._steps, self._steps_for(filled))) > self._most_steps:
             raise ValueError(
-                f"under max_size, the {self._epochs.length} samples cannot give every rank "
-                f"{needed} batches; raise max_size or batch_size, or use fewer ranks"
+                f"under max_size, the {epochs.length} samples cannot give every rank "
+                f"{counted(steps, 'step')}; use fewer ranks or more samples"
+                + (", or raise max_size or batch_size" if self._most_steps else "")
             )
-        for partition, (picks, pools, batches) in enumerate(packed):
-            batches = _halved(batches, count)
+        orders, all_batches = [], []
+        for partition, (picks, pools, batches) in enumerate(filled):
+            batches = _halved(batches, steps * self.ranks)
             if pools is not None:
-                places = _shuffled_steps(pools, batches[:: self.ranks], _key(self._epochs, epoch))
+                places = _shuffled_steps(pools, batches[:: self.ranks], _key(epochs, epoch))
                 batches = np.append(np.flatnonzero(np.isin(places, batches)), len(places))
                 picks = picks.at(places)
-            orders.append(Rearranged(self._epochs.order(epoch, partition), picks, batches))
-        return orders
+            orders.append(Rearranged(epochs.order(epoch, partition), picks))
+            all_batches.append(batches)
+        return PackedEpoch(orders, all_batches, np.sum(all_batches, axis=0)[:: self.ranks])
 
-    def _packed(self, epoch: int) -> list[tuple[Picks, Indices | None, Indices]]:
-        """For each partition: its samples, their pools, and batches that are as full as can be."""
-        packed = []
-        for partition in range(self._epochs.partitions):
-            order = self._epochs.order(epoch, partition)
-            picks, pools = order.take(np.arange(len(order))), None
-            if self._sizes is not None:
-                step = self.ranks * round(1 / self._costs(picks).mean())
-                picks, pools = _sorted_in_pools(self._epochs, order, self._sizes, step, len(order))
-            sums = [(np.cumsum(own[picks.samples]), most) for own, most in self._limits]
-            batches = [start := 0]
-            while start < len(order):
-                stops = (
-                    own.searchsorted(most + (own[start - 1] if start else 0), "right")
-                    for own, most in sums
-                )
-                batches.append(start := min(start + self._batch_size, *map(int, stops)))
-            packed.append((picks, pools, np.array(batches)))
-        return packed
+    def _filled(self, epoch: int) -> list[_Filled]:
+        return [self._fill(self._epochs.order(epoch, at)) for at in range(self._epochs.partitions)]
+
+    def _fill(self, order: Order) -> _Filled:
+        picks, pools = order.take(np.arange(len(order))), None
+        if self._sizes is not None:
+            step = self.ranks * round(1 / self._costs(picks).mean())
+            picks, pools = _sorted_in_pools(self._epochs, order, self._sizes, step, len(order))
+        # For each limit: the summed lengths before each position, and the most for one batch.
+        sums = [(np.append(0, sizes[picks.samples].cumsum()), most) for sizes, most in self._limits]
+        batches = [0]
+        while (start := batches[-1]) < len(order):
+            stops = (
+                before.searchsorted(before[start] + most, "right") - 1 for before, most in sums
+            )
+            batches.append(min(start + self._batch_size, *map(int, stops)))
+        return _Filled(picks, pools, np.array(batches))
 
     def _costs(self, picks: Picks) -> NDArray[np.float64]:
         """The share of a batch that each sample takes."""
@@ -130,17 +152,17 @@ class Packing:
         costs: NDArray[np.float64] = np.maximum(np.max(shares, axis=0), 1 / self._batch_size)
         return costs
 
-    def _spare(self, picks: Picks, batches: Indices) -> int:
+    def _spare(self, filled: _Filled) -> int:
         """How many more batches another epoch may need."""
-        costs = self._costs(picks)
-        fills = np.add.reduceat(costs, batches[:-1])
+        costs = self._costs(filled.picks)
+        fills = np.add.reduceat(costs, filled.batches[:-1])
         full = fills[:-1] if len(fills) > 1 else fills
         variance = len(full) * full.var() + self._epochs.varies * len(costs) * costs.var()
         return 1 + round(_DEVIATIONS * math.sqrt(variance) / float(full.mean()))
 
 
 def _key(epochs: Epochs, epoch: int) -> int:
-    return key_of(Purpose.BUCKETS, *[epochs.seed, epoch] * epochs.shuffle)
+    return key_of(Purpose.BUCKETS, *((epochs.seed, epoch) if epochs.shuffle else ()))
 
 
 def _sorted_in_pools(
@@ -157,9 +179,9 @@ def _sorted_in_pools(
     least, longer = np.divmod(lengths[window], counts[window])
     pools = np.repeat(np.arange(len(window)), least + (numbers < longer))
     picks = order.take(np.arange(len(order)))
-    own = sizes[picks.samples[:end]]
+    sizes = sizes[picks.samples[:end]]
     # Pools ascend and descend in turn, so a step that lies across two also gets similar sizes.
-    by_size = np.lexsort((np.where(pools % 2, -own, own), pools))
+    by_size = np.lexsort((np.where(pools % 2, -sizes, sizes), pools))
     return picks.at(np.append(by_size, np.arange(end, len(order)))), pools
 
 

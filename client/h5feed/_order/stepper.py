@@ -97,7 +97,6 @@ class Stepper:
         self.epochs, self.ranks, self.last, self._batching = epochs, ranks, last, batching
         self.rank = ranks.rank
         self._orders, self._packing = Recent[dict[int, Order]](), None
-        self._batches = Recent[tuple[list[Indices], Indices]]()
         size, fixed_epoch, sizes, limits = batching
         self._size = size * ranks.world_size
         self._each = self._size // epochs.partitions
@@ -106,14 +105,14 @@ class Stepper:
         if limits:
             self._packing = Packing(epochs, limits, sizes, size, ranks.world_size, fixed_epoch)
         else:
-            self._own = np.divmod(np.arange(size) + ranks.rank * size, self._each)
+            self._layout = np.divmod(np.arange(size) + ranks.rank * size, self._each)
             """For each sample of this rank's batch: its partition, and its place in that's run."""
 
     def count(self, cursor: Cursor) -> int:
         """The steps from a cursor to the end of its epoch."""
         if self._packing:
-            ends = self._packed(cursor.epoch)[1]
-            return len(ends) - 1 - int(ends.searchsorted(cursor.position))
+            steps = self._packing[cursor.epoch].steps
+            return len(steps) - 1 - int(steps.searchsorted(cursor.position))
         whole, rest = divmod(self.epochs.length - cursor.position, self._size)
         return whole + bool(rest and self.last is not LastStep.DROPPED)
 
@@ -145,23 +144,23 @@ class Stepper:
         numbers = [0] * len(self.epochs.datasets)
         while self.count(cursor):
             first, leases = self._cut(cursor, 1), {}
-            orders = [self._order(cursor.epoch, own) for own in set(first.partitions.tolist())]
+            orders = [self._order(cursor.epoch, at) for at in set(first.partitions.tolist())]
             for dataset, number in enumerate(numbers):
                 windows = [order.windows(dataset, int(first.positions.min())) for order in orders]
-                if own := Leases(windows, cursor.epoch, number):
-                    leases[dataset] = own
+                if leased := Leases(windows, cursor.epoch, number):
+                    leases[dataset] = leased
             at: Cursor | None = cursor
             while at:
                 yield (bundle := self._bundle(at, most(), leases))
                 at = bundle.steps[-1].after
-            for dataset, own in leases.items():
-                numbers[dataset] = own.number + 2
+            for dataset, leased in leases.items():
+                numbers[dataset] = leased.number + 2  # The one in between may have been announced.
             cursor = self.following(cursor)
 
     def _bundle(self, cursor: Cursor, most: int, leases: dict[int, Leases]) -> Bundle:
         cut = self._cut(cursor, most)
         if leases and len(cut.ends) > 1:  # A bundle stays within one shuffle window.
-            stop = min(own.stop_after(int(cut.positions[0])) for own in leases.values())
+            stop = min(leased.stop_after(int(cut.positions[0])) for leased in leases.values())
             if len(beyond := np.flatnonzero(cut.positions >= stop)):
                 within = np.cumsum(cut.sizes).searchsorted(beyond[0], "right")
                 cut = self._cut(cursor, max(int(within), 1))
@@ -192,7 +191,9 @@ class Stepper:
         return self._take(epoch, partition, distinct).at(places)
 
     def _order(self, epoch: int, partition: int) -> Order:
-        orders, sizes = self._orders.get(epoch, self._all_orders), self._batching.sizes
+        if self._packing:
+            return self._packing[epoch].orders[partition]
+        orders, sizes = self._orders.get(epoch, lambda _: {}), self._batching.sizes
         if partition not in orders:
             orders[partition] = (
                 self.epochs.order(epoch, partition)
@@ -201,25 +202,10 @@ class Stepper:
             )
         return orders[partition]
 
-    def _all_orders(self, epoch: int) -> dict[int, Order]:
-        """Those that are known before they are asked for."""
-        return dict(enumerate(self._packing.orders(epoch))) if self._packing else {}
-
-    def _packed(self, epoch: int) -> tuple[list[Indices], Indices]:
-        """Under `max_size`, each partition's batches, and the position before each step."""
-
-        def tables(epoch: int) -> tuple[list[Indices], Indices]:
-            assert self._packing
-            orders = self._orders.get(epoch, self._all_orders).values()
-            batches = [order.batches for order in orders]  # type: ignore[attr-defined]
-            return batches, np.sum([own[:: self._packing.ranks] for own in batches], axis=0)
-
-        return self._batches.get(epoch, tables)
-
     def _cut(self, cursor: Cursor, most: int) -> _Cut:
         """At least one step, and at most so many."""
         if self._packing:
-            return self._packed_cut(cursor, most, self._packing.ranks)
+            return self._packed_cut(self._packing, cursor, most)
         position, size, partitions = cursor.position, self._size, self.epochs.partitions
         full, rest = divmod(self.epochs.length - position, size)
         # A last step with fewer samples than ranks takes some from the step before it.
@@ -230,12 +216,12 @@ class Stepper:
                 stop = self.epochs.length - self.ranks.world_size
             padded = self.last is LastStep.PADDED and not (full or position % partitions)
             return self._padded_cut(position) if padded else self._odd_cut(position, stop)
-        own, positions = self._own[0], self._own[1] + position // partitions
+        owners, positions = self._layout[0], self._layout[1] + position // partitions
         if count > 1:
-            own = np.tile(own, count)
+            owners = np.tile(owners, count)
             positions = (positions + np.arange(count)[:, None] * self._each).ravel()
         ends = list(range(position + size, position + (count + 1) * size, size))
-        return _Cut(ends, [self._batching.batch_size] * count, own, positions)
+        return _Cut(ends, [self._batching.batch_size] * count, owners, positions)
 
     def _odd_cut(self, start: int, stop: int) -> _Cut:
         """One step of any size. Positions go round the partitions, which says what each gives."""
@@ -248,36 +234,34 @@ class Stepper:
         else:
             places = np.arange(size + 1) + rank * (size + 1)
         rounds, places = np.divmod(places, count)
-        own = edges.searchsorted(places, "right") - 1
-        positions = firsts[own] + places - edges[own]
-        return _Cut([stop], [len(own)], own, positions, rounds if rounds.any() else None)
+        owners = edges.searchsorted(places, "right") - 1
+        positions = firsts[owners] + places - edges[owners]
+        return _Cut([stop], [len(owners)], owners, positions, rounds if rounds.any() else None)
 
     def _padded_cut(self, start: int) -> _Cut:
+        """The last step, to which all partitions give as many samples as the longest has left."""
         partitions, (rank, world_size) = self.epochs.partitions, self.ranks
         offset, lengths = start // partitions, self.epochs.lengths
         longest = int(lengths[0]) - offset
         each = longest + -longest % (world_size // math.gcd(partitions, world_size))
         size = each * partitions // world_size
-        own, places = np.divmod(np.arange(size) + rank * size, each)
-        first = np.minimum(offset, lengths[own] - 1)  # One with no sample left repeats its last.
-        rounds, places = np.divmod(places + offset - first, lengths[own] - first)
+        owners, places = np.divmod(np.arange(size) + rank * size, each)
+        # A partition with no sample left repeats its last one.
+        first = np.minimum(offset, lengths[owners] - 1)
+        rounds, places = np.divmod(places + offset - first, lengths[owners] - first)
         order = (rounds > 0).argsort(kind="stable")  # A read marks only its last ones as repeats.
-        own, positions, rounds = own[order], (first + places)[order], rounds[order]
-        return _Cut([self.epochs.length], [size], own, positions, rounds if rounds.any() else None)
+        repeated = rounds[order] if rounds.any() else None
+        return _Cut([self.epochs.length], [size], owners[order], (first + places)[order], repeated)
 
-    def _packed_cut(self, cursor: Cursor, most: int, ranks: int) -> _Cut:
-        batches, ends = self._packed(cursor.epoch)
-        partition, place = divmod(self.ranks.rank, ranks)
-        first = int(ends.searchsorted(cursor.position))
-        own = np.arange(first, min(first + most, len(ends) - 1)) * ranks + place
-        starts, stops = batches[partition][own], batches[partition][own + 1]
+    def _packed_cut(self, packing: Packing, cursor: Cursor, most: int) -> _Cut:
+        _, batches, steps = packing[cursor.epoch]
+        partition, place = divmod(self.ranks.rank, packing.ranks)
+        first = int(steps.searchsorted(cursor.position))
+        taken = np.arange(first, min(first + most, len(steps) - 1)) * packing.ranks + place
+        starts, stops = batches[partition][taken], batches[partition][taken + 1]
         positions = np.concatenate(list(map(np.arange, starts, stops)))
-        return _Cut(
-            ends[first + 1 : first + 1 + len(own)].tolist(),
-            (stops - starts).tolist(),
-            np.full(len(positions), partition),
-            positions,
-        )
+        ends = steps[first + 1 : first + 1 + len(taken)].tolist()
+        return _Cut(ends, (stops - starts).tolist(), np.full(len(positions), partition), positions)
 
 
 def _check_partitions(partitions: int, batch_size: int, world_size: int, packed: bool) -> None:
