@@ -114,7 +114,7 @@ def steps_of(loaders, count=None):
 
 @pytest.mark.filterwarnings("ignore:.*(shuffle|order of your own)")
 @pytest.mark.parametrize(
-    "seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 200))]
+    "seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 200))]
 )
 def test_any_combination_covers_its_samples_in_equal_steps_and_resumes(connect, seed, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -233,3 +233,14 @@ def test_an_epoch_that_cannot_be_filled_is_named(connect):
         Loader(h5feed.mix([first, second], [1, 0]), indices=[SAMPLES])
     with pytest.raises(ValueError, match=r"use fewer ranks or more samples$"):
         len(Loader(first.subset([0, 1]), max_size={"length": 99}, rank=0, world_size=3))
+
+
+def test_a_state_of_other_data_still_needs_the_same_partitions(connect):
+    saver = Loader(connect("a"), 4, balance="kind")
+    next(iter(saver))
+    other = Loader(connect("b"), 4, balance="kind")
+    other.load_state_dict(saver.state_dict(), strict=False)
+    assert len(list(other)) == len(other) - 1
+    divided = Loader(connect("b"), 4, balance="kind", partitions=2)
+    with pytest.raises(StateError, match="or partitions; pass the same again"):
+        divided.load_state_dict(saver.state_dict(), strict=False)

@@ -71,8 +71,7 @@ def test_meta_overwrites_no_field_of_a_partner(rows, table):
 
 
 def test_a_partners_crops_in_a_mix_do_not_depend_on_the_fields(table):
-    fields = {"key": {"path": "key", "crop": False}, "t": "t"}
-    crops = table({"key": [3], "t": np.arange(900)[None]}, fields=fields, crop=[4])
+    crops = table({"key": [3], "t": np.arange(900)[None]}, crop=[4])
     zipped = h5feed.zip([table({"key": [3] * 20}), crops], on="key")
     [whole], [alone] = (Loader(h5feed.mix([zipped] * 2), 40, fields=f) for f in (None, ["t"]))
     assert (whole["t"] == alone["t"]).all() and len(set(alone["t"][:, 0])) > 30

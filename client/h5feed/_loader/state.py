@@ -67,7 +67,7 @@ def restored(saved: Mapping[str, Any], own: State, length: int | None, strict: b
             "strict=False if the samples are the same"
         )
     # Other data has other labels and lengths, which the digest covers.
-    if state.choice != own.choice and (strict or not (state.choice and own.choice)):
+    if state.choice != own.choice and (strict or _kind_of(state.choice) != _kind_of(own.choice)):
         raise StateError(_OTHER_CHOICE)
     if state.shuffle != own.shuffle:
         raise StateError(f"the state was saved with shuffle={state.shuffle}; pass the same again")
@@ -80,15 +80,22 @@ def check_cut(saved: tuple[int, int], own: tuple[int, int], epoch: int) -> None:
     """Takes a `step_size` and a `world_size`. An epoch must end with those that it was cut for."""
     if saved == own:
         return
-    what = f"bucket_by, the state's epoch was cut for batch_size * world_size = {saved[0]}"
-    remedy = f"and this loader has {own[0]}; resume at {saved[0]}"
     if saved[1]:
         what = f"max_size, the state's epoch was cut for world_size = {saved[1]}"
         remedy = "and for its batch_size; resume with both"
+    else:
+        what = f"bucket_by, the state's epoch was cut for batch_size * world_size = {saved[0]}"
+        remedy = f"and this loader has {own[0]}; resume at {saved[0]}"
     raise StateError(
         f"under {what}, {remedy}, or leave the state out and begin the next epoch with "
         f"set_epoch({epoch + 1})"
     )
+
+
+def _kind_of(choice: str) -> tuple[bool, bool, str]:
+    """What no data can change: whether samples are chosen, by a sampler, and the partitions."""
+    digest, _, partitions = choice.partition("/")
+    return bool(digest), digest.startswith("batch_sampler"), partitions
 
 
 def _is_same(saved: list[DataIdentity], own: list[DataIdentity]) -> bool:
