@@ -189,7 +189,7 @@ def test_two_nodes_with_a_daemon_each_see_every_sample_once(folder):
 def test_lightning_ranks_share_a_server_and_resume_within_and_between_epochs(folder):
     whole = run(folder, "python train_lightning.py")
     assert_learns(whole)
-    assert whole.private_servers() == [2, 2], "there is one for each dataset"
+    assert whole.private_servers() == [1, 1]
     assert whole.ranks_that_met() == [0, 1]
     assert_three_whole_epochs(whole.ranks(TRAIN))
     # The sanity check takes two batches before the three validations.
@@ -205,7 +205,7 @@ def test_lightning_ranks_share_a_server_and_resume_within_and_between_epochs(fol
 def test_accelerate_ranks_share_a_server_and_resume_within_an_epoch(folder):
     whole = run(folder, f"{torchrun()} train_accelerate.py")
     assert_learns(whole)
-    assert whole.private_servers() == [2, 2], "there is one for each dataset"
+    assert whole.private_servers() == [1, 1]
     assert whole.ranks_that_met() == [0, 1]
     assert_three_whole_epochs(whole.ranks())
     assert_scores_each_test_image_once(whole)
