@@ -20,7 +20,7 @@ class GatheredPass:
 
     def __init__(self, owner: object) -> None:
         self.end_of_dataloader, self.remainder = False, 0
-        self.end = weakref.finalize(owner, _remove, self)
+        self.end = weakref.finalize(owner, accelerate_state()._remove_dataloader, self)
 
 
 def announce(gathered: GatheredPass | None) -> None:
@@ -31,8 +31,3 @@ def announce(gathered: GatheredPass | None) -> None:
     elif state:
         loaders = state.dataloader_references
         state.dataloader_references = [own for own in loaders if not isinstance(own, GatheredPass)]
-
-
-def _remove(gathered: GatheredPass) -> None:
-    if state := accelerate_state():
-        state._remove_dataloader(gathered)

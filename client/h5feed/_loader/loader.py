@@ -348,10 +348,8 @@ class Loader:
         state = self._state()
         data = [own.layout + (own.names if own.remote else own.content) for own in state.data or ()]
         same = ascii([data, state.choice, state.shuffle, self._batching.batch_size, world_size])
-        trainer, order = (
-            Trainer(this_trainer().launch, rank),
-            (state.seed, epoch) if state.shuffle else (0, 0),
-        )
+        trainer = Trainer(this_trainer().launch, rank)
+        order = (state.seed, epoch) if state.shuffle else (0, 0)
         request = Pass(trainer, hashlib.sha256(same.encode()).hexdigest(), *order)
         return Attendance(served, request, world_size)
 
@@ -398,9 +396,8 @@ class _LoaderIterator(Iterator[Any]):
             raise StopIteration
         step, batch = taken
         announce(self._gathered)
-        if self._gathered and step.after is None:
-            self._gathered.end_of_dataloader = True
-            self._gathered.remainder = loader._remainder(step.at)
+        if (gathered := self._gathered) and step.after is None:
+            gathered.end_of_dataloader, gathered.remainder = True, loader._remainder(step.at)
         if isinstance(batch, Exception):
             raise batch
         loader._batches += 1
