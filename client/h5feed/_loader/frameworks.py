@@ -7,8 +7,8 @@ and only moves the loader from step to step, and `collate_fn` gives the loader's
 """
 
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 from h5feed._loader.loader import Loader
@@ -24,8 +24,7 @@ class SamplerStandIn:
 
     def __len__(self) -> int:
         """This rank's samples in an epoch, as for a `DistributedSampler`."""
-        loader = self._loader
-        return -(-loader._selection.length // world_size_of(loader._world_size))
+        return -(-self._loader._selection.length // world_size_of(self._loader._world_size))
 
     def set_epoch(self, epoch: int) -> None:
         _restore_lightning_state()
@@ -69,8 +68,6 @@ def _restore_lightning_state() -> None:
     It does that only when it first sets its loaders up, which `estimated_stepping_batches` makes it
     do before the checkpoint is read. Its call of `set_epoch` is the next that a loader hears of it.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "on_advance_start":
             getattr(frame.f_locals.get("self"), "_load_combined_loader_states", lambda: None)()
-        frame = frame.f_back

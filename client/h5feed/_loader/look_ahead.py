@@ -55,9 +55,8 @@ class LookAhead:
         return _Begun(step, source, os.getpid(), finish)
 
     def _has(self, at: Cursor, source: StepSource) -> bool:
-        begun = self._next
         return (
-            begun is not None
+            (begun := self._next) is not None
             and begun.step.at == at
             and begun.source is source
             # A closed loader hands out no more, and a forked child asks for batches of its own.

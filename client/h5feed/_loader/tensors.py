@@ -46,10 +46,8 @@ class Pinner:
     def copied(self, array: NDArray[Any]) -> torch.Tensor:
         """A copy in PyTorch's pinned memory, which is not reused while a transfer reads it."""
         tensor = torch.from_numpy(array)
-        if self._failed:
-            return tensor
         try:
-            return tensor.pin_memory()
+            return tensor if self._failed else tensor.pin_memory()
         except RuntimeError as error:  # PyTorch has cleared the CUDA error that it raises.
             self.give_up(str(error).partition("\n")[0])
             return tensor

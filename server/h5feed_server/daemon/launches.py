@@ -66,11 +66,8 @@ class Launches:
             self.leave(session)
             session.trainer = request.trainer
             self.join(session)
-        launch, rank, now = (
-            self._launches[request.trainer.launch],
-            request.trainer.rank,
-            time.monotonic(),
-        )
+        launch = self._launches[request.trainer.launch]
+        rank, now = request.trainer.rank, time.monotonic()
         if rank is None or rank not in launch.ranks:
             return Shares(taken=True)
         key = request.samples, request.seed, request.epoch
