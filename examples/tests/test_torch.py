@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator, skip_first_batches
-from torch.utils.data import Subset, random_split
+from torch.utils.data import DataLoader, Subset, random_split
 
 import h5feed.torch
 from h5feed._loader import tensors
@@ -164,6 +164,23 @@ def test_skip_first_batches_gives_the_rest_of_the_epoch(numbered, order):
 def test_accelerate_leaves_the_loader_alone(numbered):
     loader = h5feed.torch.Loader(numbered)
     assert Accelerator(cpu=True).prepare(loader) is loader
+
+
+@pytest.mark.parametrize(("drop_last", "steps", "remainder"), [(False, 4, 5), (True, 3, 0)])
+def test_accelerate_is_told_where_an_unshuffled_pass_ends(numbered, drop_last, steps, remainder):
+    state = Accelerator(cpu=True).gradient_state
+    loader = h5feed.torch.Loader(numbered, 15, drop_last=drop_last)
+    told = [(state.end_of_dataloader, state.remainder) for _ in loader]
+    assert told == [(False, 0)] * (steps - 1) + [(True, remainder)]
+    assert not state.in_dataloader
+
+
+def test_a_pass_that_is_left_gives_a_prepared_dataloader_its_place_back(numbered):
+    accelerator, ends = Accelerator(cpu=True), []
+    for _ in accelerator.prepare(DataLoader(range(3))):
+        next(iter(h5feed.torch.Loader(numbered, 50)))
+        ends.append(accelerator.gradient_state.end_of_dataloader)
+    assert ends == [False, False, True]
 
 
 @pytest.mark.parametrize("framework", ["torch", "keras"])
