@@ -101,7 +101,7 @@ def test_subsets_compose_and_survive_pickling(connect):
     [
         ("rows", lambda ds: ds.column("lable"), h5feed.ConfigError, 'did you mean "label"'),
         ("rows", lambda ds: ds.shapes("lable"), h5feed.ConfigError, 'did you mean "label"'),
-        ("rows", lambda ds: ds.column(0), ValueError, "one field"),
+        ("rows", lambda ds: ds.column(0), ValueError, "name of a field"),
         ("uneven", lambda ds: ds.column("tokens"), h5feed.ConfigError, "differ in shape"),
         ("redacted", lambda ds: ds.shapes("x"), h5feed.ConfigError, "expose"),
         ("rows", lambda ds: ds.subset([]), ValueError, "empty"),

@@ -13,18 +13,9 @@ from h5feed._dataset.fields import dtype_of
 from h5feed._dataset.parts import Part, Served
 from h5feed._net.queue import PendingRequest
 from h5feed._order.numbers import FEWER_SAMPLES, Numbers
-from h5feed_protocol import limits
+from h5feed_protocol import limits, messages
 from h5feed_protocol.errors import ConfigError, ProtocolError
-from h5feed_protocol.messages import (
-    Fact,
-    FieldInfo,
-    Items,
-    ListItems,
-    ListSamples,
-    Read,
-    SampleFacts,
-    Start,
-)
+from h5feed_protocol.messages import Fact, FieldInfo, Items, Read, SampleFacts, Start
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.room import check_room
 from h5feed_protocol.text import quoted, size
@@ -68,7 +59,7 @@ class LazyItems(Sequence[Item]):
             raise IndexError(f"index {index} is outside the dataset's {self._count} items")
         number, at = divmod(index % self._count, limits.MAX_ITEMS_LISTED)
         if number not in self._pages:
-            request = ListItems(number * limits.MAX_ITEMS_LISTED)
+            request = messages.ListItems(number * limits.MAX_ITEMS_LISTED)
             page = self._part.served.ask(request, Items)
             bounds = self._part.samples.count_below(np.array(page.bounds)).tolist()
             self._pages[number] = Items(page.files, page.paths, bounds)
@@ -139,7 +130,8 @@ def _fill(table: Indices, served: Served, samples: Numbers, fact: Fact, field: s
     """Fills a table from the daemon's catalog. False if that does not hold the fact."""
     done = 0
     for indices in samples.pages(limits.MAX_SAMPLES_LISTED):
-        if not (page := served.ask(ListSamples(indices, fact, field), SampleFacts).columns):
+        request = messages.ListSamples(indices, fact, field)
+        if not (page := served.ask(request, SampleFacts).columns):
             return False
         if [len(column) for column in page] != [len(indices)] * table.shape[1]:
             raise ProtocolError("a list of samples is incomplete")

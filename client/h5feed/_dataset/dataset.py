@@ -1,6 +1,5 @@
 """A dataset as a trainer sees it: its fields, its items, and its samples by number."""
 
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -55,6 +54,10 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._parts,)
+
+    def __copy__(self) -> "Dataset":
+        """It has connections of its own, so that closing it leaves this one open."""
+        return self._subset(Numbers.all(len(self)))
 
     def __repr__(self) -> str:
         fields = listing(info.name for info in self._infos)
@@ -151,9 +154,8 @@ class Dataset:
         self, samples: int | Iterable[int] = 4, *, fields: Iterable[str | bytes] | None = None
     ) -> None:
         """Draws so many samples, spread over the dataset, or else those that are listed."""
-        count = operator.index(samples) if isinstance(samples, int | np.integer) else None
-        if count is not None:
-            count = min(count, len(self), display.MOST_SAMPLES + 1)
+        if isinstance(samples, int | np.integer):
+            count = min(int(samples), len(self), display.MOST_SAMPLES + 1)
             samples = [number * len(self) // count for number in range(count)]
         chosen = checked_indices(samples, len(self)).tolist()
         if not 0 < len(chosen) <= display.MOST_SAMPLES:
@@ -175,11 +177,10 @@ class Dataset:
         self._check_open()
         if isinstance(index, slice):
             try:
-                chosen = range(len(self))[index]
+                index = range(len(self))[index]
             except (TypeError, ValueError) as error:
                 raise IndexError(f"{index!r:.80} chooses no samples: {error}") from None
-            _check_count(len(chosen))
-            return nested(self._read(checked_indices(chosen, len(self))), self._paths)
+            _check_count(len(index))  # A huge slice is refused before it takes memory.
         if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
             return self.__getitems__([index])[0]
         if isinstance(index := as_text(index), str):
