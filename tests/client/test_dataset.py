@@ -148,7 +148,7 @@ def test_a_child_does_not_get_the_answer_to_a_thread_of_its_parent(connect, gate
     gated = connect("gated")
     reader = threading.Thread(target=gated.__getitem__, args=[4])
     reader.start()
-    wait_for(lambda: gated._queue.pending)
+    wait_for(lambda: gated._parts[0].served.queue.pending)
 
     def child():
         gate.unlink()

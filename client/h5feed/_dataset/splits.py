@@ -31,7 +31,7 @@ _ITEMS_SUFFICE = Fraction(1, 4)
 _MOST_FOLDERS = 7
 
 
-class Runs(NamedTuple):
+class RunValues(NamedTuple):
     """A value for each sample of a dataset, kept once for each run of samples."""
 
     values: NDArray[Any]
@@ -81,9 +81,9 @@ class Splitter:
         """For each fold, the samples outside it and those within it."""
         self._is_folding = True
         folds, edges = self._deal([Fraction(1, count)] * count)
-        return (self._parts(Runs(1 * (folds == fold), edges), 2) for fold in range(count))
+        return (self._parts(RunValues(1 * (folds == fold), edges), 2) for fold in range(count))
 
-    def _deal(self, fractions: list[Fraction]) -> Runs:
+    def _deal(self, fractions: list[Fraction]) -> RunValues:
         """Each sample's part."""
         by, guide = self._by, self._guide
         if by or not self._overlapping:
@@ -102,10 +102,10 @@ class Splitter:
         check_sortable("split", len(guide.samples))
         spans = facts_of(guide.served, guide.samples, "span", 2)
         if guide.served.opened.shared_rows:
-            return Runs(dealing.in_runs(spans, fractions, self._seed))
-        return self._deal_groups(Runs(spans[:, 0]), "sample", fractions)
+            return RunValues(dealing.in_runs(spans, fractions, self._seed))
+        return self._deal_groups(RunValues(spans[:, 0]), "sample", fractions)
 
-    def _parts(self, dealt: Runs, count: int) -> list[Numbers]:
+    def _parts(self, dealt: RunValues, count: int) -> list[Numbers]:
         """Each part's samples, without those that reach into a later sample of another part."""
         for part in self._overlapping:
             dealt = apart(part, dealt)
@@ -118,16 +118,16 @@ class Splitter:
             )
         return parts
 
-    def _deal_by(self, by: str, fractions: list[Fraction]) -> Runs:
+    def _deal_by(self, by: str, fractions: list[Fraction]) -> RunValues:
         if by in ("item", "file"):
             return self._deal_groups(places_of(self._guide, by), by, fractions)
         check_sortable("split", len(self._dataset))
         if by == "sample":
-            return self._deal_groups(Runs(self._guide.samples.array()), by, fractions)
+            return self._deal_groups(RunValues(self._guide.samples.array()), by, fractions)
         labels = labels_of(self._dataset, by, "split", decoded=self._stable)
-        return self._deal_groups(Runs(labels), by, fractions)
+        return self._deal_groups(RunValues(labels), by, fractions)
 
-    def _deal_groups(self, labels: Runs, by: str, fractions: list[Fraction]) -> Runs:
+    def _deal_groups(self, labels: RunValues, by: str, fractions: list[Fraction]) -> RunValues:
         """Samples with equal labels are a group."""
         _, groups, sizes = coded(labels.values)
         if labels.edges is not None:
@@ -143,14 +143,14 @@ class Splitter:
         elif self._stratify:
             check_sortable("stratify", len(self._dataset))
             strata = labels_of(self._dataset, self._stratify, "stratify")
-            each = Runs(groups, labels.edges).spread()
+            each = RunValues(groups, labels.edges).spread()
             parts = dealing.stratified(each, strata, fractions, self._seed, self._stratify, by)
         elif self._is_folding and len(sizes) == len(fractions):
             parts = np.arange(len(sizes))  # Each group is held out once, whatever its size.
         else:
             parts = dealing.by_size(sizes, fractions, self._seed)
         dealing.check_filled(parts, sizes, fractions, by)
-        return Runs(parts[groups], labels.edges)
+        return RunValues(parts[groups], labels.edges)
 
     def _names(self, by: str, labels: NDArray[Any], places: Indices) -> Hashes:
         """For each group, a hash of what it is called. `places` has one sample of each."""
@@ -186,14 +186,14 @@ def _hashes(names: Iterable[str]) -> Hashes:
     return np.frombuffer(b"".join(hashlib.sha256(text).digest()[:8] for text in texts), "<u8")
 
 
-def places_of(part: Part, place: str) -> Runs:
+def places_of(part: Part, place: str) -> RunValues:
     """The number of each sample's "item" or "file"."""
     served, samples, edges = part.served, part.samples, None
     if samples.ascending:
         firsts = facts_of(served, Numbers.all(served.opened.items), "first")[:, 0]
         edges = np.unique(np.append(samples.count_below(firsts), len(samples)))
         samples = Numbers(samples.at(edges[:-1]))
-    return Runs(facts_of(served, samples, "file" if place == "file" else "item")[:, 0], edges)
+    return RunValues(facts_of(served, samples, "file" if place == "file" else "item")[:, 0], edges)
 
 
 def labels_of(dataset: "Dataset", name: str, argument: str, decoded: bool = True) -> NDArray[Any]:
@@ -219,14 +219,14 @@ def labels_of(dataset: "Dataset", name: str, argument: str, decoded: bool = True
     return labels
 
 
-def apart(part: Part, dealt: Runs) -> Runs:
+def apart(part: Part, dealt: RunValues) -> RunValues:
     """Gives -1 to each sample that reaches into the next one with another value."""
     if not part.samples.ascending:
         order = part.samples.array().argsort(kind="stable")
         in_order = part._replace(samples=Numbers(part.samples.at(order)))
         values = np.empty(len(order), np.int64)
-        values[order] = apart(in_order, Runs(dealt.spread()[order])).spread()
-        return Runs(values)
+        values[order] = apart(in_order, RunValues(dealt.spread()[order])).spread()
+        return RunValues(values)
     firsts = np.flatnonzero(np.diff(dealt.values, prepend=-2))
     values, edges = dealt.values[firsts], np.append(dealt.bounds()[firsts], len(part.samples))
 
@@ -239,7 +239,7 @@ def apart(part: Part, dealt: Runs) -> Runs:
         middle = (low[open_runs] + high[open_runs]) // 2
         reaches = spans(middle)[:, 1] > limits[open_runs]
         high[open_runs[reaches]], low[open_runs[~reaches]] = middle[reaches], middle[~reaches] + 1
-    return Runs(
+    return RunValues(
         np.stack([values, np.full(len(values), -1)], axis=1).ravel(),
         np.append(np.stack([edges[:-1], np.append(low, edges[-1])], axis=1), edges[-1]),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from h5feed._dataset.columns import facts_of
 from h5feed._dataset.parts import Part, Served
-from h5feed._dataset.splits import Runs, apart
+from h5feed._dataset.splits import RunValues, apart
 from h5feed._net.connector import Connector
 from h5feed._order.numbers import Numbers
 from h5feed._values import plain
@@ -81,7 +81,7 @@ def _carried_over(subset: Part, view: Part, keys: Mapping[str, Any]) -> Numbers:
     elif np.count_nonzero(np.isin(old, places)) == len(np.unique(indices)):
         within = np.isin(new, places)
         if by_item and view.served.opened.overlapping:  # A window may run on into the next item.
-            within = apart(view, Runs(1 * within)).spread() == 1
+            within = apart(view, RunValues(1 * within)).spread() == 1
         kept = np.flatnonzero(within)
     else:
         whole = "items" if by_item else "samples with all their crops"

@@ -18,7 +18,7 @@ from h5feed._loader.joining import BatchPiece, Joiner
 from h5feed._loader.selection import Selection
 from h5feed._net.queue import PendingRequest, RequestQueue
 from h5feed._order.epochs import seed_of
-from h5feed._order.leases import Leases
+from h5feed._order.leases import WindowLeases
 from h5feed._order.order import Picks
 from h5feed._order.stepper import Bundle, Step
 from h5feed_protocol import limits
@@ -32,7 +32,7 @@ Batch = dict[str, Any]
 _META_KEYS = "_index", "_item", "_row", "_origin", "_valid"
 
 
-class Route(NamedTuple):
+class PartRoute(NamedTuple):
     """The way to one part of one of the loader's datasets."""
 
     dataset: int
@@ -61,12 +61,12 @@ class Router:
     def __init__(self, selection: Selection, fields: list[str] | None, meta: bool) -> None:
         self._selection, self._meta, datasets = selection, meta, selection.datasets
         self._routes = [
-            Route(number, place, part, names, _is_aligned(part, dataset._parts[0]))
+            PartRoute(number, place, part, names, _is_aligned(part, dataset._parts[0]))
             for number, dataset in enumerate(datasets)
             for place, (part, names) in enumerate(_chosen_fields(dataset, fields))
             if names != [] or (meta and not place)
         ]
-        self._channels: list[list[tuple[int, Route]]] = [[] for _ in datasets]
+        self._channels: list[list[tuple[int, PartRoute]]] = [[] for _ in datasets]
         """For each dataset, its routes with the numbers of their connections."""
         for channel, route in enumerate(self._routes):
             self._channels[route.dataset].append((channel, route))
@@ -168,7 +168,7 @@ class Router:
         sizes: list[int],
         picks: Picks | None,
         positions: Indices,
-        leases: Leases | None,
+        leases: WindowLeases | None,
     ) -> list[tuple[int, PendingRequest]]:
         """One for each route to a dataset, under whose own numbers the samples are given."""
         cuts = tuple((0, *cut) for cut in leases.cuts(positions)) if leases else ()
@@ -180,7 +180,7 @@ class Router:
             reads.append((channel, PendingRequest(read, sizes, announced)))
         return reads
 
-    def _samples(self, route: Route, picks: Picks) -> dict[str, Any]:
+    def _samples(self, route: PartRoute, picks: Picks) -> dict[str, Any]:
         draws = picks.draws if route.part.served.opened.random else None
         if route.place and route.part.served.opened.random:
             # A sample that is the partner of several gets another crop and `rng` beside each.
@@ -208,7 +208,7 @@ def _positions(positions: Indices, sizes: list[int]) -> dict[str, Any]:
     return {"start": start, "gap": int(positions[sizes[0]]) - start - sizes[0] if sizes[1:] else 0}
 
 
-def _can_share_a_slot(routes: list[Route]) -> bool:
+def _can_share_a_slot(routes: list[PartRoute]) -> bool:
     """A joint read gives all datasets the draws of a first part, so it takes no partner."""
     forms = {
         (route.part.served.connector.target, route.part.served.opened.form, str(route.fields))
@@ -218,7 +218,7 @@ def _can_share_a_slot(routes: list[Route]) -> bool:
     return is_joinable and len(forms) == 1 and len(routes) <= limits.MAX_JOINED
 
 
-def _check_meta_keys(partner: Route) -> None:
+def _check_meta_keys(partner: PartRoute) -> None:
     """The server checks only the first part of a zip, which is the one that it gives meta for."""
     for name in partner.fields or [info.name for info in partner.part.infos]:
         if name in _META_KEYS:

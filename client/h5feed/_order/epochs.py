@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from h5feed._order.draws import Classes, Weights
-from h5feed._order.listed import Cycles, Listed, Partitions, Shuffled, Storage, even_shares
+from h5feed._order.listed import Cycles, Listed, Partitions, ShuffledGroups, Storage, even_shares
 from h5feed._order.mixed import Mixed
 from h5feed._order.numbers import Numbers
 from h5feed._order.order import Order, Recent
@@ -57,9 +57,9 @@ class DatasetOrders:
                 orders[partition] = listed.only(dealt[partition].positions) if dealt else listed
             elif dealt:
                 seed = key_of(Purpose.PARTITIONS, self._seed, partition)
-                orders[partition] = Shuffled(listed, dealt[partition], seed, number)
+                orders[partition] = ShuffledGroups(listed, dealt[partition], seed, number)
             else:
-                orders[partition] = Shuffled(listed, listed.grouped, self._seed, number)
+                orders[partition] = ShuffledGroups(listed, listed.grouped, self._seed, number)
         return orders[partition]
 
     def _listed(self, number: int) -> tuple[Listed, Partitions | None]:

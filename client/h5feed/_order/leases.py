@@ -12,7 +12,7 @@ _MOST_CUTS = 256
 """The most shuffle windows of a dataset that one read names, which keeps it within the limits."""
 
 
-class Leases:
+class WindowLeases:
     """One dataset's leases in one epoch. The positions that it is given never go back."""
 
     def __init__(self, windows: Sequence[Iterator[Window]], epoch: int, first: int) -> None:

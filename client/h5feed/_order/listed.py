@@ -133,7 +133,7 @@ class Partitions:
         return Grouped(self._grouped.positions.subset(places), groups[order], counts[order])
 
 
-class Shuffled:
+class ShuffledGroups:
     """The groups permuted, and the samples mixed within each shuffle window."""
 
     def __init__(self, listed: Listed, grouped: Grouped, seed: int, epoch: int) -> None:

@@ -77,7 +77,7 @@ class _Filled(NamedTuple):
     batches: Indices
 
 
-class Packing:
+class Packer:
     """Cuts epochs into batches under `max_size`.
 
     Schedules and frameworks rely on `len(loader)`, so all epochs get equally many steps: a few more

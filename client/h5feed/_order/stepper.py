@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from h5feed._order.epochs import Epochs
-from h5feed._order.leases import Leases
+from h5feed._order.leases import WindowLeases
 from h5feed._order.order import Order, Picks, Recent, gather
-from h5feed._order.sizes import Limit, Packing, bucketed
+from h5feed._order.sizes import Limit, Packer, bucketed
 from h5feed._ranks import Ranks
 from h5feed_protocol.permutation import Indices
 
@@ -72,7 +72,7 @@ class Bundle(NamedTuple):
     """None where the server works them out from the positions."""
     positions: Indices
     """How far each sample's partition has come. They ascend."""
-    leases: dict[int, Leases]
+    leases: dict[int, WindowLeases]
     """By dataset. They are good until the next bundle is drawn."""
     repeats: int = 0
     """The samples at the end that only pad a last step."""
@@ -96,22 +96,22 @@ class Stepper:
     def __init__(self, epochs: Epochs, batching: Batching, ranks: Ranks, last: LastStep) -> None:
         self.epochs, self.ranks, self.last, self._batching = epochs, ranks, last, batching
         self.rank = ranks.rank
-        self._orders, self._packing = Recent[dict[int, Order]](), None
+        self._orders, self._packer = Recent[dict[int, Order]](), None
         size, fixed_epoch, sizes, limits = batching
         self._size = size * ranks.world_size
         self._each = self._size // epochs.partitions
         """The samples that each partition gives to a full step."""
         _check_partitions(epochs.partitions, size, ranks.world_size, bool(limits))
         if limits:
-            self._packing = Packing(epochs, limits, sizes, size, ranks.world_size, fixed_epoch)
+            self._packer = Packer(epochs, limits, sizes, size, ranks.world_size, fixed_epoch)
         else:
             self._layout = np.divmod(np.arange(size) + ranks.rank * size, self._each)
             """For each sample of this rank's batch: its partition, and its place in that's run."""
 
     def count(self, cursor: Cursor) -> int:
         """The steps from a cursor to the end of its epoch."""
-        if self._packing:
-            steps = self._packing[cursor.epoch].steps
+        if self._packer:
+            steps = self._packer[cursor.epoch].steps
             return len(steps) - 1 - int(steps.searchsorted(cursor.position))
         whole, rest = divmod(self.epochs.length - cursor.position, self._size)
         return whole + bool(rest and self.last is not LastStep.DROPPED)
@@ -147,7 +147,7 @@ class Stepper:
             orders = [self._order(cursor.epoch, at) for at in set(first.partitions.tolist())]
             for dataset, number in enumerate(numbers):
                 windows = [order.windows(dataset, int(first.positions.min())) for order in orders]
-                if leased := Leases(windows, cursor.epoch, number):
+                if leased := WindowLeases(windows, cursor.epoch, number):
                     leases[dataset] = leased
             at: Cursor | None = cursor
             while at:
@@ -157,7 +157,7 @@ class Stepper:
                 numbers[dataset] = leased.number + 2  # The one in between may have been announced.
             cursor = self.following(cursor)
 
-    def _bundle(self, cursor: Cursor, most: int, leases: dict[int, Leases]) -> Bundle:
+    def _bundle(self, cursor: Cursor, most: int, leases: dict[int, WindowLeases]) -> Bundle:
         cut = self._cut(cursor, most)
         if leases and len(cut.ends) > 1:  # A bundle stays within one shuffle window.
             stop = min(leased.stop_after(int(cut.positions[0])) for leased in leases.values())
@@ -173,7 +173,7 @@ class Stepper:
             picks = gather(take, cut.partitions, cut.positions)
             picks = picks.drawn_later(cut.rounds * _REPEAT_DRAWS)
             return Bundle(steps, picks, reached, leases, int(np.count_nonzero(cut.rounds)))
-        if self.epochs.is_plain and self._batching.sizes is None and not self._packing:
+        if self.epochs.is_plain and self._batching.sizes is None and not self._packer:
             return Bundle(steps, None, reached, leases)
         picks = gather(functools.partial(self._take, cursor.epoch), cut.partitions, cut.positions)
         return Bundle(steps, picks, reached, leases)
@@ -191,8 +191,8 @@ class Stepper:
         return self._take(epoch, partition, distinct).at(places)
 
     def _order(self, epoch: int, partition: int) -> Order:
-        if self._packing:
-            return self._packing[epoch].orders[partition]
+        if self._packer:
+            return self._packer[epoch].orders[partition]
         orders, sizes = self._orders.get(epoch, lambda _: {}), self._batching.sizes
         if partition not in orders:
             orders[partition] = (
@@ -204,8 +204,8 @@ class Stepper:
 
     def _cut(self, cursor: Cursor, most: int) -> _Cut:
         """At least one step, and at most so many."""
-        if self._packing:
-            return self._packed_cut(self._packing, cursor, most)
+        if self._packer:
+            return self._packed_cut(self._packer, cursor, most)
         position, size, partitions = cursor.position, self._size, self.epochs.partitions
         full, rest = divmod(self.epochs.length - position, size)
         # A last step with fewer samples than ranks takes some from the step before it.
@@ -253,11 +253,11 @@ class Stepper:
         repeated = rounds[order] if rounds.any() else None
         return _Cut([self.epochs.length], [size], owners[order], (first + places)[order], repeated)
 
-    def _packed_cut(self, packing: Packing, cursor: Cursor, most: int) -> _Cut:
-        _, batches, steps = packing[cursor.epoch]
-        partition, place = divmod(self.ranks.rank, packing.ranks)
+    def _packed_cut(self, packer: Packer, cursor: Cursor, most: int) -> _Cut:
+        _, batches, steps = packer[cursor.epoch]
+        partition, place = divmod(self.ranks.rank, packer.ranks)
         first = int(steps.searchsorted(cursor.position))
-        taken = np.arange(first, min(first + most, len(steps) - 1)) * packing.ranks + place
+        taken = np.arange(first, min(first + most, len(steps) - 1)) * packer.ranks + place
         starts, stops = batches[partition][taken], batches[partition][taken + 1]
         positions = np.concatenate(list(map(np.arange, starts, stops)))
         ends = steps[first + 1 : first + 1 + len(taken)].tolist()
