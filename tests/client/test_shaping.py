@@ -345,6 +345,7 @@ def test_bad_arguments_are_refused_at_once(data):
         (texts, {"sampler": [0]}, TypeError, "batch_sampler="),
         (texts, {"transform": abs}, TypeError, "transform= to h5feed.open"),
         (both, {"balance": "kind"}, ValueError, 'dataset 1 has no sample of "2"'),
+        (mix([texts] * 2, [9, 1]), {"batch_sampler": [[0]]}, ValueError, "leave out weights"),
         (mix([texts] * 2, [99, 1]), {"num_samples": 9}, ValueError, "num_samples=100"),
     ]:
         with pytest.raises(error, match=message):

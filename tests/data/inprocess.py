@@ -22,7 +22,7 @@ from h5feed_server.cache.worker_cache import TaskState, WorkerCache
 from h5feed_server.catalog.build import build_catalog
 from h5feed_server.config.load import defined
 from h5feed_server.pipeline.batches import BatchMaker, DatasetCode, DatasetPipeline
-from h5feed_server.pipeline.stage import Part
+from h5feed_server.pipeline.stage import SlotPart
 from h5feed_server.plan.dataset import plan_dataset
 from h5feed_server.plan.outputs import field_infos
 from h5feed_server.plan.spec import BatchSpec
@@ -85,7 +85,7 @@ class InProcess:
             slot = np.full(size, STALE, np.uint8)
             for (start, stop), at in itertools.product(itertools.pairwise(edges), range(portions)):
                 self._cache.task = TaskState(may_make=cached == slice(None))
-                part = Part(samples, start, stop, slot, 1 << 30, 0, Portion(at, portions))
+                part = SlotPart(samples, start, stop, slot, 1 << 30, 0, Portion(at, portions))
                 layout, size = self._maker.make(part, again=False)
                 self._cache.end_task()
             assert size == len(slot) or not spec.uniform

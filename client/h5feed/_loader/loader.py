@@ -99,7 +99,7 @@ class Loader:
                 shuffle=shuffle,
                 drop_last=drop_last,
                 indices=indices is not None,
-                weights=weights is not None,
+                weights=weights is not None or bool(isinstance(dataset, Mix) and dataset._weights),
                 balance=balance is not None,
                 num_samples=num_samples is not None,
                 bucket_by=bucket_by is not None,

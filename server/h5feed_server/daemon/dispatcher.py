@@ -14,7 +14,7 @@ from h5feed_protocol.addresses import Address, Remote
 from h5feed_server.config.model import Server
 from h5feed_server.daemon.access import Authenticator
 from h5feed_server.daemon.claim import Claim
-from h5feed_server.daemon.endpoints import Router, SlotSockets
+from h5feed_server.daemon.endpoints import RouterSocket, SlotSockets
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.handler import RequestHandler
 from h5feed_server.daemon.limited_log import LimitedLog
@@ -131,8 +131,8 @@ class Dispatcher:
     def observe(self) -> None:
         self.status = self._observer.observe(self._handler.sessions.values())
 
-    def _router(self, context: zmq.Context[zmq.Socket[bytes]], remote: bool) -> Router:
-        router = Router(context, remote, self._handler.receive)
+    def _router(self, context: zmq.Context[zmq.Socket[bytes]], remote: bool) -> RouterSocket:
+        router = RouterSocket(context, remote, self._handler.receive)
         self.loop.watch(router)
         return router
 

@@ -23,14 +23,14 @@ _UNREAD_REPLIES, _UNREAD_REQUESTS = 4 * limits.MAX_PREFETCH, 16
 _UNACKNOWLEDGED_MS = 60_000
 
 
-class Router(WatchedSocket):
+class RouterSocket(WatchedSocket):
     """Serves either local addresses or TCP ones, since only the latter ask for a token."""
 
     def __init__(
         self,
         context: zmq.Context[zmq.Socket[bytes]],
         remote: bool,
-        receive: Callable[["Router"], None],
+        receive: Callable[["RouterSocket"], None],
     ) -> None:
         super().__init__(context.socket(zmq.ROUTER), lambda: receive(self))
         self.remote = remote

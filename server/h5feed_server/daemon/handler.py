@@ -10,7 +10,7 @@ from h5feed_protocol import limits, messages
 from h5feed_protocol.errors import ConfigError, Error, ProtocolError
 from h5feed_protocol.messages import Failure, Request
 from h5feed_protocol.text import printable
-from h5feed_server.daemon.endpoints import Router, SlotSockets
+from h5feed_server.daemon.endpoints import RouterSocket, SlotSockets
 from h5feed_server.daemon.engine import Admitted, Engine
 from h5feed_server.daemon.launches import Launches
 from h5feed_server.daemon.limited_log import LimitedLog
@@ -44,12 +44,12 @@ class RequestHandler:
     ) -> None:
         """`remedy` says how to allow more clients."""
         self._remedy, self._views = remedy, views
-        self.sessions: dict[tuple[Router, bytes], Session] = {}
+        self.sessions: dict[tuple[RouterSocket, bytes], Session] = {}
         self._engine, self._registry, self._slot_sockets = engine, registry, slot_sockets
         self._max_clients, self._client_log, self._status = max_clients, client_log, status
         self._swept, self._launches = False, Launches()
 
-    def receive(self, router: Router) -> None:
+    def receive(self, router: RouterSocket) -> None:
         peer, data = router.receive()
         session, request = self.sessions.get((router, peer)), None
         try:
@@ -86,7 +86,7 @@ class RequestHandler:
         if session.gone:
             self._end(session)
 
-    def _greet(self, router: Router, peer: bytes, hello: messages.Hello) -> None:
+    def _greet(self, router: RouterSocket, peer: bytes, hello: messages.Hello) -> None:
         if hello.version != messages.VERSION:
             raise messages.version_mismatch(hello.version, messages.VERSION)
         if (router, peer) in self.sessions:

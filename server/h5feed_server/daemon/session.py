@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.messages import Batch, Dropped, Read, Reply, Trainer
 from h5feed_server import memory
-from h5feed_server.daemon.endpoints import Router, SlotSocket
+from h5feed_server.daemon.endpoints import RouterSocket, SlotSocket
 from h5feed_server.daemon.versions import DatasetVersion
 from h5feed_server.schedule.prefetch import Prefetch
 from h5feed_server.schedule.streams import Stream
@@ -17,7 +17,7 @@ from h5feed_server.schedule.streams import Stream
 class Session:
     """One connection. `RequestHandler` owns it."""
 
-    router: Router
+    router: RouterSocket
     peer: bytes
     slot_socket: SlotSocket | None
     trainer: Trainer | None = None

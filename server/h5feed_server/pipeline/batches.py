@@ -23,7 +23,7 @@ from h5feed_server.pipeline.preparing import RecordMaker
 from h5feed_server.pipeline.records import Records
 from h5feed_server.pipeline.results import describe_result, varying_sizes
 from h5feed_server.pipeline.select import Select
-from h5feed_server.pipeline.stage import Part, Sample, Stage, Written
+from h5feed_server.pipeline.stage import Sample, SlotPart, Stage, Written
 from h5feed_server.pipeline.transform import TransformStage
 from h5feed_server.pipeline.user_code import CodeSnapshot
 from h5feed_server.pipeline.user_function import UserFunction, sample_error, what_happened
@@ -146,7 +146,7 @@ class BatchMaker:
         self._last.obtain(samples)
         self._cache.task.pause_if_lacking()
 
-    def make(self, part: Part, again: bool) -> Written:
+    def make(self, part: SlotPart, again: bool) -> Written:
         """`again` says that an earlier task for this part has paused."""
         task, samples = self._cache.task, part.stop - part.start
         try:

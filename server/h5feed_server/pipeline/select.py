@@ -12,7 +12,7 @@ from h5feed_server.catalog.model import ResolvedField
 from h5feed_server.index.model import HANDLE, Route
 from h5feed_server.ints import broadcast, picks
 from h5feed_server.names import decode
-from h5feed_server.pipeline.stage import Part, Sample, Stage, Written
+from h5feed_server.pipeline.stage import Sample, SlotPart, Stage, Written
 from h5feed_server.pipeline.writer import ColumnWriter
 from h5feed_server.plan.layout import BatchLayout, Shape
 from h5feed_server.plan.outputs import computed_column
@@ -54,7 +54,7 @@ class Select(Stage):
             if images or not all(field.image for field in self.spec.readers[source]):
                 blocks.entries.obtain(self.spec.blocks_of(samples, source), blocks)
 
-    def write(self, part: Part) -> Written:
+    def write(self, part: SlotPart) -> Written:
         spec, gathered = self.spec, self.spec.gather_layout(part.batch)
         if gathered.layout.size > len(part.slot):
             return Written(b"", gathered.layout.size)
@@ -100,7 +100,7 @@ class Select(Stage):
         gathered, count = self.spec.gather_layout(samples), len(samples)
         layout, buffer = gathered.layout, np.empty(gathered.layout.size, np.uint8)
         fixed = [field for field in fields if not field.is_unsized]
-        self._gather(Part(samples, 0, count, buffer, 0), gathered, fixed, streamed=False)
+        self._gather(SlotPart(samples, 0, count, buffer, 0), gathered, fixed, streamed=False)
         columns: dict[str, Any] = {}
         for field in fields:
             if field.as_csr:
@@ -121,7 +121,7 @@ class Select(Stage):
         return columns | {name: layout.array(name, buffer) for name in gathered.computed}
 
     def _gather(
-        self, part: Part, gathered: GatherLayout, fields: list[ResolvedField], streamed: bool
+        self, part: SlotPart, gathered: GatherLayout, fields: list[ResolvedField], streamed: bool
     ) -> None:
         layout, rows, samples = gathered.layout, part.places, part.samples
         for name, value in self.spec.prefills.items():

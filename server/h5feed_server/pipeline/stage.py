@@ -18,7 +18,7 @@ from h5feed_server.read.dataset import WHOLE, Portion
 Sample = dict[str, Any]
 
 
-class Part(NamedTuple):
+class SlotPart(NamedTuple):
     """What one task writes of a batch."""
 
     batch: Samples
@@ -74,7 +74,7 @@ class Stage(abc.ABC):
     def each(self, samples: Samples) -> Iterator[Sample]:
         """The samples one by one. Each must be used before the next is drawn."""
 
-    def write(self, part: Part) -> Written:
+    def write(self, part: SlotPart) -> Written:
         spec, samples, rows = self.spec, part.samples, slice(part.start, part.stop)
         layout = spec.result_layout(len(part.batch))
         if layout.size > len(part.slot):

@@ -17,7 +17,7 @@ from h5feed_server.cache.extents import RoomWanted
 from h5feed_server.cache.files import OpenEntryFiles
 from h5feed_server.cache.worker_cache import TaskPaused, TaskState, WorkerCache
 from h5feed_server.pipeline.batches import BatchMaker, DatasetCode, DatasetPipeline, Probed
-from h5feed_server.pipeline.stage import Part
+from h5feed_server.pipeline.stage import SlotPart
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.read.dataset import DatasetReader, Portion
 from h5feed_server.read.source import Handles
@@ -189,7 +189,7 @@ class Worker:
             )
             edges = (len(slot) * edge // count for edge in (first, first + stop - start))
             memory.back_with_huge_pages(slot, *edges)
-        part = Part(
+        part = SlotPart(
             samples,
             start,
             stop,
