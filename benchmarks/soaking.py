@@ -31,12 +31,12 @@ from typing import Any
 import h5py
 import numpy as np
 import psutil
-from h5feed._dialling import daemon_status
 
 import h5feed
 from benchmarks import usage
 from benchmarks.daemon import H5FEED, WORKERS, environment, free_port, toml
 from benchmarks.damage import CacheFolder
+from h5feed._net.connection import daemon_status
 from tests.storage.servers import HttpServer
 
 TRAINERS, SPARED = 8, 2

@@ -15,6 +15,7 @@ PAYLOAD = b"\1\0\2\0"
 OPENED = {
     "type": "opened",
     "items": 1,
+    "data": {"layout": "a", "content": "b", "names": "c", "remote": False},
     "fields": [{"name": "x", "shape": [], "dtype": "<u2"}],
     "plan": {"samples": 2},
 } | dict.fromkeys(["name", "file", "fingerprint", "origin", "stamp"], "mock")

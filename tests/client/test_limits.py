@@ -27,7 +27,7 @@ def huge(tmp_path_factory):
         ("balance", lambda ds: h5feed.Loader(ds, 4, balance="x")),
         ("bucket_by", lambda ds: h5feed.Loader(ds, 4, shuffle=True, bucket_by="x")),
         ("a list", lambda ds: ds.subset(slice(None, None, 2))),
-        ("a list", lambda ds: h5feed.Loader(ds, 4, indices=range(1 << 47))),
+        ("a list", lambda ds: h5feed.Loader(ds, 4, indices=range(0, 1 << 47, 2))),
         ("a column", lambda ds: ds.column("x")),
     ],
 )

@@ -246,7 +246,7 @@ def test_ranks_of_a_launch_share_a_server_that_ends_with_the_last(file):
         train = h5feed.open(sys.argv[1], workers=1)
         print(server_of(train), flush=True)
         input()
-        loader = h5feed.Loader(train, 25)
+        loader = h5feed.Loader(train, 25, rank=int(os.environ["RANK"]))
         print([labels(batch)[0] for batch in loader], server_of(train))
     """
 

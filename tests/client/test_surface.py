@@ -43,7 +43,7 @@ def importers(folder, packages):
 
 
 def test_the_public_names():
-    names = {"Dataset", "Error", "Loader", "Writer", "connect", "mix", "open", *ERRORS}
+    names = {"Dataset", "Error", "Loader", "Writer", "connect", "mix", "open", "zip", *ERRORS}
     assert set(h5feed.__all__) == names
     assert all(hasattr(h5feed, name) for name in h5feed.__all__)
     assert all(issubclass(getattr(h5feed, name), h5feed.Error) for name in ERRORS)
@@ -54,14 +54,16 @@ def test_the_public_names():
 def test_the_public_members(rows):
     loader = h5feed.Loader(rows)
     assert (
-        " ".join(sorted(public(rows))) == "close column fields items shapes show split subset view"
+        " ".join(sorted(public(rows)))
+        == "close column fields folds items shapes show split subset view"
     )
     assert rows.fields["x"]._fields == ("shape", "dtype")
     assert rows.items[0]._fields == ("file", "path", "samples")
     members = "batch_size close dataset epoch load_state_dict set_epoch state_dict stats"
     assert sorted(public(loader)) == members.split()
     assert " ".join(loader.stats) == "batches samples seconds waited rate waiting reconnects"
-    assert " ".join(loader.state_dict()) == "format epoch position seed shuffle plan choice"
+    keys = "format epoch position seed shuffle plans choice step_size world_size data"
+    assert " ".join(loader.state_dict()) == keys
 
 
 @pytest.mark.parametrize(
@@ -78,14 +80,15 @@ def test_the_public_members(rows):
         ),
         (
             h5feed.Loader,
-            "(dataset, batch_size=1, *, shuffle=False, seed=0, drop_last=False, fields=None, "
+            "(dataset, batch_size=None, *, shuffle=False, seed=0, drop_last=False, fields=None, "
             "meta=False, indices=None, weights=None, balance=None, num_samples=None, "
-            "bucket_by=None, partitions=None, map=None, batch_sampler=None, fixed_epoch=None, "
-            "rank=None, world_size=None, prefetch=None)",
+            "bucket_by=None, max_size=None, partitions=None, map=None, batch_sampler=None, "
+            "fixed_epoch=None, rank=None, world_size=None, prefetch=None)",
         ),
+        (h5feed.zip, "(datasets, on=None, missing='error')"),
         (h5feed.mix, "(datasets, weights=None)"),
         (h5feed.Loader.set_epoch, "(self, epoch)"),
-        (h5feed.Loader.load_state_dict, "(self, state_dict)"),
+        (h5feed.Loader.load_state_dict, "(self, state_dict, strict=True)"),
     ],
 )
 def test_the_public_signatures(function, expected):

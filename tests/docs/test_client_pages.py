@@ -64,7 +64,7 @@ def test_the_resumed_example_sees_every_sample_once_an_epoch(run):
     names = run(DISTRIBUTED)
     assert sorted(names["seen"]) == sorted(10 * list(range(1000)))
     [shown] = re.findall(r"```json\n(.*?)```", DISTRIBUTED, re.DOTALL)
-    assert json.loads(shown) == json.loads(names["saved"])
+    assert json.loads(shown) == json.loads(re.sub(r"[0-9a-f]{32}", "…", names["saved"]))
 
 
 def test_the_reference_has_every_argument_figure_and_limit(daemon):

@@ -28,6 +28,7 @@ REPLIES = [
     {"type": "items", "files": ["f"], "paths": ["/"], "bounds": [0, 9]},
     {"type": "failure", "error": "DataError", "message": "no", "id": 1},
     {"type": "opened", "items": 1, "plan": PLAN, "warnings": ["w"]}
+    | {"data": {"layout": "a", "content": "b", "names": "c", "remote": False}}
     | {"fields": [{"name": "x", "shape": [None, 2], "dtype": "<f4"}]}
     | dict.fromkeys(["name", "file", "fingerprint", "origin", "stamp"], "text"),
 ]

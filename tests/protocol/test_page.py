@@ -91,8 +91,12 @@ def test_the_other_messages_do_what_the_page_says(client, path):
     items = {"type": "items", "files": [str(path)], "paths": ["/plain"], "bounds": [0, ROWS]}
     assert client.ask("listitems", start=0) == items
     assert client.ask("listitems", start=1)["files"] == []
-    assert client.ask("listsamples", start=ROWS - 2, fact="row")["columns"][0][b"shape"] == [2]
-    assert client.ask("listsamples", start=2**62, fact="file")["columns"][0][b"shape"] == [0]
+    [rows] = client.ask("listsamples", indices=indices([ROWS - 1, 3]), fact="row")["columns"]
+    assert rows[b"data"] == indices([ROWS - 1, 3])[b"data"]
+    with pytest.raises(Failure, match="each below"):
+        client.ask("listsamples", indices=indices([ROWS]), fact="file")
+    trainer = {"launch": "a job", "rank": 0}
+    assert client.ask("pass", trainer=trainer, samples="x") == {"type": "shares", "taken": False}
     assert client.ask("status")["status"]["workers"]["count"] == 1
     client.send("ping")
     assert client.receive(skip=()) == {"type": "pong"}

@@ -92,9 +92,9 @@ class Trainer:
 
     def deliver(self, action):
         batch = action.message
-        each = -(-VIEWED * action.batches // action.samples) if self.maps_slots else 1
-        layout = pack_layout([Dense("x", 0, "|u1", (action.samples, each))])
-        size, self.allowed = action.samples * each, batch.bundle
+        each = -(-VIEWED * action.read.batches // action.read.count) if self.maps_slots else 1
+        layout = pack_layout([Dense("x", 0, "|u1", (action.read.count, each))])
+        size, self.allowed = action.read.count * each, batch.bundle
         bundle = self.claimed_bundle or batch.bundle
         self.holds.add(batch.slot)
         reply = Batch(batch.id, batch.slot, layout, batch.lent, batch.slotted, bundle)

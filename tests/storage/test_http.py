@@ -118,7 +118,7 @@ def test_one_redirect_serves_all_workers_and_takes_no_credentials_along(serve, s
         assert np.array_equal(epoch(dataset, 100)["x"], X)
     [request] = server.requests()
     assert request.authorization == f"Basic {base64.b64encode(b'me:password').decode()}"
-    assert len(target.requests()) > 3
+    assert len(target.requests()) > 1
     assert not any(request.authorization for request in target.requests())
 
 

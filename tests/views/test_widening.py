@@ -3,7 +3,7 @@
 import pytest
 
 from h5feed_protocol import limits
-from tests.protocol.tiny_client import Client, Failure
+from tests.protocol.tiny_client import Client, Failure, indices
 from tests.views.data import LABEL, X
 
 
@@ -66,7 +66,7 @@ def test_a_view_of_one_field_has_no_other(client):
     with pytest.raises(Failure, match="no field"):
         client.ask("start", plan=plan, fields=["x"])
     with pytest.raises(Failure, match="no field"):
-        client.ask("listsamples", start=0, fact="shape", field="x")
+        client.ask("listsamples", indices=indices([0]), fact="shape", field="x")
     with pytest.raises(Failure, match="each once"):
         client.ask("view", field="x")
     client.ask("start", plan=plan)
@@ -76,7 +76,7 @@ def test_a_view_of_one_field_has_no_other(client):
 def test_a_hidden_field_has_no_column_and_no_shapes(client):
     client.ask("open", name="redacted")
     with pytest.raises(Failure, match="in a view of one field"):
-        client.ask("listsamples", start=0, fact="shape", field="x")
+        client.ask("listsamples", indices=indices([0]), fact="shape", field="x")
     with pytest.raises(Failure, match=r'not among the exposed.*expose = \["x"\]'):
         client.ask("view", field="x")
 

@@ -106,6 +106,7 @@ class Connection:
                 # Whatever is beyond this bound is time for which the process was suspended.
                 elapsed = min(time.monotonic() - began, silence + 0.25)
                 spent, grace = spent + elapsed, grace - elapsed * bool(link)
+        diallers = sorted(diallers, key=lambda dialler: target.addresses.index(dialler.address))
         if target.private is not None:
             raise ServerUnavailable(
                 f"the private server fails at {_reasons(diallers)}; see its output"

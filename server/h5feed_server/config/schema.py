@@ -33,7 +33,16 @@ _CHOICES = {
 _NUMBERS_AS_TEXT = ("socket_mode", "select", "rows")
 _LOADER_KEYS = (
     *("batch_size", "shuffle", "seed", "drop_last", "meta", "indices", "weights", "batch_sampler"),
-    *("fixed_epoch", "rank", "world_size", "prefetch", "balance", "num_samples", "bucket_by"),
+    *(
+        "fixed_epoch",
+        "rank",
+        "world_size",
+        "prefetch",
+        "balance",
+        "num_samples",
+        "bucket_by",
+        "max_size",
+    ),
     *("map", "partitions"),
 )
 _TABLES: dict[str, type[msgspec.Struct]] = {
