@@ -55,7 +55,7 @@ def main() -> int:
     names = list(dict.fromkeys([*HEADLINE, *CASES]))
     if arguments.list:
         for name in names:
-            print(f"{name:<18}{title(CASES[name])}")
+            print(f"{name:<21}{title(CASES[name])}")
         return 0
 
     bench = Bench(arguments.data.resolve(), arguments.scale, arguments.runs)

@@ -23,7 +23,9 @@ from benchmarks.storages import BATCH_SIZE, Storage
 from benchmarks.trainer import Batch, Stream, best, endless, rate
 
 MIB = 1 << 20
-TRIAL, RUN, LONGEST_RUN = 0.02, 0.08, 1.0
+TRIAL, RUN, LONGEST_RUN = 0.02, 0.2, 1.0
+SETTLING = 0.6
+"""Seconds in which a loader settles on its bundles, and gets their slots."""
 TIMES = 2
 """The usual bound for a batch, as a multiple of the loop's CPU."""
 ORDERS = {"in order": False, "shuffled": True}
@@ -87,7 +89,8 @@ def _compare(
                 ours, theirs = endless(loader), ways(shuffle)[way]
                 if not shuffle:
                     _check_alike(next(ours), next(theirs))
-                _h5feed_cpu(daemon, ours, 2 * len(loader))
+                _consume(ours, bench.seconds(SETTLING), 2 * len(loader))
+                usage.await_idle(daemon.pid)
                 cpu = bench.race(
                     {
                         "loop": functools.partial(_loop_cpu, theirs, RUN),

@@ -372,6 +372,7 @@ class _LoaderIterator(Iterator[Any]):
     _source: StepSource
     _attendance: Attendance | None = None
     _gathered: GatheredPass | None = None
+    _under_accelerate = False
 
     def __init__(self, loader: Loader) -> None:
         self._loader, self._states_loaded = loader, -1
@@ -395,7 +396,8 @@ class _LoaderIterator(Iterator[Any]):
         if taken is None:
             raise StopIteration
         step, batch = taken
-        announce(self._gathered)
+        if self._under_accelerate:
+            announce(self._gathered)
         if (gathered := self._gathered) and step.after is None:
             gathered.end_of_dataloader, gathered.remainder = True, loader._remainder(step.at)
         if isinstance(batch, Exception):
@@ -414,7 +416,8 @@ class _LoaderIterator(Iterator[Any]):
         loader = self._loader
         self._cursor, self._source = cursor, source = loader._begin_pass()
         self._states_loaded = loader._states_loaded
+        self._under_accelerate = bool(accelerate_state())
         if isinstance(source, Stepper):
             self._attendance = loader._attendance(source, cursor.epoch)
-            if not (self._gathered or loader._selection.shuffle) and accelerate_state():
+            if not (self._gathered or loader._selection.shuffle) and self._under_accelerate:
                 self._gathered = GatheredPass(self)

@@ -5,6 +5,7 @@ An interrupt can strike between any two lines. So `_source` is None during each 
 not be left half done, and the next call then starts again from the cursor too.
 """
 
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ _BURST = 16
 """The batches that a trainer takes, at most, before the requests are topped up."""
 _LONGEST_SILENCE = 0.5
 """Seconds between requests. A daemon takes a client that is silent for much longer to be idle."""
+_is_connected = operator.attrgetter("connected")
 
 
 class StepSource(Protocol):
@@ -110,7 +112,7 @@ class Prefetcher:
             self._source is source
             and self._ready[0][0].at == at
             # A closed loader hands out no more, and a forked child asks for batches of its own.
-            and all(queue.connected for queue in self.queues)
+            and all(map(_is_connected, self.queues))
             # A trainer that has turned slow starts again, with the requests that suit it now.
             and now - self._answered_at < _LONGEST_SILENCE
         ):

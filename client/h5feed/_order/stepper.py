@@ -218,7 +218,12 @@ class Stepper:
             return self._padded_cut(position) if padded else self._odd_cut(position, stop)
         owners, positions = self._layout[0], self._layout[1] + position // partitions
         if count > 1:
-            owners = np.tile(owners, count)
+            is_one = owners[0] == owners[-1]  # Then the array need take no memory.
+            owners = (
+                np.broadcast_to(owners[0], count * len(owners))
+                if is_one
+                else np.tile(owners, count)
+            )
             positions = (positions + np.arange(count)[:, None] * self._each).ravel()
         ends = list(range(position + size, position + (count + 1) * size, size))
         return _Cut(ends, [self._batching.batch_size] * count, owners, positions)
