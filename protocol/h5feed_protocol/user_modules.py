@@ -89,7 +89,7 @@ def imports_of(code: CodeType, package: str) -> Iterator[str]:
                 name = importlib.util.resolve_name(dots + instruction.argval, package)
                 yield name
                 yield from (
-                    f"{name}.{one}" for one in (members if isinstance(members, tuple) else ())
+                    f"{name}.{member}" for member in (members if isinstance(members, tuple) else ())
                 )
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

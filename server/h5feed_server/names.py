@@ -29,7 +29,7 @@ def natural(name: str) -> str:
 def long_series(names: Iterable[str]) -> tuple[str, int] | None:
     """Where many names differ only in numbers, as those of samples do, their glob and count."""
     patterns = collections.Counter(_DIGITS.sub("*", name) for name in names)
-    return next((one for one in patterns.most_common(1) if one[1] >= _LONG_SERIES), None)
+    return next((entry for entry in patterns.most_common(1) if entry[1] >= _LONG_SERIES), None)
 
 
 def encode(name: str) -> bytes:

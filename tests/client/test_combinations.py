@@ -244,3 +244,15 @@ def test_a_state_of_other_data_still_needs_the_same_partitions(connect):
     divided = Loader(connect("b"), 4, balance="kind", partitions=2)
     with pytest.raises(StateError, match="or partitions; pass the same again"):
         divided.load_state_dict(saver.state_dict(), strict=False)
+
+
+def test_no_bundle_reaches_into_a_dataset_that_pads_by_its_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(Pace, "_suits", lambda *_: True)
+    fields = {"x": {"path": ".", "pad_value": 0}}
+    for name, lengths in {"even": [3] * 501, "uneven": range(1, 80)}.items():
+        with h5py.File(tmp_path / name, "w") as file:
+            file.update({f"{at:03}": np.ones(length) for at, length in enumerate(lengths)})
+    keys = {"items": "/*", "sample": "item", "fields": fields}
+    with h5feed.open(tmp_path / "even", **keys) as a, h5feed.open(tmp_path / "uneven", **keys) as b:
+        for batch in Loader(h5feed.mix([a, b]), 2):
+            assert batch["x"].shape[1] == batch["x_shape"].max()

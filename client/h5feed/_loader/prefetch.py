@@ -176,8 +176,9 @@ class Prefetcher:
         """Submits requests until as many are pending as the daemons have advised."""
         self._source = None  # An exception in this method would end the generator `_upcoming`.
         pending, advice = self._pending, self._advice
-        in_use = [queue for queue in self.queues if queue.pending] or self.queues
-        allowed = min(queue.max_bundle for queue in in_use)
+        # An idle queue has heard of no bundle yet. It counts where its server would refuse all.
+        in_use = [queue for queue in self.queues if queue.pending or not queue.started.reads]
+        allowed = min(queue.max_bundle for queue in in_use or self.queues)
         self._pace.observe(self._taken_since_top_up, now - self._topped_up_at, allowed)
         self._taken_since_top_up, self._topped_up_at = 0, now
         samples = sum(request.samples for request in pending)

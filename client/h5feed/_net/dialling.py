@@ -145,8 +145,8 @@ def _resolve(address: Address) -> list[Address]:
         cause = error.strerror if isinstance(error, OSError) else "it is no valid host name"
         silence = min(time.monotonic() - began, _LONGEST_LOOKUP)
         raise ConnectionLost(f"its name does not resolve: {cause}", silence) from None
-    found = sorted(found, key=lambda one: one[0] != socket.AF_INET)
-    return list(dict.fromkeys(Remote(str(one[4][0]), address.port) for one in found))
+    found = sorted(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return list(dict.fromkeys(Remote(str(entry[4][0]), address.port) for entry in found))
 
 
 def _mechanism(address: Remote, within: float) -> bytes | None:

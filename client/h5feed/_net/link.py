@@ -330,8 +330,8 @@ def _close(sockets: list[zmq.Socket[bytes] | socket.socket], owner: int) -> None
         if len(sockets) == 2 and isinstance(sockets[0], zmq.Socket):
             # A monitor without a reader would block ZeroMQ's thread at its next event.
             sockets[0].monitor(None, 0)
-        for one in sockets:
-            one.close()
+        for opened in sockets:
+            opened.close()
 
 
 def _disown_after_fork() -> None:

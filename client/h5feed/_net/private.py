@@ -36,12 +36,12 @@ def private_target(
     given = {key: value for key, value in cache.items() if value is not None}
     settings = json.dumps({"workers": workers, "memory": memory, **given})
     # HDF5 reads these variables once, and they decide which files and plugins it finds.
-    hdf5_variables = sorted(one for one in os.environ.items() if one[0].startswith("HDF5_"))
+    hdf5_variables = sorted(item for item in os.environ.items() if item[0].startswith("HDF5_"))
     server = PrivateServerSpec(settings, tuple(hdf5_variables), os.getcwd())
     # A launcher may spell the script's path otherwise than the user did.
     script = os.path.normpath(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     # A server keeps the endpoints and the credentials that it was started with.
-    services = sorted(one for one in os.environ.items() if one[0].startswith(_SERVICE_PREFIXES))
+    services = sorted(item for item in os.environ.items() if item[0].startswith(_SERVICE_PREFIXES))
     first = _first_environment()
     changed = sorted((n, os.environ[n]) for n in variables if os.environ[n] != first.get(n))
     identity = ascii([launch(), script, sys.prefix, VERSION, *server, services, changed])
@@ -84,8 +84,8 @@ def starter(target: DaemonTarget) -> Iterator[Callable[[], None]]:
     try:
         yield start
     finally:
-        for one in control_sockets:
-            one.close()
+        for control in control_sockets:
+            control.close()
 
 
 def _spawn(address: str, server: PrivateServerSpec) -> socket.socket:

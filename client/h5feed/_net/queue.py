@@ -207,7 +207,7 @@ class RequestQueue:
         if self.pending and 0 < self.pending[-1].id <= state.last_slotted:
             return  # Every request has its slot, so the unused ones can wait for the next read.
         transport, (free, retired) = state.transport, state.slots.collect_unused()
-        unsent = list(itertools.takewhile(lambda one: not one.id, reversed(self.pending)))
+        unsent = list(itertools.takewhile(lambda request: not request.id, reversed(self.pending)))
         for request in reversed(unsent):
             for lease in request.leases:
                 if lease.number > state.last_lease:

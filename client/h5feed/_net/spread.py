@@ -134,9 +134,9 @@ class SpreadTransport:
         """Those of the current shuffle window and the next."""
         self._admit()
         advice = [member.link.started for member in self._members.values()]
-        batches = prefetch or self._count * max(one.prefetch for one in advice)
-        reads = min(self._count * max(one.reads for one in advice), batches)
-        self.started = Started(*(min(one, limits.MAX_PREFETCH) for one in (batches, reads)))
+        batches = prefetch or self._count * max(started.prefetch for started in advice)
+        reads = min(self._count * max(started.reads for started in advice), batches)
+        self.started = Started(*(min(count, limits.MAX_PREFETCH) for count in (batches, reads)))
 
     def __str__(self) -> str:
         return ", ".join(str(member.link) for member in self._members.values())
@@ -173,7 +173,7 @@ class SpreadTransport:
             member.answered(reply.id)
         if isinstance(reply, Batch):
             member.max_bundle = reply.bundle
-            bundle = min(one.max_bundle for one in self._members.values() if one.reads_sent)
+            bundle = min(other.max_bundle for other in self._members.values() if other.reads_sent)
             slot = 1 + reply.slot * self._count + member.number
             if isinstance(buffer, zmq.Frame):
                 # Until its turn the batch would hold a slot, and a quick daemon would run out.
@@ -220,13 +220,15 @@ class SpreadTransport:
         member.send(msgspec.structs.replace(read, free=(), waited=member.link.report_wait()))
 
     def _release(self, free: Sequence[int], retired: Sequence[int]) -> None:
-        lists = [[divmod(one - 1, self._count) for one in each if one] for each in (free, retired)]
+        lists = [
+            [divmod(slot - 1, self._count) for slot in each if slot] for each in (free, retired)
+        ]
         for number in {owner for slots in lists for _, owner in slots}:
             own = (tuple(slot for slot, owner in slots if owner == number) for slots in lists)
             self._members[number].send(messages.Release(*own))
 
     def _with_a_reply(self) -> _Member | None:
-        return next((one for one in self._members.values() if one.link.ready()), None)
+        return next((member for member in self._members.values() if member.link.ready()), None)
 
     def _wait(self) -> None:
         """Waits a short while for any daemon, and ends the transport if one has failed."""
@@ -252,14 +254,14 @@ class SpreadTransport:
         stalled, members = member.since_change, self._members.values()
         if not member.reads or stalled < patience.without_a_pong:
             return
-        oldest = min(min(one.reads) for one in members if one.reads)
-        ahead = [one for one in members if one is not member and one.is_past(oldest)]
+        oldest = min(min(other.reads) for other in members if other.reads)
+        ahead = [other for other in members if other is not member and other.is_past(oldest)]
         if not (ahead and oldest in member.reads):
             return
         if member.link.silence >= patience.without_a_pong:
             patience.without_a_pong *= 2
             raise DaemonLost(address, "it does not answer")
-        usual = min(filter(None, (one.seconds_for_a_read for one in ahead)), default=None)
+        usual = min(filter(None, (other.seconds_for_a_read for other in ahead)), default=None)
         if usual and stalled >= max(patience.without_a_batch, _PATIENT_FOR_READS * usual):
             patience.without_a_batch *= 2
             raise DaemonLost(address, f"it has given no batch for {stalled:.0f} s", 0, stalled)

@@ -104,9 +104,9 @@ def target_of(
     found = tuple(addresses.parse(str(as_text(text))) for text in texts)
     if not found:
         raise ValueError("the list of addresses is empty; give one, or leave it out")
-    for one in found:
-        if isinstance(one, Remote) and ("*" in one.host or not one.port):
-            raise ValueError(f"{one} is for listening; connect to a host and a port")
+    for parsed in found:
+        if isinstance(parsed, Remote) and ("*" in parsed.host or not parsed.port):
+            raise ValueError(f"{parsed} is for listening; connect to a host and a port")
     if not isinstance(token, str | None):
         raise ValueError("token must be the text of the token file")
     token = _token_from_environment() if token is None else token.lstrip("\ufeff").strip()

@@ -57,7 +57,9 @@ class ViewBuilder:
 
     def _catalog(self, view: ViewConfig, kept: Collection[str]) -> Catalog:
         config, base = view.config, self._config
-        own = [FieldCondition(n, self._fields[n], one) for n, one in (base.where or {}).items()]
+        own = [
+            FieldCondition(n, self._fields[n], wanted) for n, wanted in (base.where or {}).items()
+        ]
         contents = self._contents(config, [*own, *view.conditions])
         items, locators = locate_items(config, self._basis.finder, contents)
         resolved = [self._resolved(config, items, contents, locators, name) for name in kept]
@@ -73,7 +75,10 @@ class ViewBuilder:
         if own or view.conditions:
             self._check_rows(catalog)
             first, then = (
-                [self._test(config, items, locators[one.name], one) for one in conditions]
+                [
+                    self._test(config, items, locators[condition.name], condition)
+                    for condition in conditions
+                ]
                 for conditions in (own, view.conditions)
             )
             catalog = passing(catalog, first, then)
@@ -100,7 +105,7 @@ class ViewBuilder:
     ) -> dict[str, Content]:
         """A field that the view leaves out still counts the samples, where its table fits them."""
         base, fields = self._config, config.fields or {}
-        needed = {one.name for one in conditions}
+        needed = {condition.name for condition in conditions}
         focused = config.crop_focus.field if config.crop_focus else None
         counts = config.sample == base.sample or base.segments or base.item_axis is not None
         same_crop = all(
@@ -204,7 +209,7 @@ def _stored_form(field: ResolvedField, content: Content) -> StoredForm:
         for encoding in content.source.encodings
         for column in field.members or [field.column]
     )
-    numbers = not field.text and all(one.kind in "biufc" for one in (*stored, field.dtype))
+    numbers = not field.text and all(dtype.kind in "biufc" for dtype in (*stored, field.dtype))
     return StoredForm(None if field.runs else shape, stored if numbers else ())
 
 
@@ -223,7 +228,9 @@ def _without_code(catalog: Catalog) -> Catalog:
     cleared = {key: getattr(defaults, key) for key in keys}
     if config.prepare and config.crop:  # The crop is of what prepare returns.
         fields = (config.fields or {}).items()
-        cleared["fields"] = {n: msgspec.structs.replace(one, crop_axes=None) for n, one in fields}
+        cleared["fields"] = {
+            n: msgspec.structs.replace(table, crop_axes=None) for n, table in fields
+        }
         cleared |= {"crop": None, "crops_per_sample": 1}
     config = msgspec.structs.replace(config, **cleared)
     return msgspec.structs.replace(catalog, config=config, transform=None, prepare=None)

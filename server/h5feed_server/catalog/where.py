@@ -145,7 +145,7 @@ def _values_of(
     array = catalog.items.array_of(content.source, np.arange(len(catalog.items)))
     strides = ints.strides(picks(values.shape, array), 1)
     first = pick(values.first, array) + sum(
-        at * one for at, one in zip(start, strides, strict=True)
+        at * stride for at, stride in zip(start, strides, strict=True)
     )
     return values, first, 0 if field.row_axis is None else strides[field.row_axis]
 
@@ -164,7 +164,7 @@ def _meets(name: str, values: Values, condition: Condition) -> Mask:
     labels = values.labels
     text = labels is not None and any(isinstance(label, str) for label in labels)
     wanted = _listed(condition)
-    if any(isinstance(one, str) != text for one in wanted) and (labels is None or len(labels)):
+    if any(isinstance(label, str) != text for label in wanted) and (labels is None or len(labels)):
         holds = f"labels such as {listing(labels or (), 3)}, never codes" if text else "numbers"
         raise ConfigError(
             f"where compares {quoted(name)} with {_shown(condition)}, but it takes {holds}; "
@@ -202,9 +202,11 @@ def _listed(condition: Condition) -> tuple[Label, ...]:
 def _shown(condition: Condition) -> str:
     if isinstance(condition, Interval):
         bounds = {"at least": condition.min, "at most": condition.max}
-        return " and ".join(f"{word} {one}" for word, one in bounds.items() if one is not None)
+        return " and ".join(
+            f"{word} {bound}" for word, bound in bounds.items() if bound is not None
+        )
     return " or ".join(
-        quoted(one) if isinstance(one, str) else str(one) for one in _listed(condition)
+        quoted(label) if isinstance(label, str) else str(label) for label in _listed(condition)
     )
 
 

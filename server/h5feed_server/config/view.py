@@ -96,7 +96,7 @@ class ViewRules:
 
     def check_named(self, name: str, fields: Collection[str]) -> None:
         """A hidden field gets the same answer as one that does not exist."""
-        known = [one for one in fields if one in self._exposed]
+        known = [name for name in fields if name in self._exposed]
         if name in known:
             return
         if self._exposed == self._fields.keys():
@@ -129,7 +129,7 @@ class ViewRules:
         fields = view.config.fields or {}
         for name in filter(lambda name: fields[name].decode, given):
             raise ConfigError(f"{quoted(name)} holds images, which where cannot test; name another")
-        added = (FieldCondition(name, fields[name], one) for name, one in given.items())
+        added = (FieldCondition(name, fields[name], wanted) for name, wanted in given.items())
         if len(conditions := (*view.conditions, *added)) > _MOST_CONDITIONS:
             raise ConfigError(f"a view may have {_MOST_CONDITIONS} conditions; remove some")
         return conditions
@@ -151,7 +151,7 @@ class ViewRules:
                 "them; take a multiple of that stride and no longer window, or "
                 + _ASK_FOR_A_DATASET
             )
-        used = [*fields.items(), *((one.name, one.field) for one in conditions)]
+        used = [*fields.items(), *((condition.name, condition.field) for condition in conditions)]
         focused = [new.crop_focus.field] if new.crop_focus else []
         used += [(name, self._fields[name]) for name in (*(base.where or ()), *focused)]
         for name, field in used if _cuts_rows_anew(old, new) else ():

@@ -58,7 +58,7 @@ def stacking(compound: DType, names: tuple[str, ...], new: DType) -> Conversion:
         for at in range(length)
         for column, (old, offset) in enumerate(fields)
     )
-    flat = (member for some in members for member in some)
+    flat = (member for group in members for member in group)
     return Conversion(compound, np.dtype((new, (length * len(names),))), flat)
 
 
