@@ -14,6 +14,7 @@ from h5feed_server.catalog.bounds import BoundsReader
 from h5feed_server.catalog.content import Content, TableEntries
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import ItemTable
+from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import DatasetConfig
 from h5feed_server.config.selection import parse_rows
 from h5feed_server.index.model import ArrayPath
@@ -42,7 +43,8 @@ def locate_items(
     """The items that the dataset keeps, and the locator of each field."""
     cutter = _ItemCutter(config, finder, list(contents.values()))
     stored = {name: content for name, content in contents.items() if not content.table}
-    locators = {name: cutter.locator(content) for name, content in stored.items()}
+    tables = {name: content.table or _by_key(finder, content) for name, content in contents.items()}
+    locators = {name: cutter.locator(content, tables[name]) for name, content in stored.items()}
     rows = next((loc.extents[loc.axis] for loc in locators.values() if loc.axis is not None), None)
     for name, content in contents.items():
         if content.table:
@@ -53,9 +55,9 @@ def locate_items(
         kept = np.flatnonzero(_named(finder, config.items_from)[match])
         items = _with_matches(items, match[kept])
         locators = {name: locator.take(kept) for name, locator in locators.items()}
-    for name, content in contents.items():
-        if content.table and content.table.keys:
-            _check_keys(items, content.table, locators[name])
+    for name, table in tables.items():
+        if table and table.keys:
+            _check_keys(items, table, locators[name])
     return items, locators
 
 
@@ -90,12 +92,14 @@ class _ItemCutter:
             self._lengths = collapse(np.diff(bounds))
         self.items = _with_matches(self.items, self._match)
 
-    def locator(self, content: Content) -> Locator:
+    def locator(self, content: Content, keyed: TableEntries | None) -> Locator:
         dataset, config = self._config, content.config
         extents = [self._per_item(extent) for extent in content.shape]
-        if config.per_item:
+        if config.per_item or keyed:
             axis = self._row_axis(content, None)
             extents[axis] = 1
+            if keyed and keyed.of_match is not None:
+                return Locator({axis: self._per_item(keyed.of_match)}, extents, indexed=axis)
             return Locator({axis: self._own_row(content, axis)}, extents, indexed=axis)
         if not config.has_rows:
             return Locator({}, extents)
@@ -252,8 +256,53 @@ def _miscounted(table: TableEntries, lines: int, wanted: str) -> ConfigError:
     )
 
 
+def _by_key(finder: SourceFinder, content: Content) -> TableEntries | None:
+    """Finds each match's row in an array, by the list of names that its file keeps beside it."""
+    config, matches = content.config, finder.matches
+    if not config.key:
+        return None
+    column = None if config.key.startswith("/") else config.key
+    location = Location(ArrayPath(config.path if column else config.key), config.files)
+    source = finder.source(location)
+    name = matches.place(source, 0)
+    if column and not all(column in (form.dtype.names or ()) for form in source.encodings):
+        raise ConfigError(
+            f"{name} has no column {quoted(column)}; key names a column of it, or else a list of "
+            'names by its path from "/"'
+        )
+    values, files = finder.values(location, column), broadcast(matches.file, len(matches))
+    rank = len(content.shape)
+    rows = content.shape[config.axis] if -rank <= config.axis < rank else -1
+    if (unequal := (values.sizes[files] != rows) | (len(values.shape) != 1)).any():
+        match = int(unequal.argmax())
+        raise ConfigError(
+            f"{matches.place(source, int(files[match]))} is no list with a name for each row of "
+            f"{matches.place_in(content.source, match)}; correct key or axis"
+        )
+    found: dict[tuple[int, str], int] = {}
+    for (file, key), row in zip(_listed(values), expand(values.sizes)[1].tolist(), strict=True):
+        if key and found.setdefault((file, key), row) != row:
+            raise ConfigError(
+                f"{matches.place(source, file)} has the key {quoted(key)} in the rows "
+                f"{found[file, key]} and {row}; remove one, or name a key that is unique"
+            )
+    keys = list(map(posixpath.basename, matches.paths))
+    entries = [
+        found.get((file, key), found.get((file, path), -1))
+        for file, key, path in zip(files.tolist(), keys, matches.paths, strict=True)
+    ]
+    return TableEntries(f"{quoted(config.key)} of its file", np.array(entries, np.int64), keys)
+
+
+def _listed(values: Values) -> list[tuple[int, str]]:
+    """The entries of each file's list of names, as text, and each with its file's number."""
+    labels = values.labels
+    entries = [str(value) if labels is None else labels[value] for value in values.data.tolist()]
+    return list(zip(expand(values.sizes)[0].tolist(), entries, strict=True))
+
+
 def _check_keys(items: ItemTable, table: TableEntries, locator: Locator) -> None:
-    lacking = np.flatnonzero(broadcast(locator.corner[0], len(items)) < 0)
+    lacking = np.flatnonzero(broadcast(locator.corner[locator.indexed or 0], len(items)) < 0)
     if len(lacking) and table.keys:
         item = int(lacking[0])
         raise ConfigError(
@@ -266,12 +315,8 @@ def _check_keys(items: ItemTable, table: TableEntries, locator: Locator) -> None
 def _named(finder: SourceFinder, path: str) -> np.ndarray[Any, np.dtype[np.bool_]]:
     """For each match, whether its file's array at this path names it."""
     location, matches = Location(ArrayPath("/" + path.lstrip("/"))), finder.matches
-    source, values = finder.source(location), finder.values(location)
-    labels = values.labels
-    entries = [str(value) if labels is None else labels[value] for value in values.data.tolist()]
-    listed = list(
-        zip(np.repeat(np.arange(source.size), values.sizes).tolist(), entries, strict=True)
-    )
+    source, listed = finder.source(location), _listed(finder.values(location))
+    entries = [entry for _, entry in listed]
     files = broadcast(matches.file, len(matches)).tolist()
     names = list(zip(files, map(posixpath.basename, matches.paths), strict=True))
     paths = list(zip(files, matches.paths, strict=True))

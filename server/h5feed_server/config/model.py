@@ -81,8 +81,10 @@ class FieldConfig(msgspec.Struct, frozen=True):
                 f"resize counts pixels, from 1 to {MAX_SIDE}": any(
                     side is not None and not 1 <= side <= MAX_SIDE for side in sides
                 ),
-                "key and on belong to a csv; name one, or remove them": (
-                    not self.csv and {"key", "on"} & self.given
+                "on belongs to a csv; name one, or remove it": not self.csv and "on" in self.given,
+                'key finds each item\'s row in a csv, or in an array with a path from "/"; name '
+                "one, or remove key": (
+                    self.key and not self.csv and (self.path[0] != "/" or "{item}" in self.path)
                 ),
                 "a csv needs a column; name it as the header does": self.csv and not self.column,
                 "on says what the key column is compared with; add key": (
@@ -129,7 +131,7 @@ _EXCLUSIONS = {
         ("dtype", "categorical", "unpack", "sparse", "csv", "name"),
         "decode takes the bytes as they are stored, and gives pixels",
     ),
-    "key": (("per_item",), "key already finds each item's line"),
+    "key": (("per_item", "static", "rows", "attr"), "key already finds each item's row"),
     "attr": (
         ("rows", "ragged", "sparse", "unpack"),
         "an attribute is never cut or unpacked",
@@ -283,7 +285,8 @@ class DatasetConfig(msgspec.Struct, frozen=True):
             ),
             'sparse = true gives equally many rows for each sample, and sample = "item" does not; '
             "remove sparse to get dense rows": (
-                by_item and any(field.sparse and not field.per_item for field in fields)
+                by_item
+                and any(field.sparse and not (field.per_item or field.key) for field in fields)
             ),
         }
         _check(rules)
@@ -312,7 +315,7 @@ class DatasetConfig(msgspec.Struct, frozen=True):
         return size if size[0] >= crop[0] and size[1] >= crop[1] else ()
 
     def _counts_rows(self, field: FieldConfig) -> bool:
-        if field.per_item or field.ragged or field.rows:
+        if field.per_item or field.key or field.ragged or field.rows:
             return True
         return field.has_rows and (self.sample == "row" or self.segments is not None)
 
