@@ -38,11 +38,6 @@ def cast(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     return values.astype(dtype, copy=False)
 
 
-def cast_into(destination: NDArray[Any], values: NDArray[Any]) -> None:
-    _check(values, destination.dtype)
-    destination[...] = values
-
-
 def as_compared(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """The values as they are served. Those that do not fit stay, so that `where` can drop them."""
     wrong = misfits(values, dtype) if _may_not_fit(values.dtype, dtype) else np.False_

@@ -4,7 +4,6 @@ import ctypes
 import fcntl
 import mmap
 import os
-import sys
 import tempfile
 import weakref
 
@@ -25,7 +24,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 # Conda's Pythons are built without `os.memfd_create`, so it is taken from the C library.
-SEALABLE = sys.platform == "linux" and hasattr(_libc, "memfd_create")
+SEALABLE = hasattr(_libc, "memfd_create")
 """Without it, memory is shared only within the daemon, and local clients get frames."""
 
 

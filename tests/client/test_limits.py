@@ -5,7 +5,7 @@ import pytest
 
 import h5feed
 
-ROOM = "the limit is this host's .* of memory"
+ROOM = "the limit is this job's .* of memory"
 
 
 def blank(folder, rows):
@@ -62,3 +62,10 @@ def test_a_view_takes_a_long_list_and_names_the_limit_of_a_longer_one(tmp_path):
         assert len(dataset.view(where={"x": list(range(65_000))})) == 9
         with pytest.raises(h5feed.ConfigError, match="the limits are 65,536 values"):
             dataset.view(where={"x": list(range(65_537))})
+
+
+def test_the_limit_is_what_the_job_may_use_and_not_what_is_installed(huge, monkeypatch):
+    part = huge.subset(range(1 << 20))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "50")
+    with pytest.raises(h5feed.ConfigError, match="this job's 50 MiB"):
+        part.split([0.5, 0.5])

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 import h5feed
-from h5feed_protocol import addresses
+from h5feed_protocol import addresses, host
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
-from h5feed_server.config import host
 from h5feed_server.config.load import defined, load, server_settings
 from h5feed_server.config.model import DatasetConfig, FieldConfig, ServerConfig
 from h5feed_server.config.sizes import parse_size, setting

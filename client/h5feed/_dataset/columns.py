@@ -15,9 +15,9 @@ from h5feed._net.queue import PendingRequest
 from h5feed._order.numbers import FEWER_SAMPLES, Numbers
 from h5feed_protocol import limits, messages
 from h5feed_protocol.errors import ConfigError, ProtocolError
+from h5feed_protocol.host import check_room
 from h5feed_protocol.messages import Fact, FieldInfo, Items, Read, SampleFacts, Start
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.room import check_room
 from h5feed_protocol.text import quoted, size
 
 _BYTES_OF_A_READ = 256 << 10

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from h5feed_protocol.host import check_room
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.room import check_room
 
 FEWER_SAMPLES = "take a smaller subset, or open fewer files at a time"
 _BYTES_TO_SORT = 96

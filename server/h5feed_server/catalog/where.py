@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.host import check_room
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.room import check_room
 from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server import ints
 from h5feed_server.casts import as_compared

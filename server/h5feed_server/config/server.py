@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from h5feed_protocol import addresses
+from h5feed_protocol import addresses, host
 from h5feed_protocol.text import quoted, size
 from h5feed_protocol.urls import is_url
-from h5feed_server.config import host, limits
+from h5feed_server.config import limits
 from h5feed_server.config.model import (
     MAX_WORKERS,
     Server,

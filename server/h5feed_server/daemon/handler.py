@@ -140,7 +140,7 @@ class RequestHandler:
                 held = {other.version for other in self.sessions.values() if other.version}
                 self._views.find(base, request, held, functools.partial(self._opened, session))
             case messages.Start() if session.version and not session.starting:
-                if session.guests and _form_of(session.version, request) != session.form:
+                if session.guests and _form_as_started(session.version, request) != session.form:
                     raise ProtocolError("the datasets of a session must have one form")
                 session.starting = True
                 admit = functools.partial(_admitted, self._engine, session.version, request)
@@ -204,7 +204,7 @@ class RequestHandler:
         session.version = session.stream = None
 
 
-def _form_of(version: DatasetVersion, start: messages.Start) -> str:
+def _form_as_started(version: DatasetVersion, start: messages.Start) -> str:
     """Empty where the dataset cannot share a slot."""
     return version.opened.form and ascii([version.opened.form, start.fields, start.meta])
 
@@ -212,7 +212,7 @@ def _form_of(version: DatasetVersion, start: messages.Start) -> str:
 def _make_guest(session: Session, stream: Stream) -> None:
     """Readies a session for one more dataset."""
     assert session.version
-    session.form = _form_of(session.version, stream.spec.start)
+    session.form = _form_as_started(session.version, stream.spec.start)
     if not session.form or len(session.guests) + 1 >= limits.MAX_JOINED:
         raise ProtocolError(f"a session may open {limits.MAX_JOINED} datasets, if they have a form")
     session.guests, stream.guests = [*session.guests, stream], []

@@ -20,12 +20,14 @@ from h5feed_protocol.errors import DataError, Error
 from h5feed_protocol.messages import View
 from h5feed_protocol.text import printable
 from h5feed_protocol.urls import is_url
+from h5feed_server.catalog.build import build_with_basis
 from h5feed_server.catalog.finder import FileLists, files_of
+from h5feed_server.catalog.identity import with_probes
 from h5feed_server.catalog.view import ViewBuilder
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loop import Loop
-from h5feed_server.daemon.versions import DatasetVersion, Key, Resources, build_version, version_of
+from h5feed_server.daemon.versions import DatasetVersion, Key, Resources, new_version
 from h5feed_server.index.indexer import Indexer, IndexStorage
 from h5feed_server.pipeline.batches import DatasetCode, Probed
 from h5feed_server.schedule.fair_queue import ClientQueue
@@ -97,7 +99,10 @@ class DatasetLoader:
             with self._alone_with(definition, files):
                 indexer = Indexer(functools.partial(self._run, key, name, queue), storage)
                 probe = functools.partial(self._probe, name, queue, None)
-                version = build_version(key, definition, files, self._resources, indexer, probe)
+                catalog, basis = build_with_basis(definition, indexer, files)
+                version = new_version(
+                    key, definition, files, with_probes(catalog), self._resources, probe, basis
+                )
         except Error as error:
             raise _named(error, name) from None
         if self._private:  # Such a server logs no warnings, so its clients get them.
@@ -114,7 +119,7 @@ class DatasetLoader:
         probe = functools.partial(self._probe, name, queue, base.probed.code)
         try:
             catalog = builder.build(request, self._private)
-            view = version_of(base.key, definition, base.files, catalog, self._resources, probe)
+            view = new_version(base.key, definition, base.files, catalog, self._resources, probe)
         except Error as error:
             raise _named(error, name) from None
         new = tuple(

@@ -16,9 +16,9 @@ from h5feed_protocol.text import size
 from h5feed_server import memory
 from h5feed_server.cache.disk import TemporaryEntries, pages_key
 from h5feed_server.cache.ids import IdRange, IdRegistry
-from h5feed_server.catalog.build import CatalogBasis, build_with_basis
+from h5feed_server.catalog.build import CatalogBasis
 from h5feed_server.catalog.finder import FileLists
-from h5feed_server.catalog.identity import data_identity, digest, identify, with_probes
+from h5feed_server.catalog.identity import data_identity, digest, identify
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.config.sizes import setting
@@ -104,20 +104,7 @@ class DatasetVersion:
         )
 
 
-def build_version(
-    key: Key,
-    definition: DatasetDefinition,
-    files: FileLists,
-    resources: Resources,
-    indexer: Indexer,
-    probe: Callable[[SharedObject], Probed],
-) -> DatasetVersion:
-    """`probe` makes the first sample, and closes what is shared if that fails."""
-    catalog, basis = build_with_basis(definition, indexer, files)
-    return version_of(key, definition, files, with_probes(catalog), resources, probe, basis)
-
-
-def version_of(
+def new_version(
     key: Key,
     definition: DatasetDefinition,
     files: FileLists,
@@ -126,6 +113,7 @@ def version_of(
     probe: Callable[[SharedObject], Probed],
     basis: CatalogBasis | None = None,
 ) -> DatasetVersion:
+    """`probe` makes the first sample, and closes what is shared if that fails."""
     cache, disk = resources.cache, None
     with contextlib.suppress(OSError):  # The server has warned of a folder that it cannot use.
         if cache:
@@ -158,7 +146,7 @@ def version_of(
         inputs=code.inputs(),
         overlapping=samples_overlap(catalog),
         shared_rows=rows_repeat(catalog),
-        form=_form_of(plan, probed.infos),
+        form=_slot_form(plan, probed.infos),
     )
     protection = None
     with contextlib.suppress(OSError):
@@ -170,7 +158,7 @@ def version_of(
     )
 
 
-def _form_of(plan: DatasetPlan, infos: list[FieldInfo]) -> str:
+def _slot_form(plan: DatasetPlan, infos: list[FieldInfo]) -> str:
     """Datasets can share a slot if their columns are dense, and none waits for room or a URL."""
     catalog = plan.catalog
     waits = plan.server or any(kept.essential for kept in plan.kept.values())

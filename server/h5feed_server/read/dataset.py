@@ -8,13 +8,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from h5feed_protocol import host
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
 from h5feed_server import ints
 from h5feed_server.cache.entries import Entries
 from h5feed_server.casts import WIDEN, OutOfRange
 from h5feed_server.catalog.model import ResolvedField
-from h5feed_server.config import host
 from h5feed_server.ints import pick
 from h5feed_server.plan.boxes import Boxes, Place, boxes_of
 from h5feed_server.plan.dataset import DatasetPlan

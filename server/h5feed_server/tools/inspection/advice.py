@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from h5feed_protocol import host
 from h5feed_protocol.text import listing, size
-from h5feed_server.config import host
 from h5feed_server.config.sizes import setting
 from h5feed_server.index.model import Route
 from h5feed_server.plan.cost import CHEAP

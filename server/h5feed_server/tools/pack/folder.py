@@ -17,8 +17,8 @@ import h5py
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
+from h5feed_protocol.host import usable_cores
 from h5feed_protocol.text import counted, listing, printable, quoted
-from h5feed_server.config.host import usable_cores
 from h5feed_server.names import encode, natural
 from h5feed_server.tools.inspection.words import split_of
 from h5feed_server.tools.pack import images

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from h5feed_server.config.host import memory_allowance, usable_cores, usable_memory
+from h5feed_protocol.host import memory_allowance, usable_cores, usable_memory
 
 INSTALLED = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 VERSION_1 = "4:memory:/job\n3:cpu,cpuacct:/job\n1:name=systemd:/job\n"

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import size
+
 _CGROUP_MEMORY = ("", "memory.max"), ("", "memory.high"), ("memory", "memory.limit_in_bytes")
 _SLURM_MEMORY = (
     ("SLURM_MEM_PER_NODE",),
@@ -13,6 +16,8 @@ _SLURM_MEMORY = (
     ("SLURM_MEM_PER_GPU", "SLURM_GPUS_ON_NODE"),
 )
 """The variables whose product is a job's memory on this node, in MiB."""
+_ALWAYS_FITS = 16 << 20
+"""Looking up the allowance takes as long as fetching a small batch."""
 
 
 class MemoryAllowance(NamedTuple):
@@ -23,8 +28,7 @@ class MemoryAllowance(NamedTuple):
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    linux = hasattr(os, "sched_getaffinity")
-    cores = [len(os.sched_getaffinity(0)) if linux else os.cpu_count() or 1]
+    cores = [len(os.sched_getaffinity(0))]
     quotas = [text.split() for text in _settings(root, "", "cpu.max")]
     older = (_settings(root, "cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
     quotas += map(list, zip(*older, strict=False))
@@ -35,6 +39,15 @@ def usable_cores(root: Path = Path("/")) -> int:
 def usable_memory(root: Path = Path("/")) -> int:
     allowance = memory_allowance(root)
     return allowance.size if allowance else _installed_memory()
+
+
+def check_room(task: str, needed: int, remedy: str) -> None:
+    """Refuses work whose arrays could never fit, before any of them is made."""
+    if needed > _ALWAYS_FITS and needed > (memory := usable_memory()):
+        raise ConfigError(
+            f"{task} takes about {size(needed)}, and the limit is this job's {size(memory)} of "
+            f"memory; {remedy}"
+        )
 
 
 def memory_allowance(root: Path = Path("/")) -> MemoryAllowance | None:
@@ -48,8 +61,8 @@ def memory_allowance(root: Path = Path("/")) -> MemoryAllowance | None:
     for names in _SLURM_MEMORY:
         factors = [os.environ.get(name, "") for name in names]
         if all(map(str.isdecimal, factors)):
-            size = math.prod(map(int, factors)) << 20
-            found.append(MemoryAllowance(size, f"Slurm's {' times '.join(names)}"))
+            allowed = math.prod(map(int, factors)) << 20
+            found.append(MemoryAllowance(allowed, f"Slurm's {' times '.join(names)}"))
     # `sbatch --mem=0` stands for all of a node's memory.
     return min((limit for limit in found if 0 < limit.size < _installed_memory()), default=None)
 
