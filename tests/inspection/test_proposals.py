@@ -97,7 +97,7 @@ def reports(tmp_path_factory):
     folders = {heading: tmp_path_factory.mktemp("layout") for heading in MAKERS}
     for heading, folder in folders.items():
         MAKERS[heading](folder)
-    made = {heading: report_on(files_in(folder)) for heading, folder in folders.items()}
+    made = {heading: report_on([folder]) for heading, folder in folders.items()}
     real = {pattern: list(CORPUS.glob(f"ml/{pattern}")) for pattern in REAL}
     return made | {pattern: report_on(files) for pattern, files in real.items() if files}
 
@@ -181,7 +181,7 @@ OTHERS = {
                 **dict.fromkeys(map("{:02}".format, range(70)), picture(4)),
             }
         },
-        [(ITEM, 70, "data labels")],
+        [(ITEM, 70, "data")],
     ),
     "a distant array that happens to be as long": (
         {
@@ -282,3 +282,13 @@ def test_other_commands_get_the_main_dataset_first(tmp_path):
     sparse = {f"X/{name}": np.arange(4) for name in ("data", "indices", "indptr")}
     with pytest.raises(ConfigError, match="sparse"):
         proposed_datasets([write(tmp_path / "sparse.h5", sparse)])
+
+
+def test_a_folder_gives_its_hdf5_files_and_no_others(tmp_path):
+    (tmp_path / "notes.txt").write_text("about")
+    assert "holds no HDF5 file" in report_on([tmp_path]).errors[0]
+    for name in ("a/1.dat", "b/2.dat", ".trash/3.dat"):
+        write(tmp_path / name, {"x": noise(0, (3, 2))})
+    assert summary(report_on([tmp_path])) == [(SHARDS, 6, "x")]
+    (tmp_path / "b/4.dat").write_text("damaged")
+    assert "4.dat" in report_on([tmp_path]).errors[0]

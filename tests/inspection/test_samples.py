@@ -112,8 +112,37 @@ def netcdf(folder):
     return rows(t=[271, np.nan, 272], u=[200, 0, 1], lev=[1, 2, 3]), {}
 
 
+def labels_beside_names(folder):
+    order = [3, 0, 4, 2, 1]
+    images = {f"images/{n}": noise(n, (6, 6)) for n in range(5)}
+    write(folder / "a.h5", images | {"ids": order, "labels": 10 * np.array(order)})
+    return rows(data=images.values(), labels=range(0, 50, 10)), {}
+
+
+def a_table_with_names(folder):
+    table = np.array([(b"s%d" % n, 10 * n) for n in (3, 9, 0, 2, 1)], "S2,i4")
+    images = {f"images/s{n}": noise(n, (6, 6)) for n in range(4)}
+    write(folder / "a.h5", images | {"info": table})
+    return rows(data=images.values(), info=table[[2, 4, 3, 0]]), {}
+
+
+def a_field_that_differs_between_files(folder):
+    write(folder / "1.h5", {"a": [b"x", b"y"], "x": noise(1, (2, 9)), "y": [0, 1], "z": [0, 0]})
+    write(folder / "2.h5", {"a": [0.5, 1.5], "x": noise(2, (2, 9)), "y": [2, 3], "z": [0, 0, 0]})
+    return rows(x=[*noise(1, (2, 9)), *noise(2, (2, 9))], y=range(4)), {}
+
+
+def signal(folder):
+    write(folder / "a.h5", {"data": noise(0, (3, 5000))})
+
+
+def patches(folder):
+    write(folder / "a.h5", {"features": noise(0, (30, 8)), "coords": noise(0, (30, 2))})
+
+
 OTHERS = [graphs, spikes, starts, flags, counts_of_classes, masks_of_the_same_rank, small_classes]
-OTHERS += [years_and_a_map, netcdf]
+OTHERS += [years_and_a_map, netcdf, labels_beside_names, a_table_with_names]
+OTHERS += [a_field_that_differs_between_files]
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +184,11 @@ def test_a_proposal_gives_the_right_samples(served, name):
         (years_and_a_map, "add window_across = true"),
         (years_and_a_map, "add item_axis = 0"),
         (netcdf, '"time", which is a dimension without values'),
-        (MAKERS["Masks or labels beside the images"], 'give the field order = "stored"'),
+        (a_field_that_differs_between_files, 'Left out: "a", which cannot be served: '),
+        (a_field_that_differs_between_files, 'Left out: "z", which cannot be served: '),
+        (signal, "add window = 256 and stride = 128, and give its field axis = 1"),
+        (patches, 'a bag of patches, add sample = "item"'),
+        (MAKERS["Masks or labels beside the images"], '{ path = "/labels", per_item = true, order'),
         (MAKERS["Labels in a CSV file"], "holds JPEG files"),
         (MAKERS["Labels in a CSV file"], 'lesions.csv", key = '),
         (MAKERS["Labels in a CSV file"], 'lesions.csv" was not read'),
@@ -172,15 +205,15 @@ def test_guesses_and_omissions_are_explained(tmp_path, make, said):
 def test_a_missing_mask_is_named_and_the_labels_are_kept(tmp_path):
     arrays = {f"{kind}/{n}": noise(n, (6, 6)) for kind in ("images", "masks") for n in range(9)}
     del arrays["masks/7"]
-    write(tmp_path / "a.h5", arrays | {"labels": np.arange(9)})
+    write(tmp_path / "a.h5", arrays | {"labels": np.arange(9), "ids": np.arange(9)})
     tables, said = proposal(tmp_path)
     assert tables["a"]["fields"].keys() == {"data", "labels"}
     assert "/masks/7" in said
     assert "is paired" not in said
 
 
-def test_rows_are_not_paired_with_items_whose_names_give_no_order(tmp_path):
-    names = [f"{word}_{number}" for word in ("zebra", "ant") for number in range(100, 104)]
+def test_rows_are_not_paired_with_items_by_position(tmp_path):
+    names = [f"{number:03}" for number in range(8)]
     arrays = {f"images/{name}": noise(0, (6, 6)) for name in names}
     write(tmp_path / "a.h5", arrays | {"labels": np.arange(8)})
     tables, said = proposal(tmp_path)
@@ -188,16 +221,17 @@ def test_rows_are_not_paired_with_items_whose_names_give_no_order(tmp_path):
     assert 'Left out: "/labels"' in said
 
 
-def test_keys_that_count_the_items_are_proposed_also_for_too_many_to_check(tmp_path):
+def test_keys_that_name_the_items_are_proposed_also_for_too_many_to_check(tmp_path):
     names = [b"%d" % number for number in range(12_000)]
     arrays = {"images/0": noise(0, (6, 6)), "labels": np.arange(12_000), "mask/train": names[::2]}
+    arrays["names"] = names[::-1]
     with h5py.File(write(tmp_path / "a.h5", arrays), "r+") as file:
         group = file["images"].id
         for name in names[1:]:
             group.links.create_hard(name, group, b"0")
     report = report_on([tmp_path / "a.h5"])
     table = tomllib.loads(report.config)["datasets"]["train"]
-    assert (table["items_from"], table["fields"]["labels"]["per_item"]) == ("/mask/train", True)
+    assert (table["items_from"], table["fields"]["labels"]["key"]) == ("/mask/train", "/names")
     assert (report.datasets[0].figures.samples, report.datasets[0].figures.estimated) == (
         6000,
         True,

@@ -55,7 +55,9 @@ def demo() -> None:
 
 
 def inspect(
-    paths: Annotated[list[str], typer.Argument(metavar="FILE.h5... | URL... | CONFIG.toml")],
+    paths: Annotated[
+        list[str], typer.Argument(metavar="FILE.h5... | FOLDER | URL... | CONFIG.toml")
+    ],
     json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
 ) -> None:
     """Explain files or a config: the layout, the cost of a shuffled read, and the plan.

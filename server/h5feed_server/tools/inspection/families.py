@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import h5py
+
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import quoted
 from h5feed_protocol.urls import is_url, shown
 from h5feed_server.names import natural
 from h5feed_server.store.finding import absolute, find_files, versions_of
@@ -48,8 +51,9 @@ class FileFamily:
 
 
 def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
-    """Sorts the files into families. A path may be a glob that no shell has expanded."""
-    found = find_files([str(path) for path in paths], Path.cwd())
+    """Sorts the files into families. A path may be a folder, or a glob that is not expanded."""
+    given = [file for path in map(str, paths) for file in _files_in(path)]
+    found = find_files(given, Path.cwd())
     files = sorted({file if is_url(file) else absolute(file) for file in found}, key=natural)
     versions = zip(files, versions_of(files), strict=True)
     names = {file: _as_path(version.name) for file, version in versions}
@@ -75,6 +79,26 @@ def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
         family.constants = [other for other in families if _is_map_for(other, family)]
         constants += family.constants
     return [family for family in families if family not in constants]
+
+
+def _files_in(path: str) -> list[str]:
+    """The HDF5 files at any depth of a folder. A few of each suffix stand for the others."""
+    if not os.path.isdir(path):
+        return [path]
+    by_suffix: dict[str, list[str]] = {}
+    for folder, folders, names in os.walk(path):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for file in (os.path.join(folder, name) for name in names if not name.startswith(".")):
+            by_suffix.setdefault(os.path.splitext(file)[1] or file, []).append(file)
+    found = [
+        file
+        for files in by_suffix.values()
+        if any(os.access(file, os.R_OK) and h5py.is_hdf5(file) for file in some_of(files, 8))
+        for file in files
+    ]
+    if not found:
+        raise ConfigError(f"the folder {quoted(path)} holds no HDF5 file that can be read")
+    return found
 
 
 def _is_map_for(single: FileFamily, family: FileFamily) -> bool:

@@ -55,11 +55,16 @@ class FieldChooser:
         self._by_file = {file: layout.examples(tree)[0] for file, tree in family.trees.items()}
         self._items = [item for items in self._by_file.values() for item in items]
         self._by_item = layout.keys.get("sample") == "item"
+        self._arrays = servable(*self._items)
         self.notes: list[str] = []
+
+    def size_of(self, fields: Fields) -> int:
+        """The bytes of some of the stored fields in the first item."""
+        return sum(self._arrays[table["path"]][0].size for table in fields.values())
 
     def stored(self) -> Fields:
         """The arrays in the items themselves."""
-        arrays = servable(*self._items)
+        arrays = self._arrays
         paths = [path for path in self._layout.fields if path in arrays and is_writable(path)]
         fields: Fields = {}
         ragged = False
@@ -222,7 +227,7 @@ class FieldChooser:
 
     def _left_out(self, paths: Sequence[str]) -> dict[str, str]:
         """Why each further array of the items is no field."""
-        split, common, taken = split_of(self._layout.name), servable(*self._items), set(paths)
+        split, common, taken = split_of(self._layout.name), self._arrays, set(paths)
         reasons: dict[str, str] = {}
         for item in self._items:
             for array in arrays_below(item):

@@ -32,7 +32,7 @@ from h5feed_server.tools.inspection.words import says, split_of, without_split
 
 _NEGLIGIBLE = 0.1
 """A layout with less than this part of the largest one's bytes is taken for metadata."""
-_MOST_LAYOUTS = 8
+_MOST_LAYOUTS, _LONG_SIGNAL = 8, 1000
 _WINDOW_NOTE = "For runs of consecutive steps, add window = 10."
 Fields = dict[str, dict[str, Any]]
 
@@ -291,7 +291,26 @@ def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
             f"The first axis is taken to count samples. {_WINDOW_NOTE}{across}",
             "If it counts trajectories, and the second axis their steps, add item_axis = 0.",
         ]
+    elif signal := _signal_note(rows):
+        layout.notes.append(signal)
+    if not layout.keys and (many_files or any(says(path, words.PATCHES) for path in fields)):
+        layout.notes.append(
+            'If each file is one sample, such as a patch or a bag of patches, add sample = "item".'
+        )
     return layout
+
+
+def _signal_note(rows: RowArrays) -> str:
+    """Where the largest array may be one long recording, how to get stretches of it."""
+    main = max(rows.axes, key=lambda array: array.size)
+    steps = max(main.shape)
+    named = any(says(array.path, words.SIGNALS) for array in rows.axes)
+    thin = len(main.shape) <= 2 and steps >= _LONG_SIGNAL and math.prod(main.shape) ** 2 <= steps**3
+    if not (thin and main.dtype.kind in "iufc" and (named or len(rows.axes) == 1)):
+        return ""
+    axis = main.shape.index(steps)
+    along = "" if axis == rows.axes[main] else f", and give its field axis = {axis}"
+    return f"If {quoted(main.name)} is one long signal, add window = 256 and stride = 128{along}."
 
 
 def _apply_cuts(layout: LayoutGuess, rows: RowArrays, item: str) -> None:
@@ -364,51 +383,51 @@ def _item_names(root: GroupNode, layout: LayoutGuess) -> set[str]:
     return set(fnmatch.filter(names, pattern))
 
 
-def _have_an_order(root: GroupNode, layout: LayoutGuess) -> bool:
-    """Whether the items' names differ only in their numbers."""
-    return len({words.without_numbers(item.path) for item in layout.examples(root)[0]}) == 1
-
-
 def add_neighbours(
     root: GroupNode, layout: LayoutGuess, outside: Sequence[ArrayNode], reader: ValueReader
 ) -> list[LayoutGuess]:
     """Adds the arrays with a row for each item, and gives a layout for each listed split."""
     names, count = _item_names(root, layout), layout.examples(root)[1]
-    lists = {
-        array: len(texts)
-        for array in outside
-        if names and split_of(array.path) and not names.isdisjoint(texts := reader.texts(array))
+    split = split_of(layout.items[0])
+    listed = {
+        (array, column): entries
+        for array in (outside if names else ())
+        for column, entries in reader.names(array)
+        if not names.isdisjoint(entries)
     }
-    layout.used |= {array.path for array in lists}
-    beside = [
-        array
-        for array in outside
-        if array.shape[:1] == (count,) and count > 1 and array not in lists
-        if split_of(array.path) == split_of(layout.items[0]) and array.size <= layout.weight
-        # Far from the items, the count is more likely a coincidence.
-        if layout.items[0].startswith(posixpath.dirname(posixpath.dirname(array.path)))
+    keys = [key for key, entries in listed.items() if names <= entries]
+    keys = [key for key in keys if split_of(key[0].path) in ("", split)]
+    lists = {
+        array: len(entries)
+        for (array, column), entries in listed.items()
+        if split_of(array.path) and not column and (array, column) not in keys
+    }
+    layout.used |= {array.path for array in (*lists, *(key for key, column in keys if not column))}
+    unnamed = []
+    for array in outside:
+        if array.path in layout.used or split_of(array.path) not in ("", split):
+            continue
+        # Far from the items, an equal count is more likely a coincidence.
+        near = layout.items[0].startswith(posixpath.dirname(posixpath.dirname(array.path)))
         # A mean image may be as high as there are images.
-        if len(array.shape) <= 2 or says(array.path, words.LABELS)
-    ]
-    if beside and not _have_an_order(root, layout):
+        labels = len(array.shape) <= 2 or says(array.path, words.LABELS)
+        if labels and (key := _key_for(array, keys)):
+            layout.added.append(
+                AddedFields({without_split(array.name): {"path": array.path, "key": key}})
+            )
+            layout.used.add(array.path)
+        elif (
+            near and labels and array.shape[:1] == (count,) != (1,) and array.size <= layout.weight
+        ):
+            unnamed.append(array.path)
+    if unnamed:
         layout.notes.append(
-            f"Left out: {listing([array.path for array in beside], 3)}, with a row for each item, "
-            "since the items' names do not tell which. Join by name from a CSV file with csv, key "
-            "and column, or if the rows follow the sorted names, add a field with per_item = true."
+            f"Left out: {listing(unnamed, 3)}, with a row for each item, since no list of names "
+            "says whose. If the rows follow the items, add a field such as { path = "
+            f'{quoted(unnamed[0])}, per_item = true, order = "natural" }}, or order = "stored" if '
+            "they were written in a loop over the group."
         )
-        layout.used.update(array.path for array in beside)
-    elif beside:
-        fields = {
-            without_split(array.name): {"path": array.path, "per_item": True} for array in beside
-        }
-        paths = [str(table["path"]) for table in fields.values()]
-        note = (
-            f"The rows of {listing(paths, 3)} are taken to follow the items in their order. "
-            "If they do not, remove that field, and join by name from a "
-            "CSV file with csv, key and column."
-        )
-        layout.added.append(AddedFields(fields, note))
-        layout.used.update(paths)
+        layout.used.update(unnamed)
     splits = [array for array in lists if array.name.lower() == split_of(array.name)]
     if others := [array.path for array in lists if array not in splits]:
         layout.notes.append(f"Further lists of names, for items_from: {listing(others, 4)}.")
@@ -422,3 +441,12 @@ def add_neighbours(
         )
         for array in splits
     ] or [layout]
+
+
+def _key_for(array: ArrayNode, keys: Sequence[tuple[ArrayNode, str]]) -> str:
+    """The column of the array that names its rows, or else a list in its group that does."""
+    for names, column in sorted(keys, key=lambda key: key[0] is not array):
+        beside = posixpath.dirname(names.path) == posixpath.dirname(array.path)
+        if names is array or (beside and not column and names.shape == array.shape[:1]):
+            return column or names.path
+    return ""

@@ -3,7 +3,6 @@
 Where there are too many items to catalog quickly, the figures are estimated from some of them.
 """
 
-import contextlib
 import dataclasses
 import glob
 import itertools
@@ -16,7 +15,7 @@ from typing import Any
 
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import Definition
-from h5feed_protocol.text import listing, quoted
+from h5feed_protocol.text import quoted
 from h5feed_protocol.urls import shown
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.catalog.content_finder import ContentFinder
@@ -37,7 +36,9 @@ from h5feed_server.tools.inspection.words import split_of
 _MOST_ARRAYS, _MOST_FILES = 2000, 64
 """A proposal is checked against this many, which takes a few tenths of a second."""
 _MOST_COUNTED = 20_000
-"""The same where a key needs all the items, which takes a few seconds."""
+"""The same where `items_from` needs all the items, which takes a few seconds."""
+_MOST_TRIES = 48
+"""Fields that are refused together are tried in halves, until this many checks have been made."""
 _SECRETS_LEFT_OUT = (
     "A URL's query, user and password are never shown: add them back to files, or it may not open."
 )
@@ -180,10 +181,11 @@ def _proposal(
         raise ConfigError("its items have no array in common; name the fields in a config")
     optional = chooser.optional(stored)
 
-    def tried(added: Sequence[AddedFields]) -> Proposal:
-        fields = dict(stored)
-        for addition in added:
-            fields |= addition.fields
+    additions = [*(AddedFields({field: stored[field]}) for field in stored), *optional]
+
+    def tried(chosen: Sequence[AddedFields]) -> Proposal:
+        added = [addition for addition in additions if addition in chosen]
+        fields = {field: table for addition in added for field, table in addition.fields.items()}
         for field, further in shared.get(name, {}).items():
             if field in fields or "name" in further:
                 fields[field] = fields.get(field, {}) | further
@@ -196,17 +198,29 @@ def _proposal(
         kind = _kind(family, layout, fields)
         return Proposal(_dataset(name, keys), table, kind, notes, catalog, len(family.files), items)
 
-    with contextlib.suppress(Error):
-        return tried(optional)
-    proposal, refusals = tried([]), []
-    kept: list[AddedFields] = []
-    for addition in optional:
+    # Where two fields do not go together, the larger one stays.
+    largest_first = sorted(
+        additions[: len(stored)], key=lambda addition: -chooser.size_of(addition.fields)
+    )
+    pending, kept = [[*largest_first, *optional]], list[AddedFields]()
+    proposal, refusals, tries = None, list[tuple[Fields, Error]](), 0
+    while pending:
+        group, tries = pending.pop(), tries + 1
         try:
-            proposal = tried([*kept, addition])
-            kept.append(addition)
+            proposal = tried([*kept, *group])
+            kept += group
         except Error as error:
-            refusals.append(f"Left out: {listing(addition.fields, 4)}, since {error}.")
-    proposal.notes.extend(refusals)
+            if len(group) > 1 and tries < _MOST_TRIES:
+                pending += [group[len(group) // 2 :], group[: len(group) // 2]]
+            else:
+                refusals += [(addition.fields, error) for addition in group]
+    if proposal is None or kept[0] not in largest_first:
+        raise refusals[0][1]
+    proposal.notes.extend(
+        omission_notes(
+            {field: f"cannot be served: {error}" for fields, error in refusals for field in fields}
+        )
+    )
     return proposal
 
 
@@ -258,13 +272,11 @@ def _catalog(
     chosen = some_of(range(len(family.files)), min(max(affordable, 1), _MOST_FILES))
     items, examples = layout.items, layout.examples(family.tree)[0]
     keys, share = dict(layout.keys), 1.0
-    # Keys that count or name the items cannot be checked against some of them.
-    counting = "items_from" in keys or any("per_item" in table for table in fields.values())
-    thorough = counting and each * len(fields) <= _MOST_COUNTED
+    # A list that names the items cannot be checked against some of them.
+    thorough = "items_from" in keys and each * len(fields) <= _MOST_COUNTED
     if not affordable and len(examples) < each and not thorough:
         items, share = [glob.escape(item.path) for item in examples], layout.share
         keys.pop("items_from", None)
-        fields = {name: table for name, table in fields.items() if "per_item" not in table}
 
     def chosen_of(files: list[str]) -> list[str]:
         return files if len(files) == 1 else [files[at] for at in chosen]

@@ -2,8 +2,9 @@
 
 import io
 import math
+import posixpath
 import warnings
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import h5py
@@ -44,11 +45,20 @@ class ValueReader:
     def whole(self, array: ArrayNode) -> NDArray[Any] | None:
         return self._read(array, ()) if array.size <= _MOST_BYTES else None
 
-    def texts(self, array: ArrayNode) -> list[str]:
-        """The entries of a list of texts, or none where the array is something else."""
-        listed = len(array.shape) == 1 and h5py.check_string_dtype(array.dtype)
-        values = self.whole(array) if listed else None
-        return [] if values is None else list(map(decode, values.tolist()))
+    def names(self, array: ArrayNode) -> Iterator[tuple[str, set[str]]]:
+        """What a list may name, or each column of a table. Numbers count only if called ids."""
+        types = {column: array.dtype[column] for column in array.dtype.names or ()}
+        columns = [
+            column
+            for column, dtype in (types or {"": array.dtype}).items()
+            if h5py.check_string_dtype(dtype)
+            or (dtype.kind in "iu" and words.says(column or array.name, words.IDS))
+        ]
+        if columns and len(array.shape) == 1 and (values := self.whole(array)) is not None:
+            for column in columns:
+                entries = (values[column] if column else values).tolist()
+                texts = (decode(entry) if type(entry) is bytes else str(entry) for entry in entries)
+                yield column, set(map(posixpath.basename, texts))
 
     def image_files(self, arrays: Sequence[ArrayNode]) -> list[bytes]:
         """A few of the image files that these arrays hold, or none where they hold other values."""

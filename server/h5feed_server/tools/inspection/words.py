@@ -11,6 +11,10 @@ EPISODES = {"demo", "episode", "ep", "traj", "trajectory", "action", "actions", 
 PICTURES = {"image", "img", "picture", "photo"}
 VOLUMES = {"raw", "volume", "vol", "ct", "mri", "scan", "voxels", "density"}
 STACKS = {"x", "images", "imgs", "masks", "frames", "slices", "samples", "inputs", "features"}
+SIGNALS = {"signal", "signals", "series", "waveform", "audio", "trace", "recording", "strain"}
+SIGNALS |= {"time", "times", "timestamps", "eeg", "ecg", "emg", "lfp", "voltage", "acquisition"}
+PATCHES = {"patch", "patches", "tile", "tiles", "coords"}
+IDS = {"id", "ids", "name", "names", "key", "keys"}
 ACTIONS = {"action", "actions"}
 BOUNDS = {
     "ends": {"end", "ends", "stops", "index", "offsets", "bounds", "boundaries"},
