@@ -16,8 +16,8 @@ from tests.schedule.simulation import World
 ROOT = Path(__file__).resolve().parents[1]
 SERVER = ROOT / "server" / "h5feed_server"
 LAYERS = {
-    "h5feed_server": "config kernels store index catalog plan cache read pipeline workers schedule "
-    "daemon tools",
+    "h5feed_server": "config kernels store index formats catalog plan cache read pipeline workers "
+    "schedule daemon tools",
     "h5feed": "_net _order _dataset _loader",
 }
 """From the lowest up."""

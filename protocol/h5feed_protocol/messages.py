@@ -229,6 +229,13 @@ class FieldInfo(msgspec.Struct, frozen=True):
     """For a value within nested dicts, the keys that lead to it. Its name joins them with "/"."""
     padding: bytes | None = None
     """For a field with a `pad_value`, that value as one element of `dtype`."""
+    columns: tuple[str, ...] | None = None
+    """The names along its labelled axis, as it is served. Of a `Csr` column, its indices say."""
+    units: str | None = None
+    """What its times count, as in "days since 2001-01-01 (noleap)"."""
+    axes: tuple[tuple[str, int], ...] = ()
+    """For each named axis of a sample: its name, and 1, -1 or 0 as its coordinates ascend, descend
+    or do neither."""
 
 
 class DataIdentity(msgspec.Struct, frozen=True):

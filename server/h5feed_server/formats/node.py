@@ -1,0 +1,136 @@
+"""An object of an open file, with the few ways in which formats look at it and its neighbours."""
+
+import functools
+import posixpath
+from typing import Any, Protocol
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from h5feed_server.formats.model import Meaning, StoredLabel
+from h5feed_server.index.encodings import Unservable
+from h5feed_server.index.items import lookup
+from h5feed_server.index.queries import QueriedFile
+from h5feed_server.names import decode, encode
+from h5feed_server.store import hdf5
+from h5feed_server.store.hdf5 import Handle
+
+
+class Node:
+    """What lies at an absolute path, which may be nothing. A node is true where it exists."""
+
+    def __init__(self, file: QueriedFile, path: str) -> None:
+        self.file, self.path = file, path
+        self.parent_path, self.name = posixpath.split(path)
+
+    @functools.cached_property
+    def handle(self) -> Handle:
+        found = lookup(self.file.file.id, self.path)
+        self.file.linked |= found is not None and found.fileno != self.file.file.id.fileno
+        return found
+
+    def __bool__(self) -> bool:
+        return self.handle is not None
+
+    def __truediv__(self, path: str) -> "Node":
+        return Node(self.file, posixpath.normpath(posixpath.join(self.path, path)))
+
+    @functools.cached_property
+    def parent(self) -> "Node":
+        return Node(self.file, self.parent_path)
+
+    @property
+    def is_array(self) -> bool:
+        return isinstance(self.handle, h5py.h5d.DatasetID)
+
+    @property
+    def is_group(self) -> bool:
+        return isinstance(self.handle, h5py.h5g.GroupID)
+
+    def holds(self, *names: str) -> bool:
+        return self.is_group and all(self.handle.links.exists(encode(name)) for name in names)
+
+    def has(self, attribute: str) -> bool:
+        return bool(self) and bool(h5py.h5a.exists(self.handle, encode(attribute)))
+
+    def attribute(self, name: str) -> Any:
+        """As h5py gives it, which unpickles nothing. None where there is no value to read."""
+        try:
+            value = h5py.HLObject(self.handle).attrs[name] if self.has(name) else None
+        except hdf5.FAULTS:
+            return None
+        return None if isinstance(value, h5py.Empty) else value
+
+    def text(self, attribute: str) -> str:
+        """An attribute that holds text, or else nothing."""
+        value = self.attribute(attribute)
+        value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+        return as_name(value) if isinstance(value, bytes | str) else ""
+
+    def numbers(self, attribute: str) -> NDArray[Any]:
+        """The numbers of an attribute, also where they are written as text. None gives none."""
+        value = self.attribute(attribute)
+        values = np.ravel(() if value is None else value)
+        if values.dtype.kind in "biuf":
+            return values
+        try:
+            words = " ".join(map(as_name, values.tolist())).replace(",", " ").split()
+            return np.array([float(word.removesuffix("f")) for word in words])
+        except ValueError:
+            raise Unservable(
+                f"has a {attribute} that is no number; correct it, or set unpack = false"
+            ) from None
+
+    def follow(self, reference: Any) -> "Node":
+        """The object that a reference among its attributes leads to."""
+        try:
+            name = h5py.h5r.get_name(reference, self.handle) if reference else None
+        except hdf5.FAULTS:
+            name = None
+        if not name:
+            raise Unservable("has an attribute that refers to nothing; write the file again")
+        node = Node(self.file, decode(name))
+        node.handle = h5py.h5r.dereference(reference, self.handle)  # It may lie in a linked file.
+        return node
+
+    def read(self, member: str | None = None) -> NDArray[Any]:
+        array = self.file.array(self.path)
+        return np.asarray(array.fields(member)[...] if member else array[...])
+
+    def labels(self, member: str | None = None) -> tuple[StoredLabel, ...]:
+        return as_labels(self.read(member))
+
+
+class Format(Protocol):
+    """What the module of each format has."""
+
+    MARKS: frozenset[str]
+    """Attributes by which an array may belong to it."""
+
+    def meaning(self, node: Node) -> Meaning | None:
+        """None where the object is not the format's."""
+
+    def why_no_data(self, node: Node) -> str:
+        """Why an object holds nothing of the samples, worded to follow its name, or else ""."""
+
+
+def as_labels(stored: Any) -> tuple[StoredLabel, ...]:
+    values = tuple(encode(v) if isinstance(v, str) else v for v in np.ravel(stored).tolist())
+    if not all(isinstance(value, bytes | int | float) for value in values):
+        raise Unservable("holds neither real numbers nor text; write it again")
+    return values
+
+
+def as_name(label: object) -> str:
+    """Text that is valid Unicode, so that it can be saved and sent."""
+    label = encode(label) if isinstance(label, str) else label
+    return label.decode("utf-8", "backslashreplace") if isinstance(label, bytes) else str(label)
+
+
+def as_names(labels: tuple[object, ...]) -> tuple[str, ...]:
+    return tuple(map(as_name, labels))
+
+
+ROW_NAMES = "holds the names of the rows; name it in fields to get them as text"
+OF_GENES = "describes genes, not cells"
