@@ -79,7 +79,7 @@ def _with_rank(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def _followed(owner: Handle, references: NDArray[Any]) -> Iterator[tuple[Handle, Meaning]]:
-    file = QueriedFile(h5py.File(h5py.h5i.get_file_id(owner)))
+    file = QueriedFile(h5py.HLObject(owner).file)
     for entry, reference in enumerate(references.flat):
         node = Node(file, "/")  # Finding the path of a reference takes a search of the whole file.
         try:

@@ -181,7 +181,7 @@ def text_attribute(owner: Handle, name: str) -> str:
     return decode(value) if isinstance(value, bytes) else value if isinstance(value, str) else ""
 
 
-class Packing(msgspec.Struct, frozen=True, array_like=True):
+class NetcdfPacking(msgspec.Struct, frozen=True, array_like=True):
     """The attributes by which netCDF turns stored numbers into values."""
 
     unsigned: bool = False
@@ -197,13 +197,13 @@ class PackingQuery(msgspec.Struct, frozen=True):
 
     path: str
 
-    answer_type = list[Packing]
+    answer_type = list[NetcdfPacking]
 
-    def answer(self, file: QueriedFile, items: Names) -> list[Packing]:
+    def answer(self, file: QueriedFile, items: Names) -> list[NetcdfPacking]:
         return [_packing(file.open(path)) for path in file.paths(items, self.path)]
 
 
-def _packing(array: Handle) -> Packing:
+def _packing(array: Handle) -> NetcdfPacking:
     attributes = h5py.HLObject(array).attrs
 
     def numbers(name: str) -> np.ndarray[Any, Any]:
@@ -213,7 +213,7 @@ def _packing(array: Handle) -> Packing:
         return values
 
     scale, offset = numbers("scale_factor")[:1], numbers("add_offset")[:1]
-    return Packing(
+    return NetcdfPacking(
         unsigned=text_attribute(array, "_Unsigned").lower() == "true",
         single=all(factor.dtype.str[1:] == "f4" for factor in (scale, offset) if len(factor)),
         scale=float(scale[0]) if len(scale) else 1.0,
