@@ -52,6 +52,10 @@ class Definition(msgspec.Struct, frozen=True):
 
     keys: dict[str, Any]
     folder: str
+    config: str = ""
+    """The path of a config, whose table the keys then override."""
+    name: str | None = None
+    """Which of the config's datasets."""
     search_path: tuple[str, ...] = ()
     pickled: bytes = b""
     """The transform and its arguments."""
@@ -265,6 +269,8 @@ class Opened(Message, frozen=True):
     """Equal for the same paths on the same host."""
     stamp: str
     """Changes with the fingerprint, and whenever a file is written to."""
+    keys: str
+    """Equal for the same keys, wherever the files lie and in every release."""
     data: DataIdentity
     random: bool = False
     """Whether `draws` make a difference."""

@@ -167,7 +167,7 @@ def test_only_a_costly_or_poor_order_gets_a_warning(connect, name, options, warn
         ({"indices": [-101]}, IndexError, "index -101 is outside"),
         ({"indices": [0.5]}, IndexError, "integers"),
         ({"indices": 5}, IndexError, "flat list"),
-        ({"indices": []}, ValueError, "empty"),
+        ({"indices": [], "num_samples": 3, "shuffle": True}, ValueError, "empty"),
         ({"weights": [1] * 99}, ValueError, "each of the 100 samples"),
         ({"weights": [1] * 99 + [-1]}, ValueError, "weight 99 is -1"),
         ({"weights": [np.nan] * 100}, ValueError, "weight 0 is nan"),
@@ -200,3 +200,22 @@ def test_a_bad_choice_is_refused_at_once(rows, options, error, message):
 def test_a_bad_batch_of_a_sampler_is_refused(rows, sampler, error, message):
     with pytest.raises(error, match=message):
         list(Loader(rows, batch_sampler=sampler))
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"shuffle": True},
+        {"meta": True, "shuffle": True, "partitions": 2},
+        {"bucket_by": "y"},
+        {"max_size": {"y": 200}},
+    ],
+)
+def test_empty_indices_give_empty_passes(rows, options, world_size):
+    world_size *= options.get("partitions", 1)
+    with Loader(rows, 4, indices=[], rank=0, world_size=world_size, **options) as loader:
+        assert (len(loader), list(loader), list(loader)) == (0, [], [])
+        loader.load_state_dict(loader.state_dict())
+        assert list(loader) == []

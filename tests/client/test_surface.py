@@ -75,8 +75,8 @@ def test_the_public_members(rows):
         ),
         (
             h5feed.open,
-            "(files, *, workers=None, memory=None, cache_dir=None, cache_size=None, "
-            "**dataset_keys)",
+            "(source=None, /, dataset=None, *, files=None, workers=None, memory=None, "
+            "cache_dir=None, cache_size=None, **dataset_keys)",
         ),
         (
             h5feed.Loader,

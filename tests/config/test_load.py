@@ -250,7 +250,7 @@ def test_every_argument_of_the_loader_is_sent_there():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"files": "feed.toml"}, r"is a config.*h5feed serve.*h5feed\.connect"),
+        ({"files": "feed.toml"}, "is a config.*not in a list"),
         ({"files": "a.h5", "max_clients": 3}, "max_clients .*open takes only workers, memory"),
     ],
 )

@@ -30,7 +30,7 @@ REPLIES = [
     {"type": "opened", "items": 1, "plan": PLAN, "warnings": ["w"]}
     | {"data": {"layout": "a", "content": "b", "names": "c", "remote": False}}
     | {"fields": [{"name": "x", "shape": [None, 2], "dtype": "<f4"}]}
-    | dict.fromkeys(["name", "file", "fingerprint", "origin", "stamp"], "text"),
+    | dict.fromkeys(["name", "file", "fingerprint", "origin", "stamp", "keys"], "text"),
 ]
 
 

@@ -13,8 +13,10 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from h5feed_protocol.user_modules import (
     ModuleValue,
@@ -28,6 +30,7 @@ from h5feed_protocol.user_modules import (
 )
 
 _LARGEST_VALUE = 8 << 20
+_OUTLINE_DEPTH = 8
 _COMPUTING_NAMES = frozenset(("getattr", "globals", "vars", "__dict__", "eval"))
 """Code that uses one of these may read any setting, without naming it."""
 _SETTINGS = bool, int, float, str, tuple, list, dict, type(None)
@@ -179,6 +182,35 @@ class FunctionCapture:
         path = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), "")
         own = name.partition(".")[0] == self._package not in sys.stdlib_module_names
         return name == "__main__" or own or bool(path and is_users(name, path))
+
+
+def outline_of(function: object, arguments: dict[str, Any]) -> str:
+    """A digest of a function's own code and plain arguments, which is equal in every run.
+
+    A pickle changes with the lines above the function, and with the state of any object.
+    """
+
+    def outline(value: Any, depth: int) -> object:
+        if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+            return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
+        if isinstance(value, int | float | str | bytes | None):
+            return value
+        if isinstance(value, FunctionType):
+            closure = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
+            value = value.__code__, value.__defaults__, value.__kwdefaults__, closure
+        elif isinstance(value, CodeType):
+            value = value.co_code, value.co_names, value.co_consts
+        elif isinstance(value, functools.partial):
+            value = value.func, value.args, value.keywords
+        elif isinstance(value, dict):
+            value = sorted(value.items(), key=lambda item: ascii(outline(item[0], 0)))
+        if depth and isinstance(value, list | tuple):
+            return [outline(entry, depth - 1) for entry in value]
+        return type(value).__name__
+
+    return hashlib.sha256(
+        ascii(outline((function, arguments), _OUTLINE_DEPTH)).encode()
+    ).hexdigest()
 
 
 def _is_made_with_its_class(value: object) -> bool:

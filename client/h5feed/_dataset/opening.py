@@ -17,6 +17,7 @@ from h5feed._values import as_text, plain
 from h5feed_protocol import codec
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition, Open
+from h5feed_protocol.urls import is_url
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -51,43 +52,81 @@ def connect(
 
 
 def open(
-    files: Path | Iterable[Path],
+    source: Path | Iterable[Path] | None = None,
+    /,
+    dataset: str | bytes | None = None,
     *,
+    files: Path | Iterable[Path] | None = None,
     workers: int | None = None,
     memory: int | str | None = None,
     cache_dir: Path | None = None,
     cache_size: int | str | None = None,
     **dataset_keys: Any,
 ) -> Dataset:
-    """A dataset of these files, read by a private server that ends with its last client.
+    """A dataset of HDF5 files or of a config, from a private server that ends with its last client.
 
-    `dataset_keys` are those of a dataset's table in a config. `transform` and `prepare` may be
-    the functions themselves.
+    `dataset` names one of a config's several. `dataset_keys` are those of a dataset's table, and
+    override a config's, where None removes one. Functions may be given as they are.
     """
+    config, files = _config_and_files(source, dataset, files)
     if isinstance(files, set | frozenset):
         raise ValueError("the order of files numbers the samples, and a set has none; sort it")
     if isinstance(files, Mapping) or hasattr(files, "read"):
         raise ValueError("files takes paths, and not an open file; for h5py's, pass its .filename")
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
+    removed = dict.fromkeys(dataset_keys.keys() - keys if config else ())
     variables: set[str] = set()
     pickled = [
         _pickle(keys, key, variables) if key in keys else b"" for key in ("transform", "prepare")
     ]
     try:
-        keys = plain({"files": files, **keys})
+        keys = plain(
+            dict(sorted(removed.items())) | ({} if files is None else {"files": files}) | keys
+        )
         settings = plain({"workers": workers, "memory": memory, "cache_size": cache_size})
-        if folder := cache_dir or os.environ.get("H5FEED_CACHE_DIR", "").strip():
+        default_folder = os.environ.get("H5FEED_CACHE_DIR", "").strip()
+        if config:
+            # The server needs only the path. The rest tells it from one with other settings.
+            settings["config"] = [config, _time_of_change(config), default_folder]
+        if folder := cache_dir or ("" if config else default_folder):
             folder = os.fsdecode(folder)
             # The server may have been started from another folder.
             absolute = os.path.abspath(os.path.expanduser(folder))
             settings["cache_dir"] = folder if "://" in folder else absolute
         search_path = tuple(os.path.abspath(folder) for folder in sys.path) if any(pickled) else ()
-        definition = codec.pack(Definition(keys, os.getcwd(), search_path, *pickled))
+        name = as_text(dataset)
+        definition = codec.pack(Definition(keys, os.getcwd(), config, name, search_path, *pickled))
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
     return _checked(
         Connector(private_target(variables=variables, **settings), Open(definition=definition))
     )
+
+
+def _config_and_files(source: Any, dataset: object, files: Any) -> tuple[str, Any]:
+    """The absolute path of the config or "", and the files that the call names or None."""
+    if source is None:
+        source, files = files, None
+    if source is None:
+        raise TypeError('open needs HDF5 files or a config, as in h5feed.open("train.h5")')
+    path = os.fsdecode(source) if isinstance(source, str | bytes | os.PathLike) else ""
+    if path.lower().endswith(".toml") and not is_url(path):
+        if not isinstance(dataset, str | bytes | None):
+            raise ValueError(f"dataset must be a name from the config, not {dataset!r:.80}")
+        return os.path.join(os.getcwd(), os.path.expanduser(path)), files
+    if dataset is not None or files is not None:
+        raise ValueError(
+            "only a config, whose name ends in .toml, goes with dataset or with files beside it; "
+            "give several HDF5 files as one list, and choose their arrays with fields="
+        )
+    return "", source
+
+
+def _time_of_change(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except (OSError, ValueError):  # The server says why it cannot read the config.
+        return None
 
 
 def _checked(connector: Connector) -> Dataset:
@@ -103,13 +142,13 @@ def _checked(connector: Connector) -> Dataset:
 
 
 def _pickle(keys: dict[str, Any], key: str, variables: set[str]) -> bytes:
-    """Takes a function and its arguments out of the keys, and leaves its name.
+    """Takes a function and its arguments out of the keys, and leaves its name and an outline.
 
     `variables` gets the environment variables that its code names.
     """
-    from h5feed._dataset.functions import FunctionCapture
+    from h5feed._dataset.functions import FunctionCapture, outline_of
 
-    function, arguments = as_text(keys[key]), keys.pop(f"{key}_args", {})
+    function, arguments = as_text(keys[key]), keys.get(f"{key}_args", {})
     if callable(function):
         keys[key] = getattr(function, "__qualname__", type(function).__name__)
     elif not (isinstance(function, str) and ":" in function):
@@ -117,6 +156,7 @@ def _pickle(keys: dict[str, Any], key: str, variables: set[str]) -> bytes:
     try:
         capture = FunctionCapture(function, dict(arguments))
         variables |= capture.variables
+        keys[f"{key}_args"] = {"outline": outline_of(function, dict(arguments))}
         return capture.pickled()
     except Exception as error:
         raise ConfigError(

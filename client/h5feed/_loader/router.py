@@ -82,7 +82,7 @@ class Router:
             seed, size = seed_of(common.seed, number, selection.is_mix), common.batch_size
             if size and not self._joint:  # About as many as this dataset gives to a batch.
                 count = selection.choices[number].per_epoch
-                share = -(-size * count // selection.length) if common.shuffle else size
+                share = -(-size * count // selection.length) if common.shuffle and count else size
                 size = max(min(share, count), 1)
             start = msgspec.structs.replace(
                 common,

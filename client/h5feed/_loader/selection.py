@@ -61,6 +61,8 @@ class Selection:
         self.pattern: Indices | None = None
         """Where a mix has `indices`, the dataset of each."""
         chosen = self._chosen(indices)
+        if not any(chosen) and (length or mix or not (weights is balance is None)):
+            raise ValueError("indices is empty, so there is nothing to draw or mix; give a sample")
         self._weights = [] if weights is None else self._weights_of(chosen, weights)
         draws, shares = self._drawn(chosen, balance)
         length = length or sum(map(len, chosen))
@@ -130,8 +132,7 @@ class Selection:
         """Each dataset's, by its own numbers."""
         if indices is None:
             return [Numbers.all(len(dataset)) for dataset in self.datasets]
-        if not (chosen := checked_numbers(indices, int(self.edges[-1]))):
-            raise ValueError("indices is empty; give at least one sample")
+        chosen = checked_numbers(indices, int(self.edges[-1]))
         if not self.is_mix:
             return [chosen]
         numbers = chosen.array()

@@ -27,13 +27,13 @@ _MAX_STARTS = 5
 
 
 def private_target(
-    workers: object, memory: object, variables: Iterable[str] = (), **cache: object
+    workers: object, memory: object, variables: Iterable[str] = (), **others: object
 ) -> DaemonTarget:
     """Calls that would read files in the same way, within one launch, get the same address.
 
     `variables` are those of the environment that a user's function may read.
     """
-    given = {key: value for key, value in cache.items() if value is not None}
+    given = {key: value for key, value in others.items() if value is not None}
     settings = json.dumps({"workers": workers, "memory": memory, **given})
     # HDF5 reads these variables once, and they decide which files and plugins it finds.
     hdf5_variables = sorted(item for item in os.environ.items() if item[0].startswith("HDF5_"))

@@ -59,7 +59,7 @@ class PrivateServerSpec(NamedTuple):
     """What a private server is started with, the first time and after it has died."""
 
     settings: str
-    """`workers` and `memory`, as JSON."""
+    """The arguments of `h5feed.open` that are the server's, as JSON."""
     hdf5_variables: tuple[tuple[str, str], ...]
     """The `HDF5_*` variables that were set when the dataset was opened."""
     folder: str

@@ -102,7 +102,7 @@ class Stepper:
         self._each = self._size // epochs.partitions
         """The samples that each partition gives to a full step."""
         _check_partitions(epochs.partitions, size, ranks.world_size, bool(limits))
-        if limits:
+        if limits and epochs.length:
             self._packer = Packer(epochs, limits, sizes, size, ranks.world_size, fixed_epoch)
         else:
             self._layout = np.divmod(np.arange(size) + ranks.rank * size, self._each)

@@ -18,14 +18,17 @@ from h5feed_server.store.local import PROBE_SIZE
 from h5feed_server.store.overlap import overlapped
 
 _PROBES_OF_ARRAYS = 512
+_INCIDENTAL_KEYS = {"files", "csv", "items_from", "shuffle_buffer", "shuffle_plan", "expose"}
+"""They say where the data lies, or how it is served, and not what a sample is."""
 
 
 class Identity(NamedTuple):
-    """The three digests of `Opened`, whose docstrings say what each is equal for."""
+    """The digests of `Opened`, whose docstrings say what each is equal for."""
 
     fingerprint: str
     origin: str
     stamp: str
+    keys: str
 
 
 def with_probes(catalog: Catalog) -> Catalog:
@@ -62,7 +65,27 @@ def identify(catalog: Catalog, code: str = "") -> Identity:
     fingerprint = digest(parts)
     origin = digest([socket.gethostname(), ascii([file.name for file in items.versions])])
     times = ascii([file.mtime for file in items.versions])
-    return Identity(fingerprint, origin, digest([fingerprint, times]))
+    return Identity(
+        fingerprint, origin, digest([fingerprint, times]), digest([_given(catalog.config)])
+    )
+
+
+def _given(value: object) -> object:
+    """A table without the keys that have their default, so that new keys leave its digest alone."""
+    if isinstance(value, msgspec.Struct):
+        value = {
+            key.name: getattr(value, key.name)
+            for key in msgspec.structs.fields(value)
+            if key.name not in _INCIDENTAL_KEYS
+            and not _is_default(getattr(value, key.name), key.default)
+        }
+    if isinstance(value, dict):
+        return [(key, _given(value[key])) for key in sorted(value)]
+    return list(map(_given, value)) if isinstance(value, list | tuple) else value
+
+
+def _is_default(value: object, default: object) -> bool:
+    return value == {} or (type(value) is type(default) and value == default)
 
 
 def data_identity(catalog: Catalog) -> DataIdentity:

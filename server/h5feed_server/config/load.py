@@ -6,13 +6,15 @@ import glob
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Definition
-from h5feed_protocol.text import printable, quoted
+from h5feed_protocol.text import listing, printable, quoted, suggestion
 from h5feed_protocol.urls import is_url, shown
 from h5feed_server.config.datasets import dataset_config, named_dataset
 from h5feed_server.config.model import (
@@ -25,8 +27,10 @@ from h5feed_server.config.model import (
 )
 from h5feed_server.config.schema import InvalidKey, as_table, refuse_unknown, without_lines
 from h5feed_server.config.server import resolved_server
+from h5feed_server.config.view import with_removals
 
 MAX_CONFIG = 16 << 20
+_PRIVATE_KEYS = "workers", "memory", "cache_dir", "cache_size", "task_timeout"
 _STATEMENT = re.compile(r"^[ \t]*+(?:\[|[^#\n=]++=)", re.MULTILINE)
 _ATTEMPTS = 64
 """Lines inside a multi-line value can look like statements. Up to this many are skipped."""
@@ -64,6 +68,18 @@ def load(
     if len(paths) > 1:
         raise ConfigError("give one config file, or else only HDF5 files")
     path = Path(paths[0])
+    with _tables_of(path) as (table, named):
+        server = resolved_server(table, path.parent, flags or {}, serving)
+        datasets = {
+            name: named_dataset(name, table, path.parent, ("datasets", name))
+            for name, table in named.items()
+        }
+    return Config(server, datasets)
+
+
+@contextlib.contextmanager
+def _tables_of(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """A config's server table, and its datasets' by name. A fault in the block gets its line."""
     text = _text(path)
     try:
         tables = tomllib.loads(text)
@@ -73,11 +89,7 @@ def load(
             raise InvalidKey(
                 (), 'there is no dataset; add a [datasets.NAME] table with files = "…"'
             )
-        server = resolved_server(tables.get("server", {}), path.parent, flags or {}, serving)
-        datasets = {
-            name: named_dataset(name, table, path.parent, ("datasets", name))
-            for name, table in named.items()
-        }
+        yield as_table(tables.get("server", {}), ("server",)), named
     except InvalidKey as error:
         line = line_of(text, error.keys)
         raise ConfigError(f"{printable(path)}{f', line {line}' if line else ''}: {error}") from None
@@ -85,7 +97,14 @@ def load(
         raise ConfigError(
             f"{printable(path)} is not valid TOML: {printable(error)}{syntax_advice(text, error)}"
         ) from None
-    return Config(server, datasets)
+
+
+def private_settings(path: Path, flags: Mapping[str, Any]) -> Server:
+    """What a private server takes of a config: its resources, and no way for others to reach it."""
+    with _tables_of(path) as (table, _):
+        refuse_unknown(table, ServerConfig.__struct_fields__, ("server",))
+        taken = {key: table[key] for key in _PRIVATE_KEYS if key in table}
+        return resolved_server(taken, path.parent, flags, serving=True)
 
 
 def server_settings(flags: Mapping[str, Any], *, serving: bool = True) -> Server:
@@ -103,22 +122,68 @@ def defined(definition: Definition) -> DatasetDefinition:
                 "cache_dir and cache_size; leave it out, "
                 "or run `h5feed serve` and use h5feed.connect"
             )
+    dataset = _of_config(definition) if definition.config else _of_files(definition)
+    pickled = {"transform": definition.pickled, "prepare": definition.pickled_prepare}
+    functions = {
+        key: Transform(getattr(dataset.config, key), {}, definition.search_path, pickled[key])
+        for key in pickled
+        if definition.keys.get(key)
+    }
+    return msgspec.structs.replace(dataset, **functions)
+
+
+def _of_files(definition: Definition) -> DatasetDefinition:
     with without_lines():
         config = dataset_config(definition.keys, ())
     first = Path(definition.folder, shown(config.files[0]))
     if is_config(first):
         raise ConfigError(
-            f"{printable(first)} is a config, and open takes HDF5 files; run `h5feed serve` on it, "
-            'and get each of its datasets with h5feed.connect("NAME")'
+            f"{printable(first)} is a config; give open its local path alone, and not in a list"
         )
-    transform, prepare = (
-        Transform(target, {}, definition.search_path, pickled) if target else None
-        for target, pickled in [
-            (config.transform, definition.pickled),
-            (config.prepare, definition.pickled_prepare),
-        ]
-    )
-    return DatasetDefinition(_name_of(first), Path(definition.folder), config, transform, prepare)
+    return DatasetDefinition(_name_of(first), Path(definition.folder), config)
+
+
+def _of_config(definition: Definition) -> DatasetDefinition:
+    path, name = Path(definition.config), definition.name
+    with _tables_of(path) as (_, named):
+        if name is None and len(named) > 1:
+            raise ConfigError(
+                f"{printable(path)} has the datasets {listing(named)}; choose one, as in "
+                f"dataset={quoted(next(iter(named)))}"
+            )
+        name = next(iter(named)) if name is None else name
+        if name not in named:
+            raise ConfigError(
+                f"{printable(path)} has no dataset {quoted(name)}; {suggestion(name, named)}"
+            )
+        # The table is checked by itself first, since only its own faults have a line.
+        dataset = named_dataset(name, named[name], path.parent, ("datasets", name))
+    overrides = with_removals(definition.keys)
+    # A function's arguments go with it.
+    table = named[name] | {f"{key}_args": None for key in overrides} | overrides
+    if not (table.get("transform") or table.get("prepare")):
+        table |= {key: overrides.get(key) for key in ("varying", "expose")}
+    with without_lines():
+        config = dataset_config({key: table[key] for key in table if table[key] is not None}, ())
+    if "files" in overrides:  # As in any call of open, these start from the current folder.
+        files = tuple(_from_folder(definition.folder, pattern) for pattern in config.files)
+        config = msgspec.structs.replace(config, files=files)
+    functions = {
+        key: msgspec.structs.replace(function, arguments=getattr(config, f"{key}_args"))
+        if getattr(config, key)
+        else None
+        for key, function in msgspec.structs.asdict(dataset).items()
+        if isinstance(function, Transform)
+    }
+    return msgspec.structs.replace(dataset, config=config, **functions)
+
+
+def _from_folder(folder: str, pattern: str) -> str:
+    if is_url(pattern):
+        return pattern
+    path = os.path.join(folder, pattern := os.path.expanduser(pattern))
+    is_literal = os.path.lexists(path) or not glob.has_magic(pattern)
+    return path if is_literal else os.path.join(glob.escape(folder), pattern)
 
 
 def _name_of(path: Path) -> str:

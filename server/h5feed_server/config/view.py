@@ -81,7 +81,7 @@ class ViewRules:
         for name in named:
             self.check_named(name, fields)
         kept = {name: fields[name] for name in wanted or fields}
-        new = changed(old, _with_removals(keys) | {"fields": self._cropped(old, keys, kept)})
+        new = changed(old, with_removals(keys) | {"fields": self._cropped(old, keys, kept)})
         conditions = view.conditions
         if "where" in keys:
             conditions = self._conditions(view, keys["where"] is None, new.where or {})
@@ -218,7 +218,8 @@ def _focused_field(focus: object) -> list[str]:
     return [str(focus["field"])] if isinstance(focus, dict) and "field" in focus else []
 
 
-def _with_removals(keys: Mapping[str, Any]) -> dict[str, Any]:
+def with_removals(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys, and None for those that need one which is None."""
     removed = (key for key in _DEPENDENTS if key in keys and keys[key] is None)
     return {other: None for key in removed for other in _DEPENDENTS[key]} | dict(keys)
 

@@ -12,10 +12,11 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 from h5feed_protocol.errors import Error
 from h5feed_server.config.limits import limit_behind
-from h5feed_server.config.load import server_settings
+from h5feed_server.config.load import private_settings, server_settings
 from h5feed_server.daemon.claim import Taken, claim
 from h5feed_server.workers.process import spawn_all
 
@@ -24,7 +25,9 @@ _LINGER = 0.5
 
 
 def run(address: str, settings: str, starter: socket.socket) -> None:
-    server = server_settings({**json.loads(settings), "listen": [address]})
+    flags = {**json.loads(settings), "listen": [address]}
+    config, *_ = flags.pop("config", [""])
+    server = private_settings(Path(config), flags) if config else server_settings(flags)
     with contextlib.ExitStack() as stack:
         claims = [stack.enter_context(claim(server.listen[0], 0o600))]  # type: ignore[arg-type]
         workers = spawn_all(server.workers)  # They boot while the rest is imported.
