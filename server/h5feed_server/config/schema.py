@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -21,15 +21,6 @@ Keys = tuple[str, ...]
 
 _LISTS = ("listen", "files", "items", "crop_stride", "crop_axes", "varying", "expose")
 _SIZES = ("memory", "cache_size", "shuffle_buffer")
-_CHOICES = {
-    "sample": '"row" or "item"',
-    "shuffle_plan": '"auto", "full" or "blocks"',
-    "name": '"item", "parent" or "file"',
-    "decode": '"image"',
-    "color": '"rgb", "gray", "rgba" or "raw"',
-    "order": '"natural" or "stored"',
-    "on": '"item" or "file"',
-}
 _NUMBERS_AS_TEXT = ("socket_mode", "select", "rows")
 _LOADER_KEYS = (
     *("batch_size", "shuffle", "seed", "drop_last", "meta", "indices", "weights", "batch_sampler"),
@@ -116,8 +107,17 @@ def convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
                 keys, reason.replace("Object missing required field", "add the key")
             ) from None
         reason = reason.replace(" | null", "").replace("Expected", "expected")
-        reason = re.sub(r"Invalid enum value.*", f"expected {_CHOICES.get(key)}", reason)
+        if reason.startswith("Invalid enum value"):
+            *others, last = map(quoted, _choices(get_type_hints(kind)[key]))
+            reason = f"expected {', '.join(others)} or {last}" if others else f"expected {last}"
         reason = re.sub(r"matching regex.*", "without a NUL character", reason)
         raise InvalidKey(
             (*keys, key), f"{quoted(table[key])[:80]} is not valid: {reason}"
         ) from None
+
+
+def _choices(hint: object) -> list[str]:
+    """The words of every `Literal` within a type."""
+    if get_origin(hint) is Literal:
+        return list(get_args(hint))
+    return [word for part in get_args(hint) for word in _choices(part)]

@@ -28,7 +28,7 @@ _LEAST_DEFAULT_MEMORY = 1 << 20
 
 def resolved_server(table: object, folder: Path, flags: Mapping[str, Any], serving: bool) -> Server:
     """Flags override the table. Only the table's paths are relative to `folder`."""
-    given = {key: value for key, value in flags.items() if value not in (None, [])}
+    given = {key: value for key, value in flags.items() if value not in (None, [], ())}
     convert(given, ServerConfig, ())
     config = convert({**as_table(table, ("server",)), **given}, ServerConfig, ("server",))
 

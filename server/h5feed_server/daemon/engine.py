@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.messages import Batch, Failure, Start
-from h5feed_protocol.text import printable
 from h5feed_server import memory
 from h5feed_server.cache.disk import TemporaryEntries
 from h5feed_server.cache.extents import CachedDataset
@@ -180,17 +179,12 @@ class Engine:
     def _usable_cache(self, server: Server) -> CacheFolder | None:
         if not server.cache_dir:
             return None
-        cache = CacheFolder(server.cache_dir, server.cache_size)
         try:
-            cache.prepare()
-        except OSError as error:
-            self.warnings.append(
-                f"the cache_dir {printable(server.cache_dir)} cannot be used: {error.strerror}; "
-                "choose a local folder that you may write to"
-            )
-            log.warning("%s", self.warnings[-1])
+            return CacheFolder.usable(server.cache_dir, server.cache_size)
+        except Error as error:
+            self.warnings.append(str(error))
+            log.warning("%s", error)
             return None
-        return cache
 
     def _needs_of(self, work: Work) -> tuple[SharedObject, ...]:
         if isinstance(work, CatalogWork):

@@ -6,6 +6,7 @@ A version stays for as long as it has a name or a client.
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from h5feed_protocol import codec
 from h5feed_protocol.categories import contradicting_codes
@@ -35,11 +36,11 @@ class NamedDataset:
     waiters: list[Listener] = field(default_factory=list)
 
 
-@dataclass(eq=False, slots=True)
-class _Loading:
+class _Loading(NamedTuple):
     """One wish to have a dataset loaded, with all who share it."""
 
-    define: Callable[[], DatasetDefinition]
+    definition: DatasetDefinition | bytes
+    """The arguments of `h5feed.open` stay packed until a loading thread checks them."""
     listeners: list[Listener]
 
 
@@ -72,7 +73,7 @@ class DatasetRegistry:
         for name, definition in definitions.items():
             self.named[name].loadings += 1
             install = functools.partial(self._install, name, self.named[name], each)
-            self._request(name, functools.partial(_same, definition), install)
+            self._request(name, definition, install)
 
     def find(self, request: Open, then: Listener) -> None:
         """Answers at once, unless the dataset has yet to be loaded."""
@@ -83,9 +84,7 @@ class DatasetRegistry:
         ]:
             then(known[-1])
         elif request.definition and self._private:
-            self._request(
-                request.definition, functools.partial(_unpacked, request.definition), then
-            )
+            self._request(request.definition, request.definition, then)
         elif request.definition:
             then(ConfigError("a daemon serves the datasets of its config; ask for one by name"))
         elif not named:
@@ -108,15 +107,14 @@ class DatasetRegistry:
     def _unknown(self, name: str) -> ConfigError:
         return ConfigError(f"there is no dataset {quoted(name)}; {suggestion(name, self.named)}")
 
-    def _request(self, key: Key, define: Callable[[], DatasetDefinition], then: Listener) -> None:
+    def _request(self, key: Key, definition: DatasetDefinition | bytes, then: Listener) -> None:
         """A loading that is under way may have seen the files too early, so another follows."""
         if key not in self._loading:
-            self._start(key, _Loading(define, [then]))
+            self._start(key, _Loading(definition, [then]))
         else:
             following = self._loading[key]
-            self._loading[key] = _Loading(
-                define, [*(following.listeners if following else ()), then]
-            )
+            earlier = following.listeners if following else []
+            self._loading[key] = _Loading(definition, [*earlier, then])
 
     def _start(self, key: Key, loading: _Loading) -> None:
         known = [version for version in reversed(self._versions) if version.key == key]
@@ -133,7 +131,9 @@ class DatasetRegistry:
                 listener(outcome)
 
         self._loading[key] = None
-        self.loader.submit(lambda: self.loader.load(key, loading.define(), known), finish)
+        self.loader.submit(
+            lambda: self.loader.load(key, _unpacked(loading.definition), known), finish
+        )
 
     def _install(
         self,
@@ -173,9 +173,7 @@ class DatasetRegistry:
                     each(other_name, other)
 
 
-def _same(definition: DatasetDefinition) -> DatasetDefinition:
+def _unpacked(definition: DatasetDefinition | bytes) -> DatasetDefinition:
+    if isinstance(definition, bytes):
+        return defined(codec.convert(codec.unpack(definition), Definition))
     return definition
-
-
-def _unpacked(packed: bytes) -> DatasetDefinition:
-    return defined(codec.convert(codec.unpack(packed), Definition))

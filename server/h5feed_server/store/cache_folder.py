@@ -19,6 +19,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import printable
+
 _ENTRY = re.compile(r"[0-9a-f]{32}\.(index|entries|ledger|users|partial|blocks|records)")
 """The last two are of earlier formats. Nothing reads them, and they are evicted like any other."""
 _COUNT = "bytes-used"
@@ -55,6 +58,19 @@ class CacheFolder:
         return cls(
             Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache")), _USER_CACHE_SIZE
         )
+
+    @classmethod
+    def usable(cls, cache_dir: Path, size: int | None) -> "CacheFolder":
+        """The prepared folder of a `cache_dir`. Raises ConfigError."""
+        folder = cls(cache_dir, size)
+        try:
+            folder.prepare()
+        except OSError as error:
+            raise ConfigError(
+                f"the cache_dir {printable(cache_dir)} cannot be used: {error.strerror}; "
+                "choose a local folder that you may write to"
+            ) from None
+        return folder
 
     def prepare(self) -> None:
         """Makes the folder, and makes sure that nobody else can read it or plant data in it."""

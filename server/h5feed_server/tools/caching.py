@@ -72,7 +72,11 @@ class FillOutcome:
 def fill(config: Config, progress: Progress) -> tuple[list[str], list[str]]:
     """Gives a line for each dataset that is now whole in the cache, and the errors."""
     server = msgspec.structs.replace(config.server, listen=())
-    cache = _usable_cache(server)
+    if not server.cache_dir:
+        raise ConfigError(
+            "there is no cache to fill; set cache_dir under [server], or pass --cache-dir"
+        )
+    cache = CacheFolder.usable(server.cache_dir, server.cache_size)
     datasets = {name: _without_transform(dataset) for name, dataset in config.datasets.items()}
     with contextlib.ExitStack() as stack:
         dispatcher = Dispatcher(stack, server, [], spawn_all(server.workers))
@@ -157,22 +161,6 @@ class _BlockFiller:
                     other.cancel()
         if self._finished:
             self._dispatcher.stop()
-
-
-def _usable_cache(server: Server) -> CacheFolder:
-    if not server.cache_dir:
-        raise ConfigError(
-            "there is no cache to fill; set cache_dir under [server], or pass --cache-dir"
-        )
-    cache = CacheFolder(server.cache_dir, server.cache_size)
-    try:
-        cache.prepare()
-    except OSError as error:
-        raise ConfigError(
-            f"the cache_dir {printable(server.cache_dir)} cannot be used: {error.strerror}; "
-            "choose a local folder that you may write to"
-        ) from None
-    return cache
 
 
 def _without_transform(dataset: DatasetDefinition) -> DatasetDefinition:

@@ -8,7 +8,16 @@ import msgspec
 import numpy as np
 
 import h5feed
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.config.model import DatasetDefinition, Server
+
+
+def dataset_named(datasets: dict[str, DatasetDefinition], name: str | None) -> DatasetDefinition:
+    """Without a name, the first."""
+    if name is not None and name not in datasets:
+        raise ConfigError(f"there is no dataset {quoted(name)}; {suggestion(name, datasets)}")
+    return datasets[next(iter(datasets)) if name is None else name]
 
 
 def open_privately(dataset: DatasetDefinition, server: Server) -> h5feed.Dataset:

@@ -6,6 +6,7 @@ import math
 import os
 import secrets
 import shlex
+from collections.abc import Generator
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +14,7 @@ import typer
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.limits import MAX_BATCH
-from h5feed_protocol.text import listing, printable, quoted, suggestion
+from h5feed_protocol.text import listing, printable
 from h5feed_server.tools.commands.cache import cache
 from h5feed_server.tools.commands.help import PlainHelpCommand, PlainHelpGroup
 from h5feed_server.tools.commands.pack import pack
@@ -49,9 +50,8 @@ def demo() -> None:
 
     # A cache on disk would keep the blocks of a file that is about to be removed.
     os.environ.pop("H5FEED_CACHE_DIR", None)
-    with exit_on_signals(), contextlib.closing(run()) as lines:
-        for line in lines:
-            print(line, flush=True)
+    with exit_on_signals():
+        _print_each(run())
 
 
 def inspect(
@@ -75,6 +75,7 @@ def inspect(
 
 
 def serve(
+    context: typer.Context,
     paths: Annotated[list[str], typer.Argument(metavar="CONFIG.toml | FILE.h5...")],
     listen: Annotated[
         list[str] | None,
@@ -145,22 +146,10 @@ def serve(
     It serves a config, whose server table the flags override, or files named by their stems.
     """
     from h5feed_server.config.load import load
+    from h5feed_server.config.model import ServerConfig
     from h5feed_server.daemon import public
 
-    flags = {
-        "listen": listen,
-        "socket_mode": socket_mode,
-        "workers": workers,
-        "memory": memory,
-        "token_file": token_file,
-        "encrypt": encrypt,
-        "insecure": insecure,
-        "metrics": metrics,
-        "max_clients": max_clients,
-        "task_timeout": task_timeout,
-        "cache_dir": cache_dir,
-        "cache_size": cache_size,
-    }
+    flags = {key: context.params[key] for key in ServerConfig.__struct_fields__}
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%F %T")
     logging.getLogger("h5feed").setLevel(logging.DEBUG if verbose else logging.INFO)
     public.run(lambda: load(paths, flags))
@@ -195,6 +184,7 @@ def bench(
     from h5feed_server.config.load import is_config, load, server_settings
     from h5feed_server.tools.bench.dataset import bench_dataset
     from h5feed_server.tools.inspection.proposals import proposed_datasets
+    from h5feed_server.tools.opening import dataset_named
 
     if math.isnan(seconds):
         raise typer.BadParameter("it is not a number", param_hint="--seconds")
@@ -206,16 +196,10 @@ def bench(
     else:
         server = server_settings(flags, serving=False)
         datasets = {proposed.name: proposed for proposed in proposed_datasets(paths)}
-    name = next(iter(datasets)) if dataset is None else dataset
-    if name not in datasets:
-        raise ConfigError(f"there is no dataset {quoted(name)}; {suggestion(name, datasets)}")
-    with contextlib.closing(
-        bench_dataset(datasets.pop(name), server, batch_size, seconds)
-    ) as lines:
-        for line in lines:
-            print(line, flush=True)
-    if datasets and dataset is None:
-        print(f"With --dataset, this also times {listing(datasets)}.")
+    chosen = dataset_named(datasets, dataset)
+    _print_each(bench_dataset(chosen, server, batch_size, seconds))
+    if dataset is None and (others := [name for name in datasets if name != chosen.name]):
+        print(f"With --dataset, this also times {listing(others)}.")
 
 
 def token(
@@ -248,6 +232,13 @@ def token(
     print(f"Wrote a new token to {name}.")
     print(f"  daemon:    h5feed serve CONFIG.toml --token-file {name}")
     print(f'  trainers:  export H5FEED_TOKEN="$(cat {name})"')
+
+
+def _print_each(lines: Generator[str, None, None]) -> None:
+    """Closes the generator however this ends, since it holds processes and files."""
+    with contextlib.closing(lines):
+        for line in lines:
+            print(line, flush=True)
 
 
 for command in (demo, inspect, serve, status, bench, pack, token):

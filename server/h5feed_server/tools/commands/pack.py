@@ -1,11 +1,10 @@
 """`h5feed pack`: its options."""
 
-import enum
 import functools
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -13,35 +12,12 @@ from h5feed_server.tools.commands.progress import progress_bar
 from h5feed_server.tools.commands.signals import exit_on_signals
 
 
-class CompressionChoice(enum.StrEnum):
-    """The values of `--compression`."""
-
-    NONE = "none"
-    GZIP = "gzip"
-
-
-class ColorChoice(enum.StrEnum):
-    """The values of `--color`."""
-
-    RGB = "rgb"
-    GRAY = "gray"
-    RGBA = "rgba"
-    RAW = "raw"
-
-
-class PagesChoice(enum.StrEnum):
-    """The values of `--pages`."""
-
-    FIRST = "first"
-    ALL = "all"
-
-
 def pack(
     paths: Annotated[list[str], typer.Argument(metavar="SOURCE... OUT.h5")],
     compression: Annotated[
-        CompressionChoice,
+        Literal["none", "gzip"],
         typer.Option(case_sensitive=False, help="gzip compresses each sample by itself."),
-    ] = CompressionChoice.NONE,
+    ] = "none",
     level: Annotated[
         int | None,
         typer.Option(min=1, max=9, metavar="N", help="1 is the fastest.", show_default="4"),
@@ -77,7 +53,7 @@ def pack(
         ),
     ] = None,
     color: Annotated[
-        ColorChoice | None,
+        Literal["rgb", "gray", "rgba", "raw"] | None,
         typer.Option(
             case_sensitive=False,
             help="The channels that every image gets. raw keeps the values of masks and depth.",
@@ -92,7 +68,7 @@ def pack(
     ] = None,
     upright: Annotated[bool, typer.Option(help="Turn images as their EXIF tag says.")] = True,
     pages: Annotated[
-        PagesChoice | None,
+        Literal["first", "all"] | None,
         typer.Option(case_sensitive=False, help="Which of a file's pages or frames are samples."),
     ] = None,
     encoded: Annotated[
@@ -118,21 +94,16 @@ def pack(
         raise typer.BadParameter("OUT.h5 is missing; name the file to write after the source")
     if is_url(output):
         raise typer.BadParameter("OUT.h5 must be a path; pack to a disk, and upload the result")
-    if level is not None and compression is CompressionChoice.NONE:
+    if level is not None and compression == "none":
         raise typer.BadParameter("it needs --compression gzip", param_hint="--level")
-    if bits and color is ColorChoice.RAW:
+    if bits and color == "raw":
         raise typer.BadParameter("--color raw keeps every bit; leave it out", param_hint="--bits")
-    decoder = ImageFileReader(
-        size=None if resize is None else _image_size(resize),
-        color=color.value if color else None,
-        bits=bits,
-        upright=upright,
-        pages=pages.value if pages else None,
-    )
+    size = None if resize is None else _image_size(resize)
+    decoder = ImageFileReader(size, color, bits, upright, pages)
     with exit_on_signals(), progress_bar() as progress:
         target = PackOutput(
             Path(output),
-            compression="gzip" if compression is CompressionChoice.GZIP else None,
+            compression=None if compression == "none" else compression,
             level=level,
             force=force,
             memory=server_settings({"memory": memory}, serving=False).memory,

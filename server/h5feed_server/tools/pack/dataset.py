@@ -12,13 +12,12 @@ import numpy as np
 import h5feed
 from h5feed._dataset.fields import flattened
 from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.text import counted, listing, printable, quoted, suggestion
+from h5feed_protocol.text import counted, listing, printable, quoted
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.load import load, server_settings
-from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.plan.dataset import plan_dataset
 from h5feed_server.tools.inspection.tree import some_of
-from h5feed_server.tools.opening import open_privately, sample_bytes
+from h5feed_server.tools.opening import dataset_named, open_privately, sample_bytes
 from h5feed_server.tools.pack.rows import budget
 from h5feed_server.tools.pack.target import (
     IN_PLACE,
@@ -36,7 +35,12 @@ _MOST_COMPARED = 64
 
 
 def pack_dataset(config: Path, name: str | None, target: PackOutput, freeze: bool) -> SourceSummary:
-    chosen = _choose(load([config], serving=False).datasets, name, config)
+    datasets = load([config], serving=False).datasets
+    if name is None and len(datasets) > 1:
+        raise ConfigError(
+            f"{printable(config)} has the datasets {listing(datasets)}; pick one with --dataset"
+        )
+    chosen = dataset_named(datasets, name)
     planned = plan_dataset(describe_dataset(chosen), target.memory)
     target.protect(file.name for file in planned.catalog.items.versions)
     wanted = sum(cost.wanted for cost in planned.costs)
@@ -107,17 +111,3 @@ def _refuse_random(name: str, dataset: h5feed.Dataset, batch_size: int) -> None:
                         "would hold only the first; move random crops and transforms to the "
                         "config that you train from, or pass --freeze"
                     )
-
-
-def _choose(
-    datasets: dict[str, DatasetDefinition], name: str | None, config: Path
-) -> DatasetDefinition:
-    if name is None and len(datasets) > 1:
-        raise ConfigError(
-            f"{printable(config)} has the datasets {listing(datasets)}; pick one with --dataset"
-        )
-    if name is not None and name not in datasets:
-        raise ConfigError(
-            f"{printable(config)} has no dataset {quoted(name)}; {suggestion(name, datasets)}"
-        )
-    return datasets[next(iter(datasets)) if name is None else name]
