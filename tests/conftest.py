@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -16,6 +17,18 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each would compile the server
 # is not inherited, so with one that does nothing, the commands under test still get Ctrl-C.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, lambda *_: None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `quick_cases(n)`, so many of a test's cases, evenly spread, are not marked slow."""
+    for _, cases in itertools.groupby(items, lambda item: (item.path, item.originalname)):
+        cases = list(cases)
+        if mark := cases[0].get_closest_marker("quick_cases"):
+            [count] = mark.args
+            quick = {number * len(cases) // count for number in range(count)}
+            for number in set(range(len(cases))) - quick:
+                cases[number].add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 import h5feed
+from h5feed._net.connection import daemon_status
 
 H5FEED = [sys.executable, "-m", "h5feed_server"]
 CORPUS = Path(__file__).resolve().parents[2] / "shared" / "corpus"
@@ -88,9 +89,7 @@ class Daemon:
         return h5feed.connect(name, self.address(transport), **options)
 
     def status(self):
-        done = run("status", "--address", self.ipc, "--json")
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        return daemon_status(self.ipc)
 
     def workers(self):
         return [one for one in psutil.Process(self.process.pid).children() if not has_ended(one)]

@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 import sys
 import tracemalloc
 from pathlib import Path
@@ -35,9 +36,14 @@ OPEN_NO_DATA = {
 """These open the cache's files, a token, a lock and the files that a user's function reads."""
 
 
+@functools.cache
+def nodes_of(path):
+    return list(ast.walk(ast.parse(path.read_text())))
+
+
 def nodes(kind, *folders):
     for path in sorted(path for folder in folders for path in folder.rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in nodes_of(path):
             if isinstance(node, kind):
                 yield path, node
 

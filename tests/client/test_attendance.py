@@ -45,6 +45,7 @@ def test_ranks_whose_seeds_differ_are_told(daemon, tmp_path):
         assert "seed 42" in outcome and "seed 43" in outcome and "pass the same seed" in outcome
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("expression", "told"),
     [
@@ -60,6 +61,7 @@ def test_a_pass_whose_other_share_nobody_takes_is_an_error(daemon, tmp_path, exp
     ] == told
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "expression",
     [

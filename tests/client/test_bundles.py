@@ -54,6 +54,7 @@ def trace(loader, epochs=4):
     ]
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -112,10 +112,9 @@ def steps_of(loaders, count=None):
     return [list(map(samples_of, step)) for step in steps]
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.filterwarnings("ignore:.*(shuffle|order of your own)")
-@pytest.mark.parametrize(
-    "seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 200))]
-)
+@pytest.mark.parametrize("seed", range(200))
 def test_any_combination_covers_its_samples_in_equal_steps_and_resumes(connect, seed, monkeypatch):
     rng = np.random.default_rng(seed)
     data, options, possible, once = drawn_case(connect, rng)

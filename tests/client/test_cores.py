@@ -60,6 +60,7 @@ with h5feed.open(sys.argv[1], workers=1, transform=cores) as dataset:
     assert (trainer, server, worker) == ([FIRST], [CORES], CORES)
 
 
+@pytest.mark.quick_cases(1)
 @needs_openmp
 @pytest.mark.parametrize(
     "env",
@@ -70,6 +71,7 @@ def test_every_way_to_have_openmp_bind_is_undone(env):
     assert own_and_jobs(first=LOAD_OPENMP, **env) == [[FIRST], CORES]
 
 
+@pytest.mark.quick_cases(1)
 @needs_openmp
 @pytest.mark.parametrize("variable", ["NO_RANK", "TORCHELASTIC_RUN_ID"])
 def test_a_binding_that_came_from_a_parents_openmp_is_undone(variable):
@@ -77,11 +79,13 @@ def test_a_binding_that_came_from_a_parents_openmp_is_undone(variable):
     assert own_and_jobs(prefix, LOAD_OPENMP, OMP_PROC_BIND="true") == [[FIRST], CORES]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("first", ["", pytest.param(LOAD_OPENMP, marks=needs_openmp)])
 def test_a_plain_taskset_counts(first):
     assert own_and_jobs(taskset(LAST), first, OMP_PROC_BIND="true", RANK="0") == [[LAST], [LAST]]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "variable", ["TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"]
 )
@@ -91,6 +95,7 @@ def test_a_bound_rank_has_its_launchers_cores(variable):
     assert own_and_jobs([*taskset(LAST), *launcher(variable)]) == [[LAST], [LAST]]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("kind", "tasks", "expected"),
     [

@@ -51,6 +51,7 @@ def alarm():
     signal.signal(signal.SIGUSR1, handler)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "prefetch"), [("rows", 1), ("hostile", 3)])
 def test_an_interrupt_anywhere_in_next_mixes_up_no_batch(connect, name, prefetch):
     loader = Loader(connect(name), 16, shuffle=True, fixed_epoch=0, prefetch=prefetch)
@@ -83,6 +84,7 @@ def test_an_interrupted_wait_loses_nothing_that_a_sampler_has_given(connect, gat
     assert order(batches) == list(range(4, 60))
 
 
+@pytest.mark.slow
 def test_a_pass_goes_on_after_its_daemon_was_unavailable(serve, daemon):
     own = serve({"rows": {"files": daemon.folder / "rows.h5"}}, workers=1)
     with own.connect("rows", timeout=1) as rows:
@@ -107,6 +109,7 @@ def test_an_iterator_that_was_interrupted_is_not_followed_from_elsewhere(rows):
         next(batches)
 
 
+@pytest.mark.slow
 def test_real_signals_at_random_moments_mix_up_no_batch(daemon, transport):
     code = """
         import random, signal
@@ -138,6 +141,7 @@ def test_real_signals_at_random_moments_mix_up_no_batch(daemon, transport):
     assert output == f"{HOSTILE}\n", complaints
 
 
+@pytest.mark.quick_cases(1)
 def test_ctrl_c_ends_a_wait_with_nothing_but_its_traceback(daemon, transport, gate):
     code = """
         import signal
@@ -153,6 +157,7 @@ def test_ctrl_c_ends_a_wait_with_nothing_but_its_traceback(daemon, transport, ga
     assert complaints.count("Traceback") == 1 and "Warning" not in complaints
 
 
+@pytest.mark.quick_cases(1)
 def test_a_script_that_breaks_off_and_closes_nothing_ends_quietly(daemon, transport, gate):
     code = """
         rows, gated = (h5feed.connect(name, sys.argv[1]) for name in ("rows", "gated"))

@@ -52,6 +52,7 @@ def steps_of(start, indices, batch_size, last, ranks, cursor, bundle):
     return steps
 
 
+@pytest.mark.quick_cases(31)
 @pytest.mark.parametrize("seed", range(150))
 def test_the_guarantees_hold_for_any_plan_sizes_and_ranks(seed):
     rng = np.random.default_rng(seed)
@@ -95,6 +96,7 @@ def test_the_guarantees_hold_for_any_plan_sizes_and_ranks(seed):
         assert {one for _, repeats in later for one, _ in repeats} <= {one for one, _ in own}
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ["rows", "hostile", "whole", "crops", "noisy"])
 def test_a_state_resumes_on_another_number_of_nodes(connect, name, monkeypatch):
     dataset, options = connect(name), {"shuffle": True, "partitions": 4}
@@ -159,6 +161,7 @@ def test_a_node_fetches_only_its_part_and_only_once(serve, tmp_path, keys):
     assert first != second and set(first) == set(second) and len(set(first)) == HOSTILE // 4
 
 
+@pytest.mark.slow
 def test_memory_need_hold_only_a_partition_of_a_full_shuffle(serve, daemon):
     keys = {"files": daemon.folder / "hostile.h5", "shuffle_plan": "full"}
     with (small := serve({"train": keys}, memory="3MiB", workers=1)).connect("train") as dataset:
@@ -195,6 +198,7 @@ def test_a_state_fits_only_the_same_partitions(rows):
             taker.load_state_dict(saver.state_dict())
 
 
+@pytest.mark.slow
 def test_a_job_on_several_hosts_is_told_once_where_it_would_gain(daemon):
     code = """
     import warnings

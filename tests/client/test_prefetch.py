@@ -27,6 +27,7 @@ def served(daemon):
     return daemon_status(daemon.ipc)["datasets"][0]["batches"]
 
 
+@pytest.mark.slow
 def test_a_batch_sampler_of_huge_batches_loses_none(serve, tmp_path):
     with h5py.File(tmp_path / "bytes.h5", "w") as file:
         file["x"] = np.arange(200, dtype="u1")
@@ -37,6 +38,7 @@ def test_a_batch_sampler_of_huge_batches_loses_none(serve, tmp_path):
         assert [int(batch["x"][-1]) for batch in batches] == list(range(200))
 
 
+@pytest.mark.slow
 def test_a_slow_trainer_asks_again_before_it_would_seem_idle(serve, tmp_path):
     daemon = serve({"rows": {"files": write_rows(tmp_path / "rows.h5")}}, workers=1)
     with daemon.connect("rows") as dataset:

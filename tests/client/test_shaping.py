@@ -120,6 +120,7 @@ def test_orders_never_change_and_states_of_the_second_format_go_on(cases, name):
         assert drawn(resumed) == expected
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", json.loads(PINNED.read_text()))
 def test_ranks_and_a_resumed_loader_give_what_one_loader_does(cases, name, monkeypatch):
     dataset, options = cases[name]

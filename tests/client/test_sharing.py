@@ -79,6 +79,7 @@ def test_jobs_join_and_leave_at_any_seed_and_speed(connect):
     assert together(lambda seed: job(seed, seed % 4 / 400), 6) == alone
 
 
+@pytest.mark.slow
 def test_a_trainer_that_is_suspended_past_its_timeout_goes_on(tight):
     with (
         Script(TRAINER, "slow", tight.ipc, "go") as local,
@@ -93,6 +94,7 @@ def test_a_trainer_that_is_suspended_past_its_timeout_goes_on(tight):
         assert local.output() == remote.output() == "400 0\n"
 
 
+@pytest.mark.quick_cases(1)
 def test_a_killed_trainers_memory_comes_back(tight, transport):
     def slots():
         return daemon_status(tight.ipc)["memory"]["slots"]
@@ -103,6 +105,7 @@ def test_a_killed_trainers_memory_comes_back(tight, transport):
     wait_for(lambda: not slots() and not daemon_status(tight.ipc)["trainers"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.filterwarnings("ignore:.*takes turns")
 @pytest.mark.parametrize(("name", "length"), [("rows", ROWS), ("hostile", HOSTILE)])
 def test_a_frozen_trainer_stalls_nobody(tight, name, length):
@@ -165,6 +168,7 @@ def test_one_trainer_alternates_between_loaders_that_take_turns(tight):
     assert len(seen) == 2 * 8 * 8
 
 
+@pytest.mark.slow
 def test_many_trainers_finish_where_not_even_a_batch_each_fits(tight):
     def job(seed):
         with tight.connect("rows", ["ipc", "tcp"][seed % 4 == 0]) as rows:

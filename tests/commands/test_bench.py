@@ -48,6 +48,7 @@ def test_a_bare_file_of_unequal_arrays_gets_four_rates_and_is_only_read(folder):
     assert (folder / "data.h5").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_images_to_decode_are_timed_without_h5py(folder):
     with h5feed.Writer(folder / "photos.h5") as writer:
         writer.extend({"image": [encoded(noise(n, (20, 30, 3), "u1")) for n in range(12)]})
@@ -58,6 +59,7 @@ def test_images_to_decode_are_timed_without_h5py(folder):
     assert "ratio" not in done.stdout
 
 
+@pytest.mark.slow
 def test_a_sparse_batch_counts_its_samples_and_not_its_values(folder):
     with h5py.File(folder / "cells.h5ad", "w") as file:
         matrix = file.create_group("X")
@@ -67,6 +69,7 @@ def test_a_sparse_batch_counts_its_samples_and_not_its_values(folder):
         assert list(itertools.islice(loader_batches(cells, 4, 0), 5)) == [4, 4, 2, 4, 4]
 
 
+@pytest.mark.slow
 def test_a_batch_that_never_comes_does_not_hold_the_command(folder):
     done = bench_transform(folder, "time.sleep(600 * bool(sample['_index'])); return sample", 0.5)
 
@@ -75,6 +78,7 @@ def test_a_batch_that_never_comes_does_not_hold_the_command(folder):
     assert 'this also times "test"' in done.stdout
 
 
+@pytest.mark.slow
 def test_a_failing_transform_ends_it_with_the_cause(folder):
     done = bench_transform(folder, "return {'x': 1 / (sample['_index'] == 0)}", 60)
 
@@ -97,6 +101,7 @@ def test_a_ratio_is_given_only_between_like_epochs():
     assert "h5py read 4 of the first epoch's 100 samples" in note
 
 
+@pytest.mark.slow
 def test_several_files_and_quoted_globs_are_one_dataset(folder):
     for name in ("part1.h5", "part2.h5"):
         shutil.copy(folder / "data.h5", folder / name)

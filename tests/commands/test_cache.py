@@ -77,6 +77,7 @@ def test_variable_length_values_of_a_url_are_kept_too(tmp_path):
     assert lengths == list(range(20_000, 20_100))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compression", "size"), [(1, "10MiB"), pytest.param(None, "1KiB", marks=pytest.mark.slow)]
 )
@@ -134,12 +135,14 @@ def test_clear_follows_no_link_that_stands_in_for_its_folder(tmp_path):
     assert "not a folder of your own" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_fill_says_that_images_are_still_to_be_decoded(tmp_path):
     write(tmp_path / "a.h5", {"x": np.array([encoded(noise(0, (8, 8, 3), "u1"))] * 4)})
     table = "[datasets.a]\nfiles = 'a.h5'\nfields.x = { path = 'x', decode = 'image' }"
     assert "decode and prepare are added in the first epoch" in filled(tmp_path, table).stdout
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_fill_with_the_usual_status(tmp_path, number):
     write(tmp_path / "a.h5", {"x": noise(0, (4, 4))})

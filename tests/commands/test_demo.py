@@ -15,6 +15,7 @@ from h5feed_server.tools.bench.timing import EpochRates, Rate
 from tests.daemons import H5FEED, has_ended, run, wait_for
 
 
+@pytest.mark.slow
 def test_the_demo_times_three_readers_and_leaves_no_file(tmp_path):
     settings = {"TMPDIR": str(tmp_path), "H5FEED_CACHE_DIR": str(tmp_path), "WORLD_SIZE": "4"}
     done = run("demo", env=os.environ | settings)
@@ -38,6 +39,7 @@ def test_an_epoch_that_was_cut_short_is_marked_as_an_estimate():
     assert " ".join(row.split()) == "h5py 32 s (estimated from 25% of it)"
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_file_and_no_process(tmp_path):
     command = subprocess.Popen(
         [*H5FEED, "demo"],

@@ -9,9 +9,11 @@ import sys
 import traceback
 
 import pytest
+from typer.testing import CliRunner
 
 import h5feed
 from h5feed_protocol.text import listing
+from h5feed_server.tools.commands.app import app
 from tests.daemons import H5FEED, run
 from tests.namespaces import as_pid_1
 
@@ -39,6 +41,7 @@ def signalled(folder, command, module, number, prefix=()):
     )
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("first", [False, True], ids=["any process", "PID 1"])
 @pytest.mark.parametrize("module", ["h5feed_protocol", "typer", "numpy"])
 def test_serve_ends_with_0_on_a_sigterm_during_its_imports(tmp_path, module, first):
@@ -58,8 +61,8 @@ def test_other_commands_end_on_sigterm_as_pid_1_too(tmp_path):
     "command", ["", "inspect", "serve", "status", "bench", "pack", "token", "cache", "cache fill"]
 )
 def test_the_help_shows_no_python_types(command):
-    done = run(*command.split(), "--help")
-    assert (done.returncode, done.stderr) == (0, "")
+    done = CliRunner().invoke(app, [*command.split(), "--help"])
+    assert (done.exit_code, done.stderr) == (0, "")
     assert "--help" in done.stdout
     assert not re.search(r"<(bool|int|float|str|path|list)|BOOLEAN|INTEGER", done.stdout)
 

@@ -96,7 +96,7 @@ def test_the_limit_is_the_trainer_where_that_is_slow(daemon):
 def test_the_json_describes_a_trainer_with_the_keys_that_the_manual_lists(daemon):
     with training(daemon, "train", 0.01, rank=2, world_size=3):
         status_once(daemon, lambda now: now["trainers"] and now["trainers"][0]["epoch"] > 1)
-        status = daemon.status()
+        status = json.loads(run("status", "--address", daemon.ipc, "--json").stdout)
 
     [trainer] = status["trainers"]
     assert (trainer["dataset"], trainer["rank"], trainer["batch_size"]) == ("train", 2, 4)
@@ -122,6 +122,7 @@ def test_names_stay_text(daemon, capsys, monkeypatch):
     assert (shown + daemon.log).replace("\n", "").isprintable()
 
 
+@pytest.mark.slow
 def test_a_remote_status_takes_the_token(daemon):
     remote = ["status", "--address", daemon.tcp]
     admitted = run(*remote, "--encrypt", "--token-file", daemon.server["token_file"])

@@ -53,12 +53,14 @@ def train(data, limits, memory="", **variables):
     )
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", LIMITS)
 def test_the_default_fits_the_limit(data, name):
     done = train(data, LIMITS[name])
     assert (done.stdout, done.stderr) == (TOTAL, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LIMITS)
 def test_too_much_memory_names_the_limit_and_both_remedies_work(data, name):
     message = train(data, LIMITS[name], "2GiB").stderr.splitlines()[-1]
@@ -76,6 +78,7 @@ def test_serve_names_the_line_and_the_limit(data, tmp_path):
     assert re.fullmatch(r"h5feed: .*line 2: server.memory: .*ulimit -f.*\n", done.stderr)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("mebibytes", [50, 300])
 def test_a_limit_that_leaves_no_room_at_all_is_named(data, mebibytes):
     done = run("serve", data, preexec_fn=under({resource.RLIMIT_AS: mebibytes << 20}))
@@ -83,12 +86,14 @@ def test_a_limit_that_leaves_no_room_at_all_is_named(data, mebibytes):
     assert re.fullmatch(r"h5feed: .*ulimit -v.*raise.*\n", done.stderr)
 
 
+@pytest.mark.slow
 def test_pack_fits_its_own_server_to_the_limit(data, tmp_path):
     limit = under({resource.RLIMIT_FSIZE: 100 << 20})
     done = run("pack", data, tmp_path / "out.h5", "--memory", "2GiB", preexec_fn=limit)
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
 def test_memory_above_slurms_limit_works_with_a_warning(data):
     done = train(data, {}, "2GiB", SLURM_MEM_PER_NODE="500")
     assert done.stdout == TOTAL

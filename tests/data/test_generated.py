@@ -52,6 +52,7 @@ def served(serve_module, tmp_path_factory):
     return serve_module(datasets, memory="16MiB"), arrays, layouts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_served_arrays_equal_h5py(served, transport):
     daemon, arrays, _ = served
@@ -64,6 +65,7 @@ def test_served_arrays_equal_h5py(served, transport):
         assert sorted(seen) == list(range(len(wanted))), name
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:layout.*(poor shuffle|leaves no|no samples|shuffle_buffer)")
 def test_served_layouts_equal_numpy_indexing(served):
     daemon, _, layouts = served
@@ -77,6 +79,7 @@ def test_served_layouts_equal_numpy_indexing(served):
                     oracle.check(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:arranged.*(poor shuffle|no samples|shuffle_buffer)")
 def test_served_public_layouts_give_back_their_samples(serve, tmp_path):
     arrangements = {f"arranged{seed}": Arrangement(seed, tmp_path) for seed in range(24)}
@@ -145,6 +148,7 @@ def batches(rng, dataset):
         yield indices, dataset.batch(indices, *rng.integers(1, [4, 5]).tolist(), cached)
 
 
+@pytest.mark.quick_cases(33)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_arrays_equal_h5py_however_the_work_is_cut(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
@@ -155,6 +159,7 @@ def test_arrays_equal_h5py_however_the_work_is_cut(tmp_path, monkeypatch, seed):
             assert_same(batch["x"], wanted[indices])
 
 
+@pytest.mark.quick_cases(20)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_layouts_equal_numpy_indexing_however_the_work_is_cut(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
@@ -169,6 +174,7 @@ def test_layouts_equal_numpy_indexing_however_the_work_is_cut(tmp_path, monkeypa
         check_leases(rng, dataset)
 
 
+@pytest.mark.quick_cases(10)
 @pytest.mark.parametrize("seed", SEEDS[::2])
 def test_public_layouts_give_back_their_samples_however_the_work_is_cut(
     tmp_path, monkeypatch, seed

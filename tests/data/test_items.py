@@ -47,6 +47,7 @@ def test_names_that_look_like_globs_mean_themselves(opened, tmp_path):
     assert len(opened(path, items="/item[0]")) == 2
 
 
+@pytest.mark.slow
 def test_thousands_of_items_keep_their_arrays_and_attributes(opened, tmp_path):
     """They are catalogued in several calls, and listed in several answers."""
     with h5py.File(tmp_path / "traces.h5", "w") as file:
@@ -93,6 +94,7 @@ def test_fixed_strings_take_the_widest_of_their_types(opened, tmp_path):
     assert_same(opened(files)[:]["x"], np.array([b"a"] * 9 + [b"aaa"] * 9))
 
 
+@pytest.mark.slow
 def test_more_files_than_may_be_open_are_served(serve, tmp_path):
     """By each route, and behind links, which make HDF5 open files of its own accord."""
     count = 150

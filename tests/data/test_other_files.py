@@ -98,6 +98,7 @@ def test_external_storage_is_where_hdf5_extfile_prefix_says(tmp_path, monkeypatc
         assert epoch(dataset, 4)["x"].tolist() == [*range(6)]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["../secret", "{folder}/secret", "link", ".ssh/secret"])
 def test_external_storage_cannot_name_a_file_outside_its_folder(tmp_path, monkeypatch, name):
     folder = tmp_path / "downloads"

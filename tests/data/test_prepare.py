@@ -195,6 +195,7 @@ def test_results_that_do_not_fit_are_kept_in_part_and_that_part_stays(serve, cal
     assert made[4] <= made[3] <= made[2] <= made[1] <= ONCE
 
 
+@pytest.mark.slow
 def test_a_restart_prepares_nothing_again_and_damage_costs_only_time(serve, calls, path, tmp_path):
     cache = tmp_path / "cache"
     daemon = started(serve, {"rows": {"files": path, **calls.keys()}}, cache_dir=cache, workers=1)

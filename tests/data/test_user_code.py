@@ -153,6 +153,7 @@ draw = Draw()
 """
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("role", ["transform", "prepare"])
 def test_every_generator_in_reach_is_seeded_for_each_sample(opened, module, path, role):
     drawing = module("drawing", DRAWING)
@@ -193,6 +194,7 @@ def centred(reader, mean):
     return [x - mean * (reader != "some samples" or x > 60) for x in range(ROWS)]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("reader", READERS)
 def test_kept_results_go_when_a_file_that_prepare_reads_changes(opened, module, path, reader):
     module("steps", centring(path.parent, reader), load=False)

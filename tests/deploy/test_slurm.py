@@ -65,6 +65,7 @@ def test_a_node_trains_from_its_daemon_and_ends_with_the_trainers_status(sbatch,
     assert not any(map(psutil.pid_exists, map(int, (tmp_path / "pids").read_text().split())))
 
 
+@pytest.mark.slow
 def test_a_node_that_gets_sigterm_waits_for_its_trainers(sbatch, tmp_path):
     with h5py.File(tmp_path / "train.h5", "w") as file:
         file["x"] = np.arange(10)
@@ -75,6 +76,7 @@ def test_a_node_that_gets_sigterm_waits_for_its_trainers(sbatch, tmp_path):
     assert not any(map(psutil.pid_exists, map(int, (tmp_path / "pids").read_text().split())))
 
 
+@pytest.mark.slow
 def test_a_daemon_that_cannot_start_fails_the_job_before_training(sbatch):
     done = sbatch()
 

@@ -35,6 +35,7 @@ def versions(dataset):
     return set(epoch(dataset, 4)["versions"].ravel().tolist())
 
 
+@pytest.mark.slow
 def test_under_serve_until_a_reload_and_a_restart_with_other_code_is_refused(serve, tmp_path):
     save(tmp_path, 1)
     datasets = {

@@ -2,6 +2,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.namespaces import INTERFACE, linked_hosts
 
 TRAINER = """
@@ -17,6 +19,7 @@ print(loader.stats["reconnects"])
 """
 
 
+@pytest.mark.slow
 def test_a_stream_is_unchanged_by_a_cut_link_and_the_timeout_holds(serve, datasets, undisturbed):
     with linked_hosts() as (near, far):
         address = f"tcp://{far.address}:7555"

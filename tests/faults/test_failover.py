@@ -28,6 +28,7 @@ def spare(serve_module, datasets, folder, tmp_path_factory):
     return serve_module(copied | {"other": {"files": copies / "other.h5"}}, workers=1)
 
 
+@pytest.mark.slow
 def test_streams_are_unchanged_by_a_restart(serve, datasets, undisturbed):
     daemon = serve(datasets)
     streams = Streams(undisturbed, [daemon.ipc, daemon.tcp])
@@ -55,6 +56,7 @@ def test_a_private_server_is_started_again_by_its_client(datasets, undisturbed):
     assert list(map(digest, batches)) == undisturbed["noisy"][:46]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_streams_are_unchanged_by_failover(serve, spare, datasets, undisturbed, number):
     first = serve(datasets, workers=1)
@@ -120,6 +122,7 @@ def test_a_proxy_with_no_daemon_behind_it_is_no_refusal():
             proxy.shutdown()
 
 
+@pytest.mark.slow
 def test_an_idle_dataset_does_not_call_its_dead_daemon(serve, datasets):
     """Each call would be an event that nobody reads, and 2000 of them block all of ZeroMQ."""
     daemon = serve({"plain": datasets["plain"]}, workers=1)

@@ -107,6 +107,7 @@ def test_a_daemon_that_is_lost_costs_only_time(serve, pair, datasets, undisturbe
     assert any(loader.stats["reconnects"] for _, loader in streams.loaders)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("impatient")
 def test_one_that_comes_back_is_used_again_and_one_that_sticks_is_left(paced, tmp_path, caplog):
     steady, frail = paced(0.001), paced(0.001, tmp_path / "stuck")
@@ -128,6 +129,7 @@ def test_one_that_comes_back_is_used_again_and_one_that_sticks_is_left(paced, tm
     assert f"going on without {frail.tcp}" in caplog.text
 
 
+@pytest.mark.slow
 def test_other_data_or_other_code_is_refused_by_name(serve, pair, datasets, values, tmp_path):
     with h5py.File(tmp_path / "other.h5", "w") as file:
         file["x"] = values + 1

@@ -64,6 +64,7 @@ def is_listening(address):
         return not caller.connect_ex(("127.0.0.1", int(address.rpartition(":")[2])))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_sigterm_during_the_start_gives_status_0(serve, datasets, moment):
     daemon = serve(datasets, start=False).start(wait=False)

@@ -68,6 +68,7 @@ def test_streams_are_unchanged_by_killed_workers(daemon, undisturbed):
     assert len(daemon.workers()) == 2
 
 
+@pytest.mark.slow
 def test_streams_are_unchanged_by_frozen_workers(daemon, undisturbed):
     streams = Streams(undisturbed, [daemon.ipc, daemon.tcp], timeout=1.5)
     streams.take(5)
@@ -79,6 +80,7 @@ def test_streams_are_unchanged_by_frozen_workers(daemon, undisturbed):
     assert f"worker {frozen[0].pid} was frozen" in daemon.log
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("filled", "rows", "transport", "number"),
     [
@@ -105,6 +107,7 @@ def test_what_a_worker_leaves_half_filled_is_never_served(
         assert np.array_equal(dataset[rows]["data"], large[rows])
 
 
+@pytest.mark.slow
 def test_workers_that_are_killed_together_cost_no_batch(serve, datasets, values):
     daemon = serve({"plain": datasets["plain"]}, workers=4)
     with daemon.connect("plain") as dataset, ThreadPoolExecutor() as threads:
@@ -133,6 +136,7 @@ def test_a_worker_that_hangs_is_replaced_after_task_timeout(serve, datasets, val
     assert "gave no answer for 4 s" in daemon.log
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "transport", "how"),
     [("crash", "ipc", "Segmentation fault"), ("run_out_of_memory", "tcp", "Killed")],
@@ -152,6 +156,7 @@ def test_a_transform_that_always_ends_its_worker_costs_one_batch(
     others.finish()
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("when", ["at the start", "as a replacement"])
 def test_a_worker_that_cannot_boot_stops_the_daemon_with_the_reason(
     serve, datasets, tmp_path, when

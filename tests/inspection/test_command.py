@@ -119,6 +119,7 @@ def test_odd_links_and_objects_are_shown_and_the_rest_is_proposed(data):
     assert {field.name for field in catalog.fields} == {"x", "y"}
 
 
+@pytest.mark.slow
 def test_links_that_multiply_the_paths_do_not_multiply_the_work(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         below = file.create_group(None)

@@ -63,6 +63,7 @@ def test_signed_urls_get_a_config_without_secrets_that_works_once_they_are_back(
     assert f"{server.address}/missing.h5: there is no such object" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_buckets_glob_is_proposed_as_a_glob(tmp_path):
     for number in range(3):
         write(tmp_path / f"part-{number}.h5", {"x": noise(number, (40, 6))})
@@ -156,6 +157,7 @@ def test_variable_length_values_at_a_url_are_advised_a_cache_dir(tmp_path):
     (tmp_path / "a.h5").unlink()
 
 
+@pytest.mark.slow
 def test_figures_from_some_items_of_a_url_agree_with_those_from_all(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name in ("actions", "states"):

@@ -72,6 +72,7 @@ def test_a_full_disk_is_one_line_and_keeps_the_old_file(tmp_path):
     assert (tmp_path / "out.h5").read_text() == "old"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("command", "number", "filters"),
     [
@@ -115,6 +116,7 @@ def _written(pid, folder):
         return 0
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_progress(tmp_path):
     unwritten(tmp_path / "in.h5", 256)
     screen, terminal = pty.openpty()
@@ -126,6 +128,7 @@ def test_a_terminal_shows_the_progress(tmp_path):
     assert b"16.0/16.0 MiB" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["in.h5", "in.npy"])
 def test_memory_stays_flat_at_ten_times_the_input(tmp_path, source):
     # Unlike ru_maxrss, this peak does not start from that of the test's own process.
@@ -154,6 +157,7 @@ def test_an_array_for_each_sample_gets_the_hint_to_pack_a_config(pack, arrays, h
     assert ("packing a config stacks them" in pack("in.h5", "out.h5")) == hinted
 
 
+@pytest.mark.slow
 def test_a_tilde_that_names_no_user_and_letters_that_the_terminal_lacks_do_no_harm(tmp_path):
     with h5py.File(tmp_path / "~in.h5", "w") as file:
         file["caf\u00e9"] = np.arange(3)

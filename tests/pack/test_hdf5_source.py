@@ -92,6 +92,7 @@ def test_the_summary_gives_the_cost_before_and_after(pack, compression, after):
     assert f"after   {after}" in summary
 
 
+@pytest.mark.slow
 def test_large_compressed_arrays_are_exact_even_where_a_block_exceeds_the_memory(pack):
     with h5py.File("in.h5", "w") as file:
         for name, dtype, rows in ("a", ">f4", 530), ("b", "<u2", 1100), ("c", "u1", 8000):
@@ -134,6 +135,7 @@ def test_a_virtual_array_is_never_packed_as_fill_values(refusal, values):
     assert "is missing" in refusal("in.h5", "out.h5")
 
 
+@pytest.mark.slow
 def test_a_virtual_array_of_more_files_than_may_be_open_is_whole_or_refused(tmp_path):
     layout = h5py.VirtualLayout((100, 2), "i8")
     for row in range(100):

@@ -117,6 +117,7 @@ def test_what_can_never_fit_is_refused_at_the_start_with_the_value_to_set(plan):
         World(4 * BLOCK).add(plan("plain"), 256)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("seed", range(20))
 def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed):
     choose = random.Random(seed).choice
@@ -234,6 +235,7 @@ def test_a_server_that_falls_silent_stops_no_local_trainer_and_later_goes_on(pla
     assert (world.scheduler.slots.bytes, world.scheduler.leases.leased) == (0, {})
 
 
+@pytest.mark.slow
 def test_blocks_that_failed_for_a_while_are_cached_again(plan, monkeypatch):
     world = World(2 * BLOCKS * BLOCK)
     trainer = world.add(plan("tall"), 8, epochs=20)

@@ -59,6 +59,7 @@ def data_requests(server):
     return [request for request in server.requests() if request.range != "bytes=0-4095"]
 
 
+@pytest.mark.slow
 def test_a_restart_and_a_second_server_fetch_only_a_new_shard(serve, folder, tmp_path):
     with HttpServer(folder, process=True) as server:
         datasets, port = {"a": {"files": server.url("plain.h5")}}, free_port()

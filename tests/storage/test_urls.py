@@ -203,6 +203,7 @@ def test_a_scan_pays_few_round_trips_for_many_nodes(tmp_path, monkeypatch, libve
         assert 0 < len(paid) <= 5 + server.counts().requests // 5
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("fault", ["stall", "stall-body", "reset", "short", 429, 500, 503])
 def test_a_passing_fault_costs_only_time_in_the_scan_too(http, impatient, fault):
     http.inject(fault, times=6, every=2)
