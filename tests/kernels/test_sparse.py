@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from h5feed_server.kernels import library
+from h5feed_server.kernels.arithmetic import Alignment
 from h5feed_server.kernels.conversions import NUMBER_TYPES
 from tests.kernels.boxes import EXTREMES, misaligned, noise
 
@@ -13,12 +14,19 @@ ROWS = library.SparseRows(
     indices=np.array([0, 4, 1, 1]),
     lengths=np.array([2, 2]),
     columns=5,
-    places=None,
     origin=0,
     width=5,
     target=range(0, 40, 20),
     step=4,
 )
+
+
+def random_alignment(rng, columns, rows, default=0):
+    """Also gives a table for each row."""
+    tables = [rng.permutation(50)[:40] for _ in range(3)]
+    tables = [np.where(table < columns, table, -1) for table in tables]
+    alignment = Alignment.of(1, tables, default, sparse=True)
+    return alignment, rng.integers(len(alignment.columns), size=rows)
 
 
 @pytest.mark.parametrize("dtype", [*NUMBER_TYPES, np.dtype("c8"), np.dtype("c16")], ids=str)
@@ -29,10 +37,12 @@ def test_rows_are_dense_and_repeated_indices_add_up(rng, dtype):
         indices = rng.integers(0, columns, lengths.sum(), rng.choice(["i4", "i8"]))
         values = rng.uniform(0, 120, (len(indices), 2)).view("c16")[:, 0]
         values = (values if dtype.kind == "c" else values.real).astype(dtype)
-        places = rng.integers(-1, columns, columns) if rng.integers(2) else None
-        dense = np.zeros((count, 50), dtype)  # The last column takes what is not selected.
-        where = indices if places is None else places[indices]
-        np.add.at(dense, (np.repeat(np.arange(count), lengths), where), values)
+        dense, alignment, table = np.zeros((count, 50), dtype), None, 0
+        np.add.at(dense, (np.repeat(np.arange(count), lengths), indices), values)
+        if rng.integers(2):
+            alignment, table = random_alignment(rng, columns, count, int(rng.integers(2)))
+            dense[:, -1] = alignment.default
+            dense = np.take_along_axis(dense, alignment.columns[table], 1)
 
         step = int(rng.choice([1, 2, -1]))
         destination = noise(rng, count * 60 * dtype.itemsize)
@@ -42,16 +52,35 @@ def test_rows_are_dense_and_repeated_indices_add_up(rng, dtype):
         for row, start in enumerate(origin):
             wanted[row, first::step][:width] = dense[row, start : start + width]
         target = (np.arange(count) * 60 + first) * dtype.itemsize
-        geometry = origin, width, target, step * dtype.itemsize
-        rows = library.SparseRows(misaligned(values), indices, lengths, columns, places, *geometry)
+        geometry = alignment, table, origin, width, target, step * dtype.itemsize
+        rows = library.SparseRows(misaligned(values), indices, lengths, columns, *geometry)
         library.scatter(rows, destination)
         assert np.array_equal(got, wanted)
 
 
-@pytest.mark.parametrize("places", [None, np.arange(5)], ids=["all", "selected"])
-def test_an_index_outside_the_columns_is_named(places):
+def test_aligned_csr_rows_have_their_indices_in_order(rng):
+    for _ in range(60):
+        count, columns = map(int, rng.integers([0, 1], [6, 30]))
+        lengths, (alignment, table) = (
+            rng.integers(0, 40, count),
+            random_alignment(rng, columns, count),
+        )
+        indices = rng.integers(0, columns, lengths.sum(), rng.choice(["i4", "i8"]))
+        row = np.repeat(np.arange(count), lengths)
+        entry, place = np.nonzero(alignment.columns[table[row]] == indices[:, None])
+        order = np.lexsort((place, row[entry]))
+        rows = library.SparseRows(np.arange(len(row)), indices, lengths, columns, alignment, table)
+        data, found, pointers = library.aligned_csr(rows)
+        assert data.tolist() == entry[order].tolist() and found.tolist() == place[order].tolist()
+        assert pointers.tolist() == row[entry].searchsorted(np.arange(count + 1)).tolist()
+        assert found.dtype == pointers.dtype == indices.dtype
+
+
+@pytest.mark.parametrize("chosen", [None, [0, 1, 2, -1, -1]], ids=["all", "selected"])
+def test_an_index_outside_the_columns_is_named(chosen):
+    alignment = chosen and Alignment.of(1, [chosen], sparse=True)
     for dtype, index in [("i4", 5), ("i4", -1), ("i8", 2**32), ("i8", -(2**63))]:
-        rows = ROWS._replace(indices=np.array([0, 4, index, 1], dtype), places=places)
+        rows = ROWS._replace(indices=np.array([0, 4, index, 1], dtype), alignment=alignment)
         with pytest.raises(library.BadIndex, match=r"^2$"):
             library.scatter(rows, np.zeros(40, np.uint8))
 
@@ -61,6 +90,7 @@ def test_rows_that_leave_a_buffer_are_refused():
     for number in filter(None, EXTREMES):
         column = np.array([0, number])
         changes += {"width": number}, {"step": number}, {"lengths": column}, {"target": column}
+        changes.append({"table": column})
     library.scatter(ROWS, np.zeros(40, np.uint8))
     for change in changes:
         with pytest.raises(OSError, match="outside"):

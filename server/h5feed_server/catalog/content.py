@@ -5,10 +5,11 @@ from typing import NamedTuple
 from h5feed_protocol.dtypes import DType
 from h5feed_server.catalog.bounds import Pieces
 from h5feed_server.catalog.finder import Location
-from h5feed_server.catalog.model import Source, Unpacking
+from h5feed_server.catalog.model import Source
 from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import FieldConfig, Label
 from h5feed_server.ints import Ints
+from h5feed_server.kernels.arithmetic import Unpacking
 
 
 class TableEntries(NamedTuple):

@@ -20,7 +20,7 @@ from h5feed_server.catalog import tables
 from h5feed_server.catalog.bounds import BoundsReader, Pieces
 from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.finder import Location, SourceFinder
-from h5feed_server.catalog.model import Source, Unpacking
+from h5feed_server.catalog.model import Source
 from h5feed_server.catalog.samples import SAMPLE_KEYS
 from h5feed_server.catalog.types import (
     element_of,
@@ -32,6 +32,7 @@ from h5feed_server.config.model import MAX_FIELDS, FieldConfig, Label
 from h5feed_server.index.model import hdf5_path, place
 from h5feed_server.index.outlines import ObjectKind, Outline, PackingQuery, displaced_path
 from h5feed_server.ints import broadcast, collapse, expand, pick
+from h5feed_server.kernels.arithmetic import Unpacking
 from h5feed_server.names import decode
 
 _MATRICES = (ObjectKind.CSR, ObjectKind.CSC, ObjectKind.TENX)
@@ -215,12 +216,12 @@ class ContentFinder:
         dtypes = [encoding.dtype for encoding in content.source.encodings]
         spans = np.array([256.0**dtype.itemsize * (dtype.kind == "i") for dtype in dtypes])
         unsigned = np.array([packing.unsigned for packing in packings])
-        return Unpacking(
+        return Unpacking.of(
+            [packing.scale for packing in packings],
+            [packing.offset for packing in packings],
             single=all(packing.single for packing in packings),
             wrap=unsigned * spans[content.source.encoding],
-            scale=np.array([packing.scale for packing in packings]),
-            offset=np.array([packing.offset for packing in packings]),
-            missing=np.array([(*packing.missing, *[np.nan] * most)[:most] for packing in packings]),
+            missing=[packing.missing for packing in packings],
         )
 
     def _with_runs(self, content: Content) -> Content:

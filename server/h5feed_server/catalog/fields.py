@@ -30,6 +30,7 @@ from h5feed_server.config.selection import (
     terms_by_axis,
 )
 from h5feed_server.ints import Ints, collapse, pick, sliced
+from h5feed_server.kernels.arithmetic import Alignment
 
 _RUN = -1
 """Stands for the axis along which the rows of a ragged field differ in length."""
@@ -145,13 +146,12 @@ class FieldResolver:
     def _sparse(
         self, field: ResolvedField, runs: Runs, indices: Source, number: int
     ) -> ResolvedField:
-        width, cut, positions = field.extents[1], field.cuts[1], None
+        width, cut, alignment = field.extents[1], field.cuts[1], None
         if cut != Cut(0, width):
             chosen = np.arange(int(cut.count)) * cut.step + cut.start
             chosen = chosen if cut.entries is None else np.array(cut.entries) % width
-            positions = np.full(width, -1)
-            positions[chosen] = np.arange(len(chosen))
-            if np.count_nonzero(positions >= 0) < len(chosen):
+            alignment = Alignment.of(1, [chosen], sparse=True)
+            if len(np.unique(chosen)) < len(chosen):
                 raise ConfigError(
                     f"select names a column of the sparse matrix {self._place()} twice; name each "
                     "once"
@@ -173,8 +173,8 @@ class FieldResolver:
         narrow = all(np.can_cast(encoding.dtype, np.int32) for encoding in indices.encodings)
         dtype = np.dtype(np.int32 if narrow and width < 2**31 else np.int64)
         columns = msgspec.structs.replace(data, source=number, dtype=dtype)
-        matrix = SparseMatrix(data, columns, int(width), positions, self._config.sparse)
-        return msgspec.structs.replace(field, sparse=matrix)
+        matrix = SparseMatrix(data, columns, self._config.sparse)
+        return msgspec.structs.replace(field, sparse=matrix, alignment=alignment)
 
     def _terms_by_axis(self, select: str, rank: int) -> list[AxisTerm]:
         try:

@@ -19,6 +19,7 @@ from h5feed_server.config.model import Color, DatasetConfig, Label, Transform
 from h5feed_server.config.selection import Term
 from h5feed_server.index.model import Encoding, hdf5_path, is_per_file, place
 from h5feed_server.ints import Ints, collapse, pick
+from h5feed_server.kernels.arithmetic import Alignment, Unpacking
 from h5feed_server.names import Names
 from h5feed_server.store.versions import FileVersion
 
@@ -121,23 +122,7 @@ class SparseMatrix(msgspec.Struct, frozen=True):
 
     data: "ResolvedField"
     indices: "ResolvedField"
-    width: int
-    positions: Indices | None
-    """Under a `select`, each stored column's place in a sample, or -1."""
     as_csr: bool
-
-
-class Unpacking(msgspec.Struct, frozen=True):
-    """netCDF's packing of each array of a source."""
-
-    single: bool
-    """Whether every scale and offset is float32, in which the values are then computed."""
-    wrap: NDArray[np.float64]
-    """What to add to a negative number that stands for an unsigned one, or else 0."""
-    scale: NDArray[np.float64]
-    offset: NDArray[np.float64]
-    missing: NDArray[np.float64]
-    """A row of stored values for each array, filled up with NaN."""
 
 
 class ImageForm(msgspec.Struct, frozen=True):
@@ -181,6 +166,8 @@ class ResolvedField(msgspec.Struct, frozen=True):
     members: tuple[str, ...] = ()
     """The members of a compound that are stacked on the last axis."""
     unpacking: Unpacking | None = None
+    alignment: Alignment | None = None
+    """Of a dense field, `cuts` then takes that axis whole. `shape` has the tables' width there."""
     categories: tuple[Label, ...] | None = None
     image: ImageForm | None = None
     """Under `decode`. All else here describes the encoded bytes."""
@@ -197,8 +184,13 @@ class ResolvedField(msgspec.Struct, frozen=True):
 
     @property
     def converted(self) -> bool:
-        """Whether its values are computed from whole stored elements."""
-        return bool(self.members or self.unpacking)
+        """Whether its values are not simply the stored ones at the same places."""
+        return bool(self.members or self.unpacking or self.alignment)
+
+    @property
+    def normalizes_in_gather(self) -> bool:
+        """Whether its `Destination` may have a normalization."""
+        return not (self.ragged or self.variable or self.sparse or self.alignment)
 
     @property
     def as_csr(self) -> bool:
@@ -207,8 +199,7 @@ class ResolvedField(msgspec.Struct, frozen=True):
     @property
     def is_unsized(self) -> bool:
         """Whether only reading a sample tells its size."""
-        selects = self.sparse and self.sparse.as_csr and self.sparse.positions is not None
-        return self.variable or bool(selects)
+        return self.variable or (self.as_csr and bool(self.alignment))
 
     @property
     def stored(self) -> tuple["ResolvedField", ...]:

@@ -1,36 +1,37 @@
-"""Turns netCDF's packed numbers into their values, with the netCDF4 package's arithmetic.
+"""Unpacks values that the catalog has read, exactly as a batch would have them."""
 
-Only `_FillValue` and `missing_value` mark what is missing. That package also masks what lies
-outside `valid_range`, and a type's default fill value; here those stay numbers.
-"""
-
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from h5feed_protocol.permutation import Indices
-from h5feed_server.catalog.model import Unpacking
-from h5feed_server.ints import Ints
+from h5feed_server import ints
+from h5feed_server.catalog.values import Values
+from h5feed_server.kernels import library
+from h5feed_server.kernels.arithmetic import Unpacking
+from h5feed_server.kernels.conversions import as_number, conversion
+from h5feed_server.kernels.copies import Arithmetic, CopyPlan
 
 
-def unpacked(
-    stored: NDArray[Any], unpacking: Unpacking, array: Ints, sizes: Indices
-) -> NDArray[Any]:
-    """`stored` is flat, and consists of runs of these sizes, each from its `array`."""
-
-    def each(column: NDArray[np.float64]) -> Any:
-        by_run = np.ravel(column[array])
-        return by_run[0] if (by_run == by_run[0]).all() else np.repeat(by_run, sizes)
-
-    least = np.float32 if unpacking.single else np.float64
-    values = stored.astype(np.result_type(stored.dtype, least))
-    if np.any(wrap := each(unpacking.wrap)):
-        np.add(values, wrap, out=values, where=stored < 0)
-    # The fill value of an unsigned variable may be written with either sign.
-    missing = [(stored == fill) | (values == fill) for fill in map(each, unpacking.missing.T)]
-    values *= each(unpacking.scale).astype(values.dtype)
-    values += each(unpacking.offset).astype(values.dtype)
-    for mask in missing:
-        values[mask] = np.nan
-    return values
+def unpacked(values: Values, unpacking: Unpacking, index: Sequence[int | None]) -> NDArray[Any]:
+    """`index` has the place along each axis of which only one was read."""
+    stored, shape, axis = values.data, values.shape or (1,), unpacking.axis
+    computed = unpacking.computed_in(stored.dtype)
+    results = np.empty(len(stored), np.int64 if unpacking.times else computed)
+    row = np.arange(len(values.first)) * unpacking.scale.shape[1]
+    row += 0 if axis is None else index[axis] or 0
+    along = [int(number == axis) for number in range(len(shape))]
+    reads, writes = (ints.strides(shape, array.itemsize)[:-1] for array in (stored, results))
+    plan = CopyPlan(
+        values.first * stored.itemsize,
+        values.first * results.itemsize,
+        shape[-1] * stored.itemsize,
+        shape[:-1],
+        reads,
+        writes,
+        conversion(stored.dtype, computed) or as_number(computed),
+        arithmetic=Arithmetic(results.dtype, unpacking, row=row, row_strides=along),
+    )
+    library.copy(plan, stored.view(np.uint8), results.view(np.uint8))
+    return results

@@ -140,7 +140,8 @@ def _values_of(
         index = [
             at if axis in others and type(at) is int else None for axis, at in enumerate(start)
         ]
-        values = _as_served(finder.values(content.location, field.column, tuple(index)), field)
+        values = finder.values(content.location, field.column, tuple(index))
+        values = _as_served(values, field, index)
         start = [at if chosen is None else 0 for at, chosen in zip(start, index, strict=True)]
     array = catalog.items.array_of(content.source, np.arange(len(catalog.items)))
     strides = ints.strides(picks(values.shape, array), 1)
@@ -150,12 +151,10 @@ def _values_of(
     return values, first, 0 if field.row_axis is None else strides[field.row_axis]
 
 
-def _as_served(values: Values, field: ResolvedField) -> Values:
+def _as_served(values: Values, field: ResolvedField, index: list[int | None]) -> Values:
     if values.labels is not None:
         return values
-    data = values.data
-    if field.unpacking:
-        data = unpacked(data, field.unpacking, np.arange(len(values.first)), values.sizes)
+    data = unpacked(values, field.unpacking, index) if field.unpacking else values.data
     return values._replace(data=as_compared(data, field.dtype))
 
 

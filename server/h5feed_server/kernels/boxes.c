@@ -1,12 +1,12 @@
 /* Copies strided boxes from one buffer to another. Every byte of every batch passes through here.
  *
  * A box is some axes of runs. On its way a run may be un-shuffled or compared with its checksums,
- * and its elements may be converted. All of that happens in the first-level cache, so memory is
- * read once and written once.
+ * and its elements may be converted, unpacked, and normalised or aligned. All of that happens in the
+ * processor's caches, so memory is read once and written once.
  */
 #include <stdlib.h>
 
-#include "bytes.h"
+#include "arithmetic.h"
 
 enum { MOST_AXES = 72, STAGED_BYTES = 16384, STAGED_ELEMENTS = 2048, BOXES_AHEAD = 32 };
 
@@ -16,8 +16,15 @@ typedef struct {
 } Member;
 
 typedef struct {
-    Ints count, source_stride, target_stride;
+    Ints count, source_stride, target_stride, row_stride;
 } Axis;
+
+/* Each of `tables` has `width` entries. One that is no stored column stands for the filler. */
+typedef struct {
+    const int32_t *columns;
+    int64_t tables, width;
+    const uint8_t *filler;
+} Alignment;
 
 typedef struct {
     int64_t axis_count;
@@ -25,7 +32,16 @@ typedef struct {
     int64_t streamed;
     /* Without members, elements are single bytes and stay as they are. */
     const Member *members;
-    int64_t member_count, source_itemsize, target_itemsize;
+    int64_t member_count, source_itemsize, converted_itemsize, target_itemsize;
+    /* Under either of these, the members make numbers of one type, which are cast to `served`
+     * between the two. Within a run, the `row` of the unpacking goes on by `row_step`, 0 or 1.
+     * A sample begins `start` bytes into the destination.
+     */
+    Unpacking unpacking;
+    Normalization normalization;
+    int64_t served, row_step, start;
+    /* This rearranges the last of the axes, by each box's `table`. */
+    Alignment alignment;
     /* Each box lies in a frame: a chunk whose elements of this width are shuffled, or an entry of
      * the cache. An entry has rows of `frame_size` bytes at a `pitch`, and a checksum for each
      * piece of each row. `damaged` gets a byte for each box, and is null for anything but entries.
@@ -33,7 +49,7 @@ typedef struct {
     int64_t shuffle_width, key;
     uint8_t *damaged;
     Ints frame, frame_size, pitch, checksums, entry;
-    Ints origin, target, run;
+    Ints origin, target, run, row, table;
     Axis axes[];
 } Copies;
 
@@ -49,9 +65,12 @@ typedef struct {
     uint32_t piece_sum;
     uint8_t piece[PIECE];
     /* The elements that wait to be converted together, and the runs that they go to. */
-    uint8_t *staged, *converted;
+    uint8_t *staged, *converted, *spare, *destination;
     int64_t capacity, staged_count, pending_count;
-    struct { uint8_t *to; int64_t count; } pending[STAGED_ELEMENTS];
+    struct { uint8_t *to; int64_t count, row; } pending[STAGED_ELEMENTS];
+    /* Where the stored columns wait to be aligned, if they cannot be taken from the source. */
+    uint8_t *unaligned;
+    int64_t unaligned_size;
 } Copier;
 
 uint32_t piece_keys[PIECE / 4];
@@ -127,29 +146,40 @@ INLINE void load(Copier *self, uint8_t *to, int64_t offset, int64_t size, bool s
     }
 }
 
-static void convert_values(Copier *self, const Member *member, uint8_t *from, uint8_t *to,
-                           int64_t count) {
-    int64_t width = width_of(member->from);
-    if (member->swapped)
-        swap_bytes(from, count, width);
-    if (member->from == BOOL) /* As in NumPy, any byte but zero is true. */
-        for (int64_t at = 0; at < count; at++)
-            from[at] = from[at] != 0;
-    if (member->from == member->to) {
-        memcpy(to, from, count * width);
-    } else if (!cast(member->from, member->to, from, to, count) && self->status == DONE) {
-        while (cast(member->from, member->to, from, to, 1))
-            from += width;
-        self->status = OUT_OF_RANGE, self->fault->at = member - self->copies->members;
-        memcpy(self->fault->value, from, width);
+/* The fault names the value's type, or RAW for a time. */
+static void refuse(Copier *self, Type type, const uint8_t *value, int64_t width) {
+    if (self->status == DONE) {
+        self->status = OUT_OF_RANGE, self->fault->at = type;
+        memcpy(self->fault->value, value, width);
     }
 }
 
-/* Converts the staged elements, a member at a time, and writes them to their runs. */
-static void flush(Copier *self) {
+static void cast_checked(Copier *self, Type old, Type new, const uint8_t *from, uint8_t *to,
+                         int64_t count) {
+    if (old == new) {
+        memcpy(to, from, count * width_of(old));
+    } else if (!cast(old, new, from, to, count)) {
+        while (cast(old, new, from, to, 1))
+            from += width_of(old);
+        refuse(self, old, from, width_of(old));
+    }
+}
+
+static void convert_values(Copier *self, const Member *member, uint8_t *from, uint8_t *to,
+                           int64_t count) {
+    if (member->swapped)
+        swap_bytes(from, count, width_of(member->from));
+    if (member->from == BOOL) /* As in NumPy, any byte but zero is true. */
+        for (int64_t at = 0; at < count; at++)
+            from[at] = from[at] != 0;
+    cast_checked(self, member->from, member->to, from, to, count);
+}
+
+/* Converts the staged elements, a member at a time. */
+static void convert(Copier *self) {
     const Copies *copies = self->copies;
     int64_t count = self->staged_count;
-    int64_t old = copies->source_itemsize, new = copies->target_itemsize;
+    int64_t old = copies->source_itemsize, new = copies->converted_itemsize;
     const Member *end = copies->members + copies->member_count;
     for (const Member *member = copies->members; member < end; member++) {
         uint8_t *from = self->staged + member->source_offset;
@@ -168,41 +198,172 @@ static void flush(Copier *self) {
             }
         }
     }
+}
+
+/* Makes the spare buffer, which a step has just filled, the one with the converted values. */
+static void exchange(Copier *self) {
+    uint8_t *filled = self->spare;
+    self->spare = self->converted, self->converted = filled;
+}
+
+static void recast(Copier *self, Type old, Type new, int64_t count) {
+    if (old != new) {
+        cast_checked(self, old, new, self->converted, self->spare, count);
+        exchange(self);
+    }
+}
+
+static void unpack(Copier *self) {
+    const Unpacking *how = &self->copies->unpacking;
+    Type type = self->copies->members->to;
+    bool along = self->copies->row_step;
+    for (int64_t at = 0, done = 0; at < self->pending_count; done += self->pending[at++].count) {
+        int64_t count = self->pending[at].count, row = self->pending[at].row, fit;
+        const void *from = self->converted + done * width_of(type);
+        void *to = self->spare + done * width_of(how->type);
+        if (how->type == F4)
+            unpack_floats(how, row, along, from, to, count);
+        else if (how->type == F8)
+            unpack_doubles(how, row, along, from, to, count);
+        else if (how->type == LONG)
+            unpack_long_doubles(how, row, along, from, to, count);
+        else if ((fit = unpack_times(how, row, along, from, to, count)) < count)
+            refuse(self, RAW, (const uint8_t *)from + fit * width_of(LONG), width_of(LONG));
+    }
+    exchange(self);
+    recast(self, how->type, self->copies->served, self->staged_count);
+}
+
+/* Takes the staged elements through each step, and writes them to their runs. */
+static void flush(Copier *self, bool streaming) {
+    const Copies *copies = self->copies;
+    const Normalization *how = &copies->normalization;
+    convert(self);
+    if (copies->unpacking.scale)
+        unpack(self);
+    int64_t width = how->mean ? width_of(how->result) : 1, parts = copies->target_itemsize / width;
+    if (how->mean)
+        recast(self, copies->served, how->type, self->staged_count * parts);
     const uint8_t *from = self->converted;
     for (int64_t at = 0; at < self->pending_count; at++) {
-        int64_t size = self->pending[at].count * new;
-        copy_run(self->pending[at].to, from, size, copies->streamed);
-        from += size;
+        uint8_t *to = self->pending[at].to;
+        int64_t count = self->pending[at].count * parts;
+        if (how->mean) {
+            uint64_t place = (uint64_t)(to - self->destination) - (uint64_t)copies->start;
+            normalize(how, to, place / width, from, count, streaming);
+            from += count * width_of(how->type);
+        } else {
+            copy_run(to, from, count, streaming);
+            from += count;
+        }
     }
     self->staged_count = self->pending_count = 0;
 }
 
-static void stage(Copier *self, uint8_t *to, int64_t offset, int64_t count) {
-    int64_t old = self->copies->source_itemsize, new = self->copies->target_itemsize;
+static void stage(Copier *self, uint8_t *to, int64_t offset, int64_t count, int64_t row,
+                  bool streaming) {
+    const Copies *copies = self->copies;
+    int64_t old = copies->source_itemsize, new = copies->target_itemsize;
     while (count) {
         int64_t part = least(count, self->capacity - self->staged_count);
-        int64_t last = self->pending_count - 1;
+        __auto_type last = self->pending + self->pending_count - (self->pending_count > 0);
         load(self, self->staged + self->staged_count * old, offset, part * old, false);
-        if (last >= 0 && self->pending[last].to + self->pending[last].count * new == to) {
-            self->pending[last].count += part;
+        if (self->pending_count && last->to + last->count * new == to && last->row == row &&
+            !copies->row_step) {
+            last->count += part;
         } else {
-            self->pending[last + 1].to = to, self->pending[last + 1].count = part;
-            self->pending_count++;
+            last = self->pending + self->pending_count++;
+            last->to = to, last->count = part, last->row = row;
         }
-        to += part * new, offset += part * old, count -= part;
+        to += part * new, offset += part * old, count -= part, row += part * copies->row_step;
         if ((self->staged_count += part) == self->capacity)
-            flush(self);
+            flush(self, streaming);
     }
+}
+
+/* Picks elements of one size by a table. The lines at `next` are fetched meanwhile, in order. */
+INLINE void pick_columns(uint8_t *to, const uint8_t *from, int64_t count, const int32_t *columns,
+                         int64_t width, const uint8_t *filler, int64_t size, const uint8_t *next,
+                         bool streaming) {
+    int64_t at = 0, wide = LINE / size;
+    for (uint8_t line[LINE]; at < width; at += wide) {
+        wide = least(width - at, (LINE - (int64_t)((uintptr_t)(to + at * size) % LINE)) / size);
+        __builtin_prefetch((const void *)((uintptr_t)next + at * size), 0, 2);
+        if (wide == LINE / size) {
+            _Pragma("GCC unroll 16") for (int64_t lane = 0; lane < LINE / size; lane++) {
+                uint64_t column = (uint32_t)columns[at + lane];
+                memcpy(line + lane * size, column < (uint64_t)count ? from + column * size : filler,
+                       size);
+            }
+            streaming ? stream_lines(to + at * size, line, LINE)
+                      : (void)memcpy(to + at * size, line, LINE);
+            continue;
+        }
+        for (int64_t lane = at; lane < at + (wide += !wide); lane++) {
+            uint64_t column = (uint32_t)columns[lane];
+            memcpy(to + lane * size, column < (uint64_t)count ? from + column * size : filler, size);
+        }
+    }
+}
+
+/* As `copy_axis`, where each of the runs is a stored column. */
+static void align_axis(Copier *self, uint8_t *to, int64_t to_stride, int64_t offset, int64_t stride,
+                       int64_t count, int64_t run, int64_t next, int64_t row, int64_t row_stride) {
+    const Copies *copies = self->copies;
+    const Alignment *how = &copies->alignment;
+    const int32_t *columns = how->columns + int_at(&copies->table, self->box) * how->width;
+    int64_t size = copies->target_itemsize, elements = run / copies->source_itemsize;
+    int64_t written = elements * size;
+    const uint8_t *from = self->source + offset;
+    if (copies->members || copies->shuffle_width || copies->damaged) {
+        if (self->unaligned_size < count * written) {
+            free(self->unaligned);
+            self->unaligned_size = (self->unaligned = malloc(count * written)) ? count * written : 0;
+        }
+        if (!(from = self->unaligned)) {
+            self->status = NO_MEMORY;
+            return;
+        }
+        bool joined = stride == run && row_stride == copies->row_step * elements;
+        for (int64_t at = 0, each = joined ? count : 1; at < count; at += each)
+            if (copies->members)
+                stage(self, self->unaligned + at * written, offset + at * stride, each * elements,
+                      row + at * row_stride, false);
+            else
+                load(self, self->unaligned + at * written, offset + at * stride, each * run, false);
+        if (self->staged_count)
+            flush(self, false);
+        stride = written;
+    }
+    const uint8_t *ahead = (const uint8_t *)((uintptr_t)self->source + (uintptr_t)next);
+    bool dense = stride == size && to_stride == size && elements == 1;
+#define PICK(size)                                                                                 \
+    pick_columns(to, from, count, columns, how->width, how->filler, size, ahead, copies->streamed)
+    if (dense && size == 4)
+        PICK(4);
+    else if (dense && size == 2)
+        PICK(2);
+    else if (dense && size == 8)
+        PICK(8);
+    else
+        for (int64_t at = 0; at < how->width; at++, to += to_stride)
+            if ((uint32_t)columns[at] < count)
+                copy_runs(to, 0, from + (uint32_t)columns[at] * stride, 0, 1, written, false);
+            else
+                copy_runs(to, size, how->filler, 0, elements, size, false);
 }
 
 /* The innermost axis of a box: so many runs. Those at `next` will follow. */
 INLINE void copy_axis(Copier *self, uint8_t *to, int64_t to_stride, int64_t offset, int64_t stride,
-                      int64_t count, int64_t run, int64_t next) {
+                      int64_t count, int64_t run, int64_t next, int64_t row, int64_t row_stride) {
     const Copies *copies = self->copies;
     bool streaming = copies->streamed;
-    if (copies->members) {
+    if (copies->alignment.columns) {
+        align_axis(self, to, to_stride, offset, stride, count, run, next, row, row_stride);
+    } else if (copies->members) {
         for (int64_t at = 0, elements = run / copies->source_itemsize; at < count; at++)
-            stage(self, to + at * to_stride, offset + at * stride, elements);
+            stage(self, to + at * to_stride, offset + at * stride, elements, row + at * row_stride,
+                  streaming);
     } else if (copies->shuffle_width || copies->damaged) {
         for (int64_t at = 0; at < count; at++)
             load(self, to + at * to_stride, offset + at * stride, run, streaming);
@@ -222,24 +383,37 @@ static Status copy_box(Copier *self, int64_t next_box, uint8_t *destination,
     int64_t box = self->box, axes = 0, counts[MOST_AXES], reads[MOST_AXES], writes[MOST_AXES];
     int64_t origin = int_at(&copies->origin, box), target = int_at(&copies->target, box);
     int64_t run = int_at(&copies->run, box), written = run;
+    int64_t row = int_at(&copies->row, box), row_strides[MOST_AXES];
     if (run < copies->source_itemsize)
         return DONE;
-    if (copies->members &&
-        __builtin_mul_overflow(run / copies->source_itemsize, copies->target_itemsize, &written))
+    if (__builtin_mul_overflow(run / copies->source_itemsize, copies->target_itemsize, &written))
         return OUT_OF_BOUNDS;
     int64_t read_low = origin, read_high = origin, write_low = target, write_high = target;
-    int64_t total = written;
-    bool sane = true;
+    int64_t total = written, row_low = row, row_high = row, unaligned = 0;
+    bool sane = widen(&row_low, &row_high, run / copies->source_itemsize, copies->row_step);
     for (const Axis *axis = copies->axes; axis < copies->axes + copies->axis_count; axis++) {
         if ((counts[axes] = int_at(&axis->count, box)) <= 0)
             return DONE;
         reads[axes] = int_at(&axis->source_stride, box);
         writes[axes] = int_at(&axis->target_stride, box);
+        row_strides[axes] = int_at(&axis->row_stride, box);
+        bool aligned = copies->alignment.columns && axis == copies->axes + copies->axis_count - 1;
+        int64_t placed = aligned ? copies->alignment.width : counts[axes];
+        if (aligned)
+            sane = sane && counts[axes] <= least(INT32_MAX, self->source_size) &&
+                   !__builtin_mul_overflow(counts[axes], written, &unaligned) &&
+                   within(int_at(&copies->table, box), 1, copies->alignment.tables);
         sane = sane && widen(&read_low, &read_high, counts[axes], reads[axes]) &&
-               widen(&write_low, &write_high, counts[axes], writes[axes]) &&
-               !__builtin_mul_overflow(total, counts[axes], &total);
-        axes += counts[axes] > 1;
+               widen(&write_low, &write_high, placed, writes[axes]) &&
+               widen(&row_low, &row_high, counts[axes], row_strides[axes]) &&
+               !__builtin_mul_overflow(total, placed, &total);
+        axes += counts[axes] > 1 || aligned;
     }
+    /* All of a box's scales are those of one array. */
+    const Unpacking *unpacking = &copies->unpacking;
+    if (unpacking->scale)
+        sane = sane && row_low >= 0 && row_high / unpacking->length < unpacking->arrays &&
+               row_high / unpacking->length == row_low / unpacking->length;
     /* A box that writes more than the destination holds could take years, even within bounds. */
     if (!sane || total > destination_size || write_low < 0 ||
         !within(write_high, written, destination_size))
@@ -259,22 +433,22 @@ static Status copy_box(Copier *self, int64_t next_box, uint8_t *destination,
             return OUT_OF_BOUNDS;
     }
     if (!axes) {
-        copy_axis(self, destination + target, 0, origin, 0, 1, run, origin);
+        copy_axis(self, destination + target, 0, origin, 0, 1, run, origin, row, 0);
         return DONE;
     }
     /* The outer axes count like the wheels of an odometer. */
     int64_t inner = axes - 1, wheels[MOST_AXES];
     memset(wheels, 0, axes * sizeof *wheels);
     for (int64_t axis = 0; axis >= 0;) {
-        int64_t from = origin, to = target;
+        int64_t from = origin, to = target, first_row = row;
         for (axis = inner - 1; axis >= 0 && ++wheels[axis] == counts[axis]; axis--) {
             origin -= (counts[axis] - 1) * reads[axis], target -= (counts[axis] - 1) * writes[axis];
-            wheels[axis] = 0;
+            row -= (counts[axis] - 1) * row_strides[axis], wheels[axis] = 0;
         }
         if (axis >= 0)
-            origin += reads[axis], target += writes[axis];
+            origin += reads[axis], target += writes[axis], row += row_strides[axis];
         copy_axis(self, destination + to, writes[inner], from, reads[inner], counts[inner], run,
-                  axis < 0 ? next_box : origin);
+                  axis < 0 ? next_box : origin, first_row, row_strides[inner]);
     }
     return DONE;
 }
@@ -310,7 +484,7 @@ static bool members_fit(const Copies *copies) {
               within(member->source_offset, member->count * width_of(member->from),
                      copies->source_itemsize) &&
               within(member->target_offset, member->count * width_of(member->to),
-                     copies->target_itemsize);
+                     copies->converted_itemsize);
     return fit;
 }
 
@@ -320,17 +494,22 @@ EXPORT Status copy_boxes(const Copies *copies, int64_t start, int64_t stop, cons
                          Fault *fault) {
     Copier self;
     self.copies = copies, self.source = source, self.source_size = source_size, self.fault = fault;
-    self.status = DONE, self.staged = self.converted = NULL;
-    self.staged_count = self.pending_count = 0;
+    self.status = DONE, self.staged = self.converted = self.spare = self.unaligned = NULL;
+    self.staged_count = self.pending_count = self.unaligned_size = 0;
+    self.destination = destination;
     if (copies->axis_count > MOST_AXES || copies->shuffle_width < 0 ||
         (copies->members && !members_fit(copies)))
         return OUT_OF_BOUNDS;
     if (copies->members) {
+        bool computes = copies->unpacking.scale || copies->normalization.mean;
         int64_t widest = -least(-copies->source_itemsize, -copies->target_itemsize);
         self.capacity = least(STAGED_ELEMENTS, (STAGED_BYTES + widest - 1) / widest);
         self.staged = malloc(self.capacity * copies->source_itemsize);
-        self.converted = calloc(self.capacity, copies->target_itemsize);
-        self.status = self.staged && self.converted ? DONE : NO_MEMORY;
+        /* No step makes a number more than eight times as wide. */
+        int64_t size = self.capacity * copies->converted_itemsize;
+        self.converted = computes ? malloc(8 * size) : calloc(size, 1);
+        self.spare = malloc(computes ? 8 * size : 1);
+        self.status = self.staged && self.converted && self.spare ? DONE : NO_MEMORY;
     }
     bool plain =
         !(copies->axis_count || copies->members || copies->shuffle_width || copies->damaged);
@@ -348,9 +527,9 @@ EXPORT Status copy_boxes(const Copies *copies, int64_t start, int64_t stop, cons
             self.status = OUT_OF_BOUNDS;
     }
     if (self.staged_count && self.status == DONE)
-        flush(&self);
+        flush(&self, copies->streamed);
     end_streaming();
-    free(self.staged), free(self.converted);
+    free(self.staged), free(self.converted), free(self.spare), free(self.unaligned);
     return self.status;
 }
 

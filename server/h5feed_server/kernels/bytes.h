@@ -10,23 +10,27 @@
 enum { LINE = 64, PIECE = 256 };
 
 /* Writes past the processor's caches, which spares fetching each line only to overwrite it. */
+INLINE void stream_lines(uint8_t *to, const uint8_t *from, int64_t size) {
+#ifdef __AVX2__
+    for (int64_t at = 0; at < size; at += 32)
+        _mm256_stream_si256((void *)(to + at), _mm256_loadu_si256((const void *)(from + at)));
+#elif defined(__x86_64__)
+    for (int64_t at = 0; at < size; at += 16)
+        _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+#else
+    memcpy(to, from, size);
+#endif
+}
+
+/* The same for a run that may begin and end within a line. */
 INLINE void stream(uint8_t *to, const uint8_t *from, int64_t size) {
-#ifdef __x86_64__
     int64_t head = least(size, (int64_t)(-(uintptr_t)to % LINE));
+    int64_t end = size - (size - head) % LINE;
     if (head)
         memcpy(to, from, head);
-    for (to += head, from += head, size -= head; size >= LINE;
-         to += LINE, from += LINE, size -= LINE)
-#ifdef __AVX2__
-        for (int at = 0; at < LINE; at += 32)
-            _mm256_stream_si256((void *)(to + at), _mm256_loadu_si256((const void *)(from + at)));
-#else
-        for (int at = 0; at < LINE; at += 16)
-            _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
-#endif
-#endif
-    if (size)
-        memcpy(to, from, size);
+    stream_lines(to + head, from + head, end - head);
+    if (end < size)
+        memcpy(to + end, from + end, size - end);
 }
 
 /* Orders what `stream` has written before whatever tells another process of it. */

@@ -47,6 +47,13 @@ def conversion(old: DType, new: DType) -> Conversion | None:
     return None if old == new else Conversion(old, new, _members(old, new, 0, 0))
 
 
+@functools.cache
+def as_number(dtype: DType) -> Conversion:
+    """Changes nothing, but tells the kernels the type that they are to compute with."""
+    kind = number_type(dtype)[0]
+    return Conversion(dtype, dtype, [Member(0, 0, 1, kind, kind)])
+
+
 @functools.lru_cache(maxsize=256)
 def stacking(compound: DType, names: tuple[str, ...], new: DType) -> Conversion:
     """Puts members of a compound side by side, on an axis that follows any of their own."""

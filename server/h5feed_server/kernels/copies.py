@@ -1,11 +1,12 @@
 """A plan of copies between two buffers, and the ways to cut it up for reading from storage."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
+from h5feed_protocol.dtypes import DType
 from h5feed_protocol.permutation import Indices
 from h5feed_server.ints import (
     Ints,
@@ -18,9 +19,35 @@ from h5feed_server.ints import (
     picks,
     product,
 )
+from h5feed_server.kernels.arithmetic import Alignment, Normalization, Unpacking
 from h5feed_server.kernels.conversions import Conversion
 
 _LARGE_GAP, _MOST_BOXES = 8192, 1 << 16
+
+
+class Arithmetic(NamedTuple):
+    """What happens to a plan's values after its conversion, and the boxes' places in the tables."""
+
+    dtype: DType
+    """What the values are cast to, between unpacking and all else."""
+    unpacking: Unpacking | None = None
+    normalization: Normalization | None = None
+    start: int = 0
+    """For the normalization, where any one sample begins in the destination."""
+    alignment: Alignment | None = None
+    """It rearranges the plan's last axis, which has all stored columns."""
+    table: Ints = 0
+    row: Ints = 0
+    """Where each box's first scale is, among those of all arrays."""
+    row_strides: Sequence[int] = ()
+    """How far that moves on along each axis, and then whether it does so within a run."""
+
+    @property
+    def result(self) -> DType:
+        return self.normalization.dtype if self.normalization else self.dtype
+
+    def take(self, which: Any) -> "Arithmetic":
+        return self._replace(table=pick(self.table, which), row=pick(self.row, which))
 
 
 class CopyPlan(msgspec.Struct):
@@ -36,6 +63,7 @@ class CopyPlan(msgspec.Struct):
     conversion: Conversion | None = None
     streamed: bool = False
     """Whether the destination is not read again soon, so that it is best kept out of the caches."""
+    arithmetic: Arithmetic | None = None
 
     def __len__(self) -> int:
         return len(self.origin)
@@ -55,6 +83,7 @@ class CopyPlan(msgspec.Struct):
             picks(self.target_strides, which),
             self.conversion,
             self.streamed,
+            self.arithmetic and self.arithmetic.take(which),
         )
 
     def reach(self) -> Indices:
@@ -83,17 +112,21 @@ class CopyPlan(msgspec.Struct):
         order = self._outermost_first()
         owner, origin, target = np.arange(len(self)), self.origin, as_array(self.target)
         geometry = self.count, self.source_strides, self.target_strides
+        arithmetic, rest = self.arithmetic, sorted(order[axes:])
         for axis in order[:axes]:
             count, read, write = (broadcast(part[axis], len(self))[owner] for part in geometry)
             which, number = expand(count)
             origin = origin[which] + number * read[which]
             owner, target = owner[which], target[which] + number * write[which]
-        counts, reads, writes = (
-            picks([part[axis] for axis in sorted(order[axes:])], owner) for part in geometry
-        )
+            if (arithmetic := arithmetic and arithmetic.take(which)) and arithmetic.row_strides:
+                row = arithmetic.row + number * arithmetic.row_strides[axis]
+                arithmetic = arithmetic._replace(row=row)
+        if arithmetic and (strides := arithmetic.row_strides):
+            arithmetic = arithmetic._replace(row_strides=[strides[axis] for axis in [*rest, -1]])
+        counts, reads, writes = (picks([part[axis] for axis in rest], owner) for part in geometry)
         run = pick(self.run, owner)
-        plan = CopyPlan(origin, target, run, counts, reads, writes, self.conversion, self.streamed)
-        return plan, owner
+        how = self.conversion, self.streamed, arithmetic
+        return CopyPlan(origin, target, run, counts, reads, writes, *how), owner
 
     def without_large_gaps(self) -> tuple["CopyPlan", Indices]:
         """As `unrolled`, into boxes that span little in the source but their own, within reason."""

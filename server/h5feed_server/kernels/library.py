@@ -17,12 +17,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from h5feed_protocol import permutation
 from h5feed_protocol.columns import Bytes
+from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import Error
 from h5feed_protocol.permutation import Indices
 from h5feed_server.casts import OutOfRange
 from h5feed_server.ints import Ints, Offsets
-from h5feed_server.kernels.conversions import NUMBER_TYPES, number_type
-from h5feed_server.kernels.copies import CopyPlan
+from h5feed_server.kernels.arithmetic import Alignment, Normalization
+from h5feed_server.kernels.conversions import NUMBER_TYPES, as_number, conversion, number_type
+from h5feed_server.kernels.copies import Arithmetic, CopyPlan
 
 PIECE = 256
 """The bytes of an entry on disk that one checksum covers."""
@@ -33,6 +35,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "copy_boxes": (ctypes.c_int, _ADDRESS, _INT, _INT, _ADDRESS, _INT, _ADDRESS, _INT, _ADDRESS),
     "sum_pieces": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT),
     "scatter_rows": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS),
+    "order_entries": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS),
     "permute": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _INT),
     "pin": (_INT, _ADDRESS, _INT, _INT, _INT),
     "retire": (ctypes.c_bool, _ADDRESS, _INT),
@@ -43,6 +46,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "move_slots": (None, _ADDRESS, _INT, _INT),
 }
 _Fault = _INT * 3
+_ZERO = np.zeros(1, np.int64)
 
 
 class _Status(enum.IntEnum):
@@ -79,14 +83,16 @@ class SparseRows(NamedTuple):
     values: NDArray[Any]
     indices: NDArray[Any]
     lengths: Indices
-    columns: int
-    places: Indices | None
-    """Each column's place in a row, or -1."""
-    origin: Ints
+    columns: Ints
+    """For each row, those of its matrix."""
+    alignment: Alignment | None = None
+    table: Ints = 0
+    """For each row, its table in the alignment."""
+    origin: Ints = 0
     """For each row, the first of the `width` places that it keeps."""
-    width: int
-    target: Offsets
-    step: Ints
+    width: int = 0
+    target: Offsets | int = 0
+    step: Ints = 0
 
 
 class BadIndex(ValueError):
@@ -137,35 +143,100 @@ def copy_from(
     damaged: NDArray[np.bool_] | None = None,
 ) -> None:
     """Each buffer serves a range of the boxes."""
-    words, conversion = [int(plan.streamed)], plan.conversion
-    if conversion:
-        members = conversion.table
-        words += members.ctypes.data, len(members), conversion.old.itemsize, conversion.new.itemsize
+    converter, arithmetic = plan.conversion, plan.arithmetic
+    words = [len(plan.count), int(plan.streamed)]
+    if converter:
+        words += converter.table.ctypes.data, len(converter.table), converter.old.itemsize
+        words += (converter.new.itemsize,) * 2
     else:
-        words += 0, 0, 1, 1
+        words += 0, 0, *[arithmetic.dtype.itemsize if arithmetic else 1] * 3
+    rows: Sequence[int] = [0] * len(plan.count)
+    if arithmetic:
+        filler = _filler(arithmetic.alignment, arithmetic.dtype)
+        words[-1:] = _arithmetic_words(plan, arithmetic, filler)
+        rows = arithmetic.row_strides[:-1] or rows
+    else:
+        words += (0,) * 21
     columns: list[Ints | Offsets]
     if frames is None:
         words += (0,) * 18
-        columns = [plan.origin, plan.target, plan.run]
+        columns = []
     elif isinstance(frames, Shuffled):
         words += frames.width, 0, 0
-        columns = [frames.start, frames.size, 0, 0, 0, plan.origin, plan.target, plan.run]
+        columns = [frames.start, frames.size, 0, 0, 0]
     else:
         assert damaged is not None
         words += 0, frames.key, damaged.ctypes.data
-        columns = [*frames[2:], frames.entry, plan.origin, plan.target, plan.run]
-    for axis in zip(plan.count, plan.source_strides, plan.target_strides, strict=True):
+        columns = [*frames[2:], frames.entry]
+    columns += plan.origin, plan.target, plan.run
+    columns += (arithmetic.row, arithmetic.table) if arithmetic else (0, 0)
+    for axis in zip(plan.count, plan.source_strides, plan.target_strides, rows, strict=True):
         columns += axis
-    request, fault = _Arguments([len(plan.count), *words], columns, len(plan)), _Fault()
-    into = _writable(destination)
+    request, fault, into = _Arguments(words, columns, len(plan)), _Fault(), _writable(destination)
     for source, start, stop in sources:
         assert 0 <= start <= stop <= len(plan)
         status = _library.copy_boxes(request.packed, start, stop, *_readable(source), *into, fault)
-        if status == _Status.OUT_OF_RANGE and conversion:
-            member = conversion.members[fault[0]]
-            value = np.frombuffer(bytes(fault), NUMBER_TYPES[member.old], 1, 8)[0]
-            raise OutOfRange(f"it has the value {value}, which {conversion.new.base} cannot hold")
+        if status == _Status.OUT_OF_RANGE and converter:
+            if fault[0] == len(NUMBER_TYPES):
+                time = np.frombuffer(bytes(fault), np.longdouble, 1, 8)[0]
+                raise OutOfRange(f"it has the time {time}, which 64 bits cannot hold in its unit")
+            value = np.frombuffer(bytes(fault), NUMBER_TYPES[fault[0]], 1, 8)[0]
+            dtype = arithmetic.dtype if arithmetic else converter.new.base
+            raise OutOfRange(f"it has the value {value}, which {dtype} cannot hold")
         _check(status)
+
+
+def normalize(
+    values: NDArray[Any], how: Normalization, into: Bytes, streamed: bool = False
+) -> None:
+    """Writes the results for one sample in memory, or for several that are stacked."""
+    values, dtype = np.ascontiguousarray(values), values.dtype.newbyteorder("=")
+    converter = conversion(values.dtype, dtype) or as_number(dtype)
+    plan = CopyPlan(_ZERO, range(1), values.nbytes, (), (), (), converter, streamed)
+    plan.arithmetic = Arithmetic(dtype, normalization=how)
+    copy(plan, values, into)
+
+
+def _arithmetic_words(plan: CopyPlan, arithmetic: Arithmetic, filler: Bytes | None) -> list[int]:
+    """The part of `Copies` from `target_itemsize` to the end of `alignment`."""
+    unpacking, how, alignment = arithmetic.unpacking, arithmetic.normalization, arithmetic.alignment
+    converted = plan.conversion.new if plan.conversion else arithmetic.dtype
+    assert plan.conversion or not (unpacking or how)
+    assert unpacking or converted.base == arithmetic.dtype
+    words = [arithmetic.result.itemsize * (converted.itemsize // converted.base.itemsize)]
+    start = served = 0
+    if unpacking:
+        scale, offset, limits = unpacking.scale, unpacking.offset, unpacking.limits
+        assert converted == unpacking.computed_in(converted) and scale.size
+        assert scale.shape == offset.shape and len(scale) == len(limits)
+        kind = number_type(np.dtype(np.int64) if unpacking.times else converted)[0]
+        words += kind, *scale.shape, limits.shape[1] - 3
+        words += (_readable(table)[0] for table in (scale, offset, limits))
+    else:
+        words += (0,) * 7
+    if how:
+        assert not alignment and how.mean.shape == how.std.shape
+        # Bytes are widened in the very loop that normalises them.
+        fused = arithmetic.dtype == np.uint8 and how.mean.dtype == np.float32
+        words.append(number_type(arithmetic.dtype if fused else how.mean.dtype)[0])
+        words += number_type(how.dtype)[0], how.repeat, how.period, len(how.mean)
+        words += _readable(how.mean)[0], _readable(how.std)[0]
+        cycle = how.repeat * how.period * how.dtype.itemsize
+        start = arithmetic.start % cycle - cycle
+    else:
+        words += (0,) * 7
+    if unpacking or how:
+        served, parts = number_type(arithmetic.dtype)
+        assert parts == 1
+    words += served, arithmetic.row_strides[-1] if arithmetic.row_strides else 0, start
+    if not alignment or filler is None:
+        return [*words, 0, 0, 0, 0]
+    assert plan.count and alignment.columns.size
+    return [*words, _readable(alignment.columns)[0], *alignment.columns.shape, filler.ctypes.data]
+
+
+def _filler(alignment: Alignment | None, dtype: DType) -> Bytes | None:
+    return np.full(1, alignment.default).astype(dtype).view(np.uint8) if alignment else None
 
 
 def checksums(
@@ -180,20 +251,41 @@ def checksums(
 
 def scatter(rows: SparseRows, destination: Bytes) -> None:
     """Writes dense rows, zeros included. Repeated indices add up."""
-    values, indices = rows.values, rows.indices
-    places = None if rows.places is None else _words(rows.places)
-    assert values.dtype.isnative and len(values) == len(indices) and indices.flags.aligned
-    assert indices.dtype in (np.int32, np.int64)
-    assert places is None or len(places) == rows.columns
-    words = [len(rows.lengths), *number_type(values.dtype)]
-    words += _readable(values)[0], _readable(indices)[0], len(values), indices.itemsize
-    words += rows.columns, 0 if places is None else _readable(places)[0], rows.width
-    columns = [rows.lengths, rows.target, rows.step, rows.origin]
-    request, fault = _Arguments(words, columns, len(rows.lengths)), _Fault()
+    defaults = rows.alignment if rows.alignment and rows.alignment.default else None
+    filler, fault = _filler(defaults, rows.values.dtype), _Fault()
+    request = _sparse_arguments(rows, filler)
     status = _library.scatter_rows(request.packed, *_writable(destination), fault)
     if status == _Status.OUT_OF_RANGE:
         raise BadIndex(fault[0])
     _check(status)
+
+
+def aligned_csr(rows: SparseRows) -> list[NDArray[Any]]:
+    """The values, indices and pointers that the alignment leaves. Each row's indices ascend."""
+    assert rows.alignment
+    positions, places = np.empty((2, len(rows.values)), np.int64)
+    pointers, request = np.zeros(len(rows.lengths) + 1, np.int64), _sparse_arguments(rows, None)
+    results = (array.ctypes.data for array in (positions, places, pointers[1:]))
+    _check(_library.order_entries(request.packed, *results))
+    kept, index = slice(pointers[-1]), rows.indices.dtype
+    return [rows.values.take(positions[kept]), places[kept].astype(index), pointers.astype(index)]
+
+
+def _sparse_arguments(rows: SparseRows, filler: Bytes | None) -> "_Arguments":
+    values, indices, alignment = rows.values, rows.indices, rows.alignment
+    assert values.dtype.isnative and len(values) == len(indices) and indices.flags.aligned
+    assert indices.dtype in (np.int32, np.int64)
+    words = [len(rows.lengths), *number_type(values.dtype)]
+    words += _readable(values)[0], _readable(indices)[0], len(values), indices.itemsize
+    if alignment:
+        assert alignment.places is not None
+        words += _readable(alignment.places)[0], *alignment.places.shape
+        words += 0 if filler is None else filler.ctypes.data, _readable(alignment.columns)[0]
+        words += alignment.columns.shape[1], rows.width
+    else:
+        words += 0, 1, 0, 0, 0, 0, rows.width
+    columns = [rows.lengths, rows.columns, rows.table, rows.target, rows.step, rows.origin]
+    return _Arguments(words, columns, len(rows.lengths))
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:

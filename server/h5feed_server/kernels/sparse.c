@@ -1,4 +1,6 @@
-/* Turns the values and the indices of sparse rows into dense rows. */
+/* Turns the values and the indices of sparse rows into dense rows, or aligns their columns. */
+#include <stdlib.h>
+
 #include "kernels.h"
 
 typedef struct {
@@ -7,13 +9,27 @@ typedef struct {
     int64_t type, parts;
     const uint8_t *values, *indices;
     int64_t value_count, index_size;
-    /* The columns of the matrix and, unless this is null, each one's place in a row or else -1. */
-    int64_t columns;
-    const int64_t *places;
+    /* Unless null, each of `tables` has the place in a row, or -1, of the first `known` columns. */
+    const int32_t *places;
+    int64_t tables, known;
+    /* Unless null, the value for each place that a table's `placed` entries give no column. */
+    const uint8_t *filler;
+    const int32_t *columns;
+    int64_t placed;
     /* A dense row has `width` of those places, from its `origin` on and `step` bytes apart. */
     int64_t width;
-    Ints length, target, step, origin;
+    Ints length, stored_width, table, target, step, origin;
 } SparseRows;
+
+INLINE int64_t index_at(const SparseRows *rows, int64_t at) {
+    return rows->index_size == 4 ? ((const int32_t *)rows->indices)[at]
+                                 : ((const int64_t *)rows->indices)[at];
+}
+
+/* A valid column's place, or a negative number. */
+INLINE int64_t place_of(const SparseRows *rows, int64_t table, int64_t column) {
+    return column < rows->known ? rows->places[table * rows->known + column] : -1;
+}
 
 #define ADD(name, Number)                                                                          \
     case name: {                                                                                   \
@@ -58,19 +74,23 @@ INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8
         uint64_t origin = (uint64_t)int_at(&own.origin, row);
         bool fits =
             widen(&low, &high, own.width, step) && low >= 0 && within(high, size, destination_size);
-        if (!within(at, length, own.value_count) || (own.width && !fits))
+        int64_t table = int_at(&own.table, row), columns = int_at(&own.stored_width, row);
+        if (!within(at, length, own.value_count) || (own.width && !fits) || columns < 0 ||
+            !within(table, 1, own.tables) || (own.filler && !within(origin, own.width, own.placed)))
             return OUT_OF_BOUNDS;
         if (step == size && own.width)
             memset(destination + target, 0, own.width * size);
         else
             for (int64_t column = 0; column < own.width; column++)
                 memset(destination + target + column * step, 0, size);
+        for (int64_t place = 0; own.filler && place < own.width; place++)
+            if (own.columns[table * own.placed + origin + place] < 0)
+                memcpy(destination + target + place * step, own.filler, size);
         for (int64_t end = at + length; at < end; at++) {
-            int64_t column = own.index_size == 4 ? ((const int32_t *)own.indices)[at]
-                                                 : ((const int64_t *)own.indices)[at];
-            if ((uint64_t)column >= (uint64_t)own.columns)
+            int64_t column = index_at(&own, at);
+            if ((uint64_t)column >= (uint64_t)columns)
                 return fault->at = at, OUT_OF_RANGE;
-            column = own.places ? own.places[column] : column;
+            column = own.places ? place_of(&own, table, column) : column;
             uint64_t place = (uint64_t)column - origin;
             if (column >= 0 && place < (uint64_t)own.width)
                 for (int64_t part = 0; part < parts * width; part += width)
@@ -84,9 +104,54 @@ INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8
 /* Each row is zeroed just before its values arrive, so they find it in the cache. */
 EXPORT Status scatter_rows(const SparseRows *rows, uint8_t *destination, int64_t size,
                            Fault *fault) {
-    if ((rows->count && !within(0, rows->width, size)) || rows->columns < 0)
+    if (rows->count && !within(0, rows->width, size))
         return OUT_OF_BOUNDS;
     if (rows->type == F4 && rows->parts == 1)
         return scatter_as(rows, F4, 1, destination, size, fault);
     return scatter_as(rows, rows->type, rows->parts, destination, size, fault);
+}
+
+/* Finds the entries that have a place, in the order of their rows and then of their places. Gives
+ * each one's position and place, and where each row ends. Two counting sorts make that order.
+ */
+EXPORT Status order_entries(const SparseRows *rows, int64_t *positions, int64_t *places,
+                            int64_t *ends) {
+    const SparseRows own = *rows;
+    int64_t *starts = calloc(own.placed + 1, sizeof *starts);
+    struct { uint32_t row, number; } *by_place = malloc(own.value_count * sizeof *by_place + 1);
+    int64_t *firsts = malloc(own.count * sizeof *firsts + 1), kept = 0, at = 0;
+    Status status = starts && by_place && firsts ? DONE : NO_MEMORY;
+    for (int64_t row = 0; row < own.count && status == DONE; row++) {
+        int64_t length = int_at(&own.length, row), table = int_at(&own.table, row);
+        if (!within(at, length, own.value_count) || !within(table, 1, own.tables) ||
+            (length | row) > UINT32_MAX) {
+            status = OUT_OF_BOUNDS;
+            break;
+        }
+        firsts[row] = at, ends[row] = kept;
+        for (int64_t end = at + length; at < end; at++) {
+            int64_t column = index_at(&own, at);
+            int64_t place = column < 0 ? -1 : place_of(&own, table, column);
+            places[at] = place = within(place, 1, own.placed) ? place : -1;
+            starts[place + 1] += place >= 0, kept += place >= 0;
+        }
+    }
+    if (status == DONE) {
+        for (int64_t place = 0; place < own.placed; place++)
+            starts[place + 1] += starts[place];
+        for (int64_t row = 0; row < own.count; row++)
+            for (int64_t number = 0, length = int_at(&own.length, row); number < length; number++) {
+                int64_t place = places[firsts[row] + number];
+                if (place >= 0)
+                    by_place[starts[place]].row = row, by_place[starts[place]++].number = number;
+            }
+        at = 0;
+        for (int64_t place = 0; place < own.placed; place++)
+            for (; at < starts[place]; at++) {
+                int64_t row = by_place[at].row, to = ends[row]++;
+                positions[to] = firsts[row] + by_place[at].number, places[to] = place;
+            }
+    }
+    free(starts), free(by_place), free(firsts);
+    return status;
 }

@@ -20,7 +20,7 @@ from h5feed_server.plan.samples import Samples
 from h5feed_server.plan.spec import BatchSpec, GatherLayout, place_field
 from h5feed_server.read.blocks import BlockReader
 from h5feed_server.read.dataset import DatasetReader, FieldTarget
-from h5feed_server.read.sparse import selected_columns
+from h5feed_server.read.sparse import aligned_columns
 from h5feed_server.read.targets import Destination
 
 _WARM_AT_ONCE = 3 << 20
@@ -151,9 +151,8 @@ class Select(Stage):
         return layout, buffer
 
     def _csr_arrays(self, field: ResolvedField, samples: Samples) -> list[NDArray[Any]]:
-        assert field.sparse
         layout, buffer = self._read_apart(field, samples)
-        return selected_columns(field.sparse, layout.parts(field.name, buffer))
+        return aligned_columns(self._catalog, field, samples, layout.parts(field.name, buffer))
 
     def _values(
         self, field: ResolvedField, samples: Samples, writer: ColumnWriter | None = None

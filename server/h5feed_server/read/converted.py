@@ -1,27 +1,25 @@
-"""Reads the fields that are computed from whole elements: `unpack`, and lists of columns."""
+"""Reads the fields that are put together from columns: a compound's, or those along an axis."""
 
 from collections.abc import Callable
 
-import msgspec
 import numpy as np
 
 from h5feed_server import ints
-from h5feed_server.casts import cast
 from h5feed_server.catalog.model import ResolvedField, Source
-from h5feed_server.catalog.unpacking import unpacked
-from h5feed_server.index.model import Encoding
-from h5feed_server.ints import as_array, equals, pick
+from h5feed_server.index.model import Encoding, Route
+from h5feed_server.ints import as_array, equals
 from h5feed_server.kernels import library
 from h5feed_server.plan.boxes import Boxes
-from h5feed_server.read.targets import Destination, bytes_of, copies_for
+from h5feed_server.read.targets import Destination, copies_for
+from h5feed_server.store.ranges import batches_of
+
+_SCRATCH = 4 << 20
+
+Reader = Callable[[Boxes, Destination], None]
 
 
-def read_converted(
-    field: ResolvedField,
-    source: Source,
-    boxes: Boxes,
-    to: Destination,
-    read: Callable[[Boxes, Destination], None],
+def read_members(
+    field: ResolvedField, source: Source, boxes: Boxes, to: Destination, read: Reader
 ) -> None:
     """Where samples have only a part of each element, whole ones pass through a scratch buffer."""
     rank = len(source.shape)
@@ -29,29 +27,32 @@ def read_converted(
     whole = all(
         equals(boxes.count[axis], int(extent)) and equals(boxes.strides[axis], int(stride))
         for axis, (extent, stride) in enumerate(
-            zip(inner, ints.strides(inner, field.dtype.itemsize), strict=True), rank
+            zip(inner, ints.strides(inner, to.itemsize), strict=True), rank
         )
     )
-    if field.members and whole:
+    if whole:
         read(_of_elements(boxes, rank), to._replace(column=field.members))
         return
-    for number, alike in boxes.by(pick(source.encoding, boxes.array)):
-        stored, elements = source.encodings[number], _of_elements(alike, rank)
-        served = Encoding(stored.route, np.dtype((field.dtype, inner)))
-        packed, sizes = elements.packed(served.dtype.itemsize)
-        counts = sizes // served.dtype.itemsize
-        if field.unpacking:
-            raw = np.empty(counts.sum(), stored.dtype)
-            read(elements.packed(stored.dtype.itemsize)[0], Destination(bytes_of(raw)))
-            values = cast(
-                unpacked(raw.reshape(-1), field.unpacking, alike.array, counts), field.dtype
-            )
-        else:
-            values = np.empty(counts.sum(), served.dtype)
-            read(packed, Destination(bytes_of(values), field.dtype, field.members))
-        alike = msgspec.structs.replace(alike, step=[1] * rank + alike.step[rank:])
-        plan = copies_for(alike, as_array(packed.target), [0] * rank, packed.strides, served, to)
-        library.copy(plan, bytes_of(values), to.buffer)
+    served = Encoding(Route.CONTIGUOUS, np.dtype((field.dtype, inner)))
+    packed, sizes = _of_elements(boxes, rank).packed(served.dtype.itemsize)
+    values = np.empty(sizes.sum(), np.uint8)
+    read(packed, Destination(values, field.dtype, field.members))
+    plan = copies_for(boxes, as_array(packed.target), None, packed.strides, served, to)
+    library.copy(plan, values, to.buffer)
+
+
+def read_then_align(boxes: Boxes, to: Destination, read: Reader) -> None:
+    """For arrays whose stored columns arrive in pieces, and so meet in a scratch buffer."""
+    assert to.dtype is not None
+    served, last = Encoding(Route.CONTIGUOUS, to.dtype), to._replace(column=None, unpacking=None)
+    sizes = boxes.packed(to.itemsize)[1]
+    # A sample may have few of very many stored columns, so the batch bounds the buffer's size.
+    for part in batches_of(sizes, max(_SCRATCH, len(to.buffer))):
+        some = boxes.take(part)
+        packed, scratch = some.packed(to.itemsize)[0], np.empty(sizes[part].sum(), np.uint8)
+        read(packed, Destination(scratch, to.dtype, to.column, unpacking=to.unpacking))
+        plan = copies_for(some, as_array(packed.target), None, packed.strides, served, last)
+        library.copy(plan, scratch, to.buffer)
 
 
 def _of_elements(boxes: Boxes, rank: int) -> Boxes:

@@ -21,7 +21,7 @@ from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.samples import Samples
 from h5feed_server.read.blocks import BlockReader
 from h5feed_server.read.changes import FileGuard
-from h5feed_server.read.converted import read_converted
+from h5feed_server.read.converted import read_members, read_then_align
 from h5feed_server.read.in_place import ReadHabits
 from h5feed_server.read.source import Handles, SourceReader
 from h5feed_server.read.sparse import SourcesReader, read_sparse
@@ -125,18 +125,38 @@ class DatasetReader:
     ) -> None:
         field, place, to = target
         samples, place = samples.cut(start, stop), place.cut(start, stop)
+        if portion.number and (field.sparse or field.alignment):
+            return  # Such rows are not divided, so the first portion has all.
         if field.sparse:
-            if not portion.number:  # Sparse rows are not divided, so the first portion has all.
-                read_sparse(self._catalog, field, samples, place, to.buffer, read)
+            read_sparse(self._catalog, field, samples, place, to.buffer, read)
             return
-        boxes = boxes_of(self._catalog, field, samples, place)
-        if portion.of > 1:
-            boxes = self.sources[field.source].portion(boxes, *portion)
-        if field.converted:
-            source = self._catalog.sources[field.source]
-            read_converted(field, source, boxes, to, functools.partial(read, field.source))
+        boxes, number = boxes_of(self._catalog, field, samples, place), field.source
+        if not len(boxes):
+            return
+        if field.unpacking or field.alignment or to.normalization:
+            start = int(place.targets[0])
+            to = to._replace(unpacking=field.unpacking, alignment=field.alignment, start=start)
+        if portion.of > 1 and not field.alignment:
+            boxes = self.sources[number].portion(boxes, *portion)
+        if field.members:
+            source = self._catalog.sources[number]
+            read_members(field, source, boxes, to, functools.partial(read, number))
+        elif field.alignment and not self._has_whole_rows(field, field.alignment.axis):
+            read_then_align(boxes, to, functools.partial(read, number))
         else:
-            read(field.source, boxes, to)
+            read(number, boxes, to)
+
+    def _has_whole_rows(self, field: ResolvedField, axis: int) -> bool:
+        """Whether an axis is the innermost, and arrives in one piece from files and from blocks."""
+        kept, rank = (
+            self.plan.kept.get(field.source),
+            len(self._catalog.sources[field.source].shape),
+        )
+        if field.column or not axis + 1 == rank == len(field.cuts):
+            return False
+        if kept and (kept.blocks.lead == axis or not ints.equals(kept.blocks.grid.cells[axis], 1)):
+            return False
+        return self.sources[field.source].keeps_whole(axis)
 
 
 def _first_failure(read: Callable[[int, int], None], count: int) -> int:

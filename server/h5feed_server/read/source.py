@@ -57,6 +57,10 @@ class SourceReader:
         """One of several portions of each box. No two portions decode the same chunk."""
         return self._divisible.portion(boxes, number, portions)
 
+    def keeps_whole(self, axis: int) -> bool:
+        """Whether no read divides boxes along this axis, or turns them into other arrays'."""
+        return ints.equals(self._chunks.grid.cells[axis], 1) and not self._source.stacks
+
     def read(self, boxes: Boxes, to: Destination) -> None:
         for number, alike in boxes.by(pick(self._source.encoding, boxes.array)):
             self._read(alike, self._source.encodings[number], to)
@@ -83,7 +87,7 @@ class SourceReader:
         elif route is Route.ATTRIBUTE:
             # For text this copies handles, which count within the source's `texts`.
             library.copy(self._contiguous(boxes, encoding, to), self._source.values, to.buffer)
-        elif not self._source.stacks:
+        elif not self._source.stacks or (to.unpacking and to.unpacking.axis == 0):
             self._read_by_library(boxes, encoding, to)
         else:
             for array, alike in boxes.by(boxes.array):
@@ -109,6 +113,8 @@ class SourceReader:
             self._stacks[array] = SourceReader(
                 self._items, stack.source, self._handles, self.ranges
             )
+        if to.unpacking:
+            to = to._replace(unpacking=to.unpacking.of_array(array))
         self._stacks[array].read(_in_sources(stack, boxes), to)
 
     def _contiguous(self, boxes: Boxes, encoding: Encoding, to: Destination) -> CopyPlan:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.columns import Bytes, csr_arrays
 from h5feed_server.catalog.model import Catalog, ResolvedField, SparseMatrix
-from h5feed_server.ints import Ints, as_array, pick, picks
+from h5feed_server.ints import Ints, as_array, broadcast, pick, picks, smallest
 from h5feed_server.kernels import library
 from h5feed_server.plan.boxes import Boxes, CsrPlace, Place, boxes_of_runs
 from h5feed_server.plan.runs import StoredRuns, stored_runs
@@ -39,31 +39,45 @@ def read_sparse(
         packed = Place(first * values.itemsize, [values.itemsize])
         boxes = boxes_of_runs(catalog, part, runs, samples, packed)
         read(part.source, boxes, Destination(bytes_of(values), values.dtype))
+    rows = _rows(catalog, field, runs, data, indices)
     try:
         if isinstance(place, CsrPlace):
             unsigned = indices.view(f"u{indices.itemsize}")  # A negative index is then too large.
-            if unsigned.max(initial=0) >= matrix.width:
-                raise library.BadIndex(np.argmax(unsigned >= matrix.width))
+            if unsigned.max(initial=0) >= smallest(rows.columns):
+                beyond = unsigned >= broadcast(rows.columns, len(first)).repeat(runs.length)
+                if beyond.any():
+                    raise library.BadIndex(beyond.argmax())
         else:
-            library.scatter(_dense_rows(field, samples, runs, place, data, indices), buffer)
+            library.scatter(_placed(rows, field, samples, runs, place), buffer)
     except library.BadIndex as error:
         run = int(first.searchsorted(at := error.args[0], "right")) - 1
         raise ValueError(
             f"entry {runs.start[run] + at - first[run]} of its indices is {indices[at]}, but the "
-            f"matrix has {matrix.width} columns"
+            f"matrix has {pick(rows.columns, run)} columns"
         ) from None
 
 
-def selected_columns(matrix: SparseMatrix, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
-    """What `select` leaves of a matrix's CSR arrays, with each row's indices in order."""
-    data, indices, pointers = arrays
-    if matrix.positions is None:
-        return arrays
-    columns = matrix.positions[indices]
-    kept = np.flatnonzero(columns >= 0)
-    order = kept[np.lexsort((columns[kept], pointers.searchsorted(kept, "right")))]
-    index = indices.dtype
-    return [data[order], columns[order].astype(index), kept.searchsorted(pointers).astype(index)]
+def aligned_columns(
+    catalog: Catalog, field: ResolvedField, samples: Samples, arrays: list[NDArray[Any]]
+) -> list[NDArray[Any]]:
+    """What the field's alignment leaves of CSR arrays, with each row's indices in order."""
+    assert field.sparse
+    runs = stored_runs(catalog, field.sparse.data, samples)
+    return library.aligned_csr(_rows(catalog, field, runs, *arrays[:2]))
+
+
+def _rows(
+    catalog: Catalog,
+    field: ResolvedField,
+    runs: StoredRuns,
+    data: NDArray[Any],
+    indices: NDArray[Any],
+) -> library.SparseRows:
+    table, columns = field.alignment.table if field.alignment else 0, field.extents[1]
+    if not isinstance(table, int):
+        table = pick(table, catalog.items.array_of(catalog.sources[field.source], runs.item))
+    columns = pick(columns, runs.item)
+    return library.SparseRows(data, indices, runs.length, columns, field.alignment, table)
 
 
 def _in_batch(
@@ -85,25 +99,14 @@ def _in_batch(
     return data[values], indices[values]
 
 
-def _dense_rows(
-    field: ResolvedField,
-    samples: Samples,
-    runs: StoredRuns,
-    place: Place,
-    data: NDArray[Any],
-    indices: NDArray[Any],
+def _placed(
+    rows: library.SparseRows, field: ResolvedField, samples: Samples, runs: StoredRuns, place: Place
 ) -> library.SparseRows:
-    assert field.sparse
     strides = dict(zip(field.axes, picks(place.strides, runs.sample), strict=True))
     origin: Ints = 0
     if 1 in field.crop_axes:
         origin = pick(samples.origin[field.crop_axes.index(1)], runs.sample)
-    return library.SparseRows(
-        values=data,
-        indices=indices,
-        lengths=runs.length,
-        columns=field.sparse.width,
-        places=field.sparse.positions,
+    return rows._replace(
         origin=origin,
         width=int(field.shape[field.axes.index(1)]) if 1 in field.axes else 1,
         target=as_array(place.targets)[runs.sample] + runs.number * strides.get(0, 0),

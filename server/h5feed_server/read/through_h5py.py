@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from h5feed_protocol.columns import Bytes
@@ -69,9 +68,7 @@ class H5pyReader:
         # The boxes are read one after another into a scratch buffer, and copied on from there.
         sizes = broadcast(ints.product(count) * itemsize, number)
         offsets = np.cumsum(sizes) - sizes
-        packed = msgspec.structs.replace(boxes, step=[1] * rank + boxes.step[rank:])
-        strides = ints.strides(count, itemsize)
-        plan = copies_for(packed, offsets, [0] * rank, strides, encoding, to)
+        plan = copies_for(boxes, offsets, None, ints.strides(count, itemsize), encoding, to)
         continues = self._continues(boxes)
         single = opened.takes_points and all(equals(extent, 1) for extent in count)
         if single and np.count_nonzero(~continues) * _POINTS_PER_CALL >= number - 1:
