@@ -1,5 +1,6 @@
 """Opens files and arrays through h5py, in the one way that every part of a process agrees on."""
 
+import contextlib
 import importlib
 import os
 import re
@@ -64,6 +65,12 @@ def limit_metadata_cache(file: h5py.File, size: int) -> None:
 def open_array(file: h5py.File, path: str, chunk_cache: int, slots: int = 521) -> Handle:
     access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
     access.set_chunk_cache(slots, chunk_cache, 0.75)
+    # An array cannot be open with two prefixes at once, and virtual ones give their sources none.
+    with contextlib.suppress(OSError, KeyError):
+        array = h5py.h5d.open(file.id, encode(path), access)
+        if not array.get_create_plist().get_external_count():
+            return array
+        array.close()
     # HDF5_EXTFILE_PREFIX overrides this. Without either, HDF5 would look in the current folder.
     access.set_efile_prefix(BESIDE_THE_FILE.encode())
     return h5py.h5d.open(file.id, encode(path), access)
