@@ -1,5 +1,7 @@
 """The one way to ask the formats. The first that knows an object says what it means."""
 
+import re
+
 from msgspec.structs import replace
 
 from h5feed_server.formats import (
@@ -12,13 +14,18 @@ from h5feed_server.formats import (
     pandas,
     references,
     tenx,
+    well,
 )
 from h5feed_server.formats.model import Kind, Meaning
 from h5feed_server.formats.node import Format, Node
 
-_FORMATS: tuple[Format, ...] = (packed, anndata, tenx, loom, matlab, pandas, nwb, netcdf)
+_FORMATS: tuple[Format, ...] = (packed, anndata, tenx, loom, matlab, pandas, nwb, netcdf, well)
 MARKS = frozenset[str]().union(*(format.MARKS for format in _FORMATS))
 """An array with one of these attributes may mean more than it stores."""
+_OWN_ATTRIBUTES = re.compile(
+    r"_.*|MATLAB_.*|DIMENSION_.*|FIELD_[0-9].*|IMAGE_.*|encoding-.*"
+    r"|CLASS|NAME|REFERENCE_LIST|TITLE|VERSION|FLAVOR|NROWS|EXTDIM|PYTABLES_FORMAT_VERSION"
+)
 
 
 def meaning_of(node: Node, unpack: bool = False) -> Meaning:
@@ -41,3 +48,13 @@ def why_no_data(node: Node) -> str:
     if node.name.endswith(".__table_column_meta__"):
         return "is Astropy's description of a table"
     return next(filter(None, (format.why_no_data(node) for format in _FORMATS)), "")
+
+
+def offers_unpacking(node: Node) -> bool:
+    """Whether an array has attributes that `unpack` applies, whatever file it lies in."""
+    return node.is_array and any(map(node.has, netcdf.PACKING))
+
+
+def is_own_attribute(name: str) -> bool:
+    """Whether a library writes an attribute of this name for its own use."""
+    return bool(_OWN_ATTRIBUTES.fullmatch(name))

@@ -124,6 +124,8 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     referents: Referents | None = None
     sample_axis: int | None = None
     """The axis along which the format keeps its samples, where it has one."""
+    item_axis: int | None = None
+    """The axis whose entries are each a sequence of samples, where the format has one."""
     reversed_axes: bool = False
     """Whether the format's own reader shows the axes in the reverse of HDF5's order."""
 

@@ -14,8 +14,8 @@ from h5feed_server.formats.node import Node, as_name, as_names
 from h5feed_server.index.encodings import Unservable
 
 _OWN = ("_Netcdf4Coordinates", "_Netcdf4Dimid")
-_PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-MARKS = frozenset({*_OWN, *_PACKING, "DIMENSION_LIST"})
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+MARKS = frozenset({*_OWN, *PACKING, "DIMENSION_LIST"})
 
 _DISPLACED = "_nc4_non_coord_"
 """netCDF puts this before the name of a variable whose own name a dimension has taken."""
@@ -87,7 +87,7 @@ def _is_netcdf(node: Node, scales: list[Node | None]) -> bool:
         any(owner.has(mark) for owner in (node, *filter(None, scales)) for mark in _OWN)
         or any(map(root.has, ("_NCProperties", "_nc3_strict")))
         or bool(re.search(r"\b(CF-|COARDS)", root.text("Conventions")))
-        or (any(scales) and any(map(node.has, _PACKING)))
+        or (any(scales) and any(map(node.has, PACKING)))
     )
 
 
