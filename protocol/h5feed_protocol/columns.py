@@ -8,7 +8,7 @@ import io
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -21,6 +21,7 @@ from h5feed_protocol.errors import ProtocolError
 Bytes = NDArray[np.uint8]
 Extent = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 Shape = Annotated[tuple[Extent, ...], msgspec.Meta(max_length=64)]
+Path = Annotated[tuple[str, ...], msgspec.Meta(min_length=1, max_length=64)]
 
 ALIGNMENT = 64
 CSR_PARTS = ("data", "indices", "indptr")
@@ -103,14 +104,30 @@ _SizedColumn = tuple[Column, dtypes.DType, int]
 """A column, the type of its values, and its size in bytes."""
 
 
-class _Layout(msgspec.Struct, frozen=True):
+class _Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     """The columns of one batch, as they are sent in `Batch.layout`."""
 
     columns: list[Column]
+    keys: list[Path] = []
+    """After a `batch_transform`, each column's place in the batch. No axis counts samples then."""
 
 
-def pack_layout(columns: list[Column]) -> bytes:
-    return codec.pack(_Layout(columns))
+def pack_layout(columns: list[Column], keys: Sequence[Path] = ()) -> bytes:
+    return codec.pack(_Layout(columns, list(keys)))
+
+
+def nested(batch: dict[str, Any], paths: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+    """Moves values into nested dicts, by the keys that lead to each."""
+    if not paths:
+        return batch
+    result: dict[str, Any] = {}
+    for name, value in batch.items():
+        *outer, last = paths.get(name, (name,))
+        level = result
+        for key in outer:
+            level = level.setdefault(key, {})
+        level[last] = value
+    return result
 
 
 def unpack_batches(
@@ -125,7 +142,13 @@ def unpack_batches(
     for count in sizes:
         batches.append(({}, samples, samples := samples + count))
     try:
-        for column, dtype, size in _checked_columns(layout, buffer, samples):
+        columns, paths = _checked_columns(layout, buffer, samples)
+        if paths:
+            if sizes[1:]:
+                raise ProtocolError("the result of a batch_transform came for several batches")
+            whole = {one[0].name: _whole(*one, buffer, one[2] >= view_from) for one in columns}
+            return [nested(whole, paths)]
+        for column, dtype, size in columns:
             name, view = column.name, size // len(sizes) >= view_from
             if isinstance(column, Dense):
                 array = np.ndarray(column.shape, dtype, buffer, column.offset)
@@ -147,12 +170,22 @@ def unpack_batches(
     return [batch for batch, _, _ in batches]
 
 
-def _checked_columns(layout: bytes, buffer: Bytes, samples: int) -> list[_SizedColumn]:
+def _whole(column: Column, dtype: dtypes.DType, size: int, buffer: Bytes, view: bool) -> Any:
+    if isinstance(column, Dense):
+        return _view_or_copy(np.ndarray(column.shape, dtype, buffer, column.offset), view)
+    if isinstance(column, Csr):
+        raise ProtocolError("the result of a batch_transform has no sparse column")
+    return _list_column(column, dtype, size, buffer, view)
+
+
+def _checked_columns(
+    layout: bytes, buffer: Bytes, samples: int
+) -> tuple[list[_SizedColumn], dict[str, Path]]:
     parse = _parse_cached if len(layout) <= _CACHED_UP_TO else _parse
-    columns, end = parse(layout, samples)
+    columns, paths, end = parse(layout, samples)
     if end > len(buffer):
         raise ProtocolError(f"a batch of {end} bytes came in a buffer of {len(buffer)}")
-    return columns
+    return columns, paths
 
 
 def _view_or_copy(array: NDArray[Any], view: bool) -> NDArray[Any]:
@@ -201,42 +234,45 @@ def _nested(values: Iterator[Any], shape: Sequence[int]) -> Any:
     return [_nested(values, shape[1:]) for _ in range(shape[0])] if shape else next(values)
 
 
-def _parse(layout: bytes, samples: int) -> tuple[list[_SizedColumn], int]:
-    """The checked columns, and the size of the buffer that they need."""
+def _parse(layout: bytes, samples: int) -> tuple[list[_SizedColumn], dict[str, Path], int]:
+    """The checked columns, their `keys` by name, and the size of the buffer that they need."""
     columns, end, total = [], 0, 0
-    for column in codec.convert(codec.unpack(layout), _Layout).columns:
+    parsed = codec.convert(codec.unpack(layout), _Layout)
+    counted = None if parsed.keys else samples
+    for column in parsed.columns:
         dtype = _BYTE if isinstance(column, Text) else dtypes.rebuild(column.dtype)
         if not dtype.itemsize:  # Any shape would fit the buffer, and copying it could take years.
             raise ProtocolError("a column's type has no size")
         if isinstance(column, Dense):
             size = math.prod(column.shape) * dtype.itemsize
-            complete = column.shape[:1] == (samples,)
+            complete = counted is None or column.shape[:1] == (samples,)
         elif isinstance(column, Csr):
             size, complete = column.size(dtype), samples > 0 and not column.rows % samples
         elif isinstance(column, Ragged):
             itemsize, counts = dtype.itemsize, map(math.prod, column.shapes)
             size = sum([(count * itemsize + ALIGNMENT - 1) & -ALIGNMENT for count in counts])
-            complete = _fills_samples(len(column.shapes), column.nest, samples)
+            complete = _fills_samples(len(column.shapes), column.nest, counted)
         else:
             size = sum(column.lengths)
-            complete = _fills_samples(len(column.lengths), column.nest, samples)
+            complete = _fills_samples(len(column.lengths), column.nest, counted)
         if not complete:
             raise ProtocolError(f"a column does not hold the {samples} samples that were asked for")
         columns.append((column, dtype, size))
         end, total = max(end, column.offset + size), total + size
     # Columns that overlapped could make copies of any size from a small buffer.
-    return columns, max(end, total)
+    names = (column.name for column in parsed.columns)
+    return columns, dict(zip(names, parsed.keys, strict=bool(parsed.keys))), max(end, total)
 
 
-def _fills_samples(values: int, nest: list[Shape] | None, samples: int) -> bool:
-    """Whether this many values, nested in this way, are exactly those of so many samples."""
+def _fills_samples(values: int, nest: list[Shape] | None, samples: int | None) -> bool:
+    """Whether this many values, nested in this way, are those of so many samples, or of any."""
     if not nest:
-        return values == samples
+        return samples in (None, values)
     counts = list(map(math.prod, nest))
     # Lists without values take no room in the buffer, so nothing else bounds their number.
     empty = (shape for shape, count in zip(nest, counts, strict=True) if not count)
     lists = sum(sum(itertools.accumulate(shape, operator.mul)) for shape in empty)
-    return len(nest) == samples and sum(counts) == values and lists <= _MAX_EMPTY_LISTS
+    return samples in (None, len(nest)) and sum(counts) == values and lists <= _MAX_EMPTY_LISTS
 
 
 # Most loaders see the same layout in every batch.

@@ -20,6 +20,16 @@ class ConfigError(Error):
 class DataError(Error):
     """Unreadable or changed data, or a transform's exception."""
 
+    _sample: int | None = None
+    _lasting = False
+
+
+def bad_sample(message: str, sample: int | None, lasting: bool = False) -> DataError:
+    """The error for one sample, which a loader may replace. The rest is as in `Failure`."""
+    error = DataError(message)
+    error._sample, error._lasting = None if sample is None else int(sample), lasting
+    return error
+
 
 class ServerUnavailable(Error):
     """No daemon answered within the timeout."""

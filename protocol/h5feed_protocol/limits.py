@@ -32,7 +32,7 @@ MAX_INPUTS_LISTED = 256
 """Files of a dataset's code in `Opened`."""
 MAX_VIEW_DEPTH = 16
 """Views of a dataset that are each taken from the one before."""
-MAX_VIEW_BYTES = 1 << 20
-"""Bytes in the keys of all those views."""
+MAX_VIEW_BYTES = 24 << 20
+"""Bytes in the keys and the functions of all those views."""
 MAX_DATASET_VIEWS = 64
 """Different views that a daemon holds of one dataset."""

@@ -21,6 +21,9 @@ Name = Annotated[str, msgspec.Meta(max_length=1024)]
 BatchSize = Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_BATCH)]
 Bundle = Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_BUNDLE)]
 Seed = Annotated[int, msgspec.Meta(ge=0)]
+Role = Literal["prepare", "transform", "batch_transform"]
+"""The key under which a dataset has one of the user's functions."""
+ROLES: tuple[Role, ...] = get_args(Role)
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -57,10 +60,8 @@ class Definition(msgspec.Struct, frozen=True):
     name: str | None = None
     """Which of the config's datasets."""
     search_path: tuple[str, ...] = ()
-    pickled: bytes = b""
-    """The transform and its arguments."""
-    pickled_prepare: bytes = b""
-    """The same for `prepare`."""
+    functions: dict[Role, bytes] = {}
+    """Each is pickled together with its arguments."""
 
 
 class Open(Message, frozen=True):
@@ -82,6 +83,11 @@ class View(Message, frozen=True):
     """Asks for this field as it is before any of the dataset's code has run."""
     lengths: bool = False
     """Asks for that field's lengths in its place, where the daemon can read them by themselves."""
+    search_path: tuple[str, ...] = ()
+    functions: dict[Role, bytes] = {}
+    """As in `Definition`, for those that the keys name. A daemon refuses them."""
+    stamp: Name = ""
+    """As in `Open`."""
 
 
 class Start(Message, frozen=True):
@@ -99,6 +105,8 @@ class Start(Message, frozen=True):
     """How `h5feed status` names this client."""
     partitions: Annotated[int, msgspec.Meta(ge=1, le=limits.MAX_PARTITIONS)] = 1
     """The client's shuffle windows then lie within one of so many equal parts of the data."""
+    as_samples: bool = False
+    """Whether to leave out the dataset's `batch_transform`."""
 
 
 class Lease(Message, frozen=True):
@@ -178,6 +186,18 @@ class ListSamples(Message, frozen=True):
     fact: Fact
     field: Name = ""
     """The one whose shapes are wanted."""
+
+
+class Summarize(Message, frozen=True):
+    """Asks for a field's statistics over ranges of samples. The answer is `Summarized`."""
+
+    field: Name
+    axes: Annotated[tuple[int, ...], msgspec.Meta(max_length=64)]
+    """Those of a sample that are kept."""
+    starts: Indices
+    stops: Indices
+    more: bool = False
+    """Whether another page of ranges follows. The answer to this one is then empty."""
 
 
 class Pass(Message, frozen=True):
@@ -289,6 +309,10 @@ class Opened(Message, frozen=True):
     """Whether samples can share stored values, as windows and crops do."""
     shared_rows: bool = False
     """Whether samples with different first rows can, as windows do."""
+    tangled: bool = False
+    """Whether items share rows, so that the samples' spans need not ascend."""
+    whole_batches: bool = False
+    """Whether it has a `batch_transform`. Its `fields` are then what that is given."""
     form: str = ""
     """Equal for datasets that can make a batch together. Empty where this one cannot."""
 
@@ -338,6 +362,18 @@ class SampleFacts(Message, frozen=True):
     """One, two for a span, or one for each axis of a shape. None where only the data tells."""
 
 
+class Summarized(Message, frozen=True):
+    """Answers `Summarize` with tables of float64, each row of which has this shape."""
+
+    shape: tuple[Count, ...] = ()
+    table: bytes = b""
+    """Count, NaNs, mean, deviation, least, most, and the error of the quantiles."""
+    ranks: bytes = b""
+    """Numbers that rise from 0 to 1, one for each row of `points`."""
+    points: bytes = b""
+    """The quantiles at those."""
+
+
 class Shares(Message, frozen=True):
     """Answers `Pass` with what the other ranks of the launch do."""
 
@@ -381,12 +417,20 @@ class Failure(Message, frozen=True):
     message: str
     id: Count = 0
     """The request that failed, or 0 for any other message."""
+    sample: Count | None = None
+    """The one at fault, where another would do."""
+    lasting: bool = False
+    """Whether that would fail under any crop and `rng`."""
 
     @classmethod
     def of(cls, error: Exception, id: int = 0) -> "Failure":
+        if isinstance(error, errors.DataError):
+            return cls("DataError", str(error), id, error._sample, error._lasting)
         return cls(type(error).__name__, str(error), id)
 
     def exception(self) -> Exception:
+        if self.sample is not None:
+            return errors.bad_sample(self.message, self.sample, self.lasting)
         return _ERRORS.get(self.error, errors.Error)(self.message)
 
 
@@ -401,6 +445,7 @@ Request = (
     | Cancel
     | ListItems
     | ListSamples
+    | Summarize
     | Pass
     | Status
     | Ping
@@ -414,6 +459,7 @@ Reply = (
     | Dropped
     | Items
     | SampleFacts
+    | Summarized
     | Shares
     | Report
     | Notice

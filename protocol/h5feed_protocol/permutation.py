@@ -38,8 +38,12 @@ class Purpose(IntEnum):
     INTERLEAVING = 11
     PARTITIONS = 12
     ZIP_SEED = 13
+    BATCH = 14
+    SUBSTITUTES = 15
     SPLIT = 16
     STABLE_SPLIT = 17
+    ESTIMATE = 18
+    QUANTILES = 19
 
 
 def key_of(*values: int) -> int:

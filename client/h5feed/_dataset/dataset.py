@@ -1,5 +1,6 @@
 """A dataset as a trainer sees it: its fields, its items, and its samples by number."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -15,22 +16,23 @@ from h5feed._dataset.fields import (
     field_of,
     flattened,
     matrices_of,
-    nested,
     paths_of,
     unknown_field,
 )
-from h5feed._dataset.parts import Part, merged_batch
+from h5feed._dataset.parts import Part, Served, merged_batch
 from h5feed._dataset.splits import Splitter
+from h5feed._dataset.statistics import Statistics, statistics_of
 from h5feed._order.numbers import Numbers, checked_indices, checked_numbers
 from h5feed._values import as_text, checked_int, checked_name
 from h5feed_protocol import limits, messages
 from h5feed_protocol.categories import contradicting_codes
-from h5feed_protocol.columns import csr_rows
+from h5feed_protocol.columns import csr_rows, nested
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted
 
 T = TypeVar("T")
+_Reader = Callable[[Served, Indices, bool], dict[str, Any]]
 _MOST_FOLDS = 1 << 16
 _with_categories: "weakref.WeakSet[Dataset]" = weakref.WeakSet()
 
@@ -93,7 +95,9 @@ class Dataset:
         """The same files and fields under other keys. `None` removes a key.
 
         They are `sample`, `window`, `stride`, `window_pad`, `crop`, `crops_per_sample`,
-        `crop_stride`, `crop_focus`, `where`, `shuffle_plan`, `shuffle_buffer` and `fields`.
+        `crop_stride`, `crop_focus`, `where`, `shuffle_plan`, `shuffle_buffer`, `fields` and
+        `normalize`. Under `open` they are also `transform` and `batch_transform`, their `_args`,
+        and `varying`.
         """
         self._check_open()
         if len(self._parts) > 1 or self._parts[0].keys:
@@ -107,6 +111,32 @@ class Dataset:
     def shapes(self, name: str | bytes) -> Indices:
         """Each sample's shape, as it is before `prepare` and `transform`, in an (N, axes) array."""
         return self._of_field(columns.shapes_of, name)
+
+    def statistics(
+        self,
+        name: str | bytes,
+        per_axis: int | Iterable[int] | None = None,
+        samples: int | None = None,
+    ) -> Statistics:
+        """A field's mean, deviation, extremes and quantiles, as it is just before `normalize`.
+
+        The workers make one pass, at seed 0 and epoch 0, and the result is saved for other jobs.
+
+        Args:
+            name: A field of numbers. NaN and padding are left out.
+            per_axis: The axes of a sample that are kept, such as 0 for channels that come first.
+            samples: Estimates from so many, which are the same each time.
+        """
+        return self._of_field(lambda part, own: statistics_of(part, own, per_axis, samples), name)
+
+    def debug(self, index: Any, *, seed: int = 0, epoch: int = 0) -> dict[str, Any]:
+        """As `ds[index]`, but runs the dataset's functions in this process, where breakpoints work.
+
+        Their exceptions are raised as they are. Crops and `rng` are those of a loader with this
+        `seed`, in this `epoch`. It needs a dataset from `h5feed.open`.
+        """
+        seed, epoch = checked_int("seed", seed, 0, 2**64 - 1), checked_int("epoch", epoch, 0, 2**60)
+        return self._chosen(index, functools.partial(_read_here, seed, epoch))
 
     def subset(self, indices: Iterable[int] | slice) -> "Dataset":
         """These samples, numbered from 0. `_index`, crops and `rng` stay those of this dataset."""
@@ -174,6 +204,13 @@ class Dataset:
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         """One sample for an integer, and a batch for a list, an array or a slice."""
+        return self._chosen(index, Served.read)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """Lets PyTorch's DataLoader fetch a batch in one request."""
+        return self._samples(indices, Served.read)
+
+    def _chosen(self, index: Any, read: _Reader) -> dict[str, Any]:
         self._check_open()
         if isinstance(index, slice):
             try:
@@ -182,17 +219,16 @@ class Dataset:
                 raise IndexError(f"{index!r:.80} chooses no samples: {error}") from None
             _check_count(len(index))  # A huge slice is refused before it takes memory.
         if hasattr(index, "__index__") and not getattr(index, "ndim", 0):
-            return self.__getitems__([index])[0]
+            return self._samples([index], read)[0]
         if isinstance(index := as_text(index), str):
             raise IndexError(f"choose samples first and then a field, as in ds[0][{index!r:.80}]")
         if isinstance(index, tuple):
             raise IndexError("a dataset has one axis; give several samples as a list")
-        return nested(self._read(checked_indices(index, len(self))), self._paths)
+        return nested(self._read(checked_indices(index, len(self)), read, False), self._paths)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """Lets PyTorch's DataLoader fetch a batch in one request."""
+    def _samples(self, indices: Sequence[int], read: _Reader) -> list[dict[str, Any]]:
         chosen = checked_indices(indices, len(self))
-        batch = self._read(chosen)
+        batch = self._read(chosen, read, True)
         samples: list[dict[str, Any]] = [{} for _ in chosen]
         for names in matrices_of(self._infos):
             arrays = [batch.pop(name) for name in names]
@@ -228,14 +264,33 @@ class Dataset:
                 errors.append(error)
         raise errors[0] if errors else unknown_field(name, self.fields)
 
-    def _read(self, indices: Indices) -> dict[str, Any]:
+    def _read(self, indices: Indices, read: _Reader, as_samples: bool) -> dict[str, Any]:
         _check_count(len(indices))
         return merged_batch(
-            part.renamed(part.served.read(part.samples.at(indices))) for part in self._parts
+            part.renamed(read(part.served, part.samples.at(indices), as_samples))
+            for part in self._parts
         )
 
     def _check_open(self) -> None:
         self._parts[0].served.check_open()
+
+
+def _read_here(
+    seed: int, epoch: int, served: Served, indices: Indices, as_samples: bool
+) -> dict[str, Any]:
+    if not served.connector.definition:
+        raise ValueError(
+            "a daemon's code runs only in its workers; for debug, open its config with "
+            'h5feed.open("feed.toml")'
+        )
+    if not len(indices):
+        return served.read(indices, as_samples)
+    # This is the one place where the client takes code of the server's.
+    from h5feed_server.tools.debugging import batch_made_here
+
+    start = messages.Start(served.opened.plan, seed=seed, as_samples=as_samples)
+    read, connector = messages.Read(0, len(indices), epoch, indices=indices), served.connector
+    return batch_made_here(connector.definition, connector.view, served.opened, start, read)
 
 
 def _check_count(count: int) -> None:
@@ -254,6 +309,11 @@ def as_datasets(given: object, function: str, forms: str) -> list[Dataset]:
         )
     if not (datasets := list(map(as_dataset, given))):
         raise ValueError(f"the {function} is empty; give at least one dataset")
+    if any(dataset._parts[0].served.opened.whole_batches for dataset in datasets):
+        raise ValueError(
+            f"a batch_transform sees only its own dataset, and not the batch of a {function}; take "
+            "it off with view(batch_transform=None), and give the loader a map="
+        )
     return datasets
 
 

@@ -63,19 +63,6 @@ def paths_of(infos: Iterable[FieldInfo]) -> Paths:
     return {info.name: info.path for info in infos if info.path}
 
 
-def nested(batch: dict[str, Any], paths: Paths) -> dict[str, Any]:
-    if not paths:
-        return batch
-    result: dict[str, Any] = {}
-    for name, value in batch.items():
-        *outer, last = paths.get(name, (name,))
-        level = result
-        for key in outer:
-            level = level.setdefault(key, {})
-        level[last] = value
-    return result
-
-
 def flattened(batch: Mapping[str, Any]) -> dict[str, Any]:
     """The reverse of `nested`: each value under its name in `Dataset.fields`."""
     flat: dict[str, Any] = {}

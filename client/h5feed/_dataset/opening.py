@@ -3,11 +3,11 @@
 import contextlib
 import gc
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from h5feed._dataset.dataset import Dataset
+from h5feed._dataset.keys import SentKeys
 from h5feed._dataset.parts import Part, Served
 from h5feed._net.connector import Connector
 from h5feed._net.private import private_target
@@ -75,14 +75,9 @@ def open(
         raise ValueError("files takes paths, and not an open file; for h5py's, pass its .filename")
     keys = {key: value for key, value in dataset_keys.items() if value is not None}
     removed = dict.fromkeys(dataset_keys.keys() - keys if config else ())
-    variables: set[str] = set()
-    pickled = [
-        _pickle(keys, key, variables) if key in keys else b"" for key in ("transform", "prepare")
-    ]
     try:
-        keys = plain(
-            dict(sorted(removed.items())) | ({} if files is None else {"files": files}) | keys
-        )
+        files = {} if files is None else {"files": files}
+        sent = SentKeys.of(dict(sorted(removed.items())) | files | keys)
         settings = plain({"workers": workers, "memory": memory, "cache_size": cache_size})
         default_folder = os.environ.get("H5FEED_CACHE_DIR", "").strip()
         if config:
@@ -93,13 +88,12 @@ def open(
             # The server may have been started from another folder.
             absolute = os.path.abspath(os.path.expanduser(folder))
             settings["cache_dir"] = folder if "://" in folder else absolute
-        search_path = tuple(os.path.abspath(folder) for folder in sys.path) if any(pickled) else ()
-        name = as_text(dataset)
-        definition = codec.pack(Definition(keys, os.getcwd(), config, name, search_path, *pickled))
+        where = os.getcwd(), config, as_text(dataset), sent.search_path
+        definition = codec.pack(Definition(sent.keys, *where, sent.functions))
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
     return _checked(
-        Connector(private_target(variables=variables, **settings), Open(definition=definition))
+        Connector(private_target(variables=sent.variables, **settings), Open(definition=definition))
     )
 
 
@@ -139,27 +133,3 @@ def _checked(connector: Connector) -> Dataset:
             dataset.close()
             raise ConfigError(f"{contradiction}, or close it before you open the other")
     return dataset
-
-
-def _pickle(keys: dict[str, Any], key: str, variables: set[str]) -> bytes:
-    """Takes a function and its arguments out of the keys, and leaves its name and an outline.
-
-    `variables` gets the environment variables that its code names.
-    """
-    from h5feed._dataset.functions import FunctionCapture, outline_of
-
-    function, arguments = as_text(keys[key]), keys.get(f"{key}_args", {})
-    if callable(function):
-        keys[key] = getattr(function, "__qualname__", type(function).__name__)
-    elif not (isinstance(function, str) and ":" in function):
-        raise ConfigError(f'{key} must be a function, or its name as "module:function"')
-    try:
-        capture = FunctionCapture(function, dict(arguments))
-        variables |= capture.variables
-        keys[f"{key}_args"] = {"outline": outline_of(function, dict(arguments))}
-        return capture.pickled()
-    except Exception as error:
-        raise ConfigError(
-            f"the {key} or its {key}_args cannot be sent to the workers: {error}; let it "
-            "open files and locks itself, and give its arguments as a dict"
-        ) from None

@@ -38,6 +38,8 @@ class Served:
         """They are closed with it."""
         self._parent = parent
         """Until a copy has connected, this keeps the data served."""
+        self._of_samples: Served | None = None
+        """Under a `batch_transform`, the connection that reads without it."""
         self._locks: dict[int, threading.RLock] = {}
         """One for each process id, since a fork may copy a lock that is held."""
 
@@ -63,7 +65,14 @@ class Served:
             self._withdraw()
             return self.queue.ask(request, kind)
 
-    def read(self, indices: Indices) -> dict[str, Any]:
+    def read(self, indices: Indices, as_samples: bool) -> dict[str, Any]:
+        as_samples &= self.opened.whole_batches
+        if as_samples and self.connector.start != (start := self.start(as_samples)):
+            if not self._of_samples:
+                self._of_samples = self.copy()
+                self._of_samples.connector.start = start
+                self.loader_queues.add(self._of_samples.queue)
+            return self._of_samples.read(indices, as_samples)
         if not (count := len(indices)):
             return {info.name: empty_column(info) for info in self.opened.fields}
         read = Read(0, count, indices=indices)
@@ -73,12 +82,15 @@ class Served:
         with self._lock():
             self._withdraw()
             if self.connector.start is None:
-                self.connector.begin(self.queue, Start(self.opened.plan))
+                self.connector.begin(self.queue, self.start(as_samples))
             self.queue.submit(PendingRequest(read, [count]))
             answer = self.queue.take()
         if isinstance(answer, Exception):
             raise answer
         return answer[0]
+
+    def start(self, as_samples: bool) -> Start:
+        return Start(self.opened.plan, as_samples=as_samples)
 
     def _withdraw(self) -> None:
         if self.queue.pending:  # An interrupt or a fork has left a request unanswered.

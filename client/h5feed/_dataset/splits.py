@@ -93,9 +93,11 @@ class Splitter:
                 return self._deal_by("item", fractions)
             with contextlib.suppress(ValueError):
                 dealt = self._deal_by("item", fractions)
-                sizes = np.bincount(dealt.values, np.diff(dealt.bounds())) / len(guide.samples)
+                kept = apart(guide, dealt) if guide.served.opened.tangled else dealt
+                sizes = np.bincount(kept.values + 1, np.diff(kept.bounds()), len(fractions) + 1)
                 misses = (
-                    abs(size / share - 1) for size, share in zip(sizes, fractions, strict=True)
+                    abs(size / len(guide.samples) / share - 1)
+                    for size, share in zip(sizes[1:], fractions, strict=True)
                 )
                 if max(misses) <= _ITEMS_SUFFICE:
                     return dealt
@@ -221,6 +223,8 @@ def labels_of(dataset: "Dataset", name: str, argument: str, decoded: bool = True
 
 def apart(part: Part, dealt: RunValues) -> RunValues:
     """Gives -1 to each sample that reaches into the next one with another value."""
+    if part.served.opened.tangled:
+        return RunValues(_apart_in_any_order(part, dealt.spread()))
     if not part.samples.ascending:
         order = part.samples.array().argsort(kind="stable")
         in_order = part._replace(samples=Numbers(part.samples.at(order)))
@@ -243,3 +247,15 @@ def apart(part: Part, dealt: RunValues) -> RunValues:
         np.stack([values, np.full(len(values), -1)], axis=1).ravel(),
         np.append(np.stack([edges[:-1], np.append(low, edges[-1])], axis=1), edges[-1]),
     )
+
+
+def _apart_in_any_order(part: Part, dealt: Indices) -> Indices:
+    """As `apart`, where a sample's number says nothing of its span."""
+    check_sortable("split", len(dealt))
+    starts, stops = facts_of(part.served, part.samples, "span", 2).T
+    order = starts.argsort(kind="stable")
+    is_first = np.diff(dealt[order], prepend=-2) != 0
+    limits = np.append(starts[order][is_first], stops.max())[np.cumsum(is_first)]
+    values = dealt.copy()
+    values[order[stops[order] > limits]] = -1
+    return values

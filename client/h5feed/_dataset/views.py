@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from h5feed._dataset.columns import facts_of
+from h5feed._dataset.keys import SentKeys
 from h5feed._dataset.parts import Part, Served
 from h5feed._dataset.splits import RunValues, apart
 from h5feed._net.connector import Connector
+from h5feed._net.private import changed_variables
 from h5feed._order.numbers import Numbers
-from h5feed._values import plain
 from h5feed_protocol import codec, limits
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.messages import View
+from h5feed_protocol.messages import ROLES, View
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import size
 
@@ -33,11 +34,24 @@ def view_of(part: Part, keys: Mapping[str, Any]) -> Part:
 
 def _connector_to(connector: Connector, keys: Mapping[str, Any]) -> Connector:
     """It is the daemon that checks the keys."""
+    earlier = connector.view
     try:
-        view = View([*connector.changes, plain(keys)])
+        sent = SentKeys.of(keys)
+        functions = {role: code for role, code in earlier.functions.items() if role not in keys}
+        # A daemon is sent only the names of functions, which it refuses.
+        functions |= sent.functions if connector.definition else {}
+        search_path = (sent.search_path or earlier.search_path) if functions else ()
+        view = View([*earlier.changes, sent.keys], search_path=search_path, functions=functions)
         packed = codec.pack(view)
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of view is not valid: {error}") from None
+    for role in (role for role in ROLES if keys.get(f"{role}_args") and not keys.get(role)):
+        raise ConfigError(f"{role}_args travel with their function; give {role} as well")
+    for name in changed_variables(sent.variables) if view.functions else ():
+        raise ConfigError(
+            f"the function reads the variable {name}, which has changed since the workers were "
+            "started; set it before the first h5feed.open, or pass its value as an argument"
+        )
     if len(view.changes) > limits.MAX_VIEW_DEPTH:
         raise ConfigError(
             f"views may be {limits.MAX_VIEW_DEPTH} deep; take this one from the first dataset"

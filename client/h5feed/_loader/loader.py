@@ -3,18 +3,18 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
 from h5feed._dataset.dataset import Dataset
-from h5feed._dataset.fields import nested
 from h5feed._dataset.mix import Mix
 from h5feed._loader import advice, arguments
 from h5feed._loader.attendance import Attendance
 from h5feed._loader.gathering import GatheredPass, accelerate_state, announce
 from h5feed._loader.look_ahead import LookAhead
 from h5feed._loader.prefetch import Prefetcher, StepSource
+from h5feed._loader.replacing import ReplacingRouter
 from h5feed._loader.router import Router
 from h5feed._loader.selection import Selection, is_random
 from h5feed._loader.state import FORMAT, LAST_EPOCH, State, check_cut, restored
@@ -25,6 +25,7 @@ from h5feed._order.stepper import Batching, Cursor, LastStep, Stepper
 from h5feed._ranks import Ranks, ranks_of, this_trainer, world_size_of
 from h5feed._values import checked_int, optional_int
 from h5feed_protocol import limits
+from h5feed_protocol.columns import nested
 from h5feed_protocol.errors import StateError
 from h5feed_protocol.messages import Pass, Start, Trainer
 from h5feed_protocol.order import Plan
@@ -51,6 +52,7 @@ class Loader:
         partitions: Divides the data into so many parts, so that each node reads only its own.
         map: Is given each batch. The loader yields its result.
         batch_sampler: Lists of indices, which are followed as they are.
+        on_error: "replace" puts another sample in the place of one that cannot be made.
         fixed_epoch: Makes every pass this epoch, as for validation.
         rank: This trainer's. Like `world_size`, it is looked up where it is not given.
         world_size: The number of trainers that split each epoch.
@@ -77,6 +79,7 @@ class Loader:
         partitions: int | None = None,
         map: Callable[[dict[str, Any]], Any] | None = None,
         batch_sampler: Iterable[Iterable[int]] | None = None,
+        on_error: Literal["raise", "replace"] = "raise",
         fixed_epoch: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -92,6 +95,8 @@ class Loader:
             ranks_of(self._rank, self._world_size)
         if not (map is None or callable(map)):
             raise ValueError(f"map must be a function that takes a batch, not {map!r:.80}")
+        if on_error not in ("raise", "replace"):
+            raise ValueError(f'on_error must be "raise" or "replace", not {on_error!r:.80}')
         if batch_sampler is not None:
             arguments.check_sampler(
                 batch_sampler,
@@ -105,6 +110,7 @@ class Loader:
                 bucket_by=bucket_by is not None,
                 max_size=max_size is not None,
                 partitions=partitions is not None,
+                on_error=on_error == "replace",
             )
             arguments.check_unsplit(self._world_size or 1)
         names = arguments.field_names(fields)
@@ -122,7 +128,9 @@ class Loader:
         )
         most = self._batch_size or (limits.MAX_BATCH if selection.limits else 1)
         self._batching = Batching(most, self._fixed_epoch, selection.sizes, selection.limits)
-        self._drop_last, self._router = bool(drop_last), Router(selection, names, bool(meta))
+        self._drop_last, routed = bool(drop_last), (selection, names, bool(meta))
+        replaces = on_error == "replace"
+        self._router = ReplacingRouter(*routed, self._world_size) if replaces else Router(*routed)
         described = [dataset._parts[0].served.opened for dataset in selection.datasets]
         # Partitions need groups that are small enough to be dealt.
         self._plans = [(selection.partitions and own.fine_plan) or own.plan for own in described]
@@ -233,6 +241,7 @@ class Loader:
         if (start, state.plans) != (self._start, self._plans):
             self._prefetcher.replace_queues(self._connected_queues(start, state.plans))
             self._start, self._plans, self._steppers = start, state.plans, {}
+            self._router.begin(self._router.starts(start, state.plans))
         self._go_to(Cursor(state.epoch, state.position))
         self._states_loaded += 1
 
@@ -249,6 +258,7 @@ class Loader:
             "rate": self._samples / seconds if seconds else 0.0,
             "waiting": waited / seconds if seconds else 0.0,
             "reconnects": sum(queue.reconnects for queue in self._prefetcher.queues),
+            "replaced": len(self._router.replaced),
         }
 
     def _convert(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -262,6 +272,7 @@ class Loader:
         return queues
 
     def _set_up_feed(self, queues: list[RequestQueue]) -> None:
+        self._router.begin(self._router.starts(self._start, self._plans))
         self._prefetcher = Prefetcher(self._router, queues)
         self._feed: Prefetcher | LookAhead = self._prefetcher
 

@@ -104,6 +104,7 @@ class Prefetcher:
     def close(self) -> None:
         for queue in self.queues:
             queue.close()
+        self._router.close()
         self._ready.clear()
 
     def _keep_ready(self, at: Cursor, source: StepSource, now: float) -> bool:
@@ -136,10 +137,12 @@ class Prefetcher:
     def _take_answer(self, source: StepSource, now: float) -> None:
         """Makes the oldest request's batches ready. A bundle that has failed leaves none ready."""
         self._source = None
-        steps, _, reads, _ = request = self._pending.popleft()
+        request = self._pending.popleft()
+        steps, reads = request.steps, request.reads
         self._batches_ahead -= len(steps)
         # All answers are taken before one is found to have failed, so that all go on in step.
         answers = [self.queues[number].take() for number, _ in reads]
+        request, answers = self._router.mended(request, answers)
         errors = [answer for answer in answers if isinstance(answer, Exception)]
         if errors and len(steps) > 1:
             # The batches are asked for again one by one, so that only those at fault fail.

@@ -5,7 +5,8 @@ only one where the server can gather all into one slot.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,7 +17,7 @@ from h5feed._dataset.fields import unknown_field
 from h5feed._dataset.parts import Part, merged_batch
 from h5feed._loader.joining import BatchPiece, Joiner
 from h5feed._loader.selection import Selection
-from h5feed._net.queue import PendingRequest, RequestQueue
+from h5feed._net.queue import Answer, PendingRequest, RequestQueue
 from h5feed._order.epochs import seed_of
 from h5feed._order.leases import WindowLeases
 from h5feed._order.order import Picks
@@ -53,10 +54,15 @@ class Request(NamedTuple):
     """Each with the number of its connection."""
     owners: Indices | None
     """In a mix, each sample's dataset."""
+    bundle: Bundle
+    substitutes: Mapping[int, int] = MappingProxyType({})
+    """By place, the samples that are asked for instead of the bundle's."""
 
 
 class Router:
-    """It keeps nothing from one bundle to the next."""
+    """It keeps nothing from one bundle to the next, unless it is a `ReplacingRouter`."""
+
+    joins_in_a_slot = True
 
     def __init__(self, selection: Selection, fields: list[str] | None, meta: bool) -> None:
         self._selection, self._meta, datasets = selection, meta, selection.datasets
@@ -72,8 +78,10 @@ class Router:
             self._channels[route.dataset].append((channel, route))
             if meta and route.place and not route.part.keys:
                 _check_meta_keys(route)
+        self.replaced: dict[int, str] = {}
+        """By the loader's number, why each sample has been replaced."""
         self._joiner = Joiner(datasets[0]._infos)
-        self._joint = len(datasets) > 1 and _can_share_a_slot(self._routes)
+        self._joint = self.joins_in_a_slot and len(datasets) > 1 and _can_share_a_slot(self._routes)
 
     def starts(self, common: Start, plans: Sequence[Plan]) -> list[Start]:
         """One for each route. `common` is as for a single dataset, and each has a plan."""
@@ -107,17 +115,27 @@ class Router:
             route.part.served.loader_queues.add(queue)
         return queues
 
+    def begin(self, starts: list[Start]) -> None:
+        """Is told under which of those the requests go out from now on."""
+
+    def close(self) -> None:
+        """Closes any connections of its own."""
+
+    def mended(self, request: Request, answers: list[Answer]) -> tuple[Request, list[Answer]]:
+        """Gives what is to stand for a request and its answers, of which some may be errors."""
+        return request, answers
+
     def request(self, bundle: Bundle, rank: int) -> Request:
         steps, picks, positions, leases, repeats = bundle
         sizes, count = [step.samples for step in steps], len(positions)
         read = Read(0, count, steps[0].at.epoch, repeats=repeats, rank=rank, batches=len(steps))
         if not (picks and self._selection.is_mix):
             reads = self._reads(0, read, sizes, picks, positions, leases.get(0))
-            return Request(steps, count, reads, None)
+            return Request(steps, count, reads, None, bundle)
         owners = self._selection.edges.searchsorted(picks.samples, "right") - 1
         if self._joint:
             joint = PendingRequest(self._joint_read(read, picks, owners), sizes)
-            return Request(steps, count, [(0, joint)], owners)
+            return Request(steps, count, [(0, joint)], owners, bundle)
         reads, edges = [], np.cumsum([0, *sizes])
         for number, first in enumerate(self._selection.edges[:-1]):
             if not len(places := np.flatnonzero(owners == number)):
@@ -131,7 +149,7 @@ class Router:
             samples, draws = picks.at(places)
             share = Picks(samples - first, draws)
             reads += self._reads(number, read, sizes, share, positions[places], leases.get(number))
-        return Request(steps, count, reads, owners)
+        return Request(steps, count, reads, owners, bundle)
 
     def batches(self, request: Request, answers: list[list[Batch]]) -> list[Batch]:
         """One for each step, from the answers to all reads."""

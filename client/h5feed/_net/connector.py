@@ -54,9 +54,14 @@ class Connector:
         return _with_request, (Secret(self._request), self.target, public, *state[2:])
 
     @property
-    def changes(self) -> list[dict[str, Any]]:
-        """The keys of the views that lead to this dataset."""
-        return self._view.changes if self._view else []
+    def view(self) -> View:
+        """What leads to this dataset from the one that is opened."""
+        return self._view or View()
+
+    @property
+    def definition(self) -> bytes:
+        """Empty unless it comes from `h5feed.open`."""
+        return self._request.definition
 
     def copy(self, start: Start | None = None) -> "Connector":
         """A connector to the same data, for another queue."""
@@ -72,7 +77,7 @@ class Connector:
 
     def of_field(self, name: str, lengths: bool = False) -> "Connector":
         """A connector to the same samples, on which this field is as no code has changed it."""
-        return self.of_view(View(self.changes, name, lengths))
+        return self.of_view(View(self.view.changes, name, lengths))
 
     def begin(self, queue: RequestQueue, start: Start) -> None:
         """Lets the queue that uses this connector read batches, now and after a reconnection."""
@@ -95,7 +100,10 @@ class Connector:
         request = msgspec.structs.replace(self._request, stamp=known.stamp if known else "")
         opened = _unchanged(known, ask(link, request, Opened), link)
         if self._view:
-            opened = _unchanged(self.opened, ask(link, self._view, Opened), link)
+            view = msgspec.structs.replace(
+                self._view, stamp=self.opened.stamp if self.opened else ""
+            )
+            opened = _unchanged(self.opened, ask(link, view, Opened), link)
         self.opened, self._address = opened, link.address
         if self.start:
             link.started = ask(link, with_trainer_name(self.start), Started)

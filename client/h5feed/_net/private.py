@@ -42,12 +42,16 @@ def private_target(
     script = os.path.normpath(getattr(sys.modules.get("__main__"), "__file__", None) or "")
     # A server keeps the endpoints and the credentials that it was started with.
     services = sorted(item for item in os.environ.items() if item[0].startswith(_SERVICE_PREFIXES))
-    first = _first_environment()
-    changed = sorted((n, os.environ[n]) for n in variables if os.environ[n] != first.get(n))
+    changed = [(name, os.environ[name]) for name in changed_variables(variables)]
     identity = ascii([launch(), script, sys.prefix, VERSION, *server, services, changed])
     name = hashlib.sha256(identity.encode()).hexdigest()[:16]
     address = addresses.parse(f"ipc://{addresses.user_folder()}/{name}")
     return DaemonTarget((address,), private=server)
+
+
+def changed_variables(names: Iterable[str]) -> list[str]:
+    first = _first_environment()
+    return sorted(name for name in names if os.environ[name] != first.get(name))
 
 
 @functools.cache

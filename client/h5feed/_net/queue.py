@@ -92,6 +92,12 @@ class RequestQueue:
         """The reply to a message other than a read."""
         return self._retrying(lambda state: ask(state.transport, request, kind))
 
+    def ask_in_turn(self, requests: Sequence[messages.Request], kind: type[R]) -> R:
+        """The reply to the last of some messages, all of which one session must get."""
+        return self._retrying(
+            lambda state: [ask(state.transport, one, kind) for one in requests][-1]
+        )
+
     def submit(self, request: PendingRequest) -> None:
         """Adds a request, which the next `wait`, `take` or `catch_up` sends."""
         self.pending.append(request)

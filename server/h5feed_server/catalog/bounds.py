@@ -4,13 +4,19 @@ The rows that one list of bounds cuts are those of a match, or of a file where n
 the match.
 """
 
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.text import quoted
+from h5feed_protocol.text import listing, printable, quoted
+from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import Source
 from h5feed_server.catalog.types import element_of
@@ -18,6 +24,7 @@ from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import BoundsConfig, FieldConfig
 from h5feed_server.config.selection import parse_selection
 from h5feed_server.ints import Ints, broadcast, expand, pick, smallest
+from h5feed_server.store.local import ChangeDetector
 
 
 class Pieces(NamedTuple):
@@ -31,14 +38,26 @@ class Pieces(NamedTuple):
     """For each match, its number of pieces."""
 
 
+class Cuts(NamedTuple):
+    """The segments of all matches, one after another."""
+
+    starts: Indices
+    """Each one's first row in its match."""
+    lengths: Indices
+    counts: Indices
+    """For each match, its number of segments."""
+    records: Indices | None
+    """Where the bounds come from a CSV file, each segment's record in it."""
+
+
 class _Entries(NamedTuple):
     """The entries of one array of bounds, for each list of rows in turn."""
 
     values: Indices
     counts: Indices
-    source: Source
-    arrays: Indices
-    """For each list of rows, the array of `source` that its entries come from."""
+    place: Callable[[int], str]
+    """Names where the entries for a list of rows come from."""
+    records: Indices | None = None
 
 
 class BoundsReader:
@@ -55,6 +74,23 @@ class BoundsReader:
         self._finder, self._matches, self._source, self._rows = finder, finder.matches, source, rows
 
     def pieces(self, config: BoundsConfig) -> Pieces:
+        return self._pieces(config, *self._all_entries(config))
+
+    def segments(self, config: BoundsConfig) -> Cuts:
+        entries, by_file = self._all_entries(config)
+        if config.is_paired:
+            return self._from_pairs(config, *entries)
+        bounds, first, counts = self._pieces(config, entries, by_file)
+        counts, records = broadcast(counts, len(self._matches)), entries[0].records
+        if records is not None and len(records) != len(bounds) - 1:
+            records = None
+        starts = bounds[:-1] - bounds[pick(first, expand(counts)[0])]
+        return Cuts(starts, np.diff(bounds), counts, records)
+
+    def _all_entries(self, config: BoundsConfig) -> tuple[list[_Entries], bool]:
+        """Also whether the lists of rows are the files', and not the matches'."""
+        if config.arrays[0].csv:
+            return self._csv_entries(config.arrays), False
         found = self._finder.identify([Location.of(array) for array in config.arrays])
         by_file = not self._by_match and self._source.per_file
         by_file &= all(location.array.per_file for location, _ in found)
@@ -62,6 +98,9 @@ class BoundsReader:
             self._entries(array, location, by_file)
             for array, (location, _) in zip(config.arrays, found, strict=True)
         ]
+        return entries, by_file
+
+    def _pieces(self, config: BoundsConfig, entries: list[_Entries], by_file: bool) -> Pieces:
         arrays = self._arrays(self._source, by_file)
         rows = broadcast(self._rows, len(self._matches))
         if by_file:
@@ -72,6 +111,44 @@ class BoundsReader:
             ends, counts = self._from_numbers(config, entries[0], rows, arrays)
         first, which = np.cumsum(counts) - counts, self._matches.file if by_file else slice(None)
         return Pieces(np.concatenate([[0], ends]), pick(first, which), pick(counts, which))
+
+    def _csv_entries(self, configs: Sequence[FieldConfig]) -> list[_Entries]:
+        csv, key, on = configs[0].csv, configs[0].key, configs[0].on
+        [version], columns = self._finder.lists[str(csv),], [str(one.column) for one in configs]
+        name = printable(version.name)
+        file = read_csv_columns(
+            Path(version.name), list(dict.fromkeys(filter(None, [key, *columns])))
+        )
+        # A view reads the file again, and must find the lines that its dataset's fields are from.
+        if changed := ChangeDetector().change(version):
+            raise DataError(
+                f"{name} {changed} since it was loaded; open or reload the dataset anew"
+            )
+        keys = self._finder.names(on) if key else [""] * len(self._matches)
+        if not key and keys[1:]:
+            raise ConfigError(
+                f"{name} does not say which of the {len(keys)} items each line cuts; give the "
+                'bounds the key column that names those, and on = "file" if it names files'
+            )
+        of_key = defaultdict[str, list[int]](list)
+        for record, cell in enumerate(file.text(key) if key else [""] * len(file.lines)):
+            of_key[cell].append(record)
+        records = np.array([record for own in keys for record in of_key[own]], np.int64)
+        if not len(records):
+            raise ConfigError(
+                f"no line of {name} is for {listing(keys, 3)}; check key, and whether it holds the "
+                'names of items, or those of files without their endings, which takes on = "file"'
+            )
+        counts = np.array([len(of_key[own]) for own in keys])
+        return [
+            _Entries(
+                _counts_in(file, column)[records],
+                counts,
+                functools.partial(_csv_place, f"the column {quoted(column)} of {name}", keys),
+                records,
+            )
+            for column in columns
+        ]
 
     def _arrays(self, source: Source, by_file: bool) -> Indices:
         if by_file:
@@ -90,7 +167,9 @@ class BoundsReader:
         if len(arrays) != source.size:
             owner, number = expand(values.sizes[arrays])
             numbers = numbers[values.first[arrays][owner] + number]
-        return _Entries(numbers, values.sizes[arrays], source, arrays)
+        return _Entries(
+            numbers, values.sizes[arrays], lambda at: self._matches.place(source, int(arrays[at]))
+        )
 
     def _index(
         self, config: FieldConfig, source: Source, shape: list[Ints]
@@ -140,13 +219,29 @@ class BoundsReader:
             if (unequal := flagged.counts != rows).any():
                 at = int(unequal.argmax())
                 raise DataError(
-                    f"{self._place(flagged, at)} has {flagged.counts[at]} flags but "
+                    f"{flagged.place(at)} has {flagged.counts[at]} flags but "
                     f"{self._rows_of(arrays, rows, at)}; last takes a flag for each row"
                 )
         flags = np.logical_or.reduce([flagged.values != 0 for flagged in entries])
         flags[stops[rows > 0] - 1] = True  # An array may end within a piece.
         ends = np.flatnonzero(flags) + 1
         return ends, np.diff(ends.searchsorted(stops, "right"), prepend=0)
+
+    def _from_pairs(self, config: BoundsConfig, others: _Entries, firsts: _Entries) -> Cuts:
+        arrays, rows = self._arrays(self._source, False), broadcast(self._rows, len(self._matches))
+        if (unequal := others.counts != firsts.counts).any():
+            at = int(unequal.argmax())
+            raise DataError(
+                f"{others.place(at)} has {others.counts[at]} entries but {firsts.place(at)} has "
+                f"{firsts.counts[at]}; each segment needs one of both"
+            )
+        starts = firsts.values.astype(np.int64)
+        lengths = others.values - starts * bool(config.ends)
+        beyond = starts + lengths > np.repeat(rows, firsts.counts)
+        self._refuse(firsts, rows, arrays, starts < 0, "is negative")
+        self._refuse(others, rows, arrays, lengths < 0, "ends a segment before its start")
+        self._refuse(others, rows, arrays, beyond, "takes a segment past the last row")
+        return Cuts(starts, lengths, firsts.counts, firsts.records)
 
     def _from_numbers(
         self, config: BoundsConfig, entries: _Entries, rows: Indices, arrays: Indices
@@ -155,15 +250,7 @@ class BoundsReader:
         owner, number = expand(counts)
         first, own_rows = np.cumsum(counts) - counts, rows[owner]
 
-        def refuse(wrong: np.ndarray[tuple[int], np.dtype[np.bool_]], fault: str) -> None:
-            if wrong.any():
-                at = int(wrong.argmax())
-                raise DataError(
-                    f"entry {number[at]} of {self._place(entries, owner[at])} is {values[at]}, "
-                    f"which {fault}, and {self._rows_of(arrays, rows, owner[at])}; correct it, or "
-                    "check whether the array holds lengths, ends or starts"
-                )
-
+        refuse = functools.partial(self._refuse, entries, rows, arrays)
         refuse(values < 0, "is negative")
         refuse(values > own_rows, "reaches past the last row")
         ends = values
@@ -183,14 +270,47 @@ class BoundsReader:
         if (short := reached != rows).any():
             at = int(short.argmax())
             raise DataError(
-                f"{self._place(entries, at)} covers {reached[at]} rows with its "
+                f"{entries.place(at)} covers {reached[at]} rows with its "
                 f"{entries.counts[at]} entries, but {self._rows_of(arrays, rows, at)}; correct "
                 "it, or check whether the array holds lengths, ends or starts"
             )
         return ends + (np.cumsum(rows) - rows)[owner], counts
 
-    def _place(self, entries: _Entries, at: int) -> str:
-        return self._matches.place(entries.source, int(entries.arrays[at]))
+    def _refuse(
+        self,
+        entries: _Entries,
+        rows: Indices,
+        arrays: Indices,
+        wrong: NDArray[np.bool_],
+        fault: str,
+    ) -> None:
+        if wrong.any():
+            at = int(wrong.argmax())
+            owner, number = (column[at] for column in expand(entries.counts))
+            raise DataError(
+                f"entry {number} of {entries.place(owner)} is {entries.values[at]}, which {fault}, "
+                f"and {self._rows_of(arrays, rows, owner)}; correct it, or check whether the array "
+                "holds lengths, ends or starts"
+            )
 
     def _rows_of(self, arrays: Indices, rows: Indices, at: int) -> str:
         return f"{self._matches.place(self._source, int(arrays[at]))} has {rows[at]} rows"
+
+
+def _counts_in(file: CsvColumns, column: str) -> Indices:
+    values = file.values(column)
+    if isinstance(values, np.ndarray):
+        wrong = ~(np.abs(values, dtype=float) < 2.0**62) | (values != np.trunc(values))
+    else:
+        wrong = np.array([not (cell.isdecimal() and len(cell) < 19) for cell in values])
+    if wrong.any():
+        record = int(wrong.argmax())
+        raise DataError(
+            f"the column {quoted(column)} on line {file.lines[record]} of {printable(file.path)} "
+            f"is {quoted(file.text(column)[record])}, which is no count of rows; correct it"
+        )
+    return np.array(values, np.int64)
+
+
+def _csv_place(column: str, keys: list[str], match: int) -> str:
+    return f"{column}, for {quoted(keys[match])}," if keys[match] else column

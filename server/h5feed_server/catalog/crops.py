@@ -36,6 +36,12 @@ def cropped_axes(
     return axes
 
 
+def scales_of(crop: Sequence[int], field: FieldConfig | None) -> tuple[int, ...]:
+    """For each axis of the crop, how many times finer the field is than the crop's grid."""
+    scales = (field and field.crop_scale) or (1,)
+    return scales * (len(crop) // len(scales))
+
+
 def axes_of_result(catalog: Catalog, name: str, shape: Sequence[int | None]) -> tuple[int, ...]:
     """Those of one value of a record."""
     config, (stem, _, part) = catalog.config, name.rpartition("_")

@@ -10,7 +10,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import quoted
 from h5feed_server.casts import misfits
 from h5feed_server.catalog.content import Content
-from h5feed_server.catalog.crops import cropped_axes
+from h5feed_server.catalog.crops import cropped_axes, scales_of
 from h5feed_server.catalog.locators import Locator
 from h5feed_server.catalog.model import (
     Cut,
@@ -29,7 +29,7 @@ from h5feed_server.config.selection import (
     parse_selection,
     terms_by_axis,
 )
-from h5feed_server.ints import Ints, collapse, pick, sliced
+from h5feed_server.ints import Ints, collapse, pick, sliced, smallest
 from h5feed_server.kernels.arithmetic import Alignment
 
 _RUN = -1
@@ -70,7 +70,10 @@ class FieldResolver:
                     )
             axes = _kept_axes(parse_selection(config.select), by_axis)
         crop_axes = self._crop_axes(axes)
-        cropped = dict(zip(crop_axes, dataset.crop or (), strict=False))
+        scales = scales_of(dataset.crop or (), config) if crop_axes else ()
+        box = zip(crop_axes, dataset.crop or (), scales, strict=False)
+        cropped = {axis: extent * scale for axis, extent, scale in box}
+        short = any(smallest(cuts[axis].count) < extent for axis, extent in cropped.items())
         encoding, runs = self._source.encodings[0], self._runs(axes, crop_axes)
         axes = [axis for axis in axes if axis != _RUN]
         upright = config.upright and config.color != "raw"
@@ -96,6 +99,8 @@ class FieldResolver:
             unpacking=content.unpacking,
             categories=content.categories,
             image=image if config.decode else None,
+            crop_scales=scales,
+            padded_crop=short and config.pad_value is not None and not content.indices,
         )
         if field.image:
             self._check_encoded(field)
@@ -231,7 +236,7 @@ class FieldResolver:
             )
         # A function or a raw image may have another type, so that is checked on the first sample.
         later = self._dataset.transform or self._dataset.prepare or self._config.color == "raw"
-        if not later and not can_pad(value, dtype):
+        if (field.padded_crop or not later) and not can_pad(value, dtype):
             raise ConfigError(
                 f"pad_value {value} is not a value of {dtype}, the type of {self._place()}; "
                 "choose another, or give the field a dtype"

@@ -4,7 +4,9 @@ import copy
 import glob
 import itertools
 import os
+import posixpath
 from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -143,6 +145,15 @@ class SourceFinder:
         """One for each array, with its details."""
         runs = self.ask(location, OutlineQuery(location.array.path, details=True))
         return list(itertools.chain(*runs))
+
+    def names(self, kind: str) -> list[str]:
+        """For each match, the name of its "item", its "parent" or its "file"."""
+        matches = self.matches
+        if kind == "file":
+            stems = [PurePosixPath(file.name).stem for file in self.files]
+            return [stems[file] for file in broadcast(matches.file, len(matches)).tolist()]
+        paths = map(posixpath.dirname, matches.paths) if kind == "parent" else matches.paths
+        return list(map(posixpath.basename, paths))
 
     def values(
         self, location: Location, column: str | None = None, index: tuple[int | None, ...] = ()

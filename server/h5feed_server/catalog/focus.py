@@ -52,6 +52,7 @@ def with_foreground(
         else:
             count = len(term) if isinstance(term, tuple) else 1
         places, centre = np.divmod(places, count)
+        centre //= dict(zip(field.crop_axes, field.crop_scales, strict=True)).get(axis, 1)
         centres[axis] = centre.astype(np.min_scalar_type(centre.max(initial=0)))
     extents = [source.shape[axis] for axis in row_axes]
     each = broadcast(product(extents), source.size)

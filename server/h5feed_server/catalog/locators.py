@@ -1,5 +1,6 @@
 """Cuts the matches into items, and says which part of each field's arrays belongs to each item."""
 
+import os
 import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -15,10 +16,10 @@ from h5feed_server.catalog.content import Content, TableEntries
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import ItemTable
 from h5feed_server.catalog.values import Values
-from h5feed_server.config.model import DatasetConfig
+from h5feed_server.config.model import DatasetConfig, FieldConfig
 from h5feed_server.config.selection import parse_rows
 from h5feed_server.index.model import ArrayPath
-from h5feed_server.ints import Ints, broadcast, collapse, expand, pick, picks, sliced
+from h5feed_server.ints import Ints, broadcast, collapse, expand, largest, pick, picks, sliced
 
 
 class Locator(NamedTuple):
@@ -53,7 +54,8 @@ def locate_items(
     if config.items_from:
         match = broadcast(items.match_of(np.arange(len(items))), len(items))
         kept = np.flatnonzero(_named(finder, config.items_from)[match])
-        items = _with_matches(items, match[kept])
+        spans = items.spans and (items.spans[0][kept], items.spans[1][kept])
+        items = msgspec.structs.replace(_with_matches(items, match[kept]), spans=spans)
         locators = {name: locator.take(kept) for name, locator in locators.items()}
     for name, table in tables.items():
         if table and table.keys:
@@ -72,6 +74,8 @@ class _ItemCutter:
         self._counts = np.ones(len(self.items), np.int64)
         """For each match, its items."""
         self._match, self._number = expand(self._counts)
+        self._records: dict[str, Indices] = {}
+        """By the path of the CSV file that has the bounds, each item's record in it."""
         if not config.segments and config.item_axis is None:
             return
         leaders = [content for content in contents if content.config.has_rows and not content.table]
@@ -82,15 +86,27 @@ class _ItemCutter:
         if config.segments:
             self._total = leader.shape[self._row_axis(leader, None)]
             reader = BoundsReader(finder, leader.source, self._total, by_match=True)
-            bounds, first, count = reader.pieces(config.segments)
+            self._starts, lengths, counts, records = reader.segments(config.segments)
+            self._lengths, self._counts = collapse(lengths), counts
+            if records is not None:
+                self._records[self._csv_path(config.segments.arrays[0])] = records
         else:
-            count = self._total = leader.shape[self._item_axis(leader)]
-        self._counts = broadcast(count, len(self.items))
+            self._total = leader.shape[self._item_axis(leader)]
+            self._counts = broadcast(self._total, len(self.items))
         self._match, self._number = expand(self._counts)
-        if config.segments:
-            self._starts = bounds[:-1] - bounds[pick(first, self._match)]
-            self._lengths = collapse(np.diff(bounds))
         self.items = _with_matches(self.items, self._match)
+        if config.segments and config.segments.is_paired:
+            self.items = msgspec.structs.replace(self.items, spans=self._overlapping_spans())
+
+    def _overlapping_spans(self) -> tuple[Indices, Indices] | None:
+        """As `ItemTable.spans`."""
+        array = self._matches.array_of(self._leader.source, self._match)
+        starts = array * largest(self._total) + self._starts
+        stops, order = starts + self._lengths, starts.argsort()
+        return (starts, stops) if (stops[order[:-1]] > starts[order[1:]]).any() else None
+
+    def _csv_path(self, config: FieldConfig) -> str:
+        return os.path.realpath(self._finder.lists[config.csv,][0].name) if config.csv else ""
 
     def locator(self, content: Content, keyed: TableEntries | None) -> Locator:
         dataset, config = self._config, content.config
@@ -124,6 +140,8 @@ class _ItemCutter:
         lines, others = int(content.shape[0]), content.shape[1:]
         if table.of_match is not None:
             return Locator({0: self._per_item(table.of_match)}, [1, *others], indexed=0)
+        if (records := self._records.get(self._csv_path(content.config))) is not None:
+            return Locator({0: collapse(records)}, [1, *others], indexed=0)
         if self._config.sample == "item" or content.config.per_item:
             if lines not in (len(self.items), len(self._matches)):
                 raise _miscounted(table, lines, f"{len(self.items)} items")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.dtypes import DType
+from h5feed_protocol.messages import ROLES, Role
 from h5feed_protocol.permutation import Indices
 from h5feed_server.config.model import Color, DatasetConfig, Label, Transform
 from h5feed_server.config.selection import Term
@@ -171,6 +172,10 @@ class ResolvedField(msgspec.Struct, frozen=True):
     categories: tuple[Label, ...] | None = None
     image: ImageForm | None = None
     """Under `decode`. All else here describes the encoded bytes."""
+    crop_scales: tuple[int, ...] = ()
+    """For each of `crop_axes`, how many times finer it is than the crop's grid."""
+    padded_crop: bool = False
+    """Whether some item is smaller than the crop, whose rest `pad_value` fills."""
 
     @property
     def ragged(self) -> bool:
@@ -219,6 +224,8 @@ class ItemTable(msgspec.Struct, frozen=True):
     match: Ints | None = None
     """For each item, its match. None where the items are the matches."""
     count: int | None = None
+    spans: tuple[Indices, Indices] | None = None
+    """Where segments overlap, each one's first row and its end, counted through all arrays."""
 
     def __len__(self) -> int:
         return len(self.paths) if self.count is None else self.count
@@ -312,10 +319,15 @@ class Catalog(msgspec.Struct, frozen=True):
     probes: dict[int, dict[int, int]] = {}
     """By file and offset, checksums of some of the arrays' bytes."""
     prepare: Transform | None = None
+    batch_transform: Transform | None = None
 
     @property
     def samples(self) -> int:
         return int(self.bounds[-1])
+
+    @property
+    def functions(self) -> dict[Role, Transform]:
+        return {role: function for role in ROLES if (function := getattr(self, role))}
 
     def readers_of(self, source: int) -> list[ResolvedField]:
         return [part for field in self.fields for part in field.stored if part.source == source]

@@ -60,6 +60,7 @@ def count_samples(
         first_row=first_row,
         row_bounds=row_bounds,
         prepare=dataset.prepare,
+        batch_transform=dataset.batch_transform,
     )
 
 
@@ -103,7 +104,7 @@ def _check_names(config: DatasetConfig, fields: Sequence[ResolvedField]) -> None
     taken = {f"{field.name}_shape" for field in fields if field.pad_value is not None}
     taken |= {f"{field.name}_{part}" for field in fields if field.as_csr for part in CSR_PARTS}
     taken |= {WINDOW_MASK} if any(config.window_pad) else set()
-    taken |= set(SAMPLE_KEYS) if config.transform or config.has_records else set()
+    taken |= set(SAMPLE_KEYS) if config.runs_code or config.decodes else set()
     for field in fields:
         if field.name in taken:
             raise ConfigError(
@@ -150,36 +151,47 @@ def _crop_extents(
         return ()
     if config.has_records:
         return config.tiled_size if config.crop_stride else ()
-    cropped = []
-    for field in filter(lambda field: field.crop_axes, fields):
-        source = sources[field.source]
-        extents = [field.cuts[axis].count for axis in field.crop_axes]
-        cropped.append((field, source, extents))
+    cropped = [field for field in fields if field.crop_axes]
     if not cropped:
         raise ConfigError(
             f"crop {list(config.crop)} cuts no field: none has samples of {len(config.crop)} "
             'axes; for whole volumes set sample = "item", and for image files decode = "image"'
         )
-    _, first, common = cropped[0]
-    for field, source, extents in cropped:
-        for extent, other, crop in zip(extents, common, config.crop, strict=True):
-            if not np.any(wrong := ((extent != other) | (extent < crop)) & used):
-                continue
-            item = int(np.argmax(wrong))
-            found = f"{items.place_in(source, item)} measures {picks(extents, item)}"
-            if pick(extent, item) == pick(other, item):
-                advice = _how_to_fit(config, field, item)
-                raise ConfigError(f"{found}, less than the crop {list(config.crop)}; {advice}")
-            raise ConfigError(
-                f"{found} on the cropped axes but {items.place_in(first, item)} measures "
-                f"{picks(common, item)}; set crop_axes, to [] for a field that stays whole"
-            )
-    return tuple(common)
+
+    def measures(field: ResolvedField, item: int) -> str:
+        extents = [pick(field.cuts[axis].count, item) for axis in field.crop_axes]
+        scaled = f" at crop_scale {list(field.crop_scales)}" * (max(field.crop_scales) > 1)
+        return f"{items.place_in(sources[field.source], item)} measures {extents}{scaled}"
+
+    first = min(cropped, key=lambda field: field.crop_scales)
+    grid = [
+        first.cuts[a].count // n for a, n in zip(first.crop_axes, first.crop_scales, strict=True)
+    ]
+    for field in cropped:
+        axes = zip(field.crop_axes, field.crop_scales, grid, config.crop, strict=True)
+        for axis, scale, extent, crop in axes:
+            if np.any(unequal := (field.cuts[axis].count != extent * scale) & used):
+                item = int(np.argmax(unequal))
+                if field is first:
+                    raise ConfigError(f"{measures(field, item)}, which is no multiple; correct it")
+                raise ConfigError(
+                    f"{measures(field, item)} on the cropped axes but {measures(first, item)}; set "
+                    "crop_scale on the finer field, or crop_axes, to [] for one that stays whole"
+                )
+            if not field.padded_crop and np.any(short := (extent < crop) & used):
+                item = int(np.argmax(short))
+                raise ConfigError(
+                    f"{measures(field, item)}, less than the crop {list(config.crop)}; "
+                    + _how_to_fit(config, field, item)
+                )
+    # A sample that is padded has one place for the crop, like one that is just as large.
+    return tuple(map(collapse, map(np.maximum, grid, config.crop)))
 
 
 def _how_to_fit(config: DatasetConfig, field: ResolvedField, item: int) -> str:
     """The advice for a sample that is too small. It never overrules the field's `crop_axes`."""
     crop, advice = config.crop or (), "take a smaller crop, or leave that item out"
+    advice = advice if field.sparse else f"give the field a pad_value, {advice}"
     if (table := (config.fields or {}).get(field.name)) and table.crop_axes:
         return advice
     lengths = [pick(field.cuts[axis].count, item) for axis in field.axes]

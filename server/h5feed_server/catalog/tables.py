@@ -3,9 +3,8 @@
 Each is one column that the catalog holds, and in which every item has its own entries.
 """
 
-import posixpath
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,14 +19,14 @@ from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.values import Values, held_source
 from h5feed_server.config.model import FieldConfig
 from h5feed_server.index.values import numbered
-from h5feed_server.ints import broadcast, collapse
+from h5feed_server.ints import collapse
 
 
 class TableColumns:
     """Makes the names and CSV columns of one catalog. It reads each CSV file once."""
 
     def __init__(self, finder: SourceFinder, fields: Iterable[FieldConfig]) -> None:
-        self._finder, self._matches = finder, finder.matches
+        self._finder = finder
         wanted: dict[str, list[str]] = {}
         for field in fields:
             if field.csv:
@@ -39,7 +38,7 @@ class TableColumns:
 
     def content(self, config: FieldConfig) -> Content:
         if config.name:
-            labels, entries = numbered(self._names(config.name))
+            labels, entries = numbered(self._finder.names(config.name))
             table = TableEntries(f"the {config.name} name", entries.astype(np.int64))
             column: Sequence[str] | NDArray[Any] = labels
             if config.dtype not in (None, "str") and not config.categorical:
@@ -54,15 +53,6 @@ class TableColumns:
         source = held_source(values, "/", None, collapse(np.arange(files)), labelled)
         dtype = source.encodings[0].dtype
         return Content(config, source, dtype, data.shape, values=values, table=table)
-
-    def _names(self, kind: str) -> list[str]:
-        """One for each match."""
-        matches = self._matches
-        if kind == "file":
-            stems = [PurePosixPath(file.name).stem for file in self._finder.files]
-            return [stems[file] for file in broadcast(matches.file, len(matches)).tolist()]
-        paths = map(posixpath.dirname, matches.paths) if kind == "parent" else matches.paths
-        return list(map(posixpath.basename, paths))
 
     def _from_csv(self, config: FieldConfig) -> tuple[Sequence[str] | NDArray[Any], TableEntries]:
         assert config.csv
@@ -83,7 +73,7 @@ class TableColumns:
                     f"{name} has the key {quoted(key)} on line {file.lines[lines[key]]} and again "
                     f"on line {file.lines[entry]}; remove one, or name a key column that is unique"
                 )
-        keys = self._names(on)
+        keys = self._finder.names(on)
         entries = np.array([lines.get(key, -1) for key in keys], np.int64)
         first = f", which begins with {quoted(next(iter(lines)))}" if lines else ""
         return TableEntries(f"the column {quoted(column)} of {name}{first}", entries, keys)

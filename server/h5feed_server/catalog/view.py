@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.messages import View
+from h5feed_protocol.messages import ROLES, View
 from h5feed_protocol.text import quoted, size
 from h5feed_server.catalog.build import CatalogBasis, check_unchanged, empty_selections
 from h5feed_server.catalog.content import Content
@@ -25,6 +25,7 @@ from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.types import element_of
 from h5feed_server.catalog.values import attribute_values
 from h5feed_server.catalog.where import BYTES_OF_A_ROW, RowTest, passing, rows_to_test
+from h5feed_server.config.load import with_functions
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
 from h5feed_server.config.view import FieldCondition, StoredForm, ViewConfig, ViewRules
 from h5feed_server.ints import volume
@@ -49,6 +50,9 @@ class ViewBuilder:
         for keys in request.changes:
             view = rules.apply(view, keys)
         fields = view.config.fields or {}
+        self._dataset = with_functions(
+            msgspec.structs.replace(self._dataset, config=view.config), request
+        )
         if not request.field:
             return self._catalog(view, fields)
         rules.check_named(request.field, fields)
@@ -70,8 +74,7 @@ class ViewBuilder:
             for name in contents
             if name not in kept
         ]
-        dataset = msgspec.structs.replace(self._dataset, config=config)
-        catalog = count_samples(dataset, items, self._used.sources, resolved)
+        catalog = count_samples(self._dataset, items, self._used.sources, resolved)
         if own or view.conditions:
             self._check_rows(catalog)
             first, then = (
@@ -214,7 +217,7 @@ def _stored_form(field: ResolvedField, content: Content) -> StoredForm:
 
 
 def _uncropped(field: FieldConfig) -> FieldConfig:
-    return field if field.attr else msgspec.structs.replace(field, crop_axes=())
+    return field if field.attr else msgspec.structs.replace(field, crop_axes=(), crop_scale=None)
 
 
 def _bare(field: FieldConfig) -> FieldConfig:
@@ -224,13 +227,14 @@ def _bare(field: FieldConfig) -> FieldConfig:
 
 def _without_code(catalog: Catalog) -> Catalog:
     config, defaults = catalog.config, DatasetConfig(catalog.config.files)
-    keys = "transform", "transform_args", "prepare", "prepare_args", "varying", "expose"
+    keys = *ROLES, *(f"{role}_args" for role in ROLES), "varying", "expose", "normalize"
     cleared = {key: getattr(defaults, key) for key in keys}
     if config.prepare and config.crop:  # The crop is of what prepare returns.
         fields = (config.fields or {}).items()
         cleared["fields"] = {
-            n: msgspec.structs.replace(table, crop_axes=None) for n, table in fields
+            n: msgspec.structs.replace(table, crop_axes=None, crop_scale=None)
+            for n, table in fields
         }
         cleared |= {"crop": None, "crops_per_sample": 1}
     config = msgspec.structs.replace(config, **cleared)
-    return msgspec.structs.replace(catalog, config=config, transform=None, prepare=None)
+    return msgspec.structs.replace(catalog, config=config, **dict.fromkeys(ROLES))

@@ -1,5 +1,6 @@
 """Applies `where`: finds the rows that meet its conditions, and numbers their samples anew."""
 
+import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,13 +19,15 @@ from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.model import Catalog, KeptSteps, ResolvedField
 from h5feed_server.catalog.unpacking import unpacked
 from h5feed_server.catalog.values import Values
-from h5feed_server.config.model import Condition, Interval, Label
+from h5feed_server.config.model import Condition, Label, Restriction
 from h5feed_server.index.values import numbered
 from h5feed_server.ints import Ints, broadcast, collapse, equals, expand, pick, picks
 
 Mask = NDArray[np.bool_]
 BYTES_OF_A_ROW = 64
 """About what testing takes for each row, at its peak."""
+_MISSPELLED = 0.7
+"""The least likeness, as `difflib` measures it."""
 
 
 class RowTest(NamedTuple):
@@ -161,6 +164,11 @@ def _as_served(values: Values, field: ResolvedField, index: list[int | None]) ->
 def _meets(name: str, values: Values, condition: Condition) -> Mask:
     """For each of the values."""
     labels = values.labels
+    if isinstance(condition, Restriction) and condition.excluded is not None:
+        meets = ~_is_excluded(name, values, _listed(condition.excluded))
+        if condition.min is None and condition.max is None:
+            return meets
+        return meets & _meets(name, values, Restriction(condition.min, condition.max))
     text = labels is not None and any(isinstance(label, str) for label in labels)
     wanted = _listed(condition)
     if any(isinstance(label, str) != text for label in wanted) and (labels is None or len(labels)):
@@ -171,17 +179,33 @@ def _meets(name: str, values: Values, condition: Condition) -> Mask:
         )
     if labels is None:
         return _numbers_meet(values.data, condition)
-    if isinstance(condition, Interval):
-        meets = _numbers_meet(np.array(labels), condition).tolist()
+    if isinstance(condition, Restriction):
+        by_label = _numbers_meet(np.array(labels), condition).tolist()
     else:
-        meets = list(map(set(wanted).__contains__, labels))
-    result: Mask = np.array([*meets, False])[values.data]  # The last entry is for a code of -1.
+        by_label = list(map(set(wanted).__contains__, labels))
+    result: Mask = np.array([*by_label, False])[values.data]  # The last entry is for a code of -1.
     return result
+
+
+def _is_excluded(name: str, values: Values, excluded: tuple[Label, ...]) -> Mask:
+    """NaN and empty text stand for a missing value, which equals nothing."""
+    found = _meets(name, values, excluded)
+    if any(label == "" or label != label for label in excluded):
+        found |= values.data != values.data if values.labels is None else values.data < 0
+    # A label that is misspelled would keep just what was to be left out, such as the test set.
+    known = {label.casefold(): label for label in values.labels or () if isinstance(label, str)}
+    for label in set(excluded).difference(values.labels or (), [""]):
+        if near := difflib.get_close_matches(str(label).casefold(), known, 1, _MISSPELLED):
+            raise ConfigError(
+                f"where leaves out {quoted(label)}, which no {quoted(name)} is; write "
+                f"{quoted(known[near[0]])} if that is meant, or remove it"
+            )
+    return found
 
 
 def _numbers_meet(data: NDArray[Any], condition: Condition) -> Mask:
     """A Python number is compared in the array's type, so that 0.1 finds a float32's 0.1."""
-    if not isinstance(condition, Interval):
+    if not isinstance(condition, Restriction):
         wanted = np.array(_listed(condition), data.dtype if data.dtype.kind == "f" else None)
         return np.isin(data, wanted)
     meets = np.ones(len(data), bool)
@@ -193,23 +217,27 @@ def _numbers_meet(data: NDArray[Any], condition: Condition) -> Mask:
 
 
 def _listed(condition: Condition) -> tuple[Label, ...]:
-    if isinstance(condition, Interval):
+    if isinstance(condition, Restriction):
         return tuple(bound for bound in (condition.min, condition.max) if bound is not None)
     return condition if isinstance(condition, tuple) else (condition,)
 
 
 def _shown(condition: Condition) -> str:
-    if isinstance(condition, Interval):
+    if isinstance(condition, Restriction):
         bounds = {"at least": condition.min, "at most": condition.max}
-        return " and ".join(
-            f"{word} {bound}" for word, bound in bounds.items() if bound is not None
+        parts = [f"{word} {bound}" for word, bound in bounds.items() if bound is not None]
+        excluded = (
+            [] if condition.excluded is None else [f"other than {_shown(condition.excluded)}"]
         )
+        return " and ".join(parts + excluded)
     return " or ".join(
         quoted(label) if isinstance(label, str) else str(label) for label in _listed(condition)
     )
 
 
 def _advice(values: Values, condition: Condition) -> str:
+    if values.labels is not None and isinstance(condition, Restriction):
+        return f"its labels are {listing(values.labels)}"
     if values.labels is not None:
         return suggestion(str(_listed(condition)[0]), map(str, values.labels))
     return f"its values run from {np.fmin.reduce(values.data)} to {np.fmax.reduce(values.data)}"

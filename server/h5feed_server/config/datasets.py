@@ -1,5 +1,6 @@
 """Spells out the shorthands of a dataset's table, so that one schema checks all its forms."""
 
+import contextlib
 import glob
 import posixpath
 import re
@@ -8,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
+from h5feed_protocol.messages import ROLES
 from h5feed_protocol.text import quoted
 from h5feed_server.config.model import (
     BoundsConfig,
@@ -16,7 +20,8 @@ from h5feed_server.config.model import (
     DatasetDefinition,
     FieldConfig,
     FocusConfig,
-    Interval,
+    NormalizeConfig,
+    Restriction,
     Transform,
 )
 from h5feed_server.config.schema import (
@@ -30,6 +35,7 @@ from h5feed_server.config.schema import (
 
 MAX_NAME = 1024
 
+_UNCHANGED = {"mean": 0, "std": 1}
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
 
 
@@ -37,9 +43,13 @@ def named_dataset(name: str, table: object, folder: Path, keys: Keys) -> Dataset
     if not 0 < len(name) <= MAX_NAME:
         raise InvalidKey(keys, f"a dataset's name must have 1 to {MAX_NAME} characters")
     config = dataset_config(table, keys)
-    transform = _function(config.transform, config.transform_args, folder, (*keys, "transform"))
-    prepare = _function(config.prepare, config.prepare_args, folder, (*keys, "prepare"))
-    return DatasetDefinition(name, folder, config, transform, prepare)
+    functions = {
+        role: _function(
+            getattr(config, role), getattr(config, f"{role}_args"), folder, (*keys, role)
+        )
+        for role in ROLES
+    }
+    return DatasetDefinition(name, folder, config, **functions)
 
 
 def _function(
@@ -72,10 +82,15 @@ def changed(config: DatasetConfig, keys: Mapping[str, Any]) -> DatasetConfig:
 
 
 def _with_inner_tables(given: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
-    """The same keys, with the tables of `where` and `crop_focus` checked."""
+    """The same keys, with the tables of `where`, `normalize` and `crop_focus` checked."""
     table = dict(given)
     if table.get("where") is not None:
         table["where"] = _conditions(table["where"], (*keys, "where"))
+    if table.get("normalize") is not None:
+        table["normalize"] = {
+            name: _normalization(entry, (*keys, "normalize", name))
+            for name, entry in as_table(table["normalize"], (*keys, "normalize")).items()
+        }
     if table.get("crop_focus") is not None:
         inner = (*keys, "crop_focus")
         table["crop_focus"] = convert(as_table(table["crop_focus"], inner), FocusConfig, inner)
@@ -131,6 +146,37 @@ def _bounds(table: object, keys: Keys) -> BoundsConfig:
 
 def _conditions(table: object, keys: Keys) -> dict[str, object]:
     return {
-        name: convert(value, Interval, (*keys, name)) if isinstance(value, dict) else value
+        name: convert(value, Restriction, (*keys, name)) if isinstance(value, dict) else value
         for name, value in as_table(table, keys).items()
     }
+
+
+def _normalization(table: object, keys: Keys) -> NormalizeConfig:
+    if not isinstance(table, dict) or not table:
+        raise InvalidKey(keys, "expected a table, as in { mean = 0.5, std = 0.25 }")
+    refuse_unknown(table, ("mean", "std"), keys)
+    given = [_numbers(table.get(key, usual), (*keys, key)) for key, usual in _UNCHANGED.items()]
+    try:
+        mean, std = np.broadcast_arrays(*given)
+    except ValueError:
+        shapes = " and ".join(str(array.shape) for array in given)
+        raise InvalidKey(keys, f"mean and std have the shapes {shapes}; give them one") from None
+    if (std < 0).any():
+        raise InvalidKey((*keys, "std"), f"{std.min()} is no deviation; give 0 or more")
+    return NormalizeConfig(mean.shape, mean.tobytes(), np.where(std == 0, 1, std).tobytes())
+
+
+def _numbers(given: object, keys: Keys) -> NDArray[np.float64]:
+    """A client sends an array as its shape and its bytes, since it may have millions of numbers."""
+    array: NDArray[Any] = np.empty(0)
+    with contextlib.suppress(TypeError, ValueError):
+        match given:
+            case {"shape": [*shape], "data": bytes(data)}:
+                array = np.frombuffer(data, "<f8").reshape(shape)
+            case _:
+                array = np.array(given)
+    if array.dtype.kind not in "iuf" or not array.size:
+        raise InvalidKey(keys, "expected a number, or lists of numbers that are equally long")
+    if len(odd := array[~np.isfinite(array)]):
+        raise InvalidKey(keys, f"it holds {odd[0]}; give finite numbers")
+    return array.astype("<f8")

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.messages import Definition
+from h5feed_protocol.messages import ROLES, Definition, View
 from h5feed_protocol.text import listing, printable, quoted, suggestion
 from h5feed_protocol.urls import is_url, shown
 from h5feed_server.config.datasets import dataset_config, named_dataset
@@ -123,12 +123,17 @@ def defined(definition: Definition) -> DatasetDefinition:
                 "or run `h5feed serve` and use h5feed.connect"
             )
     dataset = _of_config(definition) if definition.config else _of_files(definition)
-    pickled = {"transform": definition.pickled, "prepare": definition.pickled_prepare}
-    functions = {
-        key: Transform(getattr(dataset.config, key), {}, definition.search_path, pickled[key])
-        for key in pickled
-        if definition.keys.get(key)
-    }
+    return with_functions(dataset, definition)
+
+
+def with_functions(dataset: DatasetDefinition, sent: Definition | View) -> DatasetDefinition:
+    """Gives a dataset the functions that its table names: those that were sent, or else its own."""
+    functions: dict[str, Any] = {}
+    for role in ROLES:
+        if not (target := getattr(dataset.config, role)):
+            functions[role] = None
+        elif role in sent.functions:
+            functions[role] = Transform(target, {}, sent.search_path, sent.functions[role])
     return msgspec.structs.replace(dataset, **functions)
 
 
@@ -162,7 +167,9 @@ def _of_config(definition: Definition) -> DatasetDefinition:
     # A function's arguments go with it.
     table = named[name] | {f"{key}_args": None for key in overrides} | overrides
     if not (table.get("transform") or table.get("prepare")):
-        table |= {key: overrides.get(key) for key in ("varying", "expose")}
+        table["varying"] = overrides.get("varying")
+    if not any(map(table.get, ROLES)):
+        table["expose"] = overrides.get("expose")
     with without_lines():
         config = dataset_config({key: table[key] for key in table if table[key] is not None}, ())
     if "files" in overrides:  # As in any call of open, these start from the current folder.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from h5feed_protocol.addresses import Address
 from h5feed_protocol.text import quoted
@@ -40,6 +41,7 @@ class FieldConfig(msgspec.Struct, frozen=True):
     axis: _Axis = 0
     select: str | None = None
     crop_axes: tuple[_Axis, ...] | None = None
+    crop_scale: _Box | None = None
     dtype: _Text | None = None
     pad_value: bool | int | float | None = None
     sparse: bool = False
@@ -78,6 +80,9 @@ class FieldConfig(msgspec.Struct, frozen=True):
         _check(
             {
                 "an attribute is never cropped; remove crop_axes": self.attr and self.crop_axes,
+                "this field is served whole; remove crop_scale": (
+                    self.crop_scale and (self.is_served_whole or self.crop_axes == ())
+                ),
                 f"resize counts pixels, from 1 to {MAX_SIDE}": any(
                     side is not None and not 1 <= side <= MAX_SIDE for side in sides
                 ),
@@ -145,6 +150,7 @@ _EXCLUSIONS = {
     ),
 }
 _KEYS_OF_BOUNDS = {"path", "attr", "column", "files", "axis", "select", "dtype"}
+_KEYS_OF_BOUNDS |= {"csv", "key", "on"}
 
 
 class BoundsConfig(msgspec.Struct, frozen=True):
@@ -156,8 +162,13 @@ class BoundsConfig(msgspec.Struct, frozen=True):
     last: tuple[FieldConfig, ...] = ()
 
     def __post_init__(self) -> None:
-        if sum(bool(getattr(self, key)) for key in self.__struct_fields__) != 1:
-            raise ValueError('give one of lengths, ends, starts and last, as in { ends = "PATH" }')
+        if sum(bool(getattr(self, key)) for key in self.__struct_fields__) != 1 + self.is_paired:
+            raise ValueError(
+                'give one of lengths, ends, starts and last, as in { ends = "PATH" }, or starts '
+                "together with ends or lengths"
+            )
+        if len({(array.csv, array.key, array.on) for array in self.arrays}) > 1:
+            raise ValueError("give all bounds the same csv, key and on")
         for array in self.arrays:
             if others := sorted(array.given - _KEYS_OF_BOUNDS):
                 raise ValueError(f"bounds are read from one array as it is; remove {others[0]}")
@@ -165,22 +176,39 @@ class BoundsConfig(msgspec.Struct, frozen=True):
                 raise ValueError("bounds are read from one column; name it without a list")
 
     @property
+    def is_paired(self) -> bool:
+        """Whether each segment has a start of its own, so that they may overlap and leave gaps."""
+        return bool(self.starts and (self.ends or self.lengths))
+
+    @property
     def arrays(self) -> tuple[FieldConfig, ...]:
         return tuple(filter(None, (self.lengths, self.ends, self.starts, *self.last)))
 
 
-class Interval(msgspec.Struct, frozen=True):
-    """A condition of `where` that keeps the numbers between two bounds, both included."""
+class Restriction(msgspec.Struct, frozen=True, rename={"excluded": "not"}):
+    """A condition of `where` in a table: bounds, which are included, and values to leave out."""
 
     min: int | float | None = None
     max: int | float | None = None
+    excluded: Label | _Labels | None = None
 
     def __post_init__(self) -> None:
-        if self.min is None and self.max is None:
-            raise ValueError("give min, max or both")
+        if self.min is None and self.max is None and self.excluded is None:
+            raise ValueError("give min, max or not")
 
 
-Condition = Label | _Labels | Interval
+Condition = Label | _Labels | Restriction
+
+
+class NormalizeConfig(msgspec.Struct, frozen=True):
+    """A field's entry in `normalize`. Both are float64 arrays of one shape, and no `std` is 0."""
+
+    shape: tuple[int, ...]
+    mean: bytes
+    std: bytes
+
+    def arrays(self) -> list[NDArray[np.float64]]:
+        return [np.frombuffer(data, "<f8").reshape(self.shape) for data in (self.mean, self.std)]
 
 
 class FocusConfig(msgspec.Struct, frozen=True):
@@ -231,11 +259,15 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     prepare_args: dict[str, Any] = msgspec.field(default_factory=dict)
     varying: tuple[_Text, ...] | dict[str, bool | int | float] | None = None
     expose: tuple[_Text, ...] = ()
+    normalize: dict[str, NormalizeConfig] | None = None
+    batch_transform: _Text | None = None
+    batch_transform_args: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         fields = (self.fields or {}).values()
         crop_axes = [field.crop_axes for field in fields if field.crop_axes]
-        by_item = self.sample == "item"
+        scales = [field.crop_scale for field in fields if field.crop_scale]
+        by_item, cutter = self.sample == "item", self.segments and self.segments.arrays[0]
         rules = {
             "fields is empty; name some, or leave the key out": self.fields == {},
             f"there are more than {MAX_FIELDS} fields": len(fields) > MAX_FIELDS,
@@ -243,8 +275,12 @@ class DatasetConfig(msgspec.Struct, frozen=True):
                 by_item and (self.window or self.stride > 1)
             ),
             "window_pad needs a window": any(self.window_pad) and not self.window,
-            "crops_per_sample, crop_stride and crop_axes need a crop": (
-                not self.crop and (self.crops_per_sample > 1 or self.crop_stride or crop_axes)
+            "crops_per_sample, crop_stride, crop_axes and crop_scale need a crop": (
+                not self.crop
+                and (self.crops_per_sample > 1 or self.crop_stride or crop_axes or scales)
+            ),
+            "crop_scale is one number, or has as many as crop": any(
+                len(scale) not in (1, len(self.crop or ())) for scale in scales
             ),
             "crop_stride makes a grid and crops_per_sample draws at random; remove one": (
                 self.crop_stride and self.crops_per_sample > 1
@@ -259,6 +295,9 @@ class DatasetConfig(msgspec.Struct, frozen=True):
             ),
             "transform_args needs a transform": self.transform_args and not self.transform,
             "prepare_args needs a prepare": self.prepare_args and not self.prepare,
+            "batch_transform_args needs a batch_transform": (
+                self.batch_transform_args and not self.batch_transform
+            ),
             "varying names results of prepare or transform; without either, remove it": (
                 self.varying is not None and not (self.prepare or self.transform)
             ),
@@ -267,14 +306,23 @@ class DatasetConfig(msgspec.Struct, frozen=True):
             "crop_stride counts its tiles ahead, which takes every image to have one resize = "
             "[height, width], a crop of two axes within that, and no prepare; set those, or "
             "remove crop_stride": self.crop_stride and self.has_records and not self.tiled_size,
-            "without prepare or transform, clients may name every field; remove expose": (
-                self.expose and not (self.prepare or self.transform)
+            "without prepare or a transform, clients may name every field; remove expose": (
+                self.expose and not self.runs_code
             ),
             "axis says where the rows are, but this field is given whole; remove it": any(
                 field.axis and not self._counts_rows(field) for field in fields
             ),
             "segments and item_axis each say what an item is; remove one": (
                 self.segments and self.item_axis is not None
+            ),
+            "the runs of a ragged field follow each other; give it one kind of bounds": any(
+                field.ragged and field.ragged.is_paired for field in fields
+            ),
+            "segments with starts of their own are no one series; remove window_across": (
+                self.window_across and self.segments and self.segments.is_paired
+            ),
+            "a field from the csv of segments gets each segment's own line; remove its key": (
+                cutter and cutter.csv and any(f.key and f.csv == cutter.csv for f in fields)
             ),
             "window_across needs a window": self.window_across and not self.window,
             "crop_focus moves random crops; set crop, and no crop_stride": (
@@ -297,6 +345,10 @@ class DatasetConfig(msgspec.Struct, frozen=True):
         return self.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER
 
     @property
+    def runs_code(self) -> bool:
+        return bool(self.prepare or self.transform or self.batch_transform)
+
+    @property
     def decodes(self) -> bool:
         return any(field.decode for field in (self.fields or {}).values())
 
@@ -308,7 +360,8 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     @property
     def tiled_size(self) -> tuple[int, ...]:
         """The size of every decoded image, where that is known and holds a crop of two axes."""
-        sizes = {field.resize for field in (self.fields or {}).values() if field.decode}
+        images = [field for field in (self.fields or {}).values() if field.decode]
+        sizes = {field.resize for field in images if not field.crop_scale}
         size, crop = sizes.pop() if len(sizes) == 1 else None, self.crop or ()
         if self.prepare or not isinstance(size, tuple) or len(crop) != 2:
             return ()
@@ -338,6 +391,7 @@ class DatasetDefinition(msgspec.Struct, frozen=True):
     config: DatasetConfig
     transform: Transform | None = None
     prepare: Transform | None = None
+    batch_transform: Transform | None = None
 
 
 class ServerConfig(msgspec.Struct, frozen=True):

@@ -19,7 +19,7 @@ from h5feed_server.config.sizes import parse_size
 T = TypeVar("T")
 Keys = tuple[str, ...]
 
-_LISTS = ("listen", "files", "items", "crop_stride", "crop_axes", "varying", "expose")
+_LISTS = ("listen", "files", "items", "crop_stride", "crop_axes", "crop_scale", "varying", "expose")
 _SIZES = ("memory", "cache_size", "shuffle_buffer")
 _NUMBERS_AS_TEXT = ("socket_mode", "select", "rows")
 _LOADER_KEYS = (
@@ -34,7 +34,7 @@ _LOADER_KEYS = (
         "bucket_by",
         "max_size",
     ),
-    *("map", "partitions"),
+    *("map", "partitions", "on_error"),
 )
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "[server]": ServerConfig,
@@ -78,7 +78,7 @@ def refuse_unknown(table: Mapping[str, Any], known: Sequence[str], keys: Keys) -
 
 
 def convert(table: Mapping[str, Any], kind: type[T], keys: Keys) -> T:
-    refuse_unknown(table, kind.__struct_fields__, keys)  # type: ignore[attr-defined]
+    refuse_unknown(table, kind.__struct_encode_fields__, keys)  # type: ignore[attr-defined]
     spelled = {}
     for key, value in table.items():
         if key == "crop" and type(value) is int:

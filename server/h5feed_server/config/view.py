@@ -1,7 +1,7 @@
 """Checks the keys of a view, and applies them to a dataset's table.
 
-A client sends these keys, so nothing here trusts them. They can name no path, file or code, and
-what would reach a value that the dataset does not serve is refused.
+A client sends these keys, so nothing here trusts them. They can name no path or file, nor on a
+daemon any code, and what would reach a value that the dataset does not serve is refused.
 """
 
 import re
@@ -13,19 +13,23 @@ import numpy as np
 
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.messages import ROLES
 from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server.config.datasets import changed
-from h5feed_server.config.model import Condition, DatasetConfig, FieldConfig
+from h5feed_server.config.model import Condition, DatasetConfig, FieldConfig, NormalizeConfig
 from h5feed_server.config.nested_selection import nested_selection
 
 VIEW_KEYS = (
     *("sample", "window", "stride", "window_pad", "crop", "crops_per_sample", "crop_stride"),
-    *("crop_focus", "where", "shuffle_plan", "shuffle_buffer", "fields"),
+    *("crop_focus", "where", "shuffle_plan", "shuffle_buffer", "fields", "normalize"),
 )
+CODE_KEYS = "transform", "transform_args", "batch_transform", "batch_transform_args", "varying"
+"""Only a private server takes these."""
 _FIELD_KEYS = "select", "dtype"
-_DEPENDENTS = {
+_DEPENDENTS: dict[str, tuple[str, ...]] = {
     "window": ("window_pad", "window_across"),
     "crop": ("crops_per_sample", "crop_stride", "crop_focus"),
+    **{str(role): (f"{role}_args",) for role in ROLES},
 }
 """The keys that go when the one that they need is removed."""
 _MOST_CONDITIONS = 64
@@ -70,18 +74,28 @@ class ViewRules:
     ) -> None:
         """`config` names all its fields. A trusted client has given that config itself."""
         self._fields, self._forms_of = dict(config.fields or {}), forms_of
-        self._config = config
-        self._exposed = set(config.expose if runs_code(config) and not trusted else self._fields)
+        self._config, self._trusted = config, trusted
+        self._exposed = set(config.expose if config.runs_code and not trusted else self._fields)
 
     def apply(self, view: ViewConfig, keys: Mapping[str, Any]) -> ViewConfig:
         old = view.config
-        _check_keys(keys, VIEW_KEYS, "a view")
+        if not self._trusted and (code := [key for key in keys if key in CODE_KEYS]):
+            raise ConfigError(
+                f"a daemon runs no client's code, so a view cannot set {code[0]}; set it in the "
+                "daemon's config, give the loader a map=, or use h5feed.open"
+            )
+        _check_keys(keys, VIEW_KEYS + CODE_KEYS * self._trusted, "a view")
         fields, wanted = old.fields or {}, _field_tables(keys.get("fields"))
         named = [*wanted, *_names_in(keys.get("where")), *_focused_field(keys.get("crop_focus"))]
         for name in named:
             self.check_named(name, fields)
         kept = {name: fields[name] for name in wanted or fields}
-        new = changed(old, with_removals(keys) | {"fields": self._cropped(old, keys, kept)})
+        changes = with_removals(keys) | {"fields": self._cropped(old, keys, kept)}
+        if not (changes.get("transform", old.transform) or old.prepare):
+            changes.setdefault("varying", None)
+        if not any(changes.get(role, getattr(old, role)) for role in ROLES):
+            changes["expose"] = None
+        new = changed(old, changes)
         conditions = view.conditions
         if "where" in keys:
             conditions = self._conditions(view, keys["where"] is None, new.where or {})
@@ -91,6 +105,7 @@ class ViewRules:
             for name, form in self._forms_of(new, names).items():
                 narrowed[name] = _narrowed(name, narrowed[name], wanted[name], form)
         new = msgspec.structs.replace(new, fields=narrowed, where=old.where)
+        new = msgspec.structs.replace(new, normalize=_normalized(old, new))
         self._check_inputs(old, new)
         return ViewConfig(new, conditions)
 
@@ -110,11 +125,12 @@ class ViewRules:
     def _cropped(
         self, old: DatasetConfig, keys: Mapping[str, Any], fields: dict[str, FieldConfig]
     ) -> dict[str, FieldConfig]:
-        """The fields have the dataset's `crop_axes` wherever there is a crop."""
+        """The fields have the dataset's `crop_axes` and `crop_scale` wherever there is a crop."""
         cropped = keys.get("crop", old.crop) is not None
+        tables = {name: self._fields[name] if cropped else FieldConfig() for name in fields}
         return {
             name: msgspec.structs.replace(
-                field, crop_axes=self._fields[name].crop_axes if cropped else None
+                field, crop_axes=tables[name].crop_axes, crop_scale=tables[name].crop_scale
             )
             for name, field in fields.items()
         }
@@ -166,16 +182,25 @@ class ViewRules:
         """Code that redacts relies on the form of its inputs, which stays while any is hidden."""
         hidden = (new.fields or {}).keys() - self._exposed
         tiles_move = old.crop_stride and new.crop_stride != old.crop_stride
-        cropped_anew = new.transform and (new.crop != old.crop or tiles_move)
-        if hidden and (cropped_anew or _cuts_rows_anew(old, new)):
+        cropped_anew = (new.transform or new.batch_transform) and (
+            new.crop != old.crop or tiles_move
+        )
+        scaled_anew = new.batch_transform and new.normalize != old.normalize
+        if hidden and (cropped_anew or scaled_anew or _cuts_rows_anew(old, new)):
             raise ConfigError(
                 "this view would change what the dataset's code is given, and that code may "
                 "redact it; the daemon's config must list all the dataset's fields in expose"
             )
 
 
-def runs_code(config: DatasetConfig) -> bool:
-    return bool(config.transform or config.prepare)
+def _normalized(old: DatasetConfig, new: DatasetConfig) -> dict[str, NormalizeConfig] | None:
+    """A view adds to the entries so far, of which it drops those of the fields that it drops."""
+    if new.normalize is None:
+        return None
+    dropped = () if new.transform or new.prepare else (old.fields or {}).keys() - (new.fields or {})
+    earlier = old.normalize or {}
+    entries = (earlier | new.normalize).items()
+    return {name: one for name, one in entries if name not in dropped or one != earlier.get(name)}
 
 
 def _check_keys(keys: Mapping[str, Any], known: tuple[str, ...], owner: str) -> None:

@@ -22,6 +22,7 @@ from h5feed_server.daemon.loading import DatasetLoader
 from h5feed_server.daemon.loop import Loop, WatchedSocket
 from h5feed_server.daemon.observer import Observer
 from h5feed_server.daemon.registry import DatasetRegistry
+from h5feed_server.daemon.statistics import Summarizer
 from h5feed_server.daemon.views import ViewRegistry
 from h5feed_server.workers.pool import Pool
 from h5feed_server.workers.process import Process
@@ -68,6 +69,7 @@ class Dispatcher:
             self.engine,
             self.registry,
             self._views,
+            Summarizer(self.loop, self.engine, self.registry.loader),
             self.slot_sockets,
             max_clients,
             remedy,

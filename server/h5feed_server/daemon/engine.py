@@ -108,7 +108,7 @@ class Engine:
 
         Raises ConfigError where the client's batches or shuffle windows can never fit.
         """
-        spec = BatchSpec(version.plan, version.opened.fields, start, version.probed.sizes)
+        spec = BatchSpec(version.plan, version.probed.infos, start, version.probed.sizes)
         windows, on_disk = admission.windows_in_memory(spec), {}
         with self._temporary_lock, contextlib.suppress(OSError):
             files = {}
@@ -135,7 +135,7 @@ class Engine:
         self, number: int, version: "DatasetVersion", start: Start, on_disk: dict[int, str]
     ) -> tuple[SharedObject, ...]:
         """Returns all that a worker must have learned for a task with this spec."""
-        described = tasks.SharedSpec(version.loaded.number, version.opened.fields, start, on_disk)
+        described = tasks.SharedSpec(version.loaded.number, version.probed.infos, start, on_disk)
         self.share(spec := SharedObject(number, described))
         return self.arena, version.shared, version.loaded, spec
 

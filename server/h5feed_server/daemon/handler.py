@@ -16,6 +16,7 @@ from h5feed_server.daemon.launches import Launches
 from h5feed_server.daemon.limited_log import LimitedLog
 from h5feed_server.daemon.registry import DatasetRegistry, Outcome
 from h5feed_server.daemon.session import Session
+from h5feed_server.daemon.statistics import Summarizer
 from h5feed_server.daemon.versions import DatasetVersion
 from h5feed_server.daemon.views import ViewRegistry, check_field
 from h5feed_server.plan.sample_facts import sample_facts
@@ -36,6 +37,7 @@ class RequestHandler:
         engine: Engine,
         registry: DatasetRegistry,
         views: ViewRegistry,
+        summarizer: Summarizer,
         slot_sockets: SlotSockets,
         max_clients: int,
         remedy: str,
@@ -43,7 +45,7 @@ class RequestHandler:
         status: Callable[[], dict[str, Any]],
     ) -> None:
         """`remedy` says how to allow more clients."""
-        self._remedy, self._views = remedy, views
+        self._remedy, self._views, self._summarizer = remedy, views, summarizer
         self.sessions: dict[tuple[RouterSocket, bytes], Session] = {}
         self._engine, self._registry, self._slot_sockets = engine, registry, slot_sockets
         self._max_clients, self._client_log, self._status = max_clients, client_log, status
@@ -113,7 +115,7 @@ class RequestHandler:
         session.send(messages.Welcome(messages.VERSION))
 
     def _serve(self, session: Session, request: Request) -> None:
-        stream, scheduler = session.stream, self._engine.scheduler
+        stream, scheduler = None if session.divert else session.stream, self._engine.scheduler
         match request:
             case messages.Read() if stream:
                 session.note(request, stream.prefetch)
@@ -142,10 +144,16 @@ class RequestHandler:
             case messages.Start() if session.version and not session.starting:
                 if session.guests and _form_as_started(session.version, request) != session.form:
                     raise ProtocolError("the datasets of a session must have one form")
+                if request.as_samples:
+                    session.version.check_exposed(request.fields)
                 session.starting = True
                 admit = functools.partial(_admitted, self._engine, session.version, request)
                 started = functools.partial(self._started, session)
                 self._registry.loader.submit(admit, started, brief=True)
+            case messages.Summarize() if session.version and not (
+                session.starting or session.guests
+            ):
+                self._summarizer.take(session, request)
             case messages.ListItems() if session.version:
                 session.send(session.version.items_from(request.start))
             case messages.ListSamples() if session.version:
@@ -163,6 +171,8 @@ class RequestHandler:
 
     def _progress(self, session: Session) -> str:
         """In words, how far what the client waits for has come, where that is a long job."""
+        if session in self._summarizer.progress:
+            return self._summarizer.progress[session]
         if session.stream:
             name, share = session.stream.spec.catalog.name, session.stream.progress
             return f"{name}: reading a shuffle window: {int(100 * share)}%" if share < 1 else ""

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from h5feed_protocol.errors import DataError, Error
+from h5feed_protocol.errors import ConfigError, DataError, Error
 from h5feed_protocol.messages import View
 from h5feed_protocol.text import printable
 from h5feed_protocol.urls import is_url
@@ -98,7 +98,7 @@ class DatasetLoader:
                     return version
             with self._alone_with(definition, files):
                 indexer = Indexer(functools.partial(self._run, key, name, queue), storage)
-                probe = functools.partial(self._probe, name, queue, None)
+                probe = functools.partial(self._probe, name, queue, DatasetCode())
                 catalog, basis = build_with_basis(definition, indexer, files)
                 version = new_version(
                     key, definition, files, with_probes(catalog), self._resources, probe, basis
@@ -108,17 +108,25 @@ class DatasetLoader:
         if self._private:  # Such a server logs no warnings, so its clients get them.
             warnings = *engine.warnings, *version.opened.warnings
             version.opened = msgspec.structs.replace(version.opened, warnings=warnings)
-        return version
+        return self._as_exposed(version)
 
-    def load_view(self, base: DatasetVersion, request: View) -> DatasetVersion:
-        """For a job to call. The client of a private server may name every field."""
+    def load_view(
+        self, base: DatasetVersion, request: View, known: Sequence[DatasetVersion]
+    ) -> DatasetVersion:
+        """As `load`. The client of a private server may name every field, and send functions."""
         assert base.basis
+        if request.functions and not self._private:
+            raise ConfigError("a daemon runs no client's code; use h5feed.open")
+        for view in known:
+            if view.probed.code.of(request.functions).is_current():
+                return view
         engine, definition, name = self._engine, base.definition, base.definition.name
         builder = ViewBuilder(definition, base.plan.catalog, base.basis, engine.budget.total)
         queue = ClientQueue[Any](base.plan.server)
-        probe = functools.partial(self._probe, name, queue, base.probed.code)
         try:
             catalog = builder.build(request, self._private)
+            code = base.probed.code.of(catalog.functions.keys() - request.functions.keys())
+            probe = functools.partial(self._probe, name, queue, code)
             view = new_version(base.key, definition, base.files, catalog, self._resources, probe)
         except Error as error:
             raise _named(error, name) from None
@@ -126,14 +134,24 @@ class DatasetLoader:
             warning for warning in view.opened.warnings if warning not in base.opened.warnings
         )
         view.opened = msgspec.structs.replace(view.opened, warnings=new)
-        return view
+        return self._as_exposed(view)
+
+    def _as_exposed(self, version: DatasetVersion) -> DatasetVersion:
+        """A `batch_transform` may redact, so a daemon shows only the inputs that it exposes."""
+        config = version.plan.catalog.config
+        hidden = {field.name for field in version.plan.catalog.fields}.difference(config.expose)
+        if config.batch_transform and hidden and not self._private:
+            shown = () if config.transform or config.prepare else config.expose
+            infos = [info for info in version.opened.fields if info.name in shown]
+            version.opened = msgspec.structs.replace(version.opened, fields=infos)
+        return version
 
     def _prepares_alike(self, version: DatasetVersion, queue: ClientQueue[Any]) -> bool:
         """Whether `prepare`, as it is now, would make the results that a version keeps."""
         if not version.definition.prepare:
             return True
         probed: Probed = self._probing(
-            version.definition.name, queue, None, version.shared
+            version.definition.name, queue, DatasetCode(), version.shared
         ).result()
         return probed.code.edition == version.probed.code.edition
 
@@ -178,7 +196,7 @@ class DatasetLoader:
         self,
         name: str,
         queue: ClientQueue[Any],
-        code: DatasetCode | None,
+        code: DatasetCode,
         shared: SharedObject,
     ) -> Probed:
         self._loop.post(lambda: self._engine.share(shared))
@@ -189,7 +207,7 @@ class DatasetLoader:
         return probed
 
     def _probing(
-        self, name: str, queue: ClientQueue[Any], code: DatasetCode | None, shared: SharedObject
+        self, name: str, queue: ClientQueue[Any], code: DatasetCode, shared: SharedObject
     ) -> Future[Any]:
         task, needs = tasks.ProbeTask(shared.number, code), (self._engine.arena, shared)
         return self._submit(CatalogWork(task, queue, Future(), f"{name}: the first sample", needs))

@@ -2,10 +2,11 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from h5feed_protocol.columns import Bytes
-from h5feed_protocol.messages import Batch, Dropped, Read, Reply, Trainer
+from h5feed_protocol.messages import Batch, Dropped, Failure, Read, Reply, Summarize, Trainer
 from h5feed_server import memory
 from h5feed_server.daemon.endpoints import RouterSocket, SlotSocket
 from h5feed_server.daemon.versions import DatasetVersion
@@ -33,6 +34,10 @@ class Session:
     """The streams of the datasets that it has started before the latest."""
     form: str = ""
     """What those have in common."""
+    pages: list[Summarize] = field(default_factory=list)
+    """Those of a request for statistics that has more."""
+    divert: Callable[[Batch | Failure], None] | None = None
+    """Takes the answers to its stream's reads, where the server makes those itself."""
     gone: bool = False
     """Whether something could not be sent. Nothing may follow a gap, so the session must end."""
     quiet: int = 0
@@ -59,9 +64,15 @@ class Session:
         self.waited += read.waited / 1e6
 
     def send(self, reply: Reply, payload: Bytes | None = None) -> None:
-        self.gone = self.gone or not self.router.send(self.peer, reply, payload)
+        if self.divert and isinstance(reply, Failure) and reply.id:
+            self.divert(reply)
+        else:
+            self.gone = self.gone or not self.router.send(self.peer, reply, payload)
 
     def deliver(self, batch: Batch, size: int, descriptor: int, slot_size: int) -> None:
+        if self.divert:
+            self.divert(batch)
+            return
         if self.slot_socket and self.maps_slots:
             if batch.slot not in self._passed:
                 self._passed.add(batch.slot)

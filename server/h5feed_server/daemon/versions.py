@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from h5feed_protocol import limits
 from h5feed_protocol.columns import Bytes, aligned
-from h5feed_protocol.errors import Error
+from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.messages import FieldInfo, Items, Opened
 from h5feed_protocol.text import size
 from h5feed_server import memory
@@ -27,7 +27,7 @@ from h5feed_server.index.saved import index_key
 from h5feed_server.ints import broadcast, product
 from h5feed_server.pipeline.batches import Probed
 from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
-from h5feed_server.plan.outputs import field_infos
+from h5feed_server.plan.outputs import field_infos, normalized_infos
 from h5feed_server.plan.overlap import rows_repeat, samples_overlap
 from h5feed_server.plan.samples import is_random
 from h5feed_server.plan.tiers import DiskTier
@@ -94,6 +94,15 @@ class DatasetVersion:
             return same_code and versions_of([file.name for file in linked]) == linked
         return False
 
+    def check_exposed(self, names: Collection[str] | None) -> None:
+        """For a client that asks for these fields, or for all, without the `batch_transform`."""
+        shown = {info.name for info in self.opened.fields}
+        if len(shown) < len(self.probed.infos) and not shown.issuperset(names or [""]):
+            raise ConfigError(
+                f"{self.opened.name} has a batch_transform, which may redact its inputs; read "
+                "whole batches, as with ds[[0]], or have the daemon's config expose all its fields"
+            )
+
     def items_from(self, start: int) -> Items:
         catalog = self.plan.catalog
         chosen = range(len(catalog.items))[start : start + limits.MAX_ITEMS_LISTED]
@@ -119,13 +128,14 @@ def new_version(
         if cache:
             cache.prepare()
             disk = DiskTier(cache.size, cache.path.stat().st_dev)
+    if not (catalog.transform or catalog.config.has_records):  # Nothing is shared yet.
+        normalized_infos(catalog, field_infos(catalog))
     plan, shared, moved = _in_shared_memory(plan_dataset(catalog, resources.budget.shared, disk))
     basis = _with_moved_arrays(basis, moved) if basis else None
-    probed = probe(shared) if catalog.transform or plan.records else Probed(field_infos(catalog))
-    code = probed.code
-    code_digest = "".join(
-        snapshot.digest for snapshot in (code.transform, code.prepare) if snapshot
-    )
+    is_probed = catalog.functions or plan.records
+    probed = probe(shared) if is_probed else Probed(field_infos(catalog))
+    code, infos = probed.code, normalized_infos(catalog, probed.infos)
+    code_digest = "".join(snapshot.digest for snapshot in code.snapshots.values())
     ids, held = resources.ids.ids_of(plan, code.edition)
     loaded = SharedObject(next(tasks.numbers), tasks.SharedVersion(shared.number, code, ids))
     warnings = (*catalog.warnings, *_huge_chunks(catalog, resources))
@@ -133,7 +143,7 @@ def new_version(
         definition.name,
         catalog.items.versions[0].name,
         len(catalog.items),
-        probed.infos,
+        infos,
         plan.plan,
         *identify(catalog, code_digest),
         data=data_identity(catalog),
@@ -146,7 +156,9 @@ def new_version(
         inputs=code.inputs(),
         overlapping=samples_overlap(catalog),
         shared_rows=rows_repeat(catalog),
-        form=_slot_form(plan, probed.infos),
+        tangled=bool(catalog.items.spans),
+        whole_batches=bool(catalog.batch_transform),
+        form=_slot_form(plan, infos),
     )
     protection = None
     with contextlib.suppress(OSError):
@@ -163,7 +175,7 @@ def _slot_form(plan: DatasetPlan, infos: list[FieldInfo]) -> str:
     catalog = plan.catalog
     waits = plan.server or any(kept.essential for kept in plan.kept.values())
     dense = not any(field.ragged or field.as_csr or field.is_unsized for field in catalog.fields)
-    if waits or not dense or catalog.transform or plan.records:
+    if waits or not dense or catalog.functions or plan.records:
         return ""
     order = [field.name for field in catalog.fields]
     return digest(

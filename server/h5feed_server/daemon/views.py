@@ -14,7 +14,7 @@ from h5feed_protocol import codec, limits
 from h5feed_protocol.errors import ConfigError, Error, ProtocolError
 from h5feed_protocol.messages import View
 from h5feed_protocol.text import quoted, size, suggestion
-from h5feed_server.config.view import runs_code
+from h5feed_server.config.view import CODE_KEYS
 from h5feed_server.daemon.engine import Engine
 from h5feed_server.daemon.loading import DatasetLoader
 from h5feed_server.daemon.registry import Listener, Outcome
@@ -29,7 +29,8 @@ _CLOSE_SOME = "close the views that are done, and let jobs that want the same gi
 class _ViewsOfDataset:
     """The views of one version, by their packed requests."""
 
-    ready: dict[bytes, DatasetVersion] = field(default_factory=dict)
+    ready: list[tuple[bytes, DatasetVersion]] = field(default_factory=list)
+    """A request has several where the code of its functions has been edited."""
     waiting: dict[bytes, tuple[View, list[Listener]]] = field(default_factory=dict)
     """The first of these is being built. One at a time bounds the memory that building takes."""
 
@@ -46,17 +47,24 @@ class ViewRegistry:
     ) -> None:
         """`held` has the versions that sessions have. Other views are about to be freed."""
         then = functools.partial(_checked, request.field, then)
-        # Unless samples are made one by one, the dataset itself can serve a field alone.
-        if not (request.lengths or base.plan.records or base.plan.catalog.transform):
+        # Where no stage follows the gather, the dataset itself can serve a field alone.
+        config, changed = base.plan.catalog.config, set().union(*request.changes)
+        has_stages = config.runs_code or config.decodes or config.normalize
+        if not (request.lengths or has_stages or changed & {*CODE_KEYS, "normalize"}):
             request = msgspec.structs.replace(request, field="")
         if not (request.changes or request.field):
             then(base)
             return
-        key = _packed(request)
+        key = _packed(msgspec.structs.replace(request, stamp=""))
         views = self._datasets.setdefault(base, _ViewsOfDataset())
-        others = sum(view in held for view in views.ready.values()) + len(views.waiting)
-        if key in views.ready:
-            then(views.ready[key])
+        others = sum(view in held for _, view in views.ready) + len(views.waiting)
+        same = [
+            view
+            for own, view in views.ready
+            if own == key and (view.opened.stamp == request.stamp or not request.functions)
+        ]
+        if same:
+            then(same[-1])
         elif key in views.waiting:
             views.waiting[key][1].append(then)
         elif others >= limits.MAX_DATASET_VIEWS:
@@ -84,28 +92,33 @@ class ViewRegistry:
         return {stream.dataset for stream in self._engine.scheduler.streams.values()}
 
     def _drop(self, views: _ViewsOfDataset, in_use: Collection[int]) -> None:
-        for key, view in list(views.ready.items()):
-            if view.shared.number not in in_use:
-                self._engine.remove_version(views.ready.pop(key))
+        for key, view in list(views.ready):
+            # A loading thread may be about to choose any view of its key.
+            if view.shared.number not in in_use and key not in views.waiting:
+                views.ready.remove((key, view))
+                self._engine.remove_version(view)
 
     def _build_next(self, base: DatasetVersion, views: _ViewsOfDataset) -> None:
         key, (request, listeners) = next(iter(views.waiting.items()))
+        known = [view for own, view in reversed(views.ready) if own == key]
 
         def finish(outcome: Outcome) -> None:
             del views.waiting[key]
-            if isinstance(outcome, DatasetVersion):
+            if isinstance(outcome, DatasetVersion) and outcome not in known:
                 self._engine.add_version(outcome)
-                if refusal := self._over_budget(base, [*views.ready.values(), outcome]):
+                if refusal := self._over_budget(
+                    base, [*(view for _, view in views.ready), outcome]
+                ):
                     self._engine.remove_version(outcome)
                     outcome = refusal
                 else:
-                    views.ready[key] = outcome
+                    views.ready.append((key, outcome))
             for listener in listeners:
                 listener(outcome)
             if views.waiting:
                 self._build_next(base, views)
 
-        self._loader.submit(lambda: self._loader.load_view(base, request), finish)
+        self._loader.submit(lambda: self._loader.load_view(base, request, known), finish)
 
     def _over_budget(self, base: DatasetVersion, views: list[DatasetVersion]) -> Error | None:
         total, memory = sum(view.catalog_size for view in views), self._engine.budget.total
@@ -121,7 +134,7 @@ class ViewRegistry:
 def check_field(version: DatasetVersion, name: str) -> None:
     """Refuses a name that is not that of a field which the version serves as it is read."""
     catalog, known = version.plan.catalog, [info.name for info in version.opened.fields]
-    if runs_code(catalog.config):
+    if catalog.config.runs_code:
         raise ProtocolError("the shapes of a dataset's inputs are listed in a view of one field")
     sparse = {info.name for info in version.opened.fields if info.width is not None}
     if name in sparse or f"{name}_data" in sparse:

@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sum_pieces": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT),
     "scatter_rows": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS),
     "order_entries": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS),
+    "add_moments": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT),
     "permute": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _INT),
     "pin": (_INT, _ADDRESS, _INT, _INT, _INT),
     "retire": (ctypes.c_bool, _ADDRESS, _INT),
@@ -286,6 +287,18 @@ def _sparse_arguments(rows: SparseRows, filler: Bytes | None) -> "_Arguments":
         words += 0, 1, 0, 0, 0, 0, rows.width
     columns = [rows.lengths, rows.columns, rows.table, rows.target, rows.step, rows.origin]
     return _Arguments(words, columns, len(rows.lengths))
+
+
+def moment_tables(groups: int, lanes: int) -> NDArray[np.float64]:
+    """For each group, the rows that moments.c names, before any value is added."""
+    return np.tile(np.array([np.nan, 0, 0, 0, np.inf, -np.inf])[:, None], (groups, 1, lanes))
+
+
+def add_moments(values: NDArray[Any], length: int, tables: NDArray[np.float64]) -> None:
+    """Adds runs of so many float32 or float64 values to the groups in turn."""
+    assert values.dtype in (np.float32, np.float64) and values.flags.aligned
+    runs = (_INT * 4)(values.itemsize == 8, len(tables), length, tables.shape[2])
+    _check(_library.add_moments(runs, *_readable(values), *_writable(tables)))
 
 
 def permute(positions: Indices, size: int, key: int) -> Indices:

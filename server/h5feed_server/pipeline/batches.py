@@ -1,13 +1,13 @@
 """Puts a dataset's stages together, and makes one client's batches with them."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import msgspec
 
 from h5feed_protocol import dtypes, limits
 from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.messages import FieldInfo, Read, Start
+from h5feed_protocol.messages import FieldInfo, Read, Role, Start
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
 from h5feed_server.cache.disk import DiskEntries
@@ -18,41 +18,50 @@ from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.identity import digest
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.pipeline.cropping import Crop
+from h5feed_server.pipeline.importing import LoadedTransform
 from h5feed_server.pipeline.ledger import Ledger
 from h5feed_server.pipeline.preparing import RecordMaker
 from h5feed_server.pipeline.records import Records
 from h5feed_server.pipeline.results import describe_result, varying_sizes
 from h5feed_server.pipeline.select import Select
 from h5feed_server.pipeline.stage import Sample, SlotPart, Stage, Written
+from h5feed_server.pipeline.summary import SummaryStage
 from h5feed_server.pipeline.transform import TransformStage
 from h5feed_server.pipeline.user_code import CodeSnapshot
 from h5feed_server.pipeline.user_function import UserFunction, sample_error, what_happened
-from h5feed_server.plan.outputs import field_infos, packed_padding
+from h5feed_server.pipeline.whole_batches import BatchTransformStage
+from h5feed_server.plan.outputs import field_infos, normalized_infos, packed_padding
 from h5feed_server.plan.samples import Samples
 from h5feed_server.plan.spec import BatchSpec
+from h5feed_server.plan.summaries import SummaryStart
 from h5feed_server.plan.tiers import Tier
 from h5feed_server.read.dataset import DatasetReader
 from h5feed_server.usage import meter
 
 _LOOKED_AT_ONCE = 4096
+_PROBED = 4
 
 
 class DatasetCode(msgspec.Struct, frozen=True):
-    """The code that a dataset's transform and prepare were loaded with."""
+    """The code that a dataset's functions were loaded with."""
 
-    transform: CodeSnapshot | None = None
-    prepare: CodeSnapshot | None = None
+    snapshots: dict[Role, CodeSnapshot] = {}
     ledger: str = ""
     """The key of the ledger of `prepare`."""
     edition: str = ""
     """The edition of its results in that ledger."""
 
     def is_current(self) -> bool:
-        return all(code.is_current() for code in (self.transform, self.prepare) if code)
+        return all(code.is_current() for code in self.snapshots.values())
+
+    def of(self, roles: Collection[str]) -> "DatasetCode":
+        """That of only some of the functions."""
+        snapshots = {role: code for role, code in self.snapshots.items() if role in roles}
+        return DatasetCode(snapshots, *((self.ledger, self.edition) if "prepare" in roles else ()))
 
     def inputs(self) -> dict[str, str]:
         """As `Opened.inputs`."""
-        files = (code.files.items() for code in (self.transform, self.prepare) if code)
+        files = (code.files.items() for code in self.snapshots.values())
         first = itertools.islice(itertools.chain(*files), limits.MAX_INPUTS_LISTED)
         return {digest([path]): digest([state.size, state.digest]) for path, state in first}
 
@@ -61,6 +70,7 @@ class Probed(msgspec.Struct, frozen=True):
     """What the first sample has shown of a dataset."""
 
     infos: list[FieldInfo]
+    """As they are before `normalize`."""
     sizes: dict[str, int] = {}
     """By field, its bytes of those that vary in shape."""
     code: DatasetCode = DatasetCode()
@@ -71,16 +81,20 @@ class DatasetPipeline:
     """One version of a dataset in one worker, with the user's functions, for all its clients."""
 
     def __init__(
-        self, reader: DatasetReader, code: DatasetCode, ledger_path: Callable[[str], str]
+        self,
+        reader: DatasetReader,
+        code: DatasetCode,
+        ledger_path: Callable[[str], str],
+        loaded: type[LoadedTransform] = LoadedTransform,
     ) -> None:
+        """A function of which `code` has no snapshot is loaded as it is on disk."""
         self.reader, self.code, self._ledger_path = reader, code, ledger_path
         catalog = reader.plan.catalog
-        self._transform = catalog.transform and UserFunction(
-            catalog.name, catalog.transform, "transform", code.transform
-        )
-        prepare = None
-        if catalog.prepare:
-            prepare = UserFunction(catalog.name, catalog.prepare, "prepare", code.prepare)
+        self._functions = {
+            role: UserFunction(catalog.name, function, role, code.snapshots.get(role), loaded)
+            for role, function in catalog.functions.items()
+        }
+        prepare = self._functions.get("prepare")
         ledger = (
             Ledger(ledger_path(code.ledger), code.ledger, code.edition) if code.ledger else None
         )
@@ -92,23 +106,33 @@ class DatasetPipeline:
         if self._maker:
             stage = Records(select, self._maker, records)
             stage = Crop(stage) if select.spec.catalog.config.crop else stage
-        return TransformStage(stage, self._transform) if self._transform else stage
+        if transform := self._functions.get("transform"):
+            stage = TransformStage(stage, transform)
+        if isinstance(start := select.spec.start, SummaryStart):
+            return SummaryStage(stage, start, transform)
+        if select.spec.whole:
+            return BatchTransformStage(stage, self._functions["batch_transform"])
+        return stage
 
-    def probe(self, loads_code: bool) -> Probed:
-        """Makes the first sample. With `loads_code`, it also notes the code that is now on disk."""
+    def probe(self) -> Probed:
+        """Makes the first sample, and takes the snapshots that are lacking."""
         plan, maker, code = self.reader.plan, self._maker, self.code
-        select = Select(BatchSpec(plan, [], Start(plan.plan)), self.reader, {}, scratch_size=1)
-        if loads_code and maker and maker.prepare:
+        start = Start(plan.plan, as_samples=True)
+        select = Select(BatchSpec(plan, [], start), self.reader, {}, scratch_size=1)
+        if maker and maker.prepare and not maker.ledger:
             maker.open_ledger(select, self._ledger_path)
-        infos, sizes = _described(self.chain(select, None))
-        if loads_code:
-            functions = self._transform, maker and maker.prepare
-            transform, prepare = (
-                function.take_snapshot() if function else None for function in functions
-            )
-            named = (maker.ledger.key, maker.ledger.edition) if maker and maker.ledger else ()
-            code = DatasetCode(transform, prepare, *named)
-        return Probed(infos, sizes, code, maker.latest_size if maker else 0)
+        infos, sizes = field_infos(plan.catalog), dict[str, int]()
+        if select.spec.by_sample:
+            infos, sizes = _described(self.chain(select, None))
+        normalized_infos(plan.catalog, infos)  # This checks the entries.
+        snapshots = {
+            role: code.snapshots.get(role) or function.take_snapshot()
+            for role, function in self._functions.items()
+        }
+        named = (maker.ledger.key, maker.ledger.edition) if maker and maker.ledger else ()
+        return Probed(
+            infos, sizes, DatasetCode(snapshots, *named), maker.latest_size if maker else 0
+        )
 
 
 class BatchMaker:
@@ -193,10 +217,10 @@ class BatchMaker:
 
 def _described(stage: Stage) -> tuple[list[FieldInfo], dict[str, int]]:
     """The fields that the first sample turns into, and its bytes of those that vary in shape."""
-    catalog, first = stage.spec.catalog, stage.spec.samples(Read(id=0, count=1))
+    catalog = stage.spec.catalog
     runs_code = catalog.transform or catalog.prepare
     try:
-        [sample] = stage.each(first)
+        first, sample = _first_good(stage)
     except DataError:
         if runs_code or any(field.image and field.image.color == "raw" for field in catalog.fields):
             raise
@@ -209,6 +233,21 @@ def _described(stage: Stage) -> tuple[list[FieldInfo], dict[str, int]]:
         return infos, varying_sizes(infos, sample)
     except Exception as error:
         raise sample_error(catalog, first, 0, f"{stage.name} {what_happened(error)}") from None
+
+
+def _first_good(stage: Stage) -> tuple[Samples, Sample]:
+    """Where the first sample fails, a few others are tried, since a loader may replace it."""
+    errors, count = [], stage.spec.catalog.samples
+    for index in sorted({count * attempt // _PROBED for attempt in range(_PROBED)}):
+        samples = stage.spec.samples(Read(id=0, count=1, start=index))
+        try:
+            [sample] = stage.each(samples)
+            return samples, sample
+        except DataError as error:
+            errors.append(error)
+            if error._sample is None:
+                break
+    raise errors[0]
 
 
 def _as_decoded(catalog: Catalog, info: FieldInfo, sample: Sample) -> FieldInfo:

@@ -10,8 +10,11 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
+import msgspec
+
+from h5feed_protocol.messages import Role
 from h5feed_protocol.text import printable, quoted
 from h5feed_protocol.user_modules import ModuleValue, Path, digest_of_value, imports_of
 from h5feed_server.config.model import Transform
@@ -20,9 +23,12 @@ from h5feed_server.pipeline.generators import CACHED_FUNCTION
 from h5feed_server.pipeline.user_code import CodeSnapshot, ModuleSet, importer
 
 Function = Callable[..., Any]
-Role = Literal["transform", "prepare"]
 
-_PARAMETERS = {"transform": ("sample", "rng"), "prepare": ("sample",)}
+_PARAMETERS = {
+    "transform": ("sample", "rng"),
+    "prepare": ("sample",),
+    "batch_transform": ("batch", "rng"),
+}
 _ABSENT = object()
 
 
@@ -93,7 +99,7 @@ def _member(owner: Any, name: str) -> Any:
 
 
 class LoadedTransform:
-    """A dataset's transform or prepare, in one process. Without a snapshot it is the disk's."""
+    """One of a dataset's functions, in one worker. Without a snapshot it is the disk's."""
 
     def __init__(self, transform: Transform, role: Role, snapshot: CodeSnapshot | None) -> None:
         self._transform, self._role, self._snapshot = transform, role, snapshot
@@ -139,6 +145,9 @@ class LoadedTransform:
             self._roots += (value.path[0] for value in values)
             self._state = ModuleState(values)
             self._state.activate()
+        return self._bound(function, arguments)
+
+    def _bound(self, function: Any, arguments: dict[str, Any]) -> functools.partial[Any]:
         if isinstance(function, str):
             module, _, name = function.partition(":")
             if module.endswith(".py"):
@@ -151,6 +160,19 @@ class LoadedTransform:
         bound = functools.partial(function, **arguments)
         _check_signature(function, arguments, self._role)
         return bound
+
+
+class CallersTransform(LoadedTransform):
+    """The same in the trainer's process, whose modules are the user's own and stay as they are."""
+
+    def function(self) -> Function:
+        if self._function is None:
+            target, arguments, folders, pickled = msgspec.structs.astuple(self._transform)
+            # These bytes have never left this process.
+            function, arguments, *_ = pickle.loads(pickled) if pickled else (target, arguments)
+            sys.path.extend(folder for folder in folders if folder not in sys.path)
+            self._function = self._bound(function, arguments)
+        return self._function
 
 
 class _NotingUnpickler(pickle.Unpickler):

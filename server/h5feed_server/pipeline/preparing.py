@@ -12,7 +12,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import printable, quoted
 from h5feed_server.catalog.identity import digest
 from h5feed_server.ints import broadcast
-from h5feed_server.pipeline.file_reads import FileState, are_unchanged, noting_reads
+from h5feed_server.pipeline.file_reads import FileState, are_unchanged
 from h5feed_server.pipeline.images import BadImage, ImageDecoder, check_aligned, stacked_frames
 from h5feed_server.pipeline.ledger import Ledger, checksum_of
 from h5feed_server.pipeline.record_format import Unstorable, record_of
@@ -127,21 +127,19 @@ class RecordMaker:
             yield
         except BadImage as error:
             what = f"the image {quoted(field)} {error}"
-            raise sample_error(self._catalog, samples, at, what) from None
+            raise sample_error(self._catalog, samples, at, what, lasting=True) from None
 
     def _prepared(
         self, sample: Sample, seeds: SampleSeeds, position: int, samples: Samples, at: int
     ) -> Bytes:
         if not self.prepare:
             return record_of(sample)
-        began = time.perf_counter()
+        began, read = time.perf_counter(), dict[str, FileState]()
         try:
-            read: dict[str, FileState] = {}
-            with noting_reads(read):
-                result = self.prepare(sample, seeds, position)
-            self._note_files(self.prepare, read)
+            self.prepare.reads = read if self.ledger else None
+            result = self.prepare(sample, seeds, position)
             try:
-                return record_of(result)
+                record = record_of(result)
             except Unstorable as error:
                 raise Misfit(
                     f"returned {quoted(str(error) or 'its result')} in a form that cannot be kept; "
@@ -149,21 +147,25 @@ class RecordMaker:
                 ) from None
         except (Exception, SystemExit) as error:
             what = f"prepare {what_happened(error)}"
-            raise sample_error(self._catalog, samples, at, what) from None
+            raise sample_error(self._catalog, samples, at, what, lasting=True) from None
         finally:
             meter.now.transform += time.perf_counter() - began
+        if changed := self._note_files(self.prepare, read):
+            raise DataError(
+                f"{self._catalog.name}: prepare has read {printable(changed)}, which was changed "
+                "while its results were served; restore it, or load the dataset anew by sending "
+                "the daemon SIGHUP or by calling h5feed.open again"
+            )
+        return record
 
-    def _note_files(self, prepare: UserFunction, read: dict[str, FileState]) -> None:
-        """Modules may hold what they read earlier, so all of that counts the first time."""
+    def _note_files(self, prepare: UserFunction, read: dict[str, FileState]) -> str | None:
+        """Gives one that has changed. The first time, all that its modules have read counts."""
         for path, state in read.items():
             prepare.files.setdefault(path, state)
         if not self.ledger:
-            return
+            return None
         for path, state in (*(() if self._files_noted else prepare.files.items()), *read.items()):
             if not self.ledger.note_file(path, state):
-                raise Misfit(
-                    f"has read {printable(path)}, which was changed while its results were served; "
-                    "restore it, or load the dataset anew by sending the daemon SIGHUP or by "
-                    "calling h5feed.open again"
-                )
+                return path
         self._files_noted = True
+        return None

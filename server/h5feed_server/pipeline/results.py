@@ -15,6 +15,7 @@ from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.index.encodings import plain
 from h5feed_server.index.model import HANDLE
+from h5feed_server.pipeline.normalizing import Normalizer
 from h5feed_server.pipeline.user_function import Misfit, members_of
 from h5feed_server.pipeline.writer import ColumnWriter
 from h5feed_server.plan import results
@@ -29,6 +30,7 @@ class _Expected(NamedTuple):
     info: FieldInfo
     dtype: dtypes.DType | None
     field: ResolvedField | None
+    normalizer: Normalizer | None
 
 
 class ResultWriter:
@@ -40,6 +42,7 @@ class ResultWriter:
         infos: list[FieldInfo],
         columns: Mapping[str, NDArray[Any]],
         writer: ColumnWriter,
+        normalizers: Mapping[str, Normalizer],
     ) -> None:
         """Results go straight to these columns. All others wait in lists, for the writer."""
         self._catalog, self._writer = catalog, writer
@@ -49,7 +52,7 @@ class ResultWriter:
         self._targets: list[tuple[_Expected, Any]] = []
         for info in (info for info in infos if info.name not in added):
             dtype = None if info.dtype is None else dtypes.rebuild(info.dtype)
-            expected = _Expected(info, dtype, fields.get(info.name))
+            expected = _Expected(info, dtype, fields.get(info.name), normalizers.get(info.name))
             self._targets.append((expected, columns.get(info.name, [])))
         self._matrices = [
             info.name[:-5] for info in infos if info.width and info.name[-5:] == "_data"
@@ -65,12 +68,17 @@ class ResultWriter:
                 # A transform may fill the same array for every sample.
                 value = self._checked(expected, value, copy=bool(self._catalog.transform))
                 target.append(self._writer.held(value, _size_of(value)))
-            elif (
-                isinstance(value, np.ndarray | np.generic)
-                and value.dtype == expected.dtype
-                and value.shape == expected.info.shape
-            ):
+                continue
+            fits = isinstance(value, np.ndarray | np.generic) and value.shape == expected.info.shape
+            normalizer = expected.normalizer
+            if fits and not normalizer and value.dtype == expected.dtype:
                 target[at] = value
+            elif (
+                fits
+                and normalizer
+                and normalizer.of(value.shape, value.dtype).dtype == target.dtype
+            ):
+                normalizer.write(np.asarray(value), target[at : at + 1])
             else:
                 target[at] = self._checked(expected, value, copy=False)
 
@@ -104,8 +112,9 @@ class ResultWriter:
             )
 
     def _checked(self, expected: _Expected, value: Any, copy: bool) -> Any:
-        info, dtype, field = expected
-        value = _plain_value(info.name, value, field, copy)
+        info, dtype, field, normalizer = expected
+        value = plain_value(info.name, value, field, copy and not normalizer)
+        value = normalizer.applied(value) if normalizer else value
         leaf, shape = _leaf(value)
         if isinstance(leaf, str) or dtype is None:
             if isinstance(leaf, str) and dtype is None:
@@ -147,7 +156,7 @@ class ResultWriter:
 def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldInfo]:
     fields = {field.name: field for field in catalog.fields}
     kept = {key: member for key, member in result.items() if key in fields or str(key)[:1] != "_"}
-    leaves = list(_leaves(kept, ()))
+    leaves = list(leaves_in_dicts(kept, ()))
     if not leaves:
         raise Misfit("must return a dict of at least one field, with strings as keys")
     names = ["/".join(path) for path, _ in leaves]
@@ -193,7 +202,7 @@ def varying_sizes(infos: list[FieldInfo], result: Mapping[str, Any]) -> dict[str
 def _described(
     catalog: Catalog, name: str, path: tuple[str, ...], value: Any, field: ResolvedField | None
 ) -> FieldInfo:
-    leaf, lists = _leaf(_plain_value(name, value, field, copy=False))
+    leaf, lists = _leaf(plain_value(name, value, field, copy=False))
     if isinstance(leaf, str):
         return FieldInfo(name, (None,) * len(lists), None, True, path=path)
     shape: tuple[int | None, ...] = lists + leaf.shape
@@ -210,7 +219,7 @@ def _described(
     return FieldInfo(name, shape, dtypes.describe(leaf.dtype), listed, categories, path=path)
 
 
-def _leaves(
+def leaves_in_dicts(
     level: Mapping[Any, Any], outer: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each value within nested dicts, and the keys that lead to it."""
@@ -223,7 +232,7 @@ def _leaves(
         if members is None or (isinstance(value, tuple) and _is_one_array(value)):
             yield (*outer, str(key)), value
         else:
-            yield from _leaves(members, (*outer, str(key)))
+            yield from leaves_in_dicts(members, (*outer, str(key)))
 
 
 def _is_one_array(members: tuple[Any, ...]) -> bool:
@@ -243,12 +252,12 @@ def _found(result: Mapping[str, Any], info: FieldInfo) -> Any:
     return value
 
 
-def _plain_value(name: str, value: Any, field: ResolvedField | None, copy: bool) -> Any:
+def plain_value(name: str, value: Any, field: ResolvedField | None, copy: bool) -> Any:
     """A string or an array in native order, or nested lists of these where a field has such."""
     if isinstance(value, str):
         return value
     if field and field.nested and not field.image and _is_nested(value):
-        return [_plain_value(name, entry, field, copy) for entry in value]
+        return [plain_value(name, entry, field, copy) for entry in value]
     array = np.asarray(value)
     if array.dtype.kind == "U":
         return array.tolist()

@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 
 from h5feed_protocol.columns import CSR_PARTS, Bytes, csr_rows
 from h5feed_server.catalog.model import ResolvedField
-from h5feed_server.index.model import HANDLE, Route
+from h5feed_server.index.model import Route
 from h5feed_server.ints import broadcast, picks
 from h5feed_server.names import decode
+from h5feed_server.pipeline.normalizing import Normalizer
 from h5feed_server.pipeline.stage import Sample, SlotPart, Stage, Written
 from h5feed_server.pipeline.writer import ColumnWriter
 from h5feed_server.plan.layout import BatchLayout, Shape
 from h5feed_server.plan.outputs import computed_column
 from h5feed_server.plan.samples import Samples
-from h5feed_server.plan.spec import BatchSpec, GatherLayout, place_field
+from h5feed_server.plan.spec import BatchSpec, GatherLayout, gathered_as, place_field
 from h5feed_server.read.blocks import BlockReader
 from h5feed_server.read.dataset import DatasetReader, FieldTarget
 from h5feed_server.read.sparse import aligned_columns
@@ -59,7 +60,7 @@ class Select(Stage):
         if gathered.layout.size > len(part.slot):
             return Written(b"", gathered.layout.size)
         self._gather(part, gathered, spec.fixed, streamed=gathered.layout.size >= _STREAMED_FROM)
-        if spec.sized:
+        if not spec.unsized:
             return Written(gathered.packed, gathered.layout.size)
         samples = part.samples
         writer = ColumnWriter(gathered.layout.copy(), part.slot, len(samples), part.limit)
@@ -68,13 +69,17 @@ class Select(Stage):
                 writer.csr(field.name, self._csr_arrays(field, samples))
                 continue
             runs = self._values(field, samples, writer)
-            values = itertools.chain.from_iterable(runs)
+            values: Iterator[Any] = itertools.chain.from_iterable(runs)
+            dtype = spec.as_gathered(field).dtype
+            if field.name in self.normalizers:
+                typed = (np.asarray(array, field.dtype) for array in values)
+                values = map(self.normalizers[field.name].applied, typed)
             if field.text:
                 writer.text(field.name, runs, self._nest(field, samples))
             elif field.pad_value is not None:
-                writer.padded(field.name, list(values), field.dtype, field.pad_value)
+                writer.padded(field.name, list(values), dtype, field.pad_value)
             else:
-                writer.ragged(field.name, values, field.dtype, self._nest(field, samples))
+                writer.ragged(field.name, values, dtype, self._nest(field, samples))
             if writer.estimate:
                 return Written(b"", writer.estimate)
         return Written(writer.layout.packed(spec.column_names), writer.layout.size)
@@ -125,20 +130,50 @@ class Select(Stage):
     ) -> None:
         layout, rows, samples = gathered.layout, part.places, part.samples
         for name, value in self.spec.prefills.items():
-            layout.array(name, part.slot)[rows] = value
-        targets = [
-            FieldTarget(
-                field,
-                gathered.places[field.name].at(rows),
-                Destination(part.slot, field.dtype, field.column, streamed),
-            )
-            for field in fields
-        ]
+            column = layout.samples(name, part.slot)
+            if isinstance(column, np.ndarray):
+                column[rows] = value
+            else:  # Only a transform gets the padded crops of samples that still differ in shape.
+                for sample in column:
+                    sample[...] = value
+        targets, normalizers = [], {} if self.spec.by_sample else self.normalizers
+        for field in fields:
+            to = Destination(part.slot, field.dtype, field.column, streamed)
+            if normalizer := normalizers.get(field.name):
+                if not field.normalizes_in_gather:
+                    if not part.portion.number:
+                        self._normalize_apart(field, part, gathered, normalizer)
+                    continue
+                how = normalizer.of(tuple(map(int, field.shape)), field.dtype)
+                to = to._replace(normalization=how)
+            targets.append(FieldTarget(field, gathered.places[field.name].at(rows), to))
         if targets:
             self.reader.gather(samples, targets, self.blocks, part.portion)
         for name in () if part.portion.number else gathered.computed:
             column = computed_column(self._catalog, name, samples, part.own_repeats)
             layout.array(name, part.slot)[rows] = column
+
+    def _normalize_apart(
+        self, field: ResolvedField, part: SlotPart, gathered: GatherLayout, normalizer: Normalizer
+    ) -> None:
+        """For the fields that the gather cannot normalize on the way."""
+        samples = part.samples
+        column: Any = gathered.layout.samples(field.name, part.slot)
+        places = np.arange(len(part.batch))[part.places]
+        if (edges := gathered.places[field.name].edges) is not None:
+            places = np.arange(edges[part.start], edges[part.stop])
+        layout, buffer = self._read_apart(field, samples)
+        values: Any = layout.samples(field.name, buffer)
+        if field.pad_value is not None:
+            shapes = computed_column(self._catalog, f"{field.name}_shape", samples, 0).tolist()
+            for at, sample, shape in zip(places, values, shapes, strict=True):
+                box = tuple(map(slice, shape))
+                column[at][box] = normalizer.applied(sample[box])
+        elif isinstance(column, np.ndarray) and part.rows is None:
+            normalizer.write(values, column[part.places])
+        else:
+            for at, sample in zip(places, values, strict=True):
+                normalizer.write(sample, column[at] if field.ragged else column[at : at + 1])
 
     def _read_apart(
         self, field: ResolvedField, samples: Samples, values: list[Any] | None = None
@@ -146,7 +181,7 @@ class Select(Stage):
         """Reads one field into a buffer of its own."""
         place = place_field(layout := BatchLayout(), self._catalog, field, samples)
         buffer = np.empty(layout.size, np.uint8)
-        to = Destination(buffer, HANDLE, field.column, values=values, inner=field.dtype)
+        to = Destination(buffer, gathered_as(field), field.column, values=values, inner=field.dtype)
         self.reader.gather(samples, [FieldTarget(field, place, to)], self.blocks)
         return layout, buffer
 

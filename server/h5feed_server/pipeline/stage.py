@@ -1,12 +1,14 @@
 """What all stages have in common."""
 
 import abc
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.permutation import Indices
+from h5feed_server.pipeline.normalizing import Normalizer
 from h5feed_server.pipeline.results import ResultWriter
 from h5feed_server.pipeline.user_function import sample_error, what_happened
 from h5feed_server.pipeline.writer import ColumnWriter
@@ -66,6 +68,10 @@ class Stage(abc.ABC):
     def __init__(self, spec: BatchSpec) -> None:
         self.spec = spec
 
+    @functools.cached_property
+    def normalizers(self) -> dict[str, Normalizer]:
+        return {name: Normalizer(name, entry) for name, entry in self.spec.normalized.items()}
+
     @abc.abstractmethod
     def obtain(self, samples: Samples) -> None:
         """Finds or makes the entries of the cache that these samples need."""
@@ -83,7 +89,7 @@ class Stage(abc.ABC):
         while True:
             had_torch = "torch" in sys.modules
             writer = ColumnWriter(layout, part.slot, len(samples), part.limit)
-            results = ResultWriter(spec.catalog, spec.infos, columns, writer)
+            results = ResultWriter(spec.catalog, spec.infos, columns, writer, self.normalizers)
             for at, sample in enumerate(self.each(samples)):
                 try:
                     results.write(at, sample)

@@ -1,4 +1,4 @@
-"""Loads a dataset's transform or prepare, and words whatever goes wrong with a sample."""
+"""Loads one of a dataset's functions, and words whatever goes wrong with a sample."""
 
 import copy
 import traceback
@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from h5feed_protocol.errors import ConfigError, DataError
+from h5feed_protocol.errors import ConfigError, DataError, bad_sample
+from h5feed_protocol.messages import Role
 from h5feed_protocol.text import listing, printable, quoted
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.model import Transform
 from h5feed_server.ints import pick
 from h5feed_server.pipeline import importing
-from h5feed_server.pipeline.file_reads import FileState
+from h5feed_server.pipeline.file_reads import FileState, noting_reads
 from h5feed_server.pipeline.generators import ReachedGenerators
 from h5feed_server.pipeline.seeding import SampleSeeds
 from h5feed_server.pipeline.user_code import CodeSnapshot
@@ -30,20 +31,26 @@ class UserFunction:
     """Gives the one whose modules are in place."""
 
     def __init__(
-        self, dataset: str, named: Transform, role: importing.Role, snapshot: CodeSnapshot | None
+        self,
+        dataset: str,
+        named: Transform,
+        role: Role,
+        snapshot: CodeSnapshot | None,
+        loaded: type[importing.LoadedTransform] = importing.LoadedTransform,
     ) -> None:
+        self.reads: dict[str, FileState] | None = None
+        """While this is set, it gets the files that the function reads."""
         self._failed = f"{dataset}: the {role} {quoted(named.target)} cannot be loaded"
         self._search_path = named.search_path
-        self._loaded = importing.LoadedTransform(named, role, snapshot)
-        self._takes_rng = role == "transform"
+        self._loaded = loaded(named, role, snapshot)
+        self._takes_rng = role != "prepare"
         self._generators: ReachedGenerators | None = None
         self._calls = 0
 
     @property
     def files(self) -> dict[str, FileState]:
         """Those that its modules have read in this process."""
-        assert self._loaded.modules
-        return self._loaded.modules.files
+        return self._loaded.modules.files if self._loaded.modules else {}
 
     def __call__(self, sample: dict[str, Any], seeds: SampleSeeds, at: int) -> Any:
         """Runs it with every generator seeded for the sample. `activate` must come first."""
@@ -61,8 +68,11 @@ class UserFunction:
         self, generators: ReachedGenerators, sample: dict[str, Any], seeds: SampleSeeds, at: int
     ) -> Any:
         rng = seeds.begin(at, generators)
-        function = generators.function
-        return _as_result(function(sample, rng) if self._takes_rng else function(sample))
+        arguments = (sample, rng) if self._takes_rng else (sample,)
+        if self.reads is None:
+            return _as_result(generators.function(*arguments))
+        with noting_reads(self.reads):
+            return _as_result(generators.function(*arguments))
 
     def activate(self) -> None:
         """Puts its modules in place, unless they still are."""
@@ -100,9 +110,11 @@ def _as_result(value: Any) -> Mapping[Any, Any]:
     return members
 
 
-def sample_error(catalog: Catalog, samples: Samples, at: int, what: str) -> DataError:
-    place = catalog.items.item_place(pick(samples.item, at))
-    return DataError(f"{catalog.name}: on sample {samples.index[at]}, from {place}, {what}")
+def sample_error(
+    catalog: Catalog, samples: Samples, at: int, what: str, lasting: bool = False
+) -> DataError:
+    index, place = samples.index[at], catalog.items.item_place(pick(samples.item, at))
+    return bad_sample(f"{catalog.name}: on sample {index}, from {place}, {what}", index, lasting)
 
 
 def what_happened(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Adds to a batch the columns whose size is known only once their values are there."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -42,12 +43,11 @@ class ColumnWriter:
     def result(self, info: FieldInfo, values: Sequence[Any], pad_value: float | None) -> None:
         """Writes what a transform has returned under one key, for each sample."""
         if info.dtype is None:
-            strings, nest = _flattened(values)
-            self.text(info.name, [list(map(encode, strings))], nest)
+            self.strings(info.name, *flattened(values))
         elif pad_value is not None:
-            self.padded(info.name, values, values[0].dtype, pad_value)
+            self.padded(info.name, values, values[0].dtype, pad_value, info.shape)
         elif info.listed:
-            arrays, nest = _flattened(values)
+            arrays, nest = flattened(values)
             dtype = dtypes.rebuild(info.dtype)
             if dtype.kind == "S":
                 dtype = np.result_type(dtype, *{array.dtype for array in arrays})
@@ -68,6 +68,9 @@ class ColumnWriter:
         if self.layout.size <= len(self._slot):
             for part, array in zip(self.layout.parts(name, self._slot), arrays, strict=True):
                 part[...] = array
+
+    def strings(self, name: str, values: Iterable[str], nest: list[Shape] | None) -> None:
+        self.text(name, [list(map(encode, values))], nest)
 
     def text(self, name: str, runs: Iterable[list[bytes]], nest: list[Shape] | None) -> None:
         """Each run of strings is written before the next is drawn."""
@@ -95,9 +98,18 @@ class ColumnWriter:
             offset = end + -end % ALIGNMENT
         self.layout.ragged(name, dtype, shapes, nest)
 
-    def padded(self, name: str, arrays: Sequence[NDArray[Any]], dtype: DType, value: float) -> None:
+    def padded(
+        self,
+        name: str,
+        arrays: Sequence[NDArray[Any]],
+        dtype: DType,
+        value: float,
+        least: Sequence[int | None] = (),
+    ) -> None:
+        """`least` has the extents that are known ahead, such as a crop's."""
         shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), -1)
-        self.layout.dense(name, dtype, (len(arrays), *shapes.max(axis=0).tolist()))
+        extents = itertools.zip_longest(shapes.max(axis=0).tolist(), least)
+        self.layout.dense(name, dtype, (len(arrays), *(max(n, known or 0) for n, known in extents)))
         if self.layout.size <= len(self._slot):
             padded = self.layout.array(name, self._slot)
             padded[...] = value
@@ -125,7 +137,7 @@ def _is_better_stacked(first: NDArray[Any]) -> bool:
     return first.dtype.kind == "S" or (first.nbytes < _STACKED_UP_TO and not first.dtype.names)
 
 
-def _flattened(values: Sequence[Any]) -> tuple[list[Any], list[Shape] | None]:
+def flattened(values: Sequence[Any]) -> tuple[list[Any], list[Shape] | None]:
     """The values in the samples' nested lists, and the shape of each sample's lists."""
     if not any(isinstance(value, list) for value in values):
         return list(values), None

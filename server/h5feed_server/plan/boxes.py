@@ -26,7 +26,7 @@ from h5feed_server.ints import (
     strides,
 )
 from h5feed_server.plan.runs import StoredRuns, stored_row, stored_runs
-from h5feed_server.plan.samples import RowRuns, Samples, within_items
+from h5feed_server.plan.samples import RowRuns, Samples, cropped, within_items
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -137,9 +137,7 @@ def boxes_of(
         boxes.target = place.targets
         for axis, stride in zip(field.axes, place.strides, strict=True):
             boxes.strides[axis] = stride
-    for axis, origin, extent in zip(
-        field.crop_axes, samples.origin, config.crop or (), strict=False
-    ):
+    for axis, (origin, extent) in cropped(catalog, field, samples.item, samples.origin).items():
         boxes.start[axis] = boxes.start[axis] + origin * boxes.step[axis]
         boxes.count[axis] = extent
     boxes = _listed(boxes, field, field.cuts, config.window)
@@ -168,12 +166,11 @@ def boxes_of_runs(
         axes.insert(field.runs.position, axis)
         for other, stride in zip(axes, place.strides, strict=True):
             boxes.strides[other] = stride
-    crop = catalog.config.crop or ()
-    for other, origin, extent in zip(field.crop_axes, samples.origin, crop, strict=False):
-        if other != axis and other < len(
-            cuts
-        ):  # The columns of a sparse matrix are no stored axis.
-            boxes.start[other] = boxes.start[other] + pick(origin, runs.sample) * boxes.step[other]
+    origins = picks(samples.origin, runs.sample)
+    for other, (origin, extent) in cropped(catalog, field, runs.item, origins).items():
+        # The columns of a sparse matrix are no stored axis.
+        if other != axis and other < len(cuts):
+            boxes.start[other] = boxes.start[other] + origin * boxes.step[other]
             boxes.count[other] = extent
     return _stored(catalog, field, _listed(boxes, field, cuts, None))
 

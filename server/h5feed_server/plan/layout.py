@@ -13,6 +13,7 @@ from h5feed_protocol.columns import (
     Column,
     Csr,
     Dense,
+    Path,
     Ragged,
     Text,
     aligned,
@@ -63,9 +64,9 @@ class BatchLayout:
         """Places strings of these lengths in bytes, and returns the offset of the first."""
         return self._place(Text(name, self.size, lengths, nest), np.dtype(np.uint8), sum(lengths))
 
-    def packed(self, order: Iterable[str] | None = None) -> bytes:
+    def packed(self, order: Iterable[str] | None = None, keys: Sequence[Path] = ()) -> bytes:
         """As it is sent. `order` is that of the batch's keys, where it is not that of the bytes."""
-        return pack_layout([self.columns[name] for name in order or self.columns])
+        return pack_layout([self.columns[name] for name in order or self.columns], keys)
 
     def array(self, name: str, buffer: Bytes) -> NDArray[Any]:
         """A view of a dense column."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,7 +19,7 @@ from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
 from h5feed_server.ints import broadcast, pick, picks
 from h5feed_server.plan import results
 from h5feed_server.plan.runs import stored_runs
-from h5feed_server.plan.samples import Samples
+from h5feed_server.plan.samples import Samples, cropped
 
 INT64, BOOL = np.dtype(np.int64), np.dtype(bool)
 _CHANNELS = {"rgb": 3, "gray": 1, "rgba": 4, "raw": 1}
@@ -78,8 +79,11 @@ def _shape_in_batch(
         shape = [*(shape if field.dtype.kind in "SV" else shape[:-1]), *size]
         shape.append(_CHANNELS[image.color])
     axes = crops.axes_of_result(catalog, field.name, shape)
-    cropped = dict(zip(axes, catalog.config.crop or (), strict=False))
-    return [cropped.get(axis, extent) for axis, extent in enumerate(shape)]
+    crop = catalog.config.crop or ()
+    scales = crops.scales_of(crop, (catalog.config.fields or {}).get(field.name))
+    for axis, extent, scale in zip(axes, crop, scales, strict=False):
+        shape[axis] = extent * scale
+    return shape
 
 
 def packed_padding(pad_value: Any, described: Any) -> bytes | None:
@@ -89,6 +93,49 @@ def packed_padding(pad_value: Any, described: Any) -> bytes | None:
     dtype = dtypes.rebuild(described)
     # A value that the stored type cannot hold is meant for what a transform makes of the field.
     return np.full((), pad_value, dtype).tobytes() if can_pad(pad_value, dtype) else None
+
+
+def normalized_infos(catalog: Catalog, infos: list[FieldInfo]) -> list[FieldInfo]:
+    """The fields after `normalize`. Raises ConfigError where an entry does not suit its field."""
+    known = {info.name: info for info in infos}
+    for name, entry in (catalog.config.normalize or {}).items():
+        info = known.get(name) or known.get(f"{name}_data")
+        if info and info.width is not None:
+            raise ConfigError(f"normalize would fill the sparse {quoted(name)}; remove sparse")
+        if name not in known or not info:
+            raise ConfigError(
+                f"normalize names {quoted(name)}, which is not among the fields; "
+                + suggestion(name, known)
+            )
+        if info.dtype is None or info.categories or dtypes.rebuild(info.dtype).kind not in "biuf":
+            raise ConfigError(
+                f"normalize takes real numbers, and {quoted(name)} has none; remove it"
+            )
+        _check_broadcast(catalog, info, entry.shape)
+        dtype = normalized_type(dtypes.rebuild(info.dtype)).str
+        padding = packed_padding(info.padding and results.pad_value(catalog, name), dtype)
+        known[name] = msgspec.structs.replace(info, dtype=dtype, padding=padding)
+    return list(known.values())
+
+
+def normalized_type(dtype: DType) -> DType:
+    return np.dtype(np.float64 if dtype.kind == "f" and dtype.itemsize > 4 else np.float32)
+
+
+def _check_broadcast(catalog: Catalog, info: FieldInfo, shape: tuple[int, ...]) -> None:
+    # Of a function's result that varies, no axis is known, so each sample is checked by itself.
+    unknown = [None] if catalog.transform or catalog.prepare else []
+    pairs = zip(shape[::-1], info.shape[::-1], strict=False)
+    if len(shape) <= len(info.shape) and all(n == 1 or own in (n, *unknown) for n, own in pairs):
+        return
+    remedy = "give what statistics gives for this field, at the same crop and select"
+    if len(shape) == 1 and shape[0] in info.shape:
+        after = len(info.shape) - 1 - info.shape.index(shape[0])
+        remedy = f"for a number a channel, give them the shape {(*shape, *[1] * after)}"
+    raise ConfigError(
+        f"normalize has the shape {shape} for {quoted(info.name)}, which does not broadcast "
+        f"against a sample of the shape {info.shape}; {remedy}"
+    )
 
 
 def chosen_infos(catalog: Catalog, infos: list[FieldInfo], start: Start) -> list[FieldInfo]:
@@ -157,6 +204,8 @@ def computed_column(catalog: Catalog, name: str, samples: Samples, repeats: int)
     for field in () if name == "_origin" else catalog.fields:
         if name == f"{field.name}_shape":
             table = picks(field.shape, samples.item)
+            for axis, (_, extent) in cropped(catalog, field, samples.item, samples.origin).items():
+                table[field.axes.index(axis)] = extent
             if field.runs:
                 table.insert(field.runs.position, stored_runs(catalog, field, samples).length)
     return np.array([broadcast(column, count) for column in table], np.int64).reshape(-1, count).T

@@ -9,7 +9,7 @@ import itertools
 import numpy as np
 
 from h5feed_server.catalog.model import Catalog
-from h5feed_server.ints import Ints, equals, largest, pick
+from h5feed_server.ints import Ints, equals, largest, pick, picks
 from h5feed_server.plan.samples import Samples
 
 
@@ -19,17 +19,23 @@ def samples_overlap(catalog: Catalog) -> bool:
 
 def rows_repeat(catalog: Catalog) -> bool:
     config, window = catalog.config, catalog.config.window or 1
-    return window + _shift(catalog) > config.stride or max(config.window_pad) >= window
+    in_windows = window + _shift(catalog) > config.stride or max(config.window_pad) >= window
+    return in_windows or bool(catalog.items.spans)
 
 
 def spans(catalog: Catalog, samples: Samples) -> list[Ints]:
     """Each sample's first row, and the row after its last."""
     shift, first = _shift(catalog), samples.row
-    if catalog.row_bounds is None:
-        base, rows = (
-            samples.item * (largest(catalog.rows) + shift),
-            pick(catalog.rows, samples.item),
-        )
+    rows = pick(catalog.rows, samples.item)
+    if catalog.items.spans:
+        base, stop = picks(catalog.items.spans, samples.item)
+        # Which rows of its segment a sample has is then not all told by its own.
+        if catalog.config.sample == "item" or any(
+            t.rows for t in (catalog.config.fields or {}).values()
+        ):
+            return [base, stop]
+    elif catalog.row_bounds is None:
+        base = samples.item * (largest(catalog.rows) + shift)
     else:
         base, rows, first = 0, catalog.row_bounds[-1], first + catalog.row_bounds[samples.item]
     last = first + (catalog.config.window or 1) - 1

@@ -117,12 +117,15 @@ def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator
         # These follow from all of the files, and not only from a segment's own.
         yield field.name, field.dtype, field.categories, field.unpacking and field.unpacking.single
         if table := (config.fields or {}).get(field.name):
-            yield msgspec.structs.replace(table, files=None, crop_axes=None, pad_value=None)
+            yield msgspec.structs.replace(
+                table, files=None, crop_axes=None, crop_scale=None, pad_value=None
+            )
             source = catalog.sources[field.source]
             # A CSV file, and bounds from other files, are known only by what was read from them.
             if table.csv or table.name:
                 yield source.values, source.texts.edges, source.texts.data, source.address
-            if field.runs and table.ragged and any(array.files for array in table.ragged.arrays):
+            bounds = table.ragged.arrays if table.ragged else ()
+            if field.runs and any(array.files or array.csv for array in bounds):
                 yield field.runs.bounds
 
 

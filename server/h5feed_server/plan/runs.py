@@ -7,7 +7,7 @@ import numpy as np
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.ints import Ints, broadcast, equals, expand, pick
-from h5feed_server.plan.samples import Samples, within_items
+from h5feed_server.plan.samples import Samples, cropped, within_items
 
 
 class StoredRuns(NamedTuple):
@@ -26,9 +26,9 @@ def stored_runs(catalog: Catalog, field: ResolvedField, samples: Samples) -> Sto
     config, axis = catalog.config, field.runs.axis
     cut, item, row = field.cuts[axis], samples.item, samples.row
     start, count = pick(cut.start, item), pick(cut.count, item)
-    if config.crop and axis in field.crop_axes:
-        which = field.crop_axes.index(axis)
-        start, count = start + samples.origin[which] * cut.step, config.crop[which]
+    if axis in field.crop_axes:
+        origin, count = cropped(catalog, field, item, samples.origin)[axis]
+        start = start + origin * cut.step
     sample: Indices = np.arange(len(samples))
     number: Ints = 0
     if not equals(count, 1):

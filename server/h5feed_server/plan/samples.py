@@ -1,13 +1,15 @@
 """From a sample's number to its item, first row and crop origin."""
 
+from collections.abc import Sequence
+
 import msgspec
 import numpy as np
 
 from h5feed_protocol.permutation import Hashes, Indices, Purpose, hashed, key_of
 from h5feed_server.catalog.crops import origin_of
-from h5feed_server.catalog.model import Catalog, Foreground
+from h5feed_server.catalog.model import Catalog, Foreground, ResolvedField
 from h5feed_server.catalog.samples import tile_counts
-from h5feed_server.ints import Ints, broadcast, equals, expand, pick, picks
+from h5feed_server.ints import Ints, broadcast, collapse, equals, expand, pick, picks
 
 
 class Samples(msgspec.Struct, frozen=True):
@@ -36,7 +38,8 @@ class Samples(msgspec.Struct, frozen=True):
 
 
 def is_random(catalog: Catalog) -> bool:
-    return bool(catalog.transform or (catalog.config.crop and not catalog.config.crop_stride))
+    has_rng = catalog.transform or catalog.batch_transform
+    return bool(has_rng or (catalog.config.crop and not catalog.config.crop_stride))
 
 
 def locate(
@@ -74,6 +77,7 @@ def _focused(catalog: Catalog, foreground: Foreground, samples: Samples) -> Samp
     """Centres some crops on a non-zero element. A sample without any keeps its random crop."""
     config, item, count = catalog.config, samples.item, len(samples)
     assert config.crop_focus and config.crop and samples.keys is not None
+    focused = config.crop_focus.field
     first, row = pick(foreground.first, item), samples.row if foreground.by_row else 0
     edges = [row, row + pick(foreground.rows, item) - 1]
     if foreground.by_row:
@@ -90,6 +94,7 @@ def _focused(catalog: Catalog, foreground: Foreground, samples: Samples) -> Samp
     for axis, (places, crop) in enumerate(zip(foreground.centres, config.crop, strict=True)):
         if places is None:
             centre = foreground.keys[element] - pick(first + row, moved)
+            centre //= next(f for f in catalog.fields if f.name == focused).crop_scales[axis]
         else:
             centre = places[element].astype(np.int64)
         room = pick(catalog.crop_extents[axis], pick(item, moved)) - crop
@@ -161,6 +166,20 @@ def _item_of(catalog: Catalog, index: Indices) -> tuple[Ints, Indices]:
         return 0, index
     item = catalog.bounds.searchsorted(index, "right") - 1
     return item, index - catalog.bounds[item]
+
+
+def cropped(
+    catalog: Catalog, field: ResolvedField, item: Ints, origin: Sequence[Ints]
+) -> dict[int, tuple[Ints, Ints]]:
+    """By axis, where the crops at these origins begin in a field, and how many values they take."""
+    box: dict[int, tuple[Ints, Ints]] = {}
+    axes = zip(field.crop_axes, field.crop_scales, origin, catalog.config.crop or (), strict=False)
+    for axis, scale, start, extent in axes:
+        count: Ints = extent * scale
+        if field.padded_crop:
+            count = collapse(np.minimum(count, pick(field.cuts[axis].count, item)))
+        box[axis] = start if scale == 1 else start * scale, count
+    return box
 
 
 def first_row(catalog: Catalog, item: Ints, step: Indices) -> Ints:

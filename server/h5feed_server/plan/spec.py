@@ -7,6 +7,7 @@ only the request. Once a spec is made, nothing that it does for a request grows 
 import math
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from h5feed_protocol import dtypes
@@ -28,6 +29,7 @@ from h5feed_server.plan.layout import BatchLayout, Shape
 from h5feed_server.plan.outputs import SampleForm
 from h5feed_server.plan.runs import stored_runs
 from h5feed_server.plan.samples import Samples, locate, row_runs
+from h5feed_server.plan.summaries import SummaryStart
 
 _PIECE_WEIGHT = 512
 """Planning one piece of a chunk takes about as much memory and time as copying so many bytes."""
@@ -64,8 +66,17 @@ class BatchSpec:
         if start.plan.samples != catalog.samples:
             raise ValueError("the plan is for a dataset of another length")
         self._order = PlainOrder(start.plan, start.seed, start.shuffle, library.permute)
-        self.infos = outputs.chosen_infos(catalog, infos, start)
-        self.meta = outputs.meta_forms(catalog) if start.meta else {}
+        self.is_summary = isinstance(start, SummaryStart)
+        self.whole = bool(catalog.batch_transform) and not (start.as_samples or self.is_summary)
+        """Whether a `batch_transform` follows. Only `sized` and the like are then of its result."""
+        wanted = msgspec.structs.replace(start, fields=None) if self.whole else start
+        infos = infos if self.is_summary or not infos else outputs.normalized_infos(catalog, infos)
+        self.infos = outputs.chosen_infos(catalog, infos, wanted)
+        entries = {} if self.is_summary else catalog.config.normalize or {}
+        self.normalized = {i.name: entries[i.name] for i in self.infos if i.name in entries}
+        self.meta = (
+            outputs.meta_forms(catalog) if start.meta or self.whole or self.is_summary else {}
+        )
         keys = [(info.name, info.width) for info in self.infos] + [(key, None) for key in self.meta]
         names = dict.fromkeys(
             key if width is None else key.rpartition("_")[0] for key, width in keys
@@ -88,7 +99,11 @@ class BatchSpec:
         self.decodes_every_batch = any(cost.total for cost in direct)
         self._ragged = any(field.ragged or field.as_csr for field in self.fixed)
         padded = [field for field in self.fields if field.pad_value is not None]
-        self.prefills = {f.name: f.pad_value for f in padded if f.ragged and not f.variable}
+        self.prefills = {
+            field.name: field.pad_value
+            for field in padded
+            if (field.padded_crop or (field.ragged and not self.by_sample)) and not field.variable
+        }
         """By field, what to write first where the boxes leave some of its bytes as they are."""
         self._computed = {} if self.by_sample else dict(self.meta)
         if any(catalog.config.window_pad) and (self.by_sample or WINDOW_MASK in names):
@@ -97,7 +112,7 @@ class BatchSpec:
             self.padded = bool(results.pad_values(catalog, self.infos)) or any(
                 dtypes.rebuild(info.dtype).kind == "S" for info in self.infos if info.dtype
             )
-            self.results, self.prefills = outputs.uniform_results(catalog, self.infos), {}
+            self.results = outputs.uniform_results(catalog, self.infos)
         else:
             self.padded, self.results = any(f.ragged or f.variable for f in padded), {}
             for field in (field for field in padded if not field.is_unsized):
@@ -107,9 +122,14 @@ class BatchSpec:
         """Whether a batch's layout follows from its samples, so that workers can share it."""
         self.uniform = self.sized and (self.by_sample or not self._ragged)
         """Whether it even follows from their number."""
+        if self.whole or self.is_summary:
+            self.sized, self.uniform, self.padded = False, False, True
         self._layouts: dict[int, GatherLayout] = {}
         self._latest_size = -1, 0
-        stored_sizes = [*map(sample_sizes, self.fields), *map(_sizes_of, self._computed.values())]
+        stored_sizes = [
+            *map(sample_sizes, map(self.as_gathered, self.fields)),
+            *map(_sizes_of, self._computed.values()),
+        ]
         served = [*map(self._result_sizes, self.infos), *map(_sizes_of, self.meta.values())]
         self._sizes = np.array(served if self.by_sample else stored_sizes).reshape(-1, 2).T
         pieces = max(sum(cost.pieces for cost in direct) - len(self.readers), 0)
@@ -135,7 +155,17 @@ class BatchSpec:
         boxes = [boxes_covering(self.catalog, field, runs) for field in self.readers[source]]
         return self.plan.kept[source].blocks.touched_by(boxes)
 
+    def as_gathered(self, field: ResolvedField) -> ResolvedField:
+        """The field in the type that it has after the gather, which may have normalized it."""
+        if self.by_sample or field.name not in self.normalized:
+            return field
+        return msgspec.structs.replace(field, dtype=outputs.normalized_type(field.dtype))
+
     def typical_size(self, count: int) -> int:
+        """What a batch is expected to need of its slot."""
+        return ALIGNMENT if self.is_summary else self.gathered_size(count)
+
+    def gathered_size(self, count: int) -> int:
         """The bytes of a batch: exactly where the spec is `uniform`, and else on average.
 
         Of variable-length values, and of a transform's strings, nothing is known ahead.
@@ -172,10 +202,12 @@ class BatchSpec:
         layout, places = BatchLayout(), {}
         for field in self.fixed:
             padded = field.pad_value is not None and not self.by_sample
-            places[field.name] = place_field(layout, self.catalog, field, samples, padded)
+            places[field.name] = place_field(
+                layout, self.catalog, self.as_gathered(field), samples, padded
+            )
         for name, form in self._computed.items():
             layout.dense(name, form.dtype, (len(samples), *form.shape))
-        packed = layout.packed(self.column_names) if self.sized and not self.by_sample else b""
+        packed = layout.packed(self.column_names) if not (self.unsized or self.by_sample) else b""
         return GatherLayout(layout, places, list(self._computed), packed)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from h5feed_protocol import host
-from h5feed_protocol.errors import DataError
+from h5feed_protocol.errors import DataError, bad_sample
 from h5feed_protocol.text import printable
 from h5feed_server import ints
 from h5feed_server.cache.entries import Entries
@@ -104,10 +104,11 @@ class DatasetReader:
             at = _first_failure(attempt, len(samples))
             source = self._catalog.sources[target.field.source]
             remedy = WIDEN if isinstance(error, OutOfRange) else "restore the file"
-            raise DataError(
+            raise bad_sample(
                 f"{self._catalog.name}: sample {samples.index[at]} cannot be read from "
                 f"{self._catalog.items.place_in(source, pick(samples.item, at))}: "
-                f"{printable(error)}; {remedy}, or leave the sample out with the loader's indices"
+                f"{printable(error)}; {remedy}, or leave the sample out with the loader's indices",
+                samples.index[at],
             ) from None
         except DataError:
             self.guard.check(files, samples, fields)  # This names a sample too.

@@ -135,6 +135,8 @@ def check_read(stream: Stream, read: Read) -> None:
             raise ProtocolError("a request's indices, draws and rows must number its count")
     if read.repeats > read.count or (read.cuts and sum(cut[2] for cut in read.cuts) != read.count):
         raise ProtocolError("a request's repeats and cuts must agree with its count")
+    if read.batches > 1 and stream.spec.whole:
+        raise ProtocolError("a batch_transform takes one batch at a time, and no bundle")
     if read.indices is None and read.count % read.batches:
         raise ProtocolError("the batches of a bundle without indices must be of equal size")
     if stream.guests or read.rows is not None or any(cut[0] for cut in read.cuts):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from h5feed_protocol.errors import DataError
+from h5feed_protocol.errors import DataError, bad_sample
 from h5feed_server.schedule.streams import BatchPart, CatalogWork
 from h5feed_server.workers.tasks import Death
 
@@ -96,7 +96,8 @@ def _fatal(work: BatchPart | CatalogWork, deaths: int, death: Death) -> DataErro
         subject = f"{catalog.name}: {which}, from {places}{' and others' * len(items[4:5])},"
     else:
         subject = work.subject
-    return DataError(
+    return bad_sample(
         f"{subject} has ended {deaths} workers, the last of which {death.how}; look for a "
-        "crash or an endless wait in the transform or in prepare, a damaged file, or too little RAM"
+        "crash or an endless wait in the transform or prepare, a damaged file, or too little RAM",
+        death.sample,
     )

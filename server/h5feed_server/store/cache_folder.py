@@ -15,14 +15,17 @@ import secrets
 import stat
 import struct
 import time
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import imagecodecs
+
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import printable
 
-_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|entries|ledger|users|partial|blocks|records)")
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(index|statistics|entries|ledger|users|partial|blocks|records)")
 """The last two are of earlier formats. Nothing reads them, and they are evicted like any other."""
 _COUNT = "bytes-used"
 _CHECKED_COUNT = struct.Struct("<qq")
@@ -143,6 +146,26 @@ class CacheFolder:
                 raise OSError(errno.ENOSPC, "cache_size is reached")
             yield
 
+    def load(self, key: str, kind: str) -> memoryview | None:
+        """What `save` has written, or None where that is absent or damaged."""
+        try:
+            with open(f"{self.path}/{key}.{kind}", "rb", buffering=0) as file:
+                content = memoryview(file.readall())
+                os.utime(file.fileno())  # Eviction goes by this time.
+        except OSError:
+            return None
+        return content[4:] if content[:4] == _checksum(key, content[4:]) else None
+
+    def save(self, key: str, kind: str, data: bytes) -> bool:
+        """Writes a whole file, behind its checksum. Returns whether it could."""
+        try:
+            with self.reserving(len(data) + -len(data) % 4096), self.draft() as (path, file):
+                file.write(_checksum(key, data) + data)
+                path.rename(self.entry(key, kind))
+        except OSError:
+            return False
+        return True
+
     def protect(self, keys: Iterable[str]) -> IO[bytes]:
         """Keeps the entries with these keys from eviction, until the returned file is closed."""
         self.prepare()
@@ -210,3 +233,8 @@ def locked(descriptor: int) -> Iterator[None]:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+def _checksum(key: str, data: bytes | memoryview) -> bytes:
+    checksum: int = imagecodecs.deflate_crc32(data, zlib.crc32(key.encode()))
+    return checksum.to_bytes(4)

@@ -67,6 +67,8 @@ def _environment() -> dict[str, str]:
         "H5FEED_EXTFILE_PREFIX": inherited.get("HDF5_EXTFILE_PREFIX", ""),
         "H5FEED_FILE_LOCKING": inherited.get("HDF5_USE_FILE_LOCKING", ""),
     }
+    # A worker has no terminal, so a `breakpoint()` is left to `Dataset.debug`.
+    chosen["PYTHONBREAKPOINT"] = "0"
     return ONE_THREAD | inherited | hdf5 | chosen
 
 

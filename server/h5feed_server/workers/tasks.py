@@ -157,8 +157,8 @@ class ProbeTask(msgspec.Struct, frozen=True):
     """Makes the first sample. Its result is `Probed`."""
 
     dataset: int
-    code: DatasetCode | None = None
-    """For a view, the code that its dataset was loaded with."""
+    code: DatasetCode
+    """For a view, that of the functions which it has from its dataset."""
 
 
 class CatalogTask(msgspec.Struct, frozen=True):

@@ -16,7 +16,7 @@ from h5feed_server.cache.disk import KeptPages
 from h5feed_server.cache.extents import RoomWanted
 from h5feed_server.cache.files import OpenEntryFiles
 from h5feed_server.cache.worker_cache import TaskPaused, TaskState, WorkerCache
-from h5feed_server.pipeline.batches import BatchMaker, DatasetCode, DatasetPipeline, Probed
+from h5feed_server.pipeline.batches import BatchMaker, DatasetPipeline, Probed
 from h5feed_server.pipeline.stage import SlotPart
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.read.dataset import DatasetReader, Portion
@@ -212,10 +212,7 @@ class Worker:
         return self._cache.files.has_room("")
 
     def _probe(self, task: tasks.ProbeTask) -> Probed:
-        reader: DatasetReader = self._get(task.dataset)
-        catalog = reader.plan.catalog
-        code = task.code if task.code and (catalog.transform or catalog.prepare) else DatasetCode()
-        return DatasetPipeline(reader, code, self._ledger).probe(loads_code=not task.code)
+        return DatasetPipeline(self._get(task.dataset), task.code, self._ledger).probe()
 
 
 def _attempted(learn: Any, description: tasks.Description) -> Any:

@@ -38,6 +38,8 @@ def beyond_h5py(catalog: Catalog) -> str | None:
         "window_pad": any(config.window_pad),
         "prepare": config.prepare,
         "varying": config.varying,
+        "normalize": config.normalize,
+        "batch_transform": config.batch_transform,
         "crop": config.crop,
     }
     keys = [key for key, value in used.items() if value]

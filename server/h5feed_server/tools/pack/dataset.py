@@ -41,6 +41,10 @@ def pack_dataset(config: Path, name: str | None, target: PackOutput, freeze: boo
             f"{printable(config)} has the datasets {listing(datasets)}; pick one with --dataset"
         )
     chosen = dataset_named(datasets, name)
+    if chosen.batch_transform:
+        raise ConfigError(
+            f"{chosen.name}: the results of a batch_transform are no samples; remove it"
+        )
     planned = plan_dataset(describe_dataset(chosen), target.memory)
     target.protect(file.name for file in planned.catalog.items.versions)
     wanted = sum(cost.wanted for cost in planned.costs)
