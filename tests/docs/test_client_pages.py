@@ -49,9 +49,9 @@ def run(daemon, monkeypatch):
 def test_the_clients_examples_run(run):
     names = run(CLIENT)
     assert sorted(names["seen"]) == sorted(11 * list(range(1000)))
-    x = names["train"][:]["x"]
-    assert names["mean"] == pytest.approx(x.mean(0))
-    assert names["deviation"] == pytest.approx(x.std(0))
+    x = names["scaled"][:]["x"]
+    assert x.mean(0) == pytest.approx(0, abs=1e-5) and x.std(0) == pytest.approx(1, abs=1e-5)
+    assert names["sample"]["y"] == 7
     blended = names["blended"]
     labels = blended["share"] * blended["y"] + (1 - blended["share"]) * blended["other_y"]
     assert blended["x"][:, 0] == pytest.approx(4 * labels)
