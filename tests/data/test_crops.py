@@ -106,7 +106,9 @@ def test_a_batch_mixes_crops_of_many_volumes(opened, tmp_path, array):
 
 def test_advice_never_overrules_the_axes_that_the_user_wrote(tmp_path):
     fields = {"x": {"path": "x", "crop_axes": [0]}}
-    with pytest.raises(h5feed.ConfigError, match=r"crop \[8\]; give the field a pad_value, take a smaller crop"):
+    with pytest.raises(
+        h5feed.ConfigError, match=r"crop \[8\]; give the field a pad_value, take a smaller crop"
+    ):
         InProcess(
             write(tmp_path / "a.h5", x=np.ones((5, 80))), sample="item", crop=[8], fields=fields
         )

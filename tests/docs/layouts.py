@@ -1,6 +1,7 @@
 """A small file for each recipe. A maker returns, by dataset, the samples that are expected.
 
-For crops it returns the whole items. A tuple holds values of which either one is right.
+For crops it returns the whole items, and under a batch_transform the batch of all samples.
+A tuple holds values of which either one is right.
 """
 
 import io
@@ -244,6 +245,48 @@ def speech(folder):
     frames, lengths, speaker = noise(27, (30, 8)), [4, 9, 1, 7, 3, 6], noise(28, 6, "i8")
     write(folder / "utterances.h5", {"frames": frames, "lengths": lengths, "speaker": speaker})
     return {"speech": rows(frames=np.split(frames, np.cumsum(lengths)[:-1]), speaker=speaker)}
+
+
+@recipe("Graphs")
+def graphs(folder):
+    nodes, edges = noise(40, (9, 4)), np.array([[0, 1], [1, 2], [3, 0], [2, 1], [1, 0]])
+    counts = {"node_counts": [3, 1, 5], "edge_counts": [2, 0, 3]}
+    write(folder / "graphs.h5", {"nodes": nodes, "edges": edges, "y": [7, 8, 9], **counts})
+    joined = {
+        "edge_index": [[0, 1, 7, 6, 5], [1, 2, 4, 5, 4]],
+        "batch": [0, 0, 0, 1, 2, 2, 2, 2, 2],
+    }
+    return {"graphs": {"x": nodes, "y": [7, 8, 9], **joined}}
+
+
+@recipe("Packed tokens")
+def texts(folder):
+    write(folder / "tokens.h5", {"tokens": np.array([5, 6, 7, 8, 9], "u2"), "ends": [2, 5]})
+    packed = {"input_ids": [[5, 6, 7, 8, 9]], "position_ids": [[0, 1, 0, 1, 2]]}
+    return {"texts": packed | {"labels": [[-100, 6, -100, 8, 9]]}}
+
+
+@recipe("Events in a recording")
+def events(folder):
+    nights = {name: noise(seed, (90, 3)) for seed, name in enumerate(["ann", "bo"])}
+    for name, signal in nights.items():
+        write(folder / f"nights/{name}.h5", {"eeg": signal})
+    lines = [("bo", 5, 20, "spindle"), ("ann", 40, 60, "arousal"), ("ann", 50, 55, "spindle")]
+    table = [("night", "start", "stop", "label"), *lines]
+    (folder / "events.csv").write_text("\n".join(",".join(map(str, line)) for line in table))
+    cut = [{"signal": nights[name][a:b], "label": label} for name, a, b, label in sorted(lines)]
+    return {"events": cut}
+
+
+@recipe("Super-resolution")
+def pairs(folder):
+    low = [noise(seed, (3, 20 + seed, 30), "u1") for seed in range(2)]
+    items = rows(low=low, high=[image.repeat(4, 1).repeat(4, 2) for image in low])
+    arrays = {
+        f"{at}/{name}": image for at, item in enumerate(items) for name, image in item.items()
+    }
+    write(folder / "pairs.h5", arrays)
+    return {"pairs": items}
 
 
 @recipe("The Well")

@@ -28,7 +28,8 @@ TABLES = {
 
 # Their samples are resized or random, so each has a test of its own.
 INEXACT = {"photos", "photos_zoomed", "sounds"}
-EXACT = [name for name in TABLES if name not in INEXACT]
+COLLATED = [name for name in TABLES if "batch_transform" in TABLES[name]]
+EXACT = [name for name in TABLES if name not in {*INEXACT, *COLLATED, "pairs"}]
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +105,26 @@ def test_a_crop_is_the_box_at_its_origin(served, name):
     else:
         assert len(samples) == len(covered) * table["crops_per_sample"]
         assert len({tuple(sample["_origin"]) for sample in samples}) > len(samples) / 3
+
+
+@pytest.mark.parametrize("name", COLLATED)
+def test_a_batch_is_collated(served, name):
+    daemon, expected = served
+    with daemon.connect(name) as dataset:
+        [batch] = h5feed.Loader(dataset, max_size={"x" if name == "graphs" else "tokens": 99})
+    assert batch.keys() == expected[name].keys()
+    assert all(is_same(batch[key], wanted) for key, wanted in expected[name].items())
+
+
+def test_a_high_resolution_crop_lies_over_the_low_one(served):
+    daemon, expected = served
+    with daemon.connect("pairs") as dataset:
+        samples = list(shuffled_samples(dataset))
+    assert len(samples) == 16
+    for sample in samples:
+        whole = expected["pairs"][sample["_item"]]
+        assert is_same(sample["low"], whole["low"][:, *box(sample["_origin"], (12, 12))])
+        assert is_same(sample["high"], whole["high"][:, *box(4 * sample["_origin"], (48, 48))])
 
 
 def test_a_photo_is_the_box_at_its_origin_in_the_resized_picture(served):
