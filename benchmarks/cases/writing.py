@@ -1,4 +1,4 @@
-"""Writing files: `Writer` beside a raw write, and `h5feed pack` beside `h5repack`.
+"""Writing files: `Writer` beside a raw write, `Results` beside that, and `pack` beside `h5repack`.
 
 Sources are warm. Each contender's time ends when its file is on the disk.
 """
@@ -30,6 +30,14 @@ image = numpy.random.default_rng(0).integers(200, size=(256, 256, 3), dtype="u1"
 with h5feed.Writer(sys.argv[2]) as writer:
     for label in range(int(sys.argv[1])):
         writer.append({"x": image, "y": label})
+"""
+_BATCH, _SCORES = 256, 512
+_PREDICT = """
+import sys, numpy, h5feed
+dataset, scores = h5feed.open(sys.argv[1], workers=2), numpy.ones((256, int(sys.argv[2])), "f4")
+with h5feed.Results(sys.argv[3], dataset) as results:
+    for batch in h5feed.Loader(dataset, 256, shuffle=True, indices=results.missing, meta=True):
+        results.write(batch, score=scores)
 """
 
 Job = Callable[[Path], object]
@@ -118,6 +126,53 @@ def writer(bench: Bench) -> Iterator[Figure]:
     yield ratio("Writer over the raw write", raw, ours, at_least=0.8)
     yield ratio("Writer over h5py", theirs, ours)
     yield _flat(*(_peak(bench, sys.executable, "-c", _APPEND, n) for n in (count // 2, 5 * count)))
+
+
+def _predict(dataset: h5feed.Dataset, batches: Sequence[np.ndarray], path: Path) -> None:
+    scores = data.values(0, (_BATCH, _SCORES), "f4")
+    with h5feed.Results(path, dataset) as output:
+        for numbers in batches:
+            output.write({"_index": numbers}, score=scores[: len(numbers)])
+
+
+def _extend(count: int, length: int | None, path: Path) -> None:
+    scores = data.values(0, (_BATCH, _SCORES), "f4")
+    with h5feed.Writer(path, length=length) as output:
+        for _ in range(count // _BATCH):
+            output.extend({"score": scores})
+
+
+@case
+def results(bench: Bench) -> Iterator[Figure]:
+    """Store 512 MiB of 2 KiB rows that come in shuffled batches of 256"""
+    count = bench.scaled(1 << 18, _BATCH)
+    source = bench.made(f"numbers-{count}.h5", functools.partial(_numbers, count))
+    batches = list(np.random.default_rng(0).permutation(count).reshape(-1, _BATCH))
+
+    def warm(job: Job) -> float:
+        # A virtual machine gives free memory back to its host, and the next touch costs more than
+        # any of these jobs. So each begins with as much as it may need for the page cache touched.
+        np.ones((count * 5 // 2, _SCORES), "f4")
+        return _seconds(bench, job)
+
+    with h5feed.open(source, workers=2) as dataset:
+        jobs: dict[str, Job] = {
+            "Writer, in order": functools.partial(_extend, count, None),
+            "Writer, in order and of known length": functools.partial(_extend, count, count),
+            "Results": functools.partial(_predict, dataset, batches),
+        }
+        seconds = bench.race({name: functools.partial(warm, job) for name, job in jobs.items()})
+    for name, taken in seconds.items():
+        yield Figure(name, count / taken, "rows/s")
+    *writers, ours = seconds.values()
+    yield ratio("Results over the faster Writer", min(writers), ours, at_least=0.5)
+    widths = (_SCORES // 10, _SCORES)
+    yield _flat(*(_peak(bench, sys.executable, "-c", _PREDICT, source, n) for n in widths))
+
+
+def _numbers(count: int, path: Path) -> None:
+    with h5py.File(path, "w") as file:
+        file["number"] = np.arange(count)
 
 
 @case

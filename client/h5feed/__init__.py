@@ -23,7 +23,7 @@ from h5feed_protocol.errors import (
 )
 
 if TYPE_CHECKING:
-    from h5feed._writer import Writer
+    from h5feed._writer import Results, Writer
 
 __all__ = [
     "AuthError",
@@ -33,6 +33,7 @@ __all__ = [
     "Error",
     "Loader",
     "ProtocolError",
+    "Results",
     "ServerUnavailable",
     "StateError",
     "Writer",
@@ -44,8 +45,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "Writer":
-        return importlib.import_module("h5feed._writer").Writer
+    if name in ("Results", "Writer"):
+        return getattr(importlib.import_module("h5feed._writer"), name)
     if name in ("torch", "keras"):
         return importlib.import_module(f"h5feed.{name}")
     if name == "__version__":

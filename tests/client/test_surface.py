@@ -43,7 +43,8 @@ def importers(folder, packages):
 
 
 def test_the_public_names():
-    names = {"Dataset", "Error", "Loader", "Writer", "connect", "mix", "open", "zip", *ERRORS}
+    names = {"Dataset", "Error", "Loader", "Results", "Writer", "connect", "mix", "open", "zip"}
+    names |= {*ERRORS}
     assert set(h5feed.__all__) == names
     assert all(hasattr(h5feed, name) for name in h5feed.__all__)
     assert all(issubclass(getattr(h5feed, name), h5feed.Error) for name in ERRORS)
@@ -85,6 +86,8 @@ def test_the_public_members(rows):
             "bucket_by=None, max_size=None, partitions=None, map=None, batch_sampler=None, "
             "fixed_epoch=None, rank=None, world_size=None, prefetch=None)",
         ),
+        (h5feed.Results, "(path, dataset, *, rank=None, world_size=None)"),
+        (h5feed.Results.write, "(self, batch, /, **arrays)"),
         (h5feed.zip, "(datasets, on=None, missing='error')"),
         (h5feed.mix, "(datasets, weights=None)"),
         (h5feed.Loader.set_epoch, "(self, epoch)"),

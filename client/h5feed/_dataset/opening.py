@@ -102,7 +102,7 @@ def _config_and_files(source: Any, dataset: object, files: Any) -> tuple[str, An
     if source is None:
         source, files = files, None
     if source is None:
-        raise TypeError('open needs HDF5 files or a config, as in h5feed.open("train.h5")')
+        raise ConfigError('open needs HDF5 files or a config, as in h5feed.open("train.h5")')
     path = os.fsdecode(source) if isinstance(source, str | bytes | os.PathLike) else ""
     if path.lower().endswith(".toml") and not is_url(path):
         if not isinstance(dataset, str | bytes | None):

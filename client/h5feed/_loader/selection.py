@@ -104,13 +104,13 @@ class Selection:
         digests = list(map(self._digest_of, range(len(self.datasets))))
         digest = digests[0]
         if self.is_mix:
-            digest = _digest(
+            digest = digest_of(
                 counts=np.array([choice.per_epoch for choice in self.choices]),
                 choices=np.frombuffer(" ".join(digests).encode(), np.uint8),
                 pattern=self.pattern,
             )
         for lengths, most in self.limits or ():
-            digest = _digest(**{f"{digest} within {most}": lengths})
+            digest = digest_of(**{f"{digest} within {most}": lengths})
         return f"{digest}/{self.partitions}" if self.partitions else digest
 
     def _digest_of(self, number: int) -> str:
@@ -118,7 +118,7 @@ class Selection:
         indices, *partners = (part.samples.subset(samples) for part in dataset._parts)
         sizes = None if self.sizes is None else self.sizes[self.edges[number] + samples.array()]
         classes = draws if isinstance(draws, Classes) else None
-        return _digest(
+        return digest_of(
             indices=None if indices.whole else indices,
             weights=self._weights[number] if self._weights else None,
             members=classes and classes.members,
@@ -207,7 +207,7 @@ def _at(values: NDArray[Any], samples: Numbers) -> NDArray[Any]:
     return values if samples.whole else values[samples.array()]
 
 
-def _digest(**arrays: NDArray[Any] | Numbers | None) -> str:
+def digest_of(**arrays: NDArray[Any] | Numbers | None) -> str:
     """Covers the arrays that are not None, with their names. It is empty where all are None."""
     given = {name: values for name, values in arrays.items() if values is not None}
     digest = hashlib.sha256()

@@ -60,7 +60,7 @@ def restored(saved: Mapping[str, Any], own: State, length: int | None, strict: b
                 f"the state is for {plan.samples} samples, and this dataset has "
                 f"{own_plan.samples}; resume on the same data, or start an epoch with set_epoch"
             )
-    if strict and state.data and own.data and not _is_same(state.data, own.data):
+    if strict and state.data and own.data and not is_same_data(state.data, own.data):
         raise StateError(
             "the state was saved on other files, or on these in another order, so samples would "
             "repeat or be missed; resume on the same data, start an epoch with set_epoch, or pass "
@@ -98,7 +98,7 @@ def _kind_of(choice: str) -> tuple[bool, bool, str]:
     return bool(digest), digest.startswith("batch_sampler"), partitions
 
 
-def _is_same(saved: list[DataIdentity], own: list[DataIdentity]) -> bool:
+def is_same_data(saved: list[DataIdentity], own: list[DataIdentity]) -> bool:
     """A service gives a copy another tag, so for a remote file its name and size must do."""
     return len(saved) == len(own) and all(
         old.layout == new.layout

@@ -7,6 +7,7 @@ drops what follows.
 
 import contextlib
 import ctypes
+import errno
 import os
 import secrets
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-_LIBC = ctypes.CDLL(None)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 _DESCRIPTORS = "/proc/self/fd"
 
 
@@ -73,9 +74,8 @@ class DraftFile:
 
     def preallocate(self, offset: int, size: int) -> None:
         """Reserve space if the file system can, so that no write must search for free blocks."""
-        # os.posix_fallocate would write to every block where a file system lacks the call.
-        if sys.platform == "linux" and size > 0 and self.failure is None:
-            _LIBC.fallocate(self._descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
+        if size > 0 and self.failure is None:
+            allocate(self._descriptor, offset, size)
 
     def publish(self) -> None:
         # After a power cut, the name must not lead to a file with zeros in place of its rows.
@@ -90,6 +90,15 @@ class DraftFile:
         if remove:
             self._partial.unlink(missing_ok=True)
         os.close(self._descriptor)
+
+
+def allocate(descriptor: int, offset: int, size: int) -> int:
+    """Reserves room for a part of a file. Gives the number of the error, or 0."""
+    if sys.platform != "linux":
+        return errno.EOPNOTSUPP
+    # os.posix_fallocate would write to every block where a file system lacks the call.
+    failed = _LIBC.fallocate(descriptor, 0, ctypes.c_int64(offset), ctypes.c_int64(size))
+    return ctypes.get_errno() if failed else 0
 
 
 def _open_nameless(folder: Path) -> int | None:

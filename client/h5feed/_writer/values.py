@@ -9,8 +9,8 @@ import numpy as np
 from h5feed._writer.arrays import Rows
 from h5feed_protocol.text import quoted
 
-_TEXT = h5py.string_dtype()
-_BLOB = h5py.vlen_dtype(np.uint8)
+TEXT = h5py.string_dtype()
+BLOB = h5py.vlen_dtype(np.uint8)
 _NUMBERS = "biufc"
 _EXACT_BELOW = 2.0**53
 """float64 holds every integer that is smaller."""
@@ -77,9 +77,9 @@ def _variable_length(name: str, values: Sequence[Any], shape: tuple[int, ...]) -
         if any("\0" in value for value in values):
             raise ValueError(f"{quoted(name)} holds a NUL, which HDF5's strings cannot; pass bytes")
         texts = [value.encode(errors="surrogateescape") for value in values]
-        return np.array(texts, _TEXT).reshape(shape)
+        return np.array(texts, TEXT).reshape(shape)
     if all(isinstance(value, bytes) for value in values):
-        blobs = np.empty(len(values), _BLOB)
+        blobs = np.empty(len(values), BLOB)
         for index, value in enumerate(values):
             blobs[index] = np.frombuffer(value, np.uint8)
         return blobs.reshape(shape)

@@ -131,7 +131,7 @@ class Writer:
         """
         self._check_open()
         path = as_text(name)
-        _check_paths([path])
+        check_paths([path])
         length = _checked_length(length)
         pieces = filter(len, (as_rows(path, batch) for batch in batches))
         rows = next(pieces, None)
@@ -208,7 +208,7 @@ class Writer:
         if not self._fields:
             if not values:
                 raise ValueError("a sample needs at least one field")
-            _check_paths(values)
+            check_paths(values)
         elif values.keys() != self._fields.keys():
             raise ValueError(
                 f"sample {self._count} has the fields {listing(values)} but the first has "
@@ -248,7 +248,7 @@ class Writer:
             self.discard()
 
 
-def _check_paths(names: Collection[str]) -> None:
+def check_paths(names: Collection[str]) -> None:
     for name in names:
         if not isinstance(name, str) or "\0" in name or {"", "."} & set(name.split("/")):
             raise ValueError(f'{name!r} cannot name a field; use "image" or "obs/image", say')
