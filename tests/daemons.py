@@ -1,6 +1,7 @@
 """Real daemons and commands for tests, started as users start them."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -23,6 +24,12 @@ def run(*arguments, **options):
     """The finished `h5feed` command, with its output as text."""
     command = [*H5FEED, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
+
+
+def importing_from(folder):
+    """The environment, for processes that must find this folder's modules first."""
+    search_path = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
 
 
 def wait_for(condition, within=30):

@@ -1,7 +1,6 @@
 """Whatever an admitted client sends, it gets only its own batches, and the daemon goes on."""
 
 import contextlib
-import os
 import random
 import re
 import socket
@@ -17,7 +16,7 @@ import zmq
 import h5feed
 from h5feed_protocol import limits
 from tests.access.setting import VALUES, reads_right
-from tests.daemons import TRANSPORTS, wait_for
+from tests.daemons import TRANSPORTS, importing_from, wait_for
 from tests.protocol.mutations import ROUNDS, damaged, requests
 from tests.protocol.tiny_client import Client, Failure, columns_of, indices
 
@@ -34,7 +33,7 @@ def shared_daemon(serve_module, datasets, tmp_path_factory):
         file.create_dataset("x", (1 << 20, 1 << 16), "u1", chunks=(1, 1 << 16))
     more = {"huge": {"files": path}, "mapped": {"files": path, "transform": "identity:same"}}
     path.with_name("identity.py").write_text("def same(sample, rng):\n    return sample\n")
-    env = os.environ | {"PYTHONPATH": str(path.parent)}
+    env = importing_from(path.parent)
     daemon = serve_module(
         datasets | more, env=env, workers=1, memory="64MiB", max_clients=MAX_CLIENTS
     )

@@ -142,6 +142,7 @@ def test_the_token_shows_nowhere(daemons):
     assert reads_right(pickle.loads(pickle.dumps(dataset)))
 
 
+@pytest.mark.slow
 def test_a_spawned_child_gets_the_token_and_a_stored_pickle_needs_it_again(daemons, tmp_path):
     dataset = daemons["curve"].connect("data", "tcp", token=TOKEN)
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -213,6 +214,7 @@ except h5feed.AuthError:
 """
 
 
+@pytest.mark.slow
 def test_beyond_loopback_the_daemon_needs_a_token_and_other_hosts_need_it_too(
     serve, datasets, token_file
 ):

@@ -70,6 +70,7 @@ def test_by_default_only_the_owner_gets_in_and_nobody_takes_its_place(serve, dat
             as_stranger(os.unlink, addresses.parse(address).path)
 
 
+@pytest.mark.slow
 def test_socket_mode_660_admits_the_group_alone(serve, datasets, common):
     serve(datasets, listen=[address := f"ipc://{common}/feed.sock"], socket_mode="660", workers=1)
     assert as_stranger(read, address, groups=[os.getegid()])
@@ -77,6 +78,7 @@ def test_socket_mode_660_admits_the_group_alone(serve, datasets, common):
         as_stranger(read, address)
 
 
+@pytest.mark.slow
 def test_a_private_server_admits_only_its_owner(datasets, common):
     with h5feed.open(datasets["data"]["files"], workers=1) as dataset:
         assert reads_right(dataset)

@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 
-ROWS, HOSTILE, CROPS, ITEMS = 100, 960, 60, 4100
+ROWS, HOSTILE, CROPS = 100, 960, 60
 BAD_SAMPLE = 13
 
 TRANSFORMS = f"""
@@ -81,17 +81,12 @@ def write_all(folder):
         ragged = file.create_dataset("ragged", (30,), h5py.vlen_dtype("i2"))
         for at in range(30):
             ragged[at] = np.arange(at)
-    with h5py.File(folder / "items.h5", "w") as file:
-        file["item_0"] = np.arange(2)
-        for number in range(1, ITEMS):
-            file.copy("item_0", f"item_{number}")
     hostile = {"files": "hostile.h5", "shuffle_buffer": "640KiB"}
     gate = {"gate": str(folder / "gate")}
     return {
         "rows": {"files": "rows.h5"},
         "tiny": {"files": "tiny.h5"},
         "kinds": {"files": "kinds.h5"},
-        "items": {"files": "items.h5", "items": "/item_*"},
         "hostile": hostile,
         "copy": hostile | {"files": "copy.h5"},
         "wider": hostile | {"shuffle_buffer": "1280KiB"},

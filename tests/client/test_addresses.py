@@ -36,7 +36,7 @@ def with_own_hosts(folder, *options):
     return prefix
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("host", "name"), [("[::1]", "six"), ("127.0.0.1", "four")])
 def test_a_name_reaches_a_daemon_on_either_family(serve, tmp_path, host, name):
     prefix, port = with_own_hosts(tmp_path), str(free_port())

@@ -39,6 +39,7 @@ def outcomes(daemon, expression, launch, timeout=1.5, ranks=(0, 1)):
         return [script.line() for script in scripts]
 
 
+@pytest.mark.slow
 def test_ranks_whose_seeds_differ_are_told(daemon, tmp_path):
     expression = "take(h5feed.Loader(rows, 10, shuffle=True, seed=42 + rank))"
     for outcome in outcomes(daemon, expression, tmp_path, timeout=60):

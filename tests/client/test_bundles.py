@@ -54,7 +54,7 @@ def trace(loader, epochs=4):
     ]
 
 
-@pytest.mark.quick_cases(5)
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -108,6 +108,7 @@ def test_a_prefetch_that_is_given_bounds_the_batches_under_way(rows, bundles):
     assert max(bundles) == 4
 
 
+@pytest.mark.slow
 def test_a_damaged_chunk_fails_only_its_own_batch_and_counts_once(serve, tmp_path, bundles):
     path = write_rows(tmp_path / "rows.h5", 600, 16384, chunks=(1, 16384), compression=1)
     with h5py.File(path, "r+") as file:
@@ -172,6 +173,7 @@ def test_a_closed_loader_gives_no_more_of_its_bundle(daemon):
         next(batches)
 
 
+@pytest.mark.slow
 def test_an_interrupt_anywhere_in_a_bundle_mixes_up_no_batch(rows):
     loader = Loader(rows, 2, shuffle=True, fixed_epoch=0, prefetch=16)
     expected = order(loader)

@@ -66,6 +66,7 @@ def test_weights_of_any_scale_reach_the_first_and_last_sample(rows, weight):
     assert set(order(Loader(rows, 50, weights=weights))) == {0, ROWS - 1}
 
 
+@pytest.mark.quick_cases(2)
 def test_ranks_split_indices_and_weights_as_they_split_a_dataset(dataset):
     indices, weights = some(dataset), np.arange(len(dataset))
     for options in (

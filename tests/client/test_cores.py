@@ -39,6 +39,7 @@ def own_and_jobs(prefix=(), first="", **env):
     return json.loads(run_script(first + REPORT, prefix=prefix, env=env))
 
 
+@pytest.mark.slow
 @needs_openmp
 def test_the_server_and_workers_that_load_openmp_are_not_bound_with_the_trainer(tmp_path):
     code = f"""

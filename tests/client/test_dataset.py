@@ -5,12 +5,13 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import h5py
 import numpy as np
 import pytest
 
 import h5feed
 from h5feed_protocol.limits import MAX_BATCH
-from tests.client.data import BAD_SAMPLE, ITEMS, ROWS, labels, order
+from tests.client.data import BAD_SAMPLE, ROWS, labels, order
 from tests.client.trainers import Child, run_script
 from tests.daemons import wait_for
 
@@ -108,14 +109,20 @@ def test_items_tell_which_samples_they_hold(connect, daemon):
     assert set(crops[crops.items[4].samples]["v"].ravel() // 10_000) == {4}
 
 
-def test_items_are_a_sequence_however_many(connect):
-    items = connect("items").items
-    assert len(items) == ITEMS
-    assert items[np.int64(-1)].samples == range(2 * ITEMS - 2, 2 * ITEMS)
-    assert [item.path for item in items[4094:4098]] == [f"/item_{at}" for at in range(4094, 4098)]
-    for index in (ITEMS, -ITEMS - 1):
-        with pytest.raises(IndexError, match="4100 items"):
-            items[index]
+@pytest.mark.slow
+def test_items_are_a_sequence_however_many(tmp_path):
+    with h5py.File(tmp_path / "items.h5", "w") as file:
+        file["item_0"] = np.arange(2)
+        for number in range(1, 4100):
+            file.copy("item_0", f"item_{number}")
+    with h5feed.open(tmp_path / "items.h5", items="/item_*") as dataset:
+        items = dataset.items
+        assert len(items) == 4100
+        assert items[np.int64(-1)].samples == range(8198, 8200)
+        assert [item.path for item in items[4094:4098]] == [f"/item_{n}" for n in range(4094, 4098)]
+        for index in (4100, -4101):
+            with pytest.raises(IndexError, match="4100 items"):
+                items[index]
 
 
 def test_a_pickled_dataset_works_in_another_process(connect, transport):

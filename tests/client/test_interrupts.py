@@ -66,6 +66,7 @@ def test_an_interrupt_anywhere_in_next_mixes_up_no_batch(connect, name, prefetch
     assert after > 20
 
 
+@pytest.mark.slow
 def test_an_interrupt_anywhere_in_direct_access_mixes_up_no_batch(rows):
     for after in itertools.count():
         assert labels(rows[4:8]) == [4, 5, 6, 7]

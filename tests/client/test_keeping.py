@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import psutil
+import pytest
 
 from h5feed import Loader
 from h5feed._net.slots import mapping_of
@@ -190,6 +191,7 @@ def test_a_program_that_the_trainer_runs_inherits_no_slot(rows):
     assert mapping_of(kept["x"]) and inherited() == before
 
 
+@pytest.mark.slow
 def test_batches_of_many_loaders_are_kept_with_few_descriptors(daemon):
     code = """
         import resource

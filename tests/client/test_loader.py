@@ -22,6 +22,7 @@ def epochs(rows):
         return [order(loader) for _ in range(4)]
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("size", "drop_last", "sizes"),
     [

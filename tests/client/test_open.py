@@ -59,6 +59,7 @@ def test_calls_in_a_process_share_a_server_where_their_settings_agree(opened, fi
     assert labels(kept) == list(range(8))
 
 
+@pytest.mark.slow
 def test_other_hdf5_variables_get_another_server_which_keeps_them(opened, file, monkeypatch):
     monkeypatch.setenv("HDF5_VDS_PREFIX", "/first")
     with h5feed.open(file, workers=1) as dataset:
@@ -128,6 +129,7 @@ def test_a_transform_may_be_a_closure(opened, file):
         assert dataset[5]["y"].tolist() == [15, 16]
 
 
+@pytest.mark.slow
 def test_a_relative_path_is_from_the_folder_at_the_call(opened, tmp_path, monkeypatch):
     datasets = []
     for first in (10, 20):
@@ -186,6 +188,7 @@ def test_files_without_an_order_are_refused(file):
         h5feed.open({file})
 
 
+@pytest.mark.slow
 def test_a_killed_server_is_started_again(opened, file, monkeypatch):
     monkeypatch.chdir(file.parent)
     with h5feed.open(file.name, workers=1) as dataset:
@@ -217,6 +220,7 @@ def test_a_script_needs_no_guard_and_may_define_its_transform(file, tmp_path):
     assert run_script(code, file, **options) == "top\n0 [1000, 1001]\n"
 
 
+@pytest.mark.slow
 def test_the_server_outlasts_ctrl_c_but_not_a_killed_trainer(file):
     code = """
         import signal
@@ -241,6 +245,7 @@ def test_the_server_outlasts_ctrl_c_but_not_a_killed_trainer(file):
     assert not Path(address.removeprefix("ipc://")).exists()
 
 
+@pytest.mark.slow
 def test_ranks_of_a_launch_share_a_server_that_ends_with_the_last(file):
     code = """
         train = h5feed.open(sys.argv[1], workers=1)

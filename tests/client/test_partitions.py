@@ -52,7 +52,7 @@ def steps_of(start, indices, batch_size, last, ranks, cursor, bundle):
     return steps
 
 
-@pytest.mark.quick_cases(31)
+@pytest.mark.quick_cases(17)
 @pytest.mark.parametrize("seed", range(150))
 def test_the_guarantees_hold_for_any_plan_sizes_and_ranks(seed):
     rng = np.random.default_rng(seed)
@@ -96,7 +96,7 @@ def test_the_guarantees_hold_for_any_plan_sizes_and_ranks(seed):
         assert {one for _, repeats in later for one, _ in repeats} <= {one for one, _ in own}
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("name", ["rows", "hostile", "whole", "crops", "noisy"])
 def test_a_state_resumes_on_another_number_of_nodes(connect, name, monkeypatch):
     dataset, options = connect(name), {"shuffle": True, "partitions": 4}

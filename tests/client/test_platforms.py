@@ -13,6 +13,7 @@ NO_MEMFD = "import h5feed_server.memory as memory; memory.SEALABLE = False"
 SERVE = "import sys; del sys.argv[:3]; from h5feed_server.__main__ import main; main()"
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("lack", "shared"), [(AS_IN_CONDA, True), (NO_MEMFD, False)])
 def test_batches_are_shared_wherever_the_system_can(serve, tmp_path, lack, shared):
     datasets = {"rows": {"files": write_rows(tmp_path / "rows.h5")}}

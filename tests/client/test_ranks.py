@@ -11,7 +11,7 @@ from tests.client.data import ROWS, labels, order, records
 from tests.client.trainers import in_step, world
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("name", ["rows", "hostile", "crops", "noisy"])
 def test_an_epoch_has_one_order_at_any_batch_size_and_world_size(connect, name, shuffle):

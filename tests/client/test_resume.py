@@ -24,6 +24,7 @@ def state_after(loader, batches):
     return json.loads(json.dumps(loader.state_dict()))
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -57,6 +58,7 @@ def test_a_job_resumes_at_other_world_and_batch_sizes(connect, name, options):
     assert (state["epoch"], state["position"]) == (5, 0)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("saved_on", "resumed_on"),
     [("hostile", "copy"), ("hostile", "wider"), ("hostile", "whole"), ("whole", "hostile")],
@@ -208,6 +210,7 @@ def test_a_damaged_state_is_refused_or_else_resumes_to_right_samples(connect):
     assert 200 < refused < 400
 
 
+@pytest.mark.slow
 def test_a_state_knows_its_data_and_survives_a_move(tmp_path):
     def loader_of(*names):
         return Loader(h5feed.open([tmp_path / name for name in names]), 4, shuffle=True)

@@ -107,10 +107,12 @@ def column(batches, name):
     return np.concatenate([batch[name] for batch in batches])
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", json.loads(PINNED.read_text()))
 def test_orders_never_change_and_states_of_the_second_format_go_on(cases, name):
     """The file is a record. Add to it, and never write it anew."""
     (dataset, options), pinned = cases[name], json.loads(PINNED.read_text())[name]
+    options = options | {"prefetch": 4}
     loader = Loader(dataset, 12, seed=5, meta=True, **options)
     samples = np.concatenate([column(loader, "y") for _ in range(3)])
     assert hashlib.sha256(samples.astype("<i8")).hexdigest()[:16] == pinned["order"]
@@ -120,11 +122,11 @@ def test_orders_never_change_and_states_of_the_second_format_go_on(cases, name):
         assert drawn(resumed) == expected
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", json.loads(PINNED.read_text()))
 def test_ranks_and_a_resumed_loader_give_what_one_loader_does(cases, name, monkeypatch):
     dataset, options = cases[name]
-    alone = Loader(dataset, 12, seed=5, meta=True, **options)
+    alone = Loader(dataset, 12, seed=5, meta=True, prefetch=4, **options)
     expected = [drawn(alone) for _ in range(3)]
     monkeypatch.setattr(Pace, "_suits", lambda *_: True)  # From here on, requests are bundled.
     with world(dataset, 3, 4, seed=5, **options) as loaders:

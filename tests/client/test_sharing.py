@@ -94,7 +94,7 @@ def test_a_trainer_that_is_suspended_past_its_timeout_goes_on(tight):
         assert local.output() == remote.output() == "400 0\n"
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_a_killed_trainers_memory_comes_back(tight, transport):
     def slots():
         return daemon_status(tight.ipc)["memory"]["slots"]
@@ -105,7 +105,7 @@ def test_a_killed_trainers_memory_comes_back(tight, transport):
     wait_for(lambda: not slots() and not daemon_status(tight.ipc)["trainers"])
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*takes turns")
 @pytest.mark.parametrize(("name", "length"), [("rows", ROWS), ("hostile", HOSTILE)])
 def test_a_frozen_trainer_stalls_nobody(tight, name, length):

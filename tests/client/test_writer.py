@@ -46,6 +46,7 @@ def fields():
     }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
 def test_any_mix_of_samples_and_batches_reads_back_exactly(path, fields, options):
     with h5feed.Writer(path, **options) as writer:

@@ -103,6 +103,7 @@ def test_badly_chunked_parts_follow_the_order_of_the_first(connect):
     assert third == [HOSTILE - 1 - label for label in first]
 
 
+@pytest.mark.slow
 def test_keys_pair_as_text_whether_they_are_strings_bytes_or_categories(table):
     first = table({"name": ["dog", "ant", "dog"], "n": [0, 1, 2]})
     fixed = table({"name": np.array(NAMES, "S"), "legs": [6, 6, 4, 4]})

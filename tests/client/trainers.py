@@ -95,7 +95,8 @@ class Child:
 
 @contextlib.contextmanager
 def world(dataset, size, *arguments, **options):
-    """The loaders of all ranks."""
+    """The loaders of all ranks. By default they would make many epochs ahead of such small data."""
+    options.setdefault("prefetch", 12)  # It still allows bundles.
     with contextlib.ExitStack() as stack:
         yield [
             stack.enter_context(

@@ -37,6 +37,7 @@ def bench_transform(folder, body, seconds):
     return run("bench", folder / "feed.toml", "--workers", 1, "--seconds", seconds, cwd="/")
 
 
+@pytest.mark.slow
 def test_a_bare_file_of_unequal_arrays_gets_four_rates_and_is_only_read(folder):
     before = (folder / "data.h5").read_bytes()
     done = run("bench", "data.h5", "--workers", 1, "--batch-size", 10, cwd=folder)

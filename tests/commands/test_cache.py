@@ -30,6 +30,7 @@ def filled(tmp_path, datasets, *flags, server="cache_dir = 'cache'"):
     return run("cache", "fill", "feed.toml", *flags)
 
 
+@pytest.mark.slow
 def test_after_a_fill_any_crop_comes_without_a_fetch_and_list_names_the_url(tmp_path, serve):
     x, y = noise(0, (24, 4, 128, 128)), noise(1, 24, "i8")
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -142,7 +143,7 @@ def test_a_fill_says_that_images_are_still_to_be_decoded(tmp_path):
     assert "decode and prepare are added in the first epoch" in filled(tmp_path, table).stdout
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_ends_a_fill_with_the_usual_status(tmp_path, number):
     write(tmp_path / "a.h5", {"x": noise(0, (4, 4))})

@@ -1,6 +1,5 @@
 """What all commands have in common: signals that come early, the help, and how errors print."""
 
-import os
 import pickle
 import re
 import signal
@@ -14,7 +13,7 @@ from typer.testing import CliRunner
 import h5feed
 from h5feed_protocol.text import listing
 from h5feed_server.tools.commands.app import app
-from tests.daemons import H5FEED, run
+from tests.daemons import H5FEED, importing_from, run
 from tests.namespaces import as_pid_1
 
 SIGNAL_AT_IMPORT = """
@@ -32,10 +31,9 @@ def signalled(folder, command, module, number, prefix=()):
     """Runs a command on a missing file, for which its status is 1 if the signal has no effect."""
     code = SIGNAL_AT_IMPORT.format(module=module, number=int(number))
     (folder / "sitecustomize.py").write_text(code)
-    search_path = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
     return subprocess.run(
         [*prefix, *H5FEED, command, folder / "absent.toml"],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
+        env=importing_from(folder),
         capture_output=True,
         timeout=100,
     )

@@ -132,12 +132,14 @@ def test_a_remote_status_takes_the_token(daemon):
     assert (refused.returncode, refused.stdout) == (1, "") and "token" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_bad_address_gets_a_message():
     done = run("status", "--address", "localhost:7555")
 
     assert done.returncode and "not an address" in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_watching_goes_on_until_ctrl_c(daemon):
     command = [*H5FEED, "status", "--address", daemon.ipc, "--watch", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watcher:
@@ -149,6 +151,7 @@ def test_watching_goes_on_until_ctrl_c(daemon):
     assert second["uptime"] > first["uptime"]
 
 
+@pytest.mark.slow
 def test_failing_batches_are_the_headline(serve, tmp_path):
     path = write_rows(tmp_path / "rows.h5")
     daemon = serve({"rows": {"files": path}}, workers=1)

@@ -53,7 +53,7 @@ def train(data, limits, memory="", **variables):
     )
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LIMITS)
 def test_the_default_fits_the_limit(data, name):
     done = train(data, LIMITS[name])
@@ -100,6 +100,7 @@ def test_memory_above_slurms_limit_works_with_a_warning(data):
     assert done.stderr.count("memory is 2 GiB, but Slurm's SLURM_MEM_PER_NODE is 500 MiB") == 1
 
 
+@pytest.mark.slow
 def test_a_daemon_takes_half_of_slurms_limit_by_default(serve, data, monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "500")
     daemon = serve({"a": {"files": data}}, workers=1, start=False)

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import os
 import struct
 import zlib
 
@@ -12,6 +11,7 @@ import pytest
 from PIL import Image
 
 import h5feed
+from tests.daemons import importing_from
 from tests.data.files import counting, epoch, write
 from tests.data.oracle import assert_same
 from tests.data.pictures import SIZES, deep, encoded, exif, padded, pillows, png, saved, variable
@@ -314,7 +314,7 @@ def test_keys_that_do_not_fit_are_refused(opened, path, keys, cause):
 def test_a_missing_pillow_says_how_to_install_it(serve, path, tmp_path):
     (tmp_path / "PIL.py").write_text("raise ImportError")
     datasets = {"photos": {"files": path, "fields": image()}, "other": {"files": path}}
-    daemon = serve(datasets, env=os.environ | {"PYTHONPATH": str(tmp_path)}, workers=1)
+    daemon = serve(datasets, env=importing_from(tmp_path), workers=1)
     with pytest.raises(h5feed.ConfigError, match=r'pip install "h5feed\[images\]"'):
         daemon.connect("photos")
 

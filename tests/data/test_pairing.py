@@ -159,6 +159,7 @@ def test_a_split_that_lacks_a_class_is_refused_in_one_process_with_the_list_to_s
     assert opened(**splits["val"]).fields["pet"].categories == ["ant", "dog"]
 
 
+@pytest.mark.slow
 def test_a_split_that_lacks_a_class_is_refused_in_one_config(serve, splits):
     daemon = serve(splits, workers=1)
     with pytest.raises(ConfigError, match=ADVICE):

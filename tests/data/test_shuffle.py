@@ -72,6 +72,7 @@ def test_the_order_is_the_same_at_any_worker_count_memory_and_batch_size(opened,
     assert_same(other["x"], first["x"])
 
 
+@pytest.mark.slow
 def test_a_poor_mix_gets_one_warning_whose_remedy_works(opened, hostile):
     dataset = opened(hostile, shuffle_buffer="256KiB")
     with warnings.catch_warnings(record=True) as caught:
@@ -95,6 +96,7 @@ def test_windows_of_rows_belong_to_the_block_of_their_first_row(hostile):
     assert plan.sizes().tolist() == np.bincount(first_rows // BLOCK).tolist()
 
 
+@pytest.mark.slow
 def test_a_block_larger_than_the_budget_is_read_in_order_and_shuffled(opened, tmp_path):
     values = counting(1024, 1024)
     path = write(tmp_path / "large.h5", x=gzip(values, 1024, 64))

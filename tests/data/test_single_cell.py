@@ -91,6 +91,7 @@ def test_cells_come_from_urls_in_shuffle_windows(opened, atlas):
     assert len(got["X"]) == len(wanted) and np.array_equal(got["X"], wanted[got["_index"]])
 
 
+@pytest.mark.slow
 def test_a_transform_gets_dense_rows(opened, atlas):
     files, joined = atlas
     dataset = opened(files, fields=["X"], transform=lambda sample, _: {"sum": sample["X"].sum()})

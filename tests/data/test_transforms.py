@@ -57,6 +57,7 @@ def test_a_configs_transform_gives_the_same_at_any_worker_count_and_batch_size(s
     assert len(np.unique(noise)) == noise.size and noise.min() >= 0 and noise.max() < 0.5
 
 
+@pytest.mark.slow
 def test_a_function_of_the_training_script_needs_no_main_guard(path, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

@@ -110,6 +110,7 @@ def test_a_value_that_is_too_large_to_send_must_be_what_the_import_gives(opened,
         opened(path, transform="aug:f")
 
 
+@pytest.mark.slow
 def test_a_later_open_sees_the_environment_and_the_folder_of_its_time(opened, path, monkeypatch):
     def where(sample, rng):
         return {"x": f"{os.environ.get('FLAVOUR')} {os.getcwd()}"}
@@ -229,6 +230,7 @@ def test_a_file_that_changes_in_mid_run_is_an_error_unless_it_is_the_same(opened
         wait_for(lambda: [dataset[row] for row in range(6, ROWS)] and False, 1)
 
 
+@pytest.mark.slow
 def test_another_version_of_an_imported_package_drops_kept_results(module, path, monkeypatch):
     site = path.with_name("site-packages")
     (site / "rare").mkdir(parents=True)

@@ -54,6 +54,7 @@ def test_the_image_keeps_a_sigterm_that_comes_before_python_runs(tmp_path):
     assert done.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_trainer_gets_shared_memory_through_nothing_but_the_socket_folder(serve, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*container(), "true"]).returncode:
         pytest.skip("this needs unshare, ip and the right to make namespaces")

@@ -96,6 +96,7 @@ def test_idle_connections_are_limited_and_leave_the_log_quiet(daemon):
     assert daemon.log == log
 
 
+@pytest.mark.slow
 def test_a_taken_port_stops_the_start_with_the_remedy(daemon, serve):
     datasets = {"train": {"files": "unread.h5"}}
     second = serve(datasets, workers=1, metrics=daemon.server["metrics"], start=False)

@@ -26,6 +26,7 @@ def daemon(serve_module, datasets):
     return serve_module(datasets, workers=1)
 
 
+@pytest.mark.slow
 def test_systemd_hears_of_each_state_and_of_readiness_only_once_it_holds(serve, datasets):
     env = dict(os.environ)
     daemon = serve(datasets, workers=1, env=env, start=False)

@@ -51,6 +51,7 @@ def sbatch(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_node_trains_from_its_daemon_and_ends_with_the_trainers_status(sbatch, tmp_path):
     with h5py.File(tmp_path / "train.h5", "w") as file:
         file["x"] = np.arange(10)

@@ -1,12 +1,11 @@
 import itertools
-import os
 import tempfile
 
 import h5py
 import numpy as np
 import pytest
 
-from tests.daemons import Daemon
+from tests.daemons import Daemon, importing_from
 from tests.faults.streams import LENGTH, NAMES, digest, endless, loader_of
 
 TRANSFORMS = """
@@ -67,7 +66,7 @@ def datasets(folder):
 @pytest.fixture(scope="session")
 def undisturbed(runtime_folder, folder, datasets, values):
     """By dataset, the digest of each batch."""
-    env = os.environ | {"PYTHONPATH": str(folder)}
+    env = importing_from(folder)
     daemon = Daemon(tempfile.mkdtemp(dir=runtime_folder), datasets, env=env, workers=1)
     digests = {name: [] for name in NAMES}
     try:

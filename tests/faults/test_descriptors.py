@@ -13,7 +13,7 @@ from tests.daemons import wait_for
 LIMIT = 128
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("spare", [0, 1])
 def test_it_goes_on_and_replaces_its_worker_once_descriptors_are_free(serve, tmp_path, spare):
     datasets = {"rows": {"files": write_rows(tmp_path / "rows.h5")}}

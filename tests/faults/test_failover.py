@@ -45,6 +45,7 @@ def test_streams_are_unchanged_by_a_restart(serve, datasets, undisturbed):
     assert all(loader.stats["reconnects"] >= 2 for _, loader in streams.loaders)
 
 
+@pytest.mark.slow
 def test_a_private_server_is_started_again_by_its_client(datasets, undisturbed):
     before = set(psutil.Process().children())
     with h5feed.open(**datasets["noisy"], workers=1, memory="77MiB") as dataset:
@@ -69,6 +70,7 @@ def test_streams_are_unchanged_by_failover(serve, spare, datasets, undisturbed, 
     assert all(loader.stats["reconnects"] for _, loader in streams.loaders)
 
 
+@pytest.mark.slow
 def test_other_data_is_refused_at_the_next_address_and_after_a_restart(
     serve, spare, folder, tmp_path
 ):

@@ -43,6 +43,7 @@ def get(host, port, route):
         return error.code, ""
 
 
+@pytest.mark.slow
 def test_each_loads_or_fails_by_itself_and_a_reload_tries_again(serve, tmp_path):
     good, port, gate = write(tmp_path / "good.h5", x=range(9)), free_port(), tmp_path / "gate"
     datasets = {

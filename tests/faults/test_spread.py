@@ -53,6 +53,7 @@ def served(daemon):
     return sum(one["samples"] for one in daemon.status()["datasets"])
 
 
+@pytest.mark.slow
 def test_the_stream_is_that_of_one_daemon_and_all_take_part(pair, undisturbed):
     before = list(map(served, pair))
     lists = [[pair[0].ipc, pair[1].tcp], [pair[0].tcp, pair[1].ipc], [one.ipc for one in pair]]
@@ -66,6 +67,7 @@ def test_the_stream_is_that_of_one_daemon_and_all_take_part(pair, undisturbed):
     wait_for(lambda: "h5feed-dialler" not in [one.name for one in threading.enumerate()])
 
 
+@pytest.mark.slow
 def test_bundles_breaks_pickles_and_forks_change_nothing(pair, values, monkeypatch):
     monkeypatch.setattr("h5feed._loader.pace.Pace._suits", lambda *_: True)
     with h5feed.connect("plain", [pair[0].ipc, pair[1].tcp], spread=True) as dataset:

@@ -23,6 +23,7 @@ def second_daemon(daemon, address):
     return done.stderr
 
 
+@pytest.mark.slow
 def test_a_second_daemon_on_a_taken_address_harms_nothing(daemon, undisturbed, values):
     streams = Streams(undisturbed, [daemon.ipc, daemon.tcp])
     streams.take(3)
@@ -76,6 +77,7 @@ def test_sigterm_during_the_start_gives_status_0(serve, datasets, moment):
     wait_for(lambda: all(map(has_ended, workers)))
 
 
+@pytest.mark.slow
 def test_sigterm_waits_for_neither_workers_nor_trainers(serve, datasets, undisturbed):
     daemon = serve(datasets)
     streams = Streams(undisturbed, [daemon.ipc, daemon.tcp])
@@ -94,6 +96,7 @@ def test_sigterm_waits_for_neither_workers_nor_trainers(serve, datasets, undistu
     assert [path.name for path in daemon.folder.glob("feed.sock*")] == ["feed.sock"]
 
 
+@pytest.mark.slow
 def test_a_read_only_file_system_is_served(serve, datasets, folder, values):
     # The mount is seen by this one command and ends with it.
     script = 'mount --bind -o ro "$0" "$0" && exec "$@"'

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from tests.daemons import has_ended, wait_for
+from tests.daemons import has_ended, importing_from, wait_for
 from tests.faults.streams import Streams
 
 BROKEN_INSTALLATION = """
@@ -156,13 +156,13 @@ def test_a_transform_that_always_ends_its_worker_costs_one_batch(
     others.finish()
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["at the start", "as a replacement"])
 def test_a_worker_that_cannot_boot_stops_the_daemon_with_the_reason(
     serve, datasets, tmp_path, when
 ):
     (tmp_path / "sitecustomize.py").write_text(BROKEN_INSTALLATION)
-    env = os.environ | {"PYTHONPATH": str(tmp_path), "BROKEN": str(tmp_path / "broken")}
+    env = importing_from(tmp_path) | {"BROKEN": str(tmp_path / "broken")}
     daemon = serve({"plain": datasets["plain"]}, start=False, env=env, workers=1)
     if when == "at the start":
         (tmp_path / "broken").touch()

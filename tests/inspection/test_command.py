@@ -42,6 +42,7 @@ def keys_in(value):
     return set().union(*map(keys_in, value)) if isinstance(value, list) else set()
 
 
+@pytest.mark.slow
 def test_the_text_shows_the_storage_and_ends_with_a_config_for_any_folder(data, tmp_path_factory):
     done = run("inspect", "train.h5", cwd=data.parent)
     assert (done.returncode, done.stderr) == (0, "")
@@ -162,6 +163,7 @@ def test_a_damaged_file_gives_a_report_or_an_error(data, tmp_path):
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CORPUS.exists(), reason="the corpus of real files is absent")
 def test_every_odd_real_file_is_explained_and_any_proposal_works(tmp_path):
     for path in filter(h5py.is_hdf5, CORPUS.glob("format/*/*")):

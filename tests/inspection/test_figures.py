@@ -68,6 +68,7 @@ def test_too_little_memory_is_told_with_a_value_that_is_enough(inspected):
     assert "temporary file" not in inspected((6563, 1, 4, 4), server=suggested("memory", advice))[1]
 
 
+@pytest.mark.slow
 def test_figures_from_some_items_agree_with_those_from_all(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name in ("actions", "states"):

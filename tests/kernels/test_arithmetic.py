@@ -182,6 +182,7 @@ def test_means_must_broadcast_against_a_sample():
             Normalization.of(np.zeros(shape), 1, (3, 4), np.dtype("u1"))
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize("seed", range(25))
 def test_each_route_unpacks_by_array_and_along_an_axis(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -194,6 +195,7 @@ def test_each_route_unpacks_by_array_and_along_an_axis(seed, tmp_path, monkeypat
         assert_equal(got, np.concatenate(values)[SELECTS[select]].astype(dtype))
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize("seed", range(25))
 def test_each_route_aligns_columns(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -220,6 +222,7 @@ def test_each_route_aligns_columns(seed, tmp_path, monkeypatch):
         assert len(alignment.columns) < 3
 
 
+@pytest.mark.quick_cases(13)
 @pytest.mark.parametrize("seed", range(25))
 def test_the_gather_normalises_what_it_would_have_served(seed, tmp_path):
     rng = np.random.default_rng(seed)

@@ -27,6 +27,7 @@ def test_the_vector_build_is_chosen_where_the_processor_has_its_instructions():
     assert Path(library._library._name).name == names[-1]
 
 
+@pytest.mark.slow
 def test_workers_load_the_library_and_a_trainer_does_not(serve, tmp_path):
     daemon = serve({"rows": {"files": write(tmp_path / "rows.h5", x=counting(5000))}}, workers=1)
     maps = subprocess.check_output([sys.executable, "-c", TRAINER, daemon.ipc], text=True)
@@ -35,6 +36,7 @@ def test_workers_load_the_library_and_a_trainer_does_not(serve, tmp_path):
     assert any("kernels-" in maps for maps in workers)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("change", "words"),
     [

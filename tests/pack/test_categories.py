@@ -29,6 +29,7 @@ def folders(root, *names):
         np.save(Path(root, name, "a"), np.zeros(2))
 
 
+@pytest.mark.slow
 def test_a_packed_config_is_served_with_the_same_codes_and_categories(pack):
     count = 6000  # The names take more than the 64 KiB that an attribute usually has.
     text = [f"caf\u00e9 number {number}" if number else "" for number in range(count)]

@@ -59,6 +59,7 @@ def test_a_wrong_command_line_is_explained(refusal, arguments, message):
     assert message in refusal(*arguments.split())
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_one_line_and_keeps_the_old_file(tmp_path):
     unwritten(tmp_path / "in.h5", 256)
     (tmp_path / "out.h5").write_text("old")
@@ -72,7 +73,7 @@ def test_a_full_disk_is_one_line_and_keeps_the_old_file(tmp_path):
     assert (tmp_path / "out.h5").read_text() == "old"
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "number", "filters"),
     [

@@ -43,6 +43,7 @@ def config(tmp_path_factory):
     return folder / "feed.toml"
 
 
+@pytest.mark.slow
 def test_an_array_per_sample_becomes_stacked_arrays_even_inside_a_launch(pack, config, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -55,6 +56,7 @@ def test_an_array_per_sample_becomes_stacked_arrays_even_inside_a_launch(pack, c
         assert file["name"].asstr()[23] == "n\u00b0 23"
 
 
+@pytest.mark.slow
 def test_nested_results_become_groups(pack, tmp_path):
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file["x"] = SCANS
@@ -75,6 +77,7 @@ def test_windows_selections_and_transforms_are_applied(pack, config):
         np.testing.assert_array_equal(file["x"][:], 2 * windows, strict=True)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -92,6 +95,7 @@ def test_a_file_of_the_dataset_is_never_the_output(refusal, config):
     assert "part of the source" in refusal(config, part, "--dataset", "items", "--force")
 
 
+@pytest.mark.slow
 def test_the_summary_gives_the_cost_of_the_datasets_own_samples(pack, tmp_path):
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("x", data=np.ones((40, 32, 32), "f4"), chunks=(20, 8, 8), compression=1)
@@ -117,6 +121,7 @@ def test_the_summary_names_a_last_array_and_does_not_count_it(pack, count, end):
     assert pack("in.h5", "out.h5").splitlines()[13].startswith(end)
 
 
+@pytest.mark.slow
 def test_segments_and_categories_are_packed_as_they_are_served(pack, tmp_path):
     with h5py.File(tmp_path / "runs.h5", "w") as file:
         file["x"], file["ends"], file["task"] = np.arange(7), [3, 5, 7], ["push", "lift", "push"]

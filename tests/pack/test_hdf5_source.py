@@ -184,6 +184,7 @@ def test_what_cannot_fit_the_disk_is_refused_at_once(refusal):
     assert "free; choose another disk" in refusal("in.h5", "out.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CORPUS.is_dir(), reason="the corpus of public files is absent")
 def test_public_files_of_every_format_keep_their_content(pack, refusal):
     for path in sorted(CORPUS.glob("format/*/*.h*")):

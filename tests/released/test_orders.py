@@ -26,7 +26,7 @@ def test_the_plan_is_the_releases(folder, name):
         assert recording.plan_of(dataset) == RECORDED[f"{name}: plan"]
 
 
-@pytest.mark.quick_cases(10)
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", DATASETS)
 def test_orders_are_the_releases_and_its_states_resume(folder, name):
     with opened(folder, DATASETS[name]) as dataset:

@@ -34,6 +34,7 @@ def plan(tmp_path_factory):
     return plan
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("array", ["rows", "tall"])
 def test_data_that_fits_is_decoded_once_for_all_trainers_and_epochs(plan, array):
     world, planned = World(2 * BLOCKS * BLOCK), plan(array)
@@ -117,7 +118,7 @@ def test_what_can_never_fit_is_refused_at_the_start_with_the_value_to_set(plan):
         World(4 * BLOCK).add(plan("plain"), 256)
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("seed", range(20))
 def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed):
     choose = random.Random(seed).choice
@@ -152,6 +153,7 @@ def test_any_crowd_finishes_within_the_budget_and_leaves_nothing_held(plan, seed
     assert (scheduler.extents.room, scheduler.extents.arena.used) == (world.budget, 0)
 
 
+@pytest.mark.slow
 def test_bundles_shrink_to_a_clients_share_as_others_arrive(plan):
     world, planned = World(256 * BLOCK, step=1e-4), plan("plain")
     first = world.add(planned, 4, epochs=80)

@@ -152,6 +152,7 @@ def test_entries_that_another_server_has_just_saved_take_no_room_again(tmp_path)
     assert sum(file.size for file in CacheFolder(tmp_path).entries()) < (count + 1) * size
 
 
+@pytest.mark.slow
 def test_the_order_of_blocks_never_changes_and_resumes_on_any_host(serve, folder, tmp_path):
     datasets = {"a": {"files": folder / "plain.h5", **BLOCKS}}
     (tmp_path / "file").touch()

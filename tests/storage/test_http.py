@@ -111,6 +111,7 @@ def test_a_retry_after_that_asks_for_no_pause_ends_like_any_fault(server, few_tr
         services.version_of(server.url("f.h5"))
 
 
+@pytest.mark.slow
 def test_one_redirect_serves_all_workers_and_takes_no_credentials_along(serve, server, target):
     url = server.url("f.h5").replace("//", "//me:password@") + "?token=own"
     daemon = serve({"a": {"files": url}}, workers=2)

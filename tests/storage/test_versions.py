@@ -75,6 +75,7 @@ def test_a_trainer_of_an_object_without_a_version_outlasts_a_reload_and_a_restar
         assert not server.requests()
 
 
+@pytest.mark.slow
 def test_opening_an_object_without_a_version_again_reads_it_anew(tmp_path):
     publish(tmp_path / "f.h5")
     with HttpServer(tmp_path, validators=()) as server:

@@ -66,6 +66,7 @@ def test_the_windows_of_a_fold_share_no_row_with_its_training_set(patients):
         assert not training & validation and len(validation) > 0.3 * len(patients)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("by", "pinned"), [(None, 116012), ("item", 100356), ("file", 136410), ("donor", 64350)]
 )

@@ -180,6 +180,7 @@ def test_a_view_survives_pickling_a_reload_and_a_restart(serve):
     assert view.column("donor").tolist() == [["donor 2"], ["donor 1"]]
 
 
+@pytest.mark.slow
 def test_views_share_blocks_are_bounded_and_go_with_their_clients(serve, tmp_path):
     volumes = np.random.default_rng(0).integers(9, size=(3, 32, 32, 32), dtype="i2")
     with h5py.File(tmp_path / "volumes.h5", "w") as file:
