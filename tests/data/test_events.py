@@ -185,7 +185,9 @@ def test_a_wrong_scale_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"crop_stride": [6, 6]}, {"transform": unchanged}, {"prepare": unchanged}], ids=str
+    "keys",
+    [{}, {"crop_stride": [6, 6]}, {"transform": unchanged}, {"prepare": unchanged}],
+    ids="".join,
 )
 def test_pad_value_fills_a_crop_that_is_too_large(tmp_path, opened, keys):
     sizes = [(3, 9), (6, 6), (8, 2)]
