@@ -19,6 +19,7 @@ def served(tmp_path):
         yield http
 
 
+@pytest.mark.slow
 def test_a_whole_file_is_packed_from_a_few_large_ranges(served, tmp_path):
     done = run("pack", served.url("a.h5"), tmp_path / "out/b.h5")
     assert (done.returncode, done.stderr, TOKEN in done.stdout) == (0, "", False)

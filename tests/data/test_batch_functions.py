@@ -94,6 +94,7 @@ def test_a_bad_batch_transform_is_named(rows, opened, function, message):
         next(iter(h5feed.Loader(opened(rows, batch_transform=function), 4)))
 
 
+@pytest.mark.slow
 def test_a_daemon_runs_no_clients_code_and_shows_no_hidden_input(rows, serve):
     keys = {"files": rows, "batch_transform": "redact:without_y"}
     daemon = serve({"hidden": keys, "partly": keys | {"expose": ["x"]}}, start=False, workers=1)
@@ -213,6 +214,7 @@ def unlucky(sample, rng):
     return sample
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:a sample is replaced")
 def test_replacing_resumes_exactly_under_a_transform_that_fails_by_chance(damaged, opened):
     data = opened(damaged, transform=unlucky).view(where={"y": {"not": [17, 18, 600]}})

@@ -66,6 +66,7 @@ def path(tmp_path):
     return tmp_path / "served.h5"
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("storage", STORAGES)
 def test_the_file_is_named_and_the_others_go_on(opened, path, storage, change):
@@ -89,6 +90,7 @@ def test_a_change_in_the_middle_of_a_read_is_noticed(path, monkeypatch, storage,
             dataset.batch([0, 63], cached=slice(0))
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("change", [changed, replaced])
 @pytest.mark.parametrize("storage", STORAGES)
 def test_opening_again_gives_the_new_values_and_no_stale_block(opened, path, storage, change):
@@ -100,6 +102,7 @@ def test_opening_again_gives_the_new_values_and_no_stale_block(opened, path, sto
         old[0]
 
 
+@pytest.mark.slow
 def test_opening_again_finds_rows_that_were_appended(opened, path):
     """HDF5 would answer from the handles that the workers still hold."""
     write(path, x={"data": VALUES[:32], "maxshape": (None, 256), **STORAGES["through h5py"]})
@@ -120,6 +123,7 @@ def through_virtual(path, target):
     write_virtual(path, [target], 64)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("change", [changed, replaced, deleted])
 @pytest.mark.parametrize("refer", [through_link, through_virtual])
 def test_a_file_behind_a_link_or_a_virtual_array_is_watched_too(opened, path, refer, change):
@@ -177,6 +181,7 @@ def held_open(path, libver, swmr=False):
             writer.communicate(b"\n")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("libver", "swmr"), [("earliest", False), ("latest", False), ("latest", True)]
 )

@@ -125,6 +125,7 @@ def test_broken_exif_and_a_phones_preview_do_not_cost_the_photo(opened, tmp_path
     assert_same(dataset[:]["image"], [*expected, pillows(images[-1])])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
 def test_a_deep_image_is_refused_with_advice_that_works(opened, tmp_path, channels):
     values, colors = deep(channels), 1 if channels < 3 else 3
@@ -256,6 +257,7 @@ def test_overlapping_windows_keep_each_frame_once(opened, tmp_path):
     assert 40 < file.stat().st_size / (64 * 64 * 3) < 45
 
 
+@pytest.mark.slow
 def test_a_transform_gets_the_cropped_image_as_its_own_copy(opened, path):
     def invert(sample, _):
         sample["image"] ^= 255

@@ -37,6 +37,7 @@ def values_in(part):
     return {int(value) for name in "xy" if name in batch for value in np.unique(batch[name])}
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("keys", "by"),
     [

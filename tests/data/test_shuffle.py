@@ -115,6 +115,7 @@ def test_a_sample_that_is_split_across_workers_arrives_whole(opened, tmp_path, c
     assert np.array_equal(batch, [values, values])
 
 
+@pytest.mark.slow
 def test_samples_outside_the_lease_that_a_client_names_are_right_too(serve, hostile):
     daemon = serve({"hostile": {"files": hostile, "shuffle_buffer": "1MiB"}}, workers=1)
     with Client(daemon.tcp) as client:

@@ -39,6 +39,7 @@ def test_draws_never_change_since_saved_states_rely_on_them(opened, path):
     assert drawn.tolist() == [647869735, 4217628038, 3662371090]
 
 
+@pytest.mark.slow
 def test_a_configs_transform_gives_the_same_at_any_worker_count_and_batch_size(serve, opened, path):
     source = "def noisy(sample, rng, scale):\n    return {'x': sample['x'] + scale * rng.random(3)}"
     keys = {"transform": "noise:noisy", "transform_args": {"scale": 0.5}}

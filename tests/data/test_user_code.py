@@ -75,6 +75,7 @@ def augment(sample, rng):
 """
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("given", ["function", "name", "closure"])
 def test_the_workers_see_the_modules_as_the_trainer_had_them(opened, module, path, given):
     settings, late = module("settings", "VALUE = 0"), module("late", "VALUE = 0")

@@ -46,6 +46,7 @@ def run(daemon, monkeypatch):
             value.close()
 
 
+@pytest.mark.slow
 def test_the_clients_examples_run(run):
     names = run(CLIENT)
     assert sorted(names["seen"]) == sorted(11 * list(range(1000)))

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.daemons import H5FEED, run
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_every_step_works_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, daemon, scripts = (ROOT / "docs/getting-started.md").read_text(), None, 0

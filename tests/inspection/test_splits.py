@@ -32,6 +32,7 @@ def cells(folder):
     write_h5ad(folder / "val.h5ad", noise(1, (2, 6)), ["cat", "dog"])
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("make", [groups, files, one_class, cells])
 def test_a_split_that_lacks_a_class_has_the_codes_of_the_training_split(tmp_path, make):
     make(tmp_path)

@@ -63,6 +63,7 @@ def test_values_that_are_no_codes_do_not_get_the_categories(refusal):
     assert "another name" in refusal("feed.toml", "out.h5")
 
 
+@pytest.mark.slow
 def test_the_labels_of_packed_folders_mean_the_same_when_they_are_served_together(pack):
     folders(".", "spring/cat", "spring/dog", "autumn/bird", "autumn/dog")
     for name in "spring", "autumn":

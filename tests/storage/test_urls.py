@@ -98,6 +98,7 @@ def test_http_gives_h5pys_values_and_its_signature_appears_nowhere(serve, http, 
     assert not [request for request in seen if TOKEN in str(request)]
 
 
+@pytest.mark.slow
 def test_s3_gives_h5pys_values_and_names_what_is_wrong(serve, folder, tmp_path):
     shutil.copytree(folder, tmp_path / "bucket")
     with S3Server(tmp_path / "bucket") as s3:
@@ -227,6 +228,7 @@ def test_every_answer_to_a_range_that_http_allows_is_read(tmp_path, answer, rows
     assert np.array_equal(batch["x"], batch["_index"])
 
 
+@pytest.mark.slow
 def test_an_objects_name_is_taken_as_written_before_it_is_taken_for_a_glob(serve, tmp_path):
     (tmp_path / "bucket").mkdir()
     for name, rows in {"scan[1].h5": 3, "scan1.h5": 5, "scan2.h5": 7}.items():
@@ -343,6 +345,7 @@ def test_the_missing_extra_is_named(http, monkeypatch):
         planned(http.url("items.h5"))
 
 
+@pytest.mark.slow
 def test_a_pickle_holds_no_signature_and_a_spawned_child_still_reads(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["x"] = np.arange(9)

@@ -39,6 +39,7 @@ def test_shapes_are_those_of_the_samples(connect):
     assert connect("exposed").subset([0, 0]).shapes("x").tolist() == [[4, 6], [4, 6]]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("storage", "needs_the_heap"),
     [

@@ -26,6 +26,7 @@ def patients(tmp_path_factory):
         yield dataset
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(("by", "slack"), [(None, 1), ("patient", 3)])
 def test_each_part_has_each_values_share(patients, by, slack, seed):

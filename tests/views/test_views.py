@@ -42,6 +42,7 @@ def opened(daemon):
         yield opened
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
