@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import tempfile
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,22 @@ RUN = 1.0
 CHANNELS = {"mean": [124.0, 116.0, 104.0], "std": [58.0, 57.0, 57.0]}
 
 
-def _numpy_statistics(path: Path, rows: int, most: int | None = None) -> np.ndarray:
+def _numpy_statistics(path: Path, dtype: str, rows: int, most: int | None = None) -> np.ndarray:
     """Mean, deviation and extremes by channel. It neither skips NaN nor finds quantiles."""
     with h5py.File(path) as file:
         array = file["x"]
         count, channels = most or len(array), array.shape[-1]
-        buffer, shift = np.empty((rows, *array.shape[1:]), array.dtype), array[0, 0]
+        buffer, shift = np.empty((rows, *array.shape[1:]), array.dtype), array[0, 0].astype(dtype)
+        distances = np.empty((rows * array.shape[1], channels), dtype)
         total, squares = np.zeros((2, channels))
-        least, largest = shift.copy(), shift.copy()
+        least, largest = array[0, 0], array[0, 0]
         for start in range(0, count, rows):
             block = buffer[: min(rows, count - start)]
             array.read_direct(block, np.s_[start : start + len(block)])
             values = block.reshape(-1, channels)
             np.minimum(least, values.min(0), out=least)
             np.maximum(largest, values.max(0), out=largest)
-            values -= shift
+            values = np.subtract(values, shift, out=distances[: len(values)])
             total += values.sum(0)
             squares += np.einsum("ij,ij->j", values, values)
         count *= array.shape[1]
@@ -45,37 +47,36 @@ def _numpy_statistics(path: Path, rows: int, most: int | None = None) -> np.ndar
 def statistics(bench: Bench) -> Iterator[Figure]:
     """`statistics` of features by channel, beside a NumPy loop on h5py"""
     stack = data.FEATURES.warmed(bench)
-    path, trial = stack.path(bench), min(stack.rows, 512)
-    rows = min((1, 2, 4, 16, 64), key=lambda n: timed(lambda: _numpy_statistics(path, n, trial)))
+    peers: dict[str, Callable[[], np.ndarray]] = {}
+    for dtype in ("float64", "float32"):
+        loop = functools.partial(_numpy_statistics, stack.path(bench), dtype)
+        trials = {n: timed(functools.partial(loop, n, min(stack.rows, 512))) for n in (1, 2, 4, 16)}
+        peers[dtype] = functools.partial(loop, min(trials, key=trials.__getitem__))
+    wanted = peers["float64"]()
 
     def job(user_cache: Path) -> float:
         with (
             serve(stack.config(bench), user_cache=user_cache) as daemon,
             daemon.connect() as dataset,
         ):
-            found: list[Any] = []
-            seconds = timed(lambda: found.append(dataset.statistics("x", per_axis=1)))
-        [seen] = found
+            start = time.perf_counter()
+            seen = dataset.statistics("x", per_axis=1)
+            seconds = time.perf_counter() - start
         np.testing.assert_allclose(
-            np.vstack([seen.mean, seen.std, seen.min, seen.max]), wanted, 1e-4, 1e-5
+            np.vstack([seen.mean, seen.std, seen.min, seen.max]), wanted, 1e-9, 1e-9
         )
         return seconds
 
     def run() -> dict[str, float]:
         with tempfile.TemporaryDirectory() as folder:
-            first, second = job(Path(folder)), job(Path(folder))
-        return {
-            "first": first,
-            "second": second,
-            "peer": timed(lambda: _numpy_statistics(path, rows)),
-        }
+            jobs = {"first": job(Path(folder)), "second": job(Path(folder))}
+        return jobs | {dtype: timed(peer) for dtype, peer in peers.items()}
 
-    wanted = _numpy_statistics(path, rows)
     seconds = bench.medians(run)
-    note = f"{rows} rows at a time"
     yield Figure("h5feed", stack.rows / seconds["first"], "samples/s")
-    yield Figure("NumPy loop", stack.rows / seconds["peer"], "samples/s", note=note)
-    yield ratio("h5feed over NumPy loop", seconds["peer"], seconds["first"], at_least=3)
+    # h5feed sums in float64. The other loop shows what giving up those digits would gain.
+    yield ratio("over NumPy in float64", seconds["float64"], seconds["first"], at_least=3)
+    yield ratio("over NumPy in float32", seconds["float32"], seconds["first"])
     yield Figure("in a second job", seconds["second"], "s", at_most=0.1)
 
 

@@ -56,13 +56,14 @@ def test_the_public_members(rows):
     loader = h5feed.Loader(rows)
     assert (
         " ".join(sorted(public(rows)))
-        == "close column fields folds items shapes show split subset view"
+        == "close column debug fields folds items shapes show split statistics subset view"
     )
     assert rows.fields["x"]._fields == ("shape", "dtype")
     assert rows.items[0]._fields == ("file", "path", "samples")
     members = "batch_size close dataset epoch load_state_dict set_epoch state_dict stats"
     assert sorted(public(loader)) == members.split()
-    assert " ".join(loader.stats) == "batches samples seconds waited rate waiting reconnects"
+    figures = "batches samples seconds waited rate waiting reconnects replaced"
+    assert " ".join(loader.stats) == figures
     keys = "format epoch position seed shuffle plans choice step_size world_size data"
     assert " ".join(loader.state_dict()) == keys
 
@@ -84,7 +85,7 @@ def test_the_public_members(rows):
             "(dataset, batch_size=None, *, shuffle=False, seed=0, drop_last=False, fields=None, "
             "meta=False, indices=None, weights=None, balance=None, num_samples=None, "
             "bucket_by=None, max_size=None, partitions=None, map=None, batch_sampler=None, "
-            "fixed_epoch=None, rank=None, world_size=None, prefetch=None)",
+            "on_error='raise', fixed_epoch=None, rank=None, world_size=None, prefetch=None)",
         ),
         (h5feed.Results, "(path, dataset, *, rank=None, world_size=None)"),
         (h5feed.Results.write, "(self, batch, /, **arrays)"),
@@ -110,13 +111,14 @@ def test_the_public_signatures(function, expected):
             DatasetConfig,
             "files items sample fields window stride window_pad crop crops_per_sample crop_stride "
             "transform transform_args shuffle_buffer shuffle_plan segments item_axis window_across "
-            "items_from where crop_focus prepare prepare_args varying expose",
+            "items_from where crop_focus prepare prepare_args varying expose normalize "
+            "batch_transform batch_transform_args",
         ),
         (
             FieldConfig,
             "path attr static column files axis select crop_axes dtype pad_value sparse ragged "
             "per_item rows name csv key on categorical unpack decode color resize upright "
-            "bits order",
+            "bits order crop_scale",
         ),
     ],
 )
@@ -138,8 +140,8 @@ def test_the_protocol_imports_neither_side_and_no_transport():
     assert not importers("protocol", "h5feed h5feed_server h5py socket subprocess mmap")
 
 
-def test_the_client_never_imports_the_server():
-    assert not importers("client", "h5feed_server")
+def test_of_the_client_only_debug_imports_the_server():
+    assert importers("client", "h5feed_server") == {Path("h5feed/_dataset/debugging.py")}
 
 
 def test_of_the_server_only_the_commands_use_the_client():

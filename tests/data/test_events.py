@@ -92,6 +92,7 @@ def test_a_split_of_overlapping_events_shares_no_row(tmp_path, opened, keys, by,
     assert sum(map(len, parts)) > (0.4 if by else 0.8) * len(events)
 
 
+@pytest.mark.filterwarnings("ignore:.*poor shuffle")
 def test_a_shuffle_of_compressed_events_has_each_once(tmp_path, opened):
     starts = np.random.default_rng(0).integers(0, 49_000, 400)
     path = write(

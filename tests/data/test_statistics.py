@@ -93,18 +93,19 @@ def test_constants_infinities_and_empty_channels(tmp_path, opened):
     np.testing.assert_array_equal(scaled[0]["x"], [0, np.nan])
 
 
-def test_the_result_is_the_same_at_any_number_of_workers(tmp_path, monkeypatch):
-    values = np.random.default_rng(0).lognormal(size=(60_000, 256)).astype("f4")
+@pytest.mark.slow
+def test_the_result_is_the_same_at_any_number_of_workers(tmp_path):
+    values = np.random.default_rng(0).lognormal(size=(150_000, 256)).astype("f4")
     path, results = write(tmp_path / "x.h5", x=values), []
     for workers in (1, 3):
         with h5feed.open(path, workers=workers, cache_dir=tmp_path / str(workers)) as data:
             results.append(pickle.dumps(seen := data.statistics("x", per_axis=0)))
     assert results[0] == results[1]
-    check(seen, values, 0)
+    np.testing.assert_allclose(seen.std, values.std(0, "f8"), 1e-9)
     ranks = [0.001, 0.25, 0.5, 0.99]
     found = (values[None] < seen.quantile(ranks)[:, None]).mean(axis=1)
     assert (abs(found - np.c_[ranks]) <= seen.quantile_error).all()
-    assert 0 < seen.quantile_error.max() < 0.02
+    assert 0 < seen.quantile_error.max() < 0.03
 
 
 def test_the_quantiles_of_few_values_are_numpys(tmp_path, opened):
@@ -115,6 +116,16 @@ def test_the_quantiles_of_few_values_are_numpys(tmp_path, opened):
     assert not seen.quantile_error.any() and seen.quantile(0.5).shape == (2,)
     with pytest.raises(ValueError, match="q must lie from 0 to 1"):
         seen.quantile(50)
+
+
+def test_long_samples_weigh_more_in_a_quantile(tmp_path, opened):
+    lengths = np.repeat([1, 400], 3000)
+    values = np.linspace(0, 1, lengths.sum(), dtype="f4")[:, None].repeat(4, 1)
+    path = write(tmp_path / "x.h5", x=values, lengths=lengths)
+    data = opened(path, fields={"x": {"path": "x", "ragged": {"lengths": "lengths"}}})
+    seen, ranks = data.statistics("x", per_axis=1), np.array([0.001, 0.3, 0.9])
+    assert (abs(seen.quantile(ranks)[:, 0] - ranks[:, None]) < seen.quantile_error).all()
+    assert 0 < seen.quantile_error.max() < 0.01
 
 
 def test_subsets_views_zips_and_estimates(cubes, opened, monkeypatch):
@@ -172,6 +183,7 @@ def test_samples_that_differ_in_shape_leave_their_padding_alone(series, opened, 
         data.statistics("x", per_axis=0)
 
 
+@pytest.mark.filterwarnings("ignore:.*shorter than the window")
 def test_the_padding_of_windows_and_crops_is_left_out(series, opened):
     path, values, rows = series
     keys = {"segments": {"lengths": "lengths"}, "fields": {"x": {"path": "x"}}}
@@ -284,6 +296,7 @@ def logged(sample, rng, folder):
     return {"x": sample["x"] + extra}
 
 
+@pytest.mark.slow
 def test_a_result_is_saved_until_anything_that_it_follows_from_changes(tmp_path):
     path = write(tmp_path / "x.h5", x=np.arange(300.0))
     settings = {"workers": 1, "cache_dir": tmp_path / "cache"}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from h5feed._dataset import columns, display, views
 from h5feed._dataset.dealing import checked_fractions
+from h5feed._dataset.debugging import read_here
 from h5feed._dataset.fields import (
     Field,
     field_of,
@@ -136,7 +137,7 @@ class Dataset:
         `seed`, in this `epoch`. It needs a dataset from `h5feed.open`.
         """
         seed, epoch = checked_int("seed", seed, 0, 2**64 - 1), checked_int("epoch", epoch, 0, 2**60)
-        return self._chosen(index, functools.partial(_read_here, seed, epoch))
+        return self._chosen(index, functools.partial(read_here, seed, epoch))
 
     def subset(self, indices: Iterable[int] | slice) -> "Dataset":
         """These samples, numbered from 0. `_index`, crops and `rng` stay those of this dataset."""
@@ -273,24 +274,6 @@ class Dataset:
 
     def _check_open(self) -> None:
         self._parts[0].served.check_open()
-
-
-def _read_here(
-    seed: int, epoch: int, served: Served, indices: Indices, as_samples: bool
-) -> dict[str, Any]:
-    if not served.connector.definition:
-        raise ValueError(
-            "a daemon's code runs only in its workers; for debug, open its config with "
-            'h5feed.open("feed.toml")'
-        )
-    if not len(indices):
-        return served.read(indices, as_samples)
-    # This is the one place where the client takes code of the server's.
-    from h5feed_server.tools.debugging import batch_made_here
-
-    start = messages.Start(served.opened.plan, seed=seed, as_samples=as_samples)
-    read, connector = messages.Read(0, len(indices), epoch, indices=indices), served.connector
-    return batch_made_here(connector.definition, connector.view, served.opened, start, read)
 
 
 def _check_count(count: int) -> None:

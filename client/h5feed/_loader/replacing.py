@@ -132,8 +132,8 @@ class ReplacingRouter(Router):
         chosen = selection.choices[dataset].samples
         noise = hashed(np.arange(_CANDIDATES), key_of(Purpose.SUBSTITUTES, sample))
         places = (noise % np.uint64(len(chosen))).astype(np.int64)
-        if selection._weights:
-            places = places[selection._weights[dataset][places] > 0]
+        if selection.weights:
+            places = places[selection.weights[dataset][places] > 0]
         others = chosen.at(places) + selection.edges[dataset]
         for lengths, _ in selection.limits or ():
             others = others[lengths[others] <= lengths[sample]]

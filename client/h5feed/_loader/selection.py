@@ -63,7 +63,7 @@ class Selection:
         chosen = self._chosen(indices)
         if not any(chosen) and (length or mix or not (weights is balance is None)):
             raise ValueError("indices is empty, so there is nothing to draw or mix; give a sample")
-        self._weights = [] if weights is None else self._weights_of(chosen, weights)
+        self.weights = [] if weights is None else self._weights_of(chosen, weights)
         draws, shares = self._drawn(chosen, balance)
         length = length or sum(map(len, chosen))
         counts = mix._counts(length, shares) if mix else [length]
@@ -120,7 +120,7 @@ class Selection:
         classes = draws if isinstance(draws, Classes) else None
         return digest_of(
             indices=None if indices.whole else indices,
-            weights=self._weights[number] if self._weights else None,
+            weights=self.weights[number] if self.weights else None,
             members=classes and classes.members,
             counts=classes and classes.counts,
             sizes=sizes,
@@ -151,7 +151,7 @@ class Selection:
     def _drawn(self, chosen: list[Numbers], balance: object) -> _Drawn:
         if balance is not None:
             return self._balanced(chosen, checked_name("balance", balance))
-        if not (each := self._weights):
+        if not (each := self.weights):
             return [None] * len(chosen), list(map(len, chosen))
         # Dividing by the largest keeps the sums finite.
         largest = max(weights.max(initial=0) for weights in each)

@@ -18,6 +18,7 @@ INLINE void add(const void *restrict values, bool wide, int64_t first, int turns
     for (int64_t lane = 0; lane < used; lane++) {
         double shift = table[SHIFT * lanes + lane], count = 0, sum = 0, squares = 0;
         double least = table[LEAST * lanes + lane], most = table[MOST * lanes + lane];
+#pragma GCC unroll 8
         for (int turn = 0; turn < turns; turn++) {
             int64_t at = first + turn * lanes + lane;
             double value = wide ? ((const double *)values)[at] : ((const float *)values)[at];

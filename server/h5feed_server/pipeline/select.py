@@ -28,7 +28,7 @@ _WARM_AT_ONCE = 3 << 20
 """So many bytes of samples fit the memory that `malloc` keeps."""
 _ASSUMED_VALUE_SIZE = 8 << 20
 _STREAMED_FROM = 1 << 20
-"""A smaller slot may well be in the processor's caches still."""
+"""A smaller slot may well be in the processor's caches still, where a further stage wants it."""
 
 
 class Select(Stage):
@@ -59,7 +59,8 @@ class Select(Stage):
         spec, gathered = self.spec, self.spec.gather_layout(part.batch)
         if gathered.layout.size > len(part.slot):
             return Written(b"", gathered.layout.size)
-        self._gather(part, gathered, spec.fixed, streamed=gathered.layout.size >= _STREAMED_FROM)
+        streamed = gathered.layout.size >= _STREAMED_FROM and not (spec.whole or spec.is_summary)
+        self._gather(part, gathered, spec.fixed, streamed)
         if not spec.unsized:
             return Written(gathered.packed, gathered.layout.size)
         samples = part.samples

@@ -26,15 +26,15 @@ from h5feed_server.plan.samples import Samples
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.plan.summaries import Moments, Summary, SummaryStart, check_cells, rows_to_draw
 
-_RUN_BYTES = 3 << 20
+_RUN_BYTES = 8 << 20
 """So many bytes of samples are still in the processor's caches when they are summed."""
 _RUNS_OF_A_READ = 8
 _MOST_SINGLE_SAMPLES = 64
 """In a run whose samples pass through Python one by one, or whose sizes are not known ahead."""
 _VALUES_OF_A_CELL = 64
 """A read has at least so many, so that its summary is small beside it."""
-_LANES = 64
-"""The sums that run side by side, at least, so that vector instructions can add them."""
+_LANES, _MOST_LANES = 64, 1 << 16
+"""The sums that run side by side: enough for vector instructions, and few enough for the caches."""
 
 
 def run_length(spec: BatchSpec, start: SummaryStart) -> int:
@@ -65,11 +65,14 @@ class _Tally:
     def __init__(self, shape: tuple[int, ...], inner: int) -> None:
         """Each cell has `inner` values in a row."""
         self.shape, self.cells, self._inner = shape, math.prod(shape), inner
-        if inner < _LANES:  # The lanes then span whole turns through the cells.
-            turn = max(self.cells * inner, 1)
+        turn = self.cells * inner
+        self._by_turns = inner == 1 or (inner < _LANES and turn <= _MOST_LANES)
+        """Whether the lanes span whole turns through the cells. Otherwise each cell has its own."""
+        if self._by_turns:
             self._tables = library.moment_tables(1, turn * -(-_LANES // turn))
         else:
-            self._tables = library.moment_tables(self.cells, _LANES)
+            lanes = min(inner, _LANES, max(_MOST_LANES // self.cells, 1))
+            self._tables = library.moment_tables(self.cells, lanes)
         self.real = np.zeros(self.cells)
         self.drawn: list[tuple[NDArray[Any], float]] = []
 
@@ -77,16 +80,11 @@ class _Tally:
         """`values` has the axes (outer, cells, inner), and is this share of all samples."""
         rows = len(values) * self._inner
         self.real += rows
-        if not values.size:
-            return
-        library.add_moments(
-            values, values.size if self._inner < _LANES else self._inner, self._tables
-        )
+        library.add_moments(values, values.size if self._by_turns else self._inner, self._tables)
         wanted = min(rows_to_draw(self.cells) * share, rows)
         # One row is drawn from each of as many equal stretches. A last part of one has less chance.
-        places = np.arange(math.ceil(wanted)) + (
-            uniform(math.ceil(wanted), key) if wanted < rows else 0
-        )
+        count = math.ceil(wanted)
+        places = np.arange(count) + (uniform(count, key) if wanted < rows else 0.5)
         chosen = (places[places < wanted] * (rows / wanted)).astype(np.int64)
         outer, inner = np.divmod(np.minimum(chosen, rows - 1), self._inner)
         self.drawn.append((values[outer, :, inner], rows / wanted))
@@ -97,7 +95,7 @@ class _Tally:
             offset = total / np.maximum(size, 1)
             mean, squares = np.where(size > 0, shift + offset, 0), squares - total * offset
         lanes = np.array([size, mean, np.maximum(squares, 0), least, most])
-        if self._inner < _LANES:
+        if self._by_turns:
             lanes = lanes.reshape(5, -1, self.cells, self._inner).transpose(0, 2, 1, 3)
         moments = Moments(*lanes.reshape(5, self.cells, -1)).merged(1)
         return Summary(self.shape, moments, self.real, self.drawn)
@@ -129,36 +127,39 @@ class SummaryStage(WholeBatches):
         return Written(pickle.dumps((tally and tally.summary(), files)), 0)
 
     def _tally(self, part: SlotPart) -> _Tally | None:
-        start, samples, tally = self._start, part.samples, None
-        length = run_length(self.spec, start)
-        for first in range(0, len(samples), length):
-            run = samples.cut(first, min(first + length, len(samples)))
-            batch = self.batch_of(SlotPart(run, 0, len(run), part.slot, part.limit))
-            padding: Any = 0
-            column = self._dense(batch) if self._is_matrix else batch[start.field]
-            if isinstance(column, np.ndarray) and not (self._padded and None in start.shape):
-                values, padding = self._without_padding(column, batch, run)
-                shape, values = self._cells_of(values.shape), self._by_cell(values)
-            elif arrays := list(self._arrays(column, batch, run)):
-                shapes = {self._cells_of(array.shape) for array in arrays}
-                if len(shapes) > 1:
-                    raise differing_cells(start, min(shapes), max(shapes))
-                rows = (self._by_cell(array).transpose(0, 2, 1) for array in arrays)
-                cells = math.prod(shape := shapes.pop())
-                values = np.concatenate([own.reshape(-1, cells, 1) for own in rows])
-            else:
-                continue
-            if not tally:
-                check_cells(quoted(start.field), shape)
-            tally = tally or _Tally(shape, values.shape[2])
-            if shape != tally.shape:
-                raise differing_cells(start, tally.shape, shape)
-            wide = not np.can_cast(values.dtype, np.float32)
-            values = np.ascontiguousarray(values, np.float64 if wide else np.float32)
-            tally.add(
-                values, len(run) / start.samples, key_of(Purpose.QUANTILES, int(run.index[0]))
-            )
-            tally.real -= padding
+        tally, length = None, run_length(self.spec, self._start)
+        for first in range(0, part.stop, length):
+            run = part.batch.cut(first, min(first + length, part.stop))
+            tally = self._added(tally, SlotPart(run, 0, len(run), part.slot, part.limit))
+        return tally
+
+    def _added(self, tally: _Tally | None, part: SlotPart) -> _Tally | None:
+        start, run, batch = self._start, part.batch, self.batch_of(part)
+        padding: Any = 0
+        column = self._dense(batch) if self._is_matrix else batch[start.field]
+        if isinstance(column, np.ndarray) and not (self._padded and None in start.shape):
+            values, padding = self._without_padding(column, batch, run)
+            shape, values = self._cells_of(values.shape), self._by_cell(values)
+        elif arrays := list(self._arrays(column, batch, run)):
+            shapes = {self._cells_of(array.shape) for array in arrays}
+            if len(shapes) > 1:
+                raise differing_cells(start, min(shapes), max(shapes))
+            rows = (self._by_cell(array).transpose(0, 2, 1) for array in arrays)
+            cells = math.prod(shape := shapes.pop())
+            values = np.concatenate([own.reshape(-1, cells, 1) for own in rows])
+        else:
+            return tally
+        if not values.size:
+            return tally
+        if not tally:
+            check_cells(quoted(start.field), shape)
+            tally = _Tally(shape, values.shape[2])
+        if shape != tally.shape:
+            raise differing_cells(start, tally.shape, shape)
+        wide = not np.can_cast(values.dtype, np.float32)
+        values = np.ascontiguousarray(values, np.float64 if wide else np.float32)
+        tally.add(values, len(run) / start.samples, key_of(Purpose.QUANTILES, int(run.index[0])))
+        tally.real -= padding
         return tally
 
     def _cells_of(self, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -20,9 +20,9 @@ from h5feed_server.catalog.model import Catalog
 Floats = NDArray[np.float64]
 
 MOST_CELLS = 1 << 21
-_DRAWN_VALUES, _MOST_DRAWN = 1 << 22, 1 << 20
+_DRAWN_VALUES, _MOST_DRAWN = 1 << 21, 1 << 20
 """The values that are drawn for quantiles: in all, and for one cell."""
-_KEPT_VALUES, _MOST_KEPT = 1 << 19, 4097
+_KEPT_VALUES, _MOST_KEPT = 1 << 18, 4097
 """The same for those of them that the answer keeps."""
 _RISK = 0.001
 """How likely a quantile is to be further off than its stated error."""
@@ -117,7 +117,7 @@ def check_cells(subject: str, extents: Sequence[int]) -> None:
 
 
 def rows_to_draw(cells: int) -> int:
-    return min(_DRAWN_VALUES // max(cells, 1), _MOST_DRAWN)
+    return min(_DRAWN_VALUES // cells, _MOST_DRAWN)
 
 
 def answer_of(summary: Summary) -> Summarized:
@@ -140,19 +140,21 @@ def _quantiles(summary: Summary) -> tuple[Floats, Floats, Floats]:
     size = summary.moments.size
     drawn = [(rows, weight) for rows, weight in summary.drawn if len(rows)]
     drawn = drawn or [(np.full((1, len(size)), np.nan), 1.0)]
-    values, weights = np.concatenate([rows for rows, _ in drawn]), [weight for _, weight in drawn]
-    lengths = np.array([len(rows) for rows, _ in drawn])
-    is_whole = max(weights) == 1
+    lengths, weights = np.array([len(rows) for rows, _ in drawn]), [weight for _, weight in drawn]
+    values = np.empty((len(size), lengths.sum()), drawn[0][0].dtype)
+    np.concatenate([rows.T for rows, _ in drawn], axis=1, out=values)
+    is_whole = all(weight == 1 for _, weight in summary.drawn)
     # Rows that weigh unequally tell as much as fewer that weigh alike.
-    worth = (lengths @ weights) ** 2 / (lengths @ np.square(weights)) / len(values)
+    worth = (lengths @ weights) ** 2 / (lengths @ np.square(weights)) / lengths.sum()
     if not math.isclose(min(weights), max(weights)):
         ends = np.cumsum(np.repeat(weights, lengths))
-        values = values[ends.searchsorted((np.arange(len(ends)) + 0.5) * (ends[-1] / len(ends)))]
-    values = np.ascontiguousarray(values.T)
+        values = values.take(
+            ends.searchsorted((np.arange(len(ends)) + 0.5) * ends[-1] / len(ends)), 1
+        )
     values.sort()  # NaN comes last.
     counts = values.shape[1] - np.isnan(values).sum(axis=1)
 
-    kept = min(max(_KEPT_VALUES // max(len(size), 1), 2), _MOST_KEPT)
+    kept = min(max(_KEPT_VALUES // len(size), 2), _MOST_KEPT)
     if is_exact := values.shape[1] <= kept and len(set(counts.tolist())) == 1:
         ranks = np.linspace(0, 1, max(counts[0], 2))
     else:  # They lie closer towards the ends, where quantiles are most used and change the most.
