@@ -12,3 +12,10 @@ with h5py.File("patterns.h5", "w") as file:
         images = rng.normal(patterns[labels], 40).clip(0, 255)
         file[f"{split}/images"] = images.astype(np.uint8)
         file[f"{split}/labels"] = labels
+
+    # The same under three channels of very different scale, for project.py.
+    labels, scales = rng.integers(10, size=3001), np.array([0.01, 1, 100])[:, None, None]
+    file["channels/x"] = (
+        rng.normal(patterns[labels, None], 70, (3001, 3, 16, 16)) * scales
+    ).astype("f4")
+    file["channels/label"] = labels

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 
+import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,3 +62,11 @@ def test_the_processes_of_a_distributed_run_each_get_their_share(numbered, order
         for process in processes:
             process.kill()
     assert shares == [order(0)[::2], order(0)[1::2]]
+
+
+def test_results_take_bfloat16(numbered, tmp_path):
+    with h5feed.Results(tmp_path / "out.h5", numbered) as results:
+        for batch in h5feed.Loader(numbered, 8, fields=["x"], meta=True):
+            results.write(batch, score=jax.numpy.asarray(batch["x"], "bfloat16"))
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert (file["score"].dtype, file["score"][:, 0].tolist()) == ("float32", list(range(50)))

@@ -275,3 +275,28 @@ def test_pin_memory_pins_every_tensor_and_hands_out_no_slot(numbered):
     for batch in h5feed.torch.Loader(numbered, 10, pin_memory=True):
         assert all(tensor.is_pinned() for tensor in batch.values())
         assert not is_in_a_slot(batch["wide"].data_ptr())
+
+
+def test_results_take_tensors_of_any_type(numbered, tmp_path):
+    weight = torch.full((1, 2), 0.3, requires_grad=True)
+
+    def outputs(x):
+        score = x @ weight
+        return {
+            "score": score,
+            "brief": score.bfloat16(),
+            "half": score.half(),
+            "tiny": score.to(torch.float8_e4m3fn),
+            "listed": list(score),
+            "sparse": (score > 7).to_sparse(),
+        }
+
+    with h5feed.Results(tmp_path / "out.h5", numbered) as results:
+        for batch in h5feed.torch.Loader(numbered, 8, shuffle=True, meta=True):
+            results.write(batch, **outputs(batch["x"]))
+    expected = outputs(torch.arange(50.0)[:, None])
+    expected |= {name: expected[name].float() for name in ("brief", "tiny")}
+    expected |= {"listed": expected["score"], "sparse": expected["sparse"].to_dense()}
+    with h5py.File(tmp_path / "out.h5") as file:
+        stored = {name: torch.from_numpy(file[name][:]) for name in file}
+    torch.testing.assert_close(stored, expected, rtol=0, atol=0)

@@ -186,7 +186,11 @@ def test_a_dataset_is_known_by_its_keys_and_code_and_not_by_its_place(tmp_path, 
         return lambda sample, rng, shift: {"y": sample["y"] * factor + shift}
 
     def opened(name="a.h5", transform=scaled(2), shift=0, **keys):  # noqa: B008
-        keys |= {"transform": transform, "transform_args": {"shift": shift}}
+        keys = (
+            {"fields": {"y": "y"}}
+            | keys
+            | {"transform": transform, "transform_args": {"shift": shift}}
+        )
         return h5feed.open(tmp_path / name, workers=1, **keys)
 
     shutil.copy(write_rows(tmp_path / "a.h5", 10, 4), tmp_path / "moved.h5")
@@ -199,6 +203,8 @@ def test_a_dataset_is_known_by_its_keys_and_code_and_not_by_its_place(tmp_path, 
             {"shift": 1},
             {"transform": scaled(3)},
             {"fields": {"y": "x"}},
+            {"fields": {"y": {"path": "y", "files": tmp_path / "b.h5"}}},
+            {"normalize": {"y": {"mean": 1, "std": 2}}},
         ):
             with opened(**keys) as other, pytest.raises(h5feed.StateError):
                 h5feed.Results(path, other)
@@ -304,6 +310,16 @@ def test_ranks_agree_whenever_they_come(labels, path, caplog):
     assert run(2, steps=2) == list(range(48, ROWS))
     assert run(3) == list(range(80, ROWS))
     assert_whole(path, labels)
+
+
+def test_no_rank_fills_in_what_others_are_computing(labels, path):
+    with h5feed.Results(path, labels, rank=0, world_size=2) as results:
+        results.write([0], n=[0])
+        with pytest.raises(ValueError, match="what the others write"):
+            results.write(results.missing, n=np.full(ROWS, -1))
+    with h5feed.Results(path, labels, world_size=1) as results:
+        results.write(results.missing, n=np.full(ROWS - 1, -1))
+    assert stored(path)["n"][:2].tolist() == [0, -1]
 
 
 RANK = """

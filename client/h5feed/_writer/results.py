@@ -122,6 +122,8 @@ class Results:
         values = _checked_arrays(arrays, count)
         rows, firsts = np.unique(rows, return_index=True)
         is_new = ~self._written[rows]
+        if not (isinstance(batch, Mapping) or is_new.all()):
+            self._check_not_filling(rows)
         if not is_new.any():
             return
         rows, places = rows[is_new], places[firsts[is_new]]
@@ -155,6 +157,15 @@ class Results:
         elif not self._written.all():
             with self._unless_finished():
                 self._warn_if_left_incomplete()
+
+    def _check_not_filling(self, rows: Indices) -> None:
+        """A filling for whatever is left would take the place of rows that other ranks compute."""
+        if self._agreed is not None and len(rows) and np.array_equal(rows, self.missing):
+            raise ValueError(
+                "on several ranks, missing also lists what the others write in this run; to fill "
+                "what is left, close on all ranks, and open the Results again on one, with "
+                "world_size=1"
+            )
 
     def _join(self, ranks: Ranks) -> None:
         self._roster = roster = Roster(self._folder, ranks, lambda: self._covered(self._runs()))

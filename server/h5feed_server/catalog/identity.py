@@ -10,7 +10,9 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.messages import DataIdentity
+from h5feed_protocol.urls import shown
 from h5feed_server.catalog.model import Catalog, Source
+from h5feed_server.config.model import FieldConfig
 from h5feed_server.index.model import Route
 from h5feed_server.ints import pick, picks, product
 from h5feed_server.store import local
@@ -18,7 +20,7 @@ from h5feed_server.store.local import PROBE_SIZE
 from h5feed_server.store.overlap import overlapped
 
 _PROBES_OF_ARRAYS = 512
-_INCIDENTAL_KEYS = {"files", "csv", "items_from", "shuffle_buffer", "shuffle_plan", "expose"}
+_INCIDENTAL_KEYS = {"files", "csv", "shuffle_buffer", "shuffle_plan", "expose"}
 """They say where the data lies, or how it is served, and not what a sample is."""
 
 
@@ -72,16 +74,21 @@ def identify(catalog: Catalog, code: str = "") -> Identity:
 
 def _given(value: object) -> object:
     """A table without the keys that have their default, so that new keys leave its digest alone."""
+    if isinstance(value, FieldConfig) and (value.files or value.csv):
+        # Of a field's own files, the names count and the folders do not.
+        names = [shown(path).rpartition("/")[2] for path in value.files or [value.csv or ""]]
+        return names, _given_keys(value)
     if isinstance(value, msgspec.Struct):
-        value = {
-            key.name: getattr(value, key.name)
-            for key in msgspec.structs.fields(value)
-            if key.name not in _INCIDENTAL_KEYS
-            and not _is_default(getattr(value, key.name), key.default)
-        }
+        return _given_keys(value)
     if isinstance(value, dict):
         return [(key, _given(value[key])) for key in sorted(value)]
     return list(map(_given, value)) if isinstance(value, list | tuple) else value
+
+
+def _given_keys(table: msgspec.Struct) -> object:
+    keys = (key for key in msgspec.structs.fields(table) if key.name not in _INCIDENTAL_KEYS)
+    values = ((key, getattr(table, key.name)) for key in keys)
+    return _given({key.name: value for key, value in values if not _is_default(value, key.default)})
 
 
 def _is_default(value: object, default: object) -> bool:
