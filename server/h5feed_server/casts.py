@@ -33,6 +33,14 @@ def misfits(values: NDArray[Any], dtype: DType) -> NDArray[np.bool_]:
     return result
 
 
+def can_hold(value: float, dtype: DType) -> bool:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value)
+    if dtype.kind in "fc":
+        return not misfits(np.array([value], np.float64), dtype).any()
+    return dtype.kind == "b" and value in (0, 1)
+
+
 def cast(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     _check(values, dtype)
     return values.astype(dtype, copy=False)

@@ -87,7 +87,7 @@ CASES = {
     ),
     "axis": (field(path="states", axis=2), r'"/demo_1/states" .*has 2 axes, so axis cannot be 2'),
     "unknown column": (field(path="table", column="energi"), r'/table" .*mean "energy"'),
-    "no compound": (field(path="states", column="a"), r'/states" .*it is not a compound'),
+    "no compound": (field(path="states", column="a"), r'/states" .*it has no named columns'),
     "impossible cast": (field(path="table", dtype="f4"), r'/table" .*cannot be cast to f4'),
     "impossible padding": (field(path="states", pad_value=0.5), "0.5 is not a value of int32"),
     "lacking attribute": (

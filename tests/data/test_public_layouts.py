@@ -222,7 +222,7 @@ def test_netcdf_values_are_unpacked_and_found_behind_a_dimension(tmp_path):
     fields = {"u": {"path": "u", "unpack": True}, "lev": "lev"}
     got = served(path, fields=fields)
     assert np.array_equal(got["u"], [200.5, np.nan, 3.5], equal_nan=True)
-    assert got["u"].dtype == np.float32 and got["lev"].tolist() == [1] * 3
+    assert got["u"].dtype == np.float64 and got["lev"].tolist() == [1] * 3
     assert served(path, fields=fields, where={"u": {"min": 100}})["u"].tolist() == [200.5]
 
 

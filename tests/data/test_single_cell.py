@@ -117,17 +117,10 @@ def test_a_glob_names_the_columns_of_obs(atlas):
         assert [key for key in dataset.batch([0]) if key[0] != "_"] == ["X", "cell_type", "depth"]
 
 
-def test_raw_codes_of_differing_categories_are_refused(atlas):
-    with pytest.raises(ConfigError, match=r'two\.h5ad.*leave "/codes" off'):
-        planned(atlas[0], fields=["obs/cell_type/codes"])
-    assert not planned([atlas[0][0]] * 2, fields=["obs/cell_type/codes"]).catalog.warnings
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"genes": GENES[::-1]}, 'genes of "/X" in .*odd.h5ad differ'),
-        ({"genes": GENES[1:]}, "odd.h5ad has 49 genes"),
+        ({"genes": GENES[1:]}, 'odd.h5ad differ .* lacks "gene0".* column.* default'),
         ({"form": "csc"}, "odd.h5ad is a CSC matrix.*tocsr"),
         ({"form": "dense"}, "odd.h5ad is a dense array but"),
     ],
@@ -135,13 +128,6 @@ def test_raw_codes_of_differing_categories_are_refused(atlas):
 def test_files_that_do_not_go_together_are_named(tmp_path, atlas, options, message):
     with pytest.raises(ConfigError, match=message):
         planned([atlas[0][0], cells(tmp_path / "odd.h5ad", 5, ["T"], **options)], fields=["X"])
-
-
-def test_dense_matrices_whose_genes_differ_are_refused(tmp_path):
-    one = cells(tmp_path / "one.h5ad", 5, ["T"], form="dense")
-    other = cells(tmp_path / "other.h5ad", 5, ["T"], GENES[::-1], "dense")
-    with pytest.raises(ConfigError, match=r"other\.h5ad differ"):
-        planned([one, other], fields=["X"])
 
 
 @pytest.mark.parametrize(("group", "genes"), [("matrix", "features/id"), ("GRCh38", "genes")])

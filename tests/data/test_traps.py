@@ -295,7 +295,10 @@ def test_variable_length_arrays_of_the_other_byte_order_keep_their_values(opened
 
 @pytest.mark.parametrize(
     ("dtype", "cause"),
-    [(h5py.ref_dtype, "references"), ([("name", h5py.string_dtype())], "variable-length members")],
+    [
+        (h5py.regionref_dtype, "references"),
+        ([("name", h5py.string_dtype())], "variable-length members"),
+    ],
 )
 def test_types_that_hold_pointers_are_refused_by_name(opened, path, dtype, cause):
     write(path, x={"shape": (3,), "dtype": dtype})

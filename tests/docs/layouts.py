@@ -381,6 +381,7 @@ def frame(folder):
         "df/table": {"CLASS": np.bytes_("TABLE"), "label_kind": np.bytes_("(lp0\nVlabel\np1\na.")},
         "df/_i_table": {"CLASS": np.bytes_("TINDEX")},
     }
+    attributes["df/table"]["values_block_0_kind"] = np.bytes_("(lVeta\naVmass\naVpt\na.")
     write(folder / "frame.h5", arrays, attributes)
     return {"frame": rows(x=table["values_block_0"], label=table["label"])}
 
@@ -460,5 +461,5 @@ def climate(folder):
             dimensions = ["level", "time", "lat", "lon"][-file[name].ndim :]
             for axis, scale in zip(file[name].dims, dimensions, strict=True):
                 axis.attach_scale(file[scale])
-    steps = rows(temperature=t2m.astype("f4") / 2, wind=wind.swapaxes(0, 1), time=scales["time"])
+    steps = rows(temperature=t2m / 2, wind=wind.swapaxes(0, 1), time=scales["time"])
     return {"climate": [step | {"lat": scales["lat"]} for step in steps]}

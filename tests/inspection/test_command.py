@@ -114,7 +114,7 @@ def test_odd_links_and_objects_are_shown_and_the_rest_is_proposed(data):
     data.write_bytes(data.read_bytes().replace(b"\x40\x08own_kind", b"\xbb\x08own_kind"))
     text = as_text(report_on([data]))
     assert text.count("leads back to a group above it") == text.count("is a broken link") == 2
-    for problem in ("user-defined link", "named type", "no data at all", "object references"):
+    for problem in ("user-defined link", "named type", "no data at all", "to a group"):
         assert problem in text
     [catalog] = pasted(text, data.parent)
     assert {field.name for field in catalog.fields} == {"x", "y"}

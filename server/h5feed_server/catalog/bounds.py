@@ -159,7 +159,7 @@ class BoundsReader:
     def _entries(self, config: FieldConfig, location: Location, by_file: bool) -> _Entries:
         source, column = self._finder.source(location), config.column
         assert not isinstance(column, tuple)
-        element = element_of(config, self._matches, source)
+        element = element_of(config, column, self._matches, source)
         index = self._index(config, source, [*source.shape, *element.shape])
         values = self._finder.values(location, column, index)
         numbers = self._whole_numbers(values, source)

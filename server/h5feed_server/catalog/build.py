@@ -1,7 +1,8 @@
 """Builds a dataset's catalog from its files' indexes."""
 
+import functools
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +18,7 @@ from h5feed_server.catalog.focus import with_foreground
 from h5feed_server.catalog.locators import locate_items
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.catalog.samples import count_samples
+from h5feed_server.catalog.skipping import built_of_the_rest
 from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.where import narrowed
 from h5feed_server.config.model import MAX_FIELDS, DatasetDefinition, FieldConfig
@@ -26,7 +28,6 @@ from h5feed_server.ints import product
 from h5feed_server.names import long_series
 from h5feed_server.store.local import ChangeDetector
 from h5feed_server.store.overlap import overlapped
-from h5feed_server.store.versions import FileVersion
 
 _MOST_NAMED = 20
 
@@ -50,14 +51,23 @@ def build_catalog(dataset: DatasetDefinition, indexer: Indexer | None = None) ->
 def build_with_basis(
     dataset: DatasetDefinition, indexer: Indexer, lists: FileLists
 ) -> tuple[Catalog, CatalogBasis]:
-    config, finder = dataset.config, SourceFinder(dataset, indexer, lists)
-    content_finder = ContentFinder(finder)
+    if dataset.config.missing == "error":
+        finder = SourceFinder(dataset, indexer, lists)
+        return _built(dataset, finder, _fields_of(finder))
+    build = functools.partial(_built, dataset)
+    (catalog, basis), reports = built_of_the_rest(dataset, indexer, lists, _fields_of, build)
+    return msgspec.structs.replace(catalog, warnings=(*reports, *catalog.warnings)), basis
+
+
+def _built(
+    dataset: DatasetDefinition, finder: SourceFinder, fields: Mapping[str, FieldConfig]
+) -> tuple[Catalog, CatalogBasis]:
+    config, content_finder = dataset.config, ContentFinder(finder)
     if config.fields:
-        contents = content_finder.named(config.fields)
+        contents = content_finder.named(fields)
         fields = {name: content.config for name, content in contents.items()}
         config = msgspec.structs.replace(config, fields=fields)
     else:
-        fields = _infer_fields(dataset, finder.files[0], finder.matches.paths[0], indexer)
         contents = content_finder.inferred(fields)
     _save_if_unchanged(finder)
     for name in sorted(set(config.expose) - contents.keys()):
@@ -128,10 +138,12 @@ def empty_selections(catalog: Catalog) -> Iterator[str]:
             )
 
 
-def _infer_fields(
-    dataset: DatasetDefinition, file: FileVersion, item: str, indexer: Indexer
-) -> dict[str, FieldConfig]:
-    shapes, where = indexer.members(file, item), place(file.name, item)
+def _fields_of(finder: SourceFinder) -> dict[str, FieldConfig]:
+    """Those of the config, or else the arrays of the first item."""
+    if finder.config.fields:
+        return finder.config.fields
+    file, item = finder.files[0], finder.matches.paths[0]
+    shapes, where = finder.indexer.members(file, item), place(file.name, item)
     if "." in shapes:
         return {"data": FieldConfig()}
     if not shapes:
@@ -139,7 +151,7 @@ def _infer_fields(
             f"{where} holds no array directly; set fields or items, as `h5feed inspect` proposes"
         )
     lengths = {shape[0] if shape else None for shape in shapes.values()}
-    unequal = dataset.config.sample == "row" and (len(lengths) > 1 or None in lengths)
+    unequal = finder.config.sample == "row" and (len(lengths) > 1 or None in lengths)
     if unequal or len(shapes) > MAX_FIELDS:
         shown = [f"{quoted(name)} {shapes[name]}" for name in abridged(list(shapes), _MOST_NAMED)]
         more = f" and {len(shapes) - len(shown)} more" if len(shapes) > len(shown) else ""

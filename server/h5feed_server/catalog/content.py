@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from h5feed_protocol.dtypes import DType
 from h5feed_server.catalog.bounds import Pieces
+from h5feed_server.catalog.columns import ColumnChoice
+from h5feed_server.catalog.dimensions import NamedAxis
 from h5feed_server.catalog.finder import Location
 from h5feed_server.catalog.model import Source
 from h5feed_server.catalog.values import Values
@@ -41,3 +43,18 @@ class Content(NamedTuple):
     indices: Source | None = None
     """The column numbers of a sparse matrix, whose values are in `source`."""
     table: TableEntries | None = None
+    member: str | tuple[str, ...] | None = None
+    """The member of a compound that it takes, or those that it stacks."""
+    columns: ColumnChoice | None = None
+    axes: tuple[NamedAxis, ...] = ()
+    units: str = ""
+    absent: Ints = 0
+    """For each match, whether it lacks the array, so that it gets the default."""
+    default: Label | None = None
+    """That of the config as it is served: for a categorical field, a code."""
+    empty: Ints = 0
+    """For each match, whether its format marks the array as empty."""
+    short: Ints = 0
+    """For each match, whether less is stored than `shape` says."""
+    is_presence: bool = False
+    """Whether it is the field that says where another has its default."""

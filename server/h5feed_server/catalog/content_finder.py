@@ -1,46 +1,38 @@
-"""Finds what each field's table refers to: arrays, a sparse matrix, a categorical or a table.
+"""Finds what each field's table refers to: arrays, a sparse matrix, codes or a table.
 
-Labels get codes that mean the same in every file, and the sparse matrices of a field must agree in
-themselves and with each other.
+It asks the formats what the objects mean, and makes them mean the same in all files.
 """
 
+import functools
 import glob
-import math
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.permutation import Indices
-from h5feed_protocol.text import listing, quoted
-from h5feed_server.catalog import tables
-from h5feed_server.catalog.bounds import BoundsReader, Pieces
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import listing, quoted, suggestion
+from h5feed_server.catalog import categories, defaults, tables
+from h5feed_server.catalog.bounds import BoundsReader
+from h5feed_server.catalog.columns import ColumnChooser, table_column
 from h5feed_server.catalog.content import Content
+from h5feed_server.catalog.dimensions import named_axes
 from h5feed_server.catalog.finder import Location, SourceFinder
-from h5feed_server.catalog.model import Source
+from h5feed_server.catalog.meanings import Meanings
 from h5feed_server.catalog.samples import SAMPLE_KEYS
+from h5feed_server.catalog.sparse import sparse_content
 from h5feed_server.catalog.types import (
     element_of,
     has_opaque_values_of_several_sizes,
     opaque_as_bytes,
 )
+from h5feed_server.catalog.unpacking import unpacked, with_unpacking
 from h5feed_server.catalog.values import Values, held_source
-from h5feed_server.config.model import MAX_FIELDS, FieldConfig, Label
-from h5feed_server.index.model import hdf5_path, place
-from h5feed_server.index.outlines import ObjectKind, Outline, PackingQuery, displaced_path
-from h5feed_server.ints import broadcast, collapse, expand, pick
-from h5feed_server.kernels.arithmetic import Unpacking
+from h5feed_server.config.model import MAX_FIELDS, FieldConfig
+from h5feed_server.formats.model import Kind, Meaning
+from h5feed_server.ints import collapse
 from h5feed_server.names import decode
-
-_MATRICES = (ObjectKind.CSR, ObjectKind.CSC, ObjectKind.TENX)
-_NO_DATA = (ObjectKind.GROUP, ObjectKind.DIMENSION, ObjectKind.ABSENT)
-_ALIGN_GENES = (
-    "give all files the same genes in the same order, as anndata.concat does, or serve them as "
-    "separate datasets"
-)
 
 
 class ContentFinder:
@@ -51,39 +43,17 @@ class ContentFinder:
         self._finder, self._matches = finder, finder.matches
 
     def inferred(self, fields: Mapping[str, FieldConfig]) -> dict[str, Content]:
-        """Of fields that are known to be arrays. Only codes are not served as they lie."""
-        locations = {name: Location.of(config) for name, config in fields.items()}
-        self._finder.find(locations.values())
-        outlines = self._finder.identify(list(locations.values()))
-        return {
-            name: self._stored(name, config, locations[name], outline.kind)
-            if outline.kind is ObjectKind.CODES
-            else self._of_arrays(config, locations[name])
-            for (name, config), (_, outline) in zip(fields.items(), outlines, strict=True)
-        }
+        """Of the arrays that an item holds, apart from those that its format gives no values."""
+        found = self._finder.identify(list(map(Location.of, fields.values())))
+        pairs = zip(fields.items(), found, strict=True)
+        served = {name: config for (name, config), (_, first) in pairs if not first.problem}
+        return self._contents(served or fields)
 
     def named(self, fields: Mapping[str, FieldConfig]) -> dict[str, Content]:
-        """A glob gives a field for each of its matches."""
-        fields = self._without_globs(fields)
-        stored = {name: field for name, field in fields.items() if not (field.csv or field.name)}
-        found = self._finder.identify(list(map(Location.of, stored.values())))
-        objects = {}
-        for name, (location, outline) in zip(stored, found, strict=True):
-            kind = ObjectKind.ARRAY if location.array.attr else outline.kind
-            if kind is ObjectKind.DISPLACED:
-                location = location.at(displaced_path(location.array.path))
-            objects[name] = location, kind
-        groups = (*_MATRICES, ObjectKind.CATEGORICAL)
-        self._finder.find(location for location, kind in objects.values() if kind not in groups)
-        columns = tables.TableColumns(self._finder, fields.values())
-        return {
-            name: self._stored(name, config, *objects[name])
-            if name in objects
-            else self._of_table(name, config, columns)
-            for name, config in fields.items()
-        }
+        """A glob gives a field for each of its matches, and a default adds `NAME_present`."""
+        return self._contents(self.without_globs(fields))
 
-    def _without_globs(self, fields: Mapping[str, FieldConfig]) -> dict[str, FieldConfig]:
+    def without_globs(self, fields: Mapping[str, FieldConfig]) -> dict[str, FieldConfig]:
         result: dict[str, FieldConfig] = {}
         for name, config in fields.items():
             listed = name == config.path and glob.has_magic(name)
@@ -98,131 +68,271 @@ class ContentFinder:
         return result
 
     def _matching(self, config: FieldConfig) -> Iterator[tuple[str, FieldConfig]]:
-        [(_, outline)] = self._finder.identify([Location.of(config)])
-        found = {decode(path): kind for path, kind in outline.matches}
-        paths = [
-            path
-            for path, kind in found.items()
-            if kind not in _NO_DATA and posixpath.basename(path) not in SAMPLE_KEYS
-        ]
-        if outline.kind is not ObjectKind.ABSENT:
-            paths = [config.path]
-        elif not paths:
-            where = place(
-                self._finder.files[0].name, hdf5_path(self._matches.paths[0], config.path)
-            )
-            raise ConfigError(f"no array matches {where}; `h5feed inspect` shows what it holds")
-        elif groups := [path for path, kind in found.items() if kind is ObjectKind.GROUP]:
-            self.warnings.append(
-                f"the glob {quoted(config.path)} leaves out the groups {listing(groups)}; name "
-                "the arrays in them that you want"
-            )
+        [(location, first)] = self._finder.identify([Location.of(config)])
+        paths = [config.path]
+        if first.kind is Kind.ABSENT:
+            found = {decode(path): kind for path, kind in self._finder.matching(location)}
+            groups = [path for path, kind in found.items() if kind is Kind.GROUP]
+            paths = [
+                p for p in found if p not in groups and posixpath.basename(p) not in SAMPLE_KEYS
+            ]
+            if not paths:
+                where = self._finder.place(location, 0)
+                raise ConfigError(f"no array matches {where}; `h5feed inspect` shows what it holds")
+            if groups:
+                self.warnings.append(
+                    f"the glob {quoted(config.path)} leaves out the groups {listing(groups)}; name "
+                    "the arrays in them that you want"
+                )
         for path in paths:
-            yield posixpath.basename(path.rstrip("/")), msgspec.structs.replace(config, path=path)
+            yield posixpath.basename(path.rstrip("/")), replace(config, path=path)
 
-    def _stored(
-        self, name: str, config: FieldConfig, location: Location, kind: ObjectKind
-    ) -> Content:
-        if kind in _MATRICES:
+    def _contents(self, fields: Mapping[str, FieldConfig]) -> dict[str, Content]:
+        finder = self._finder
+        stored = {name: field for name, field in fields.items() if not (field.csv or field.name)}
+        found = finder.identify(list(map(Location.of, stored.values())))
+        pairs = zip(stored.items(), found, strict=True)
+        located = {name: self._behind(config, *first) for (name, config), first in pairs}
+        finder.interpret(at for at, first in located.values() if first.format or at.unpack)
+        # One pass over the files finds all the arrays that are read as they lie.
+        finder.find(at for at, _ in located.values() if _is_read_in_place(finder.known(at)))
+        columns, contents = tables.TableColumns(finder, fields.values()), {}
+        for name, config in fields.items():
+            if name in located:
+                content = self._with_runs(self._stored(name, config, located[name][0]))
+                content, flags = defaults.with_default(finder, name, content)
+            else:
+                content, flags = self._of_table(name, config, columns)
+            contents[name] = content
+            if flags and (flag_name := f"{name}_present") in fields:
+                raise ConfigError(
+                    f"the field {quoted(flag_name)} has a name that the default of {quoted(name)} "
+                    "gives; choose another"
+                )
+            contents |= {flag_name: flags} if flags else {}
+        return contents
+
+    def _behind(
+        self, config: FieldConfig, location: Location, first: Meaning
+    ) -> tuple[Location, Meaning]:
+        """The array that a name stands for, as a frame's does for the one with its columns."""
+        path = first.parts.get("values") if first.kind is Kind.ARRAY else None
+        if first.kind is Kind.FRAME:
+            path = self._block_of(config, location, first)
+        return self._finder.identify([location.member(path)])[0] if path else (location, first)
+
+    def _block_of(self, config: FieldConfig, location: Location, frame: Meaning) -> str | None:
+        homes = {column.name: column.member for column in frame.table}
+        wanted = [config.column] if isinstance(config.column, str) else config.column or [*homes]
+        blocks = {homes[name]: name for name in reversed(wanted) if name in homes}
+        where = self._finder.place(location, 0)
+        if len(blocks) > 1:
+            raise ConfigError(
+                f"{where} keeps the columns {listing(sorted(blocks.values()))} in separate "
+                "blocks, by their types; give each type's columns a field of their own with "
+                'column, or write the frame with format="table"'
+            )
+        if not blocks and homes:
+            advice = suggestion(wanted[0], homes)
+            raise ConfigError(f"{where} has no column {quoted(wanted[0])}; {advice}")
+        return next(iter(blocks), None)
+
+    def _stored(self, name: str, config: FieldConfig, location: Location) -> Content:
+        meanings = self._finder.meanings(location)
+        for array, meaning in meanings.present():
+            if problem := meaning.problem or meaning.unpack_problem:
+                raise ConfigError(f"{self._finder.place(location, array)} {problem}")
+        if meanings.has(Kind.SPARSE):
             return sparse_content(self._finder, config, location)
-        if kind in (ObjectKind.CATEGORICAL, ObjectKind.CODES):
-            codes = location if kind is ObjectKind.CODES else location.member("codes")
-            source = self._finder.source(codes)
-            self._refuse(config, source, kind, "sparse", "unpack", "column")
-            values = stored_categorical(self._finder, location, codes)
-            default = source.encodings[0].dtype.name if kind is ObjectKind.CODES else "int64"
-            return self._with_runs(self._of_codes(name, config, source, values, default))
-        content = self._of_arrays(config, location)
-        self._refuse(config, content.source, ObjectKind.ARRAY, "sparse")
-        if kind is ObjectKind.DIMENSION:
-            raise ConfigError(
-                f"{self._matches.place(content.source, 0)} is {kind.value}, so {quoted(name)} "
-                "would hold only fill values; name a variable instead"
-            )
-        if not config.attr:
-            check_raw_codes(self._finder, name, location)
-            check_genes(self._finder, location)
-        if config.categorical:
-            assert not isinstance(config.column, tuple)
-            values = categories_of(self._finder.values(location, config.column))
-            content = self._of_codes(name, config, content.source, values)
-        if config.unpack:
-            content = content._replace(unpacking=self._unpacking(content, location))
-        return self._with_runs(content)
+        if meanings.has(Kind.CATEGORICAL):
+            self._refuse(config, location, Kind.CATEGORICAL, "sparse", "unpack", "column", "units")
+            return self._of_categorical(name, config, location, None)
+        if not _is_read_in_place(meanings):
+            self._refuse(config, location, Kind.NULLABLE, "sparse", "column", "units")
+            return self._of_held(name, config, location)
+        self._refuse(config, location, Kind.ARRAY, "sparse")
+        if isinstance(config.column, str):
+            columns = (table_column(meaning, config.column) for meaning in meanings.distinct)
+            if any(column and column.categories is not None for column in columns):
+                return self._of_categorical(name, config, location, config.column)
+        content = self._of_arrays(config, location, meanings)
+        return self._as_codes(name, content, location) if config.categorical else content
 
-    def _refuse(self, config: FieldConfig, source: Source, kind: ObjectKind, *keys: str) -> None:
+    def _refuse(self, config: FieldConfig, location: Location, kind: Kind, *keys: str) -> None:
         for key in config.given.intersection(keys):
-            raise ConfigError(
-                f"{self._matches.place(source, 0)} is read as {kind.value}; remove {key}"
-            )
+            where = self._finder.place(location, 0)
+            raise ConfigError(f"{where} is read as {kind.value}; remove {key}")
 
-    def _of_arrays(self, config: FieldConfig, location: Location) -> Content:
-        source, served = self._finder.source(location), config
-        if config.unpack and not source.holds_only("iuf"):
-            where = self._matches.place(source, 0)
-            raise ConfigError(f"{where} is not an array of plain numbers; remove unpack")
+    def _of_arrays(self, config: FieldConfig, location: Location, meanings: Meanings) -> Content:
+        finder, source = self._finder, self._finder.source(location)
+        per_match = functools.partial(self._matches.per_item, source)
         if has_opaque_values_of_several_sizes(source):
             source, extents = opaque_as_bytes(source)
-            shape = [self._matches.per_item(source, extent) for extent in extents]
-            return Content(config, source, np.dtype(config.dtype or np.uint8), (*shape,), location)
+            dtype, shape = np.dtype(config.dtype or np.uint8), tuple(map(per_match, extents))
+            return Content(config, source, dtype, shape, location, absent=per_match(source.absent))
+        is_compound = any(encoding.dtype.names for encoding in source.encodings)
+        is_labelled = any(meaning.columns for meaning in meanings.distinct)
+        member = None if is_labelled and not is_compound else config.column
+        content = Content(config, source, source.encodings[0].dtype, (), location, member=member)
+        content = with_unpacking(content, meanings, functools.partial(finder.place, location))
+        # Where only codes or unpacked values are served, the arrays may differ in type.
+        served = replace(config, dtype=content.dtype.name) if content.unpacking else config
+        served = replace(config, dtype=None) if config.categorical else served
+        alike = replace(source, encodings=source.encodings[:1]) if config.categorical else source
+        dtype, inner = element_of(served, member, self._matches, alike)
+        padded = [m.shape if m.shape and not m.empty else None for m in meanings.distinct]
+        extents = tuple(
+            collapse(np.maximum(extent, meanings.each([s[axis] if s else 0 for s in padded])))
+            for axis, extent in enumerate(source.shape)
+        )
+        chooser, extents = ColumnChooser(finder, location, config, meanings), (*extents, *inner)
+        if isinstance(member, str):
+            choice = chooser.of_block(member, extents)
+        else:
+            chooser.check_table()
+            choice = None if is_compound else chooser.of_axis(extents)
+        if choice and not choice.fault:
+            extents = (*extents[: choice.axis], len(choice.names), *extents[choice.axis + 1 :])
+        absent = source.absent | source.by_encoding(
+            [
+                isinstance(member, str) and member not in (e.dtype.names or ())
+                for e in source.encodings
+            ]
+        )
+        return content._replace(
+            dtype=dtype,
+            shape=tuple(map(per_match, extents)),
+            columns=choice,
+            axes=named_axes(meanings, functools.partial(finder.place, location)),
+            absent=per_match(absent),
+            empty=per_match(meanings.each([meaning.empty for meaning in meanings.distinct])),
+            short=per_match(meanings.each([bool(shape) for shape in padded])),
+        )
+
+    def _as_codes(self, name: str, content: Content, location: Location) -> Content:
+        """Labels the values that the arrays would give without `categorical`."""
+        config, unpacking = content.config, content.unpacking
+        moved = any(np.any(axis.flipped) or axis.fault for axis in content.axes[1:])
+        if moved or (
+            content.columns and (config.column, content.columns.table) != (content.member, 0)
+        ):
+            raise ConfigError(
+                f"{self._finder.place(location, 0)} has columns or axes to pick or to align, which "
+                "categorical does not do; remove it, and make the codes in a transform"
+            )
+        assert not isinstance(content.member, tuple)
+        values = self._finder.values(location, content.member)
+        if not unpacking:
+            return self._of_codes(name, config, location, categories.categories_of(values))
+        numbers = unpacked(values, unpacking, [None] * len(values.shape))
+        coded = categories.categories_of(values._replace(data=numbers))
+        if values.data.dtype.kind != "f" and all(float(n).is_integer() for n in coded.labels or ()):
+            coded = coded._replace(labels=tuple(map(int, coded.labels or ())))
+        return self._of_codes(name, config, location, coded)
+
+    def _of_categorical(
+        self, name: str, config: FieldConfig, location: Location, column: str | None
+    ) -> Content:
+        finder, meanings = self._finder, self._finder.meanings(location)
+        owners = [table_column(m, column) if column else m for m in meanings.distinct]
+        lists = [owner.categories if owner else None for owner in owners]
+        place = functools.partial(finder.place, location)
+        present = [
+            m.kind is not Kind.ABSENT and bool(o)
+            for m, o in zip(meanings.distinct, owners, strict=True)
+        ]
+        if all(listed is not None for listed, there in zip(lists, present, strict=True) if there):
+            values = finder.values(location, column)
+            stored_type = values.data.dtype
+            values = categories.stored_categorical(values, lists, meanings.of_array, place)
+            if any(meaning.keeps_type for meaning in meanings.distinct):
+                fits = (
+                    stored_type.kind != "i"
+                    or len(values.labels or ()) <= np.iinfo(stored_type).max + 1
+                )
+                return self._of_codes(
+                    name, config, location, values, stored_type.name if fits else "int64"
+                )
+        elif column:
+            raise ConfigError(
+                f"the column {quoted(column)} of {place(0)} has categories in only some files; "
+                "store it alike in all"
+            )
+        else:  # A writer may turn text into a categorical only where some of it repeats.
+            values = categories.categories_of(finder.values(location, decoded=True))
+        return self._of_codes(name, config, location, values)
+
+    def _of_held(self, name: str, config: FieldConfig, location: Location) -> Content:
+        """Arrays with masks, and characters. The catalog holds what they come to."""
+        values, where = self._finder.values(location), self._finder.place(location, 0)
+        characters = any(meaning.characters for meaning in self._finder.meanings(location).distinct)
+        dataset = self._finder.config
+        in_rows = config.per_item or config.key or (config.has_rows and dataset.sample == "row")
+        if characters and not in_rows and (values.sizes <= 1).all() and not np.any(values.absent):
+            values = values._replace(shape=())  # A single string is no list.
         if config.categorical:
-            served = msgspec.structs.replace(config, dtype=None)
-        elif config.unpack:
-            served = msgspec.structs.replace(config, dtype=config.dtype or "float32")
-        # The arrays of a categorical field may differ in type, since only their codes are served.
-        alike = msgspec.structs.replace(source, encodings=source.encodings[:1])
-        dtype, inner = element_of(served, self._matches, alike if config.categorical else source)
-        shape = [self._matches.per_item(source, extent) for extent in source.shape]
-        return Content(config, source, dtype, (*shape, *inner), location)
+            return self._of_codes(name, config, location, categories.categories_of(values))
+        text = values.labels is not None
+        if text and config.dtype not in (None, "str"):
+            raise ConfigError(
+                f"{where} is text, which cannot be cast to {config.dtype}; remove dtype, or set "
+                "unpack = false for what is stored"
+            )
+        content = self._held(config, location, values, text)
+        if text:
+            return content
+        exact = content.dtype.kind not in "iu" or np.abs(values.data).max(initial=0) <= 2**53
+        dtype = np.result_type(content.dtype, np.float32) if exact else content.dtype
+        return content._replace(dtype=np.dtype(config.dtype or dtype).newbyteorder("="))
+
+    def _held(self, config: FieldConfig, location: Location, values: Values, text: bool) -> Content:
+        path, attr, opened = location.array.path, location.array.attr, self._finder.opened(location)
+        source = held_source(values, path, attr, opened, text)
+        *shape, absent = (self._matches.per_item(source, n) for n in (*source.shape, values.absent))
+        dtype = source.encodings[0].dtype
+        return Content(config, source, dtype, tuple(shape), values=values, absent=absent)
 
     def _of_codes(
-        self, name: str, config: FieldConfig, like: Source, values: Values, default: str = "int64"
+        self, name: str, config: FieldConfig, at: Location, values: Values, usual: str = "int64"
     ) -> Content:
-        labels = values.labels or ()
+        values, dtype, code = self._coded(name, config, values, usual)
+        content = self._held(config, at, values, text=False)
+        return content._replace(dtype=dtype, categories=tuple(values.labels or ()), default=code)
+
+    def _coded(
+        self, name: str, config: FieldConfig, values: Values, usual: str
+    ) -> tuple[Values, np.dtype[np.generic], int | None]:
+        """The codes among the field's categories, their type, and the code of its default."""
+        labels = tuple(values.labels or ())
         if isinstance(config.categorical, tuple):
             labels = config.categorical
-            self.warnings += unlisted(name, values, labels)
-        values = relabelled(values, labels)
-        dtype = np.dtype(config.dtype if config.dtype not in (None, "str") else default)
-        extremes = np.array([values.data.min(initial=0), max(len(labels) - 1, 0)])
+            self.warnings += categories.unlisted(name, values, labels)
+        labels, code = defaults.default_code(name, config, labels)
+        values = categories.relabelled(values, labels)
+        dtype = np.dtype(config.dtype if config.dtype not in (None, "str") else usual)
+        extremes = np.array([values.data.min(initial=min(code or 0, 0)), max(len(labels) - 1, 0)])
         if (extremes.astype(dtype) != extremes).any():
             raise ConfigError(
                 f"the codes of {quoted(name)} run from {extremes[0]} to {extremes[1]}, which "
                 f'{dtype} cannot hold; remove dtype, or set it to "int64"'
             )
-        source = held_source(values, like.path, like.attr, like.opened, text=False)
-        shape = tuple(self._matches.per_item(source, extent) for extent in source.shape)
-        native = dtype.newbyteorder("=")
-        return Content(config, source, native, shape, values=values, categories=tuple(labels))
+        return values, dtype.newbyteorder("="), code
 
-    def _of_table(self, name: str, config: FieldConfig, columns: tables.TableColumns) -> Content:
-        content = columns.content(config)
-        if not config.categorical:
-            return content
+    def _of_table(
+        self, name: str, config: FieldConfig, columns: tables.TableColumns
+    ) -> tuple[Content, Content | None]:
+        """The field, and the one that says where it has its default."""
+        content, given = columns.content(config)
         assert content.values
-        codes = self._of_codes(name, config, content.source, categories_of(content.values))
-        return codes._replace(table=content.table)
-
-    def _unpacking(self, content: Content, location: Location) -> Unpacking:
-        runs = self._finder.ask(location, PackingQuery(location.array.path))
-        packings = [packing for run in runs for packing in run]
-        most = max(len(packing.missing) for packing in packings)
-        where = self._matches.place(content.source, 0)
-        if most and content.dtype.kind not in "fc":
-            raise ConfigError(
-                f"{where} has a fill value, which unpack gives as NaN, and {content.dtype} has "
-                "none; remove dtype"
-            )
-        dtypes = [encoding.dtype for encoding in content.source.encodings]
-        spans = np.array([256.0**dtype.itemsize * (dtype.kind == "i") for dtype in dtypes])
-        unsigned = np.array([packing.unsigned for packing in packings])
-        return Unpacking.of(
-            [packing.scale for packing in packings],
-            [packing.offset for packing in packings],
-            single=all(packing.single for packing in packings),
-            wrap=unsigned * spans[content.source.encoding],
-            missing=[packing.missing for packing in packings],
-        )
+        if config.categorical:
+            values = categories.categories_of(content.values)
+            values, dtype, code = self._coded(name, config, values, "int64")
+            content = tables.held_column(self._finder, config, values, content.table, text=False)
+            labels = tuple(values.labels or ())
+            content = content._replace(dtype=dtype, categories=labels, default=code)
+        if given is None:
+            return content, None
+        return defaults.with_default_cells(self._finder, name, content, given)
 
     def _with_runs(self, content: Content) -> Content:
         config, source = content.config, content.source
@@ -239,192 +349,7 @@ class ContentFinder:
         return content._replace(shape=shape, pieces=pieces)
 
 
-def stored_categorical(finder: SourceFinder, location: Location, codes: Location) -> Values:
-    """Stored codes, labelled by the categories that all files store alike or by their union."""
-    source, values = finder.source(codes), finder.values(codes)
-    lists = [tuple(map(_label, outline.categories)) for outline in finder.outlines(location)]
-    # `pack` writes codes in the type that their field had, which may be a float or a bool.
-    if values.labels is not None or (values.data.dtype.kind == "f" and (values.data % 1).any()):
-        raise ConfigError(f"{finder.matches.place(source, 0)} must hold integers; write it again")
-    if values.data.dtype.kind != "i":
-        values = values._replace(data=values.data.astype(np.int64))
-    counts = np.array(list(map(len, lists)))
-    wrong = (values.data < -1) | (values.data >= np.repeat(counts, values.sizes))
-    if wrong.any():
-        array, entry = values.array_at(at := int(wrong.argmax()))
-        raise DataError(
-            f"entry {entry} of {finder.matches.place(source, array)} is {values.data[at]}, but "
-            f"there are {counts[array]} categories; write the file again"
-        )
-    if len(set(lists)) == 1:
-        return values._replace(labels=lists[0])
-    labels = _sorted(set[Label]().union(*lists))
-    numbers = {label: number for number, label in enumerate(labels)}
-    # Each list is led by an entry for the missing value, which its code of -1 then reaches.
-    table = np.array([n for listed in lists for n in (-1, *map(numbers.__getitem__, listed))])
-    zeros = np.repeat(np.cumsum(counts + 1) - counts, values.sizes)
-    return values._replace(data=table[zeros + values.data], labels=labels)
-
-
-def categories_of(values: Values) -> Values:
-    """Text or numbers, labelled by the distinct ones in order. Empty text and NaN are missing."""
-    if values.labels is None:
-        distinct, codes = np.unique(values.data, return_inverse=True)
-        values = values._replace(data=codes, labels=distinct.tolist())
-    return relabelled(values, _sorted({label for label in values.labels or () if _is_given(label)}))
-
-
-def relabelled(values: Values, categories: Sequence[Label]) -> Values:
-    """The codes of the same labels among these categories, in the smallest type that holds them."""
-    numbers = {label: number for number, label in enumerate(categories)}
-    codes = [*(numbers.get(label, -1) for label in values.labels or ()), -1]
-    table = np.array(codes, np.min_scalar_type(-len(categories) - 1))
-    return values._replace(data=table[values.data], labels=tuple(categories))
-
-
-def unlisted(name: str, values: Values, categories: Sequence[Label]) -> list[str]:
-    """The warning for labels that a fixed list of categories lacks."""
-    labels, listed = values.labels or (), set(categories)
-    used = np.flatnonzero(np.bincount(values.data.astype(np.int64) + 1)[1:]).tolist()
-    if lacking := [labels[code] for code in used if labels[code] not in listed]:
-        return [
-            f"the categories of {quoted(name)} lack {listing(lacking)}, which therefore get the "
-            "code -1; add them to categorical, or drop their samples with where"
-        ]
-    return []
-
-
-def check_raw_codes(finder: SourceFinder, name: str, location: Location) -> None:
-    """Refuses a field that reads the raw codes of categoricals that differ."""
-    parent, _, last = location.array.path.rstrip("/").rpartition("/")
-    source = finder.source(location)
-    if last != "codes" or source.size == 1:
-        return
-    group = location.at(parent or ("/" if source.per_file else "."))
-    [(_, first)] = finder.identify([group])
-    outlines = finder.outlines(group) if first.kind is ObjectKind.CATEGORICAL else []
-    for array, outline in enumerate(outlines):
-        if outline.kind is ObjectKind.CATEGORICAL and outline.categories != outlines[0].categories:
-            raise ConfigError(
-                f"the codes of {quoted(name)} mean one thing in {finder.matches.place(source, 0)} "
-                f"and another in {finder.matches.place(source, array)}, whose categories differ; "
-                'leave "/codes" off the path, and they mean the same in all'
-            )
-
-
-def _label(stored: Any) -> Label:
-    return decode(stored) if isinstance(stored, bytes) else stored
-
-
-def _is_given(label: Label) -> bool:
-    return label != "" and not (isinstance(label, float) and math.isnan(label))
-
-
-def _sorted(labels: set[Label]) -> tuple[Label, ...]:
-    return tuple(sorted(labels, key=lambda label: (isinstance(label, str), label)))
-
-
-def sparse_content(finder: SourceFinder, config: FieldConfig, location: Location) -> Content:
-    matches, outlines = finder.matches, finder.outlines(location)
-    _check_alike(finder, location, outlines)
-    for key in config.given & {"ragged", "unpack", "column", "categorical", "axis"}:
-        raise ConfigError(f"{_place(finder, location, 0)} is a sparse matrix; remove {key}")
-    members = [location.member(name) for name in ("data", "indices", "indptr")]
-    finder.find(members)
-    data, indices, pointers = map(finder.source, members)
-    for source, kinds in ((data, "biufc"), (indices, "iu"), (pointers, "iu")):
-        if not source.holds_only(kinds) or len(source.shape) != 1:
-            raise ConfigError(
-                f"{matches.place(source, 0)} is not the flat array of numbers that a sparse "
-                "matrix has there; write the matrix again"
-            )
-    rows = np.array([outline.shape[0] for outline in outlines])
-    _check_length(finder, indices, broadcast(data.shape[0], data.size), "one for each value")
-    _check_length(finder, pointers, rows + 1, "one more than the matrix has rows")
-    bounds = _bounds(finder, members[2], broadcast(data.shape[0], data.size))
-    first = matches.per_item(data, collapse(rows.cumsum() - rows))
-    count = matches.per_item(data, collapse(rows))
-    dtype, shape = element_of(config, matches, data).dtype, (count, outlines[0].shape[1])
-    return Content(config, data, dtype, shape, pieces=Pieces(bounds, first, count), indices=indices)
-
-
-def check_genes(finder: SourceFinder, location: Location) -> None:
-    """Refuses dense AnnData matrices whose columns have different names."""
-    parent, name = posixpath.split(location.array.path.rstrip("/"))
-    if posixpath.basename(parent) == "layers":
-        parent, name = posixpath.dirname(parent), "X"
-    if name != "X" or finder.source(location).size == 1:
-        return
-    [(_, var)] = finder.identify([location.at(posixpath.join(parent, "var"))])
-    if var.kind is ObjectKind.GROUP:
-        _check_same_genes(finder, location, finder.outlines(location))
-
-
-def _check_alike(finder: SourceFinder, location: Location, outlines: list[Outline]) -> None:
-    first = outlines[0]
-    for array, outline in enumerate(outlines):
-        if outline.kind is ObjectKind.CSC:
-            raise ConfigError(
-                f"{_place(finder, location, array)} is a CSC matrix, in which each row is spread "
-                "over the whole file; write it as CSR, as after `adata.X = adata.X.tocsr()`"
-            )
-        if not outline.shape:
-            raise ConfigError(
-                f"{_place(finder, location, array)} is {outline.kind.value} but "
-                f"{_place(finder, location, 0)} is {first.kind.value}; store them alike"
-            )
-        if outline.shape[1] != first.shape[1]:
-            raise ConfigError(
-                f"{_place(finder, location, array)} has {outline.shape[1]} genes or columns but "
-                f"{_place(finder, location, 0)} has {first.shape[1]}; {_ALIGN_GENES}"
-            )
-    _check_same_genes(finder, location, outlines)
-
-
-def _check_same_genes(finder: SourceFinder, location: Location, outlines: list[Outline]) -> None:
-    named = [(array, outline.genes) for array, outline in enumerate(outlines) if outline.genes]
-    for array, genes in named:
-        if genes != named[0][1]:
-            raise ConfigError(
-                f"the genes of {_place(finder, location, array)} differ from those of "
-                f"{_place(finder, location, named[0][0])}, so a column would mean different "
-                f"things; {_ALIGN_GENES}"
-            )
-
-
-def _check_length(finder: SourceFinder, source: Source, wanted: Indices, reason: str) -> None:
-    if (unequal := wanted != source.shape[0]).any():
-        array = int(unequal.argmax())
-        raise DataError(
-            f"{finder.matches.place(source, array)} has {pick(source.shape[0], array)} entries "
-            f"and needs {wanted[array]}, {reason}; write the matrix again"
-        )
-
-
-def _bounds(finder: SourceFinder, location: Location, stored: Indices) -> Indices:
-    """The row pointers of all matrices as one, given how many values each matrix stores."""
-    values = finder.values(location)
-    pointers, (owner, number) = values.data.astype(np.int64), expand(values.sizes)
-    closing, total = number == values.sizes[owner] - 1, stored[owner]
-    faults = {
-        "must be 0": (number == 0) & (pointers != 0),
-        "reaches past the last value": pointers > total,
-        "is less than the one before it": (number > 0) & (pointers < np.roll(pointers, 1)),
-        "leaves the last values out": closing & (pointers < total),
-    }
-    for fault, wrong in faults.items():
-        if wrong.any():
-            array, entry = values.array_at(at := int(wrong.argmax()))
-            raise DataError(
-                f"entry {entry} of {finder.matches.place(finder.source(location), array)} is "
-                f"{pointers[at]}, which {fault}, in a matrix of {stored[array]} values; write "
-                "the matrix again"
-            )
-    return np.append((pointers + (stored.cumsum() - stored)[owner])[~closing], stored.sum())
-
-
-def _place(finder: SourceFinder, location: Location, array: int) -> str:
-    matches, path = finder.matches, location.array
-    file = array if path.per_file else pick(matches.file, array)
-    item = "/" if path.per_file else matches.paths[array]
-    return place(finder.paired(location)[file].name, hdf5_path(item, path.path))
+def _is_read_in_place(meanings: Meanings) -> bool:
+    """Whether the objects are arrays whose elements become values on their way to a batch."""
+    others = meanings.has(Kind.SPARSE, Kind.CATEGORICAL, Kind.NULLABLE)
+    return not (others or any(meaning.characters for meaning in meanings.distinct))

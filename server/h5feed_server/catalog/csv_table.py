@@ -71,6 +71,30 @@ class CsvColumns:
         columns = {name: [cells[n] for n in records] for name, cells in self.cells.items()}
         return CsvColumns(self.path, self.separator, [self.lines[n] for n in records], columns)
 
+    def given(self, name: str, as_text: bool) -> NDArray[np.bool_]:
+        """Which cells hold a value. Among numbers, a mark such as `NA` is none."""
+        cells = self.cells[name]
+        numbers = not as_text and all(map(_may_be_number, cells))
+        lacking = _MISSING if numbers else {""}
+        return np.array([cell.translate(_AS_ASCII).lower() not in lacking for cell in cells], bool)
+
+    def with_empty_record(self) -> "CsvColumns":
+        columns = {name: [*cells, ""] for name, cells in self.cells.items()}
+        return CsvColumns(self.path, self.separator, [*self.lines, 0], columns)
+
+    def without_gaps(self, given: Mapping[str, NDArray[np.bool_]]) -> "CsvColumns":
+        """Each cell that is not given repeats one that is, so that it leaves the type alone."""
+        columns = dict(self.cells)
+        for name, mask in given.items():
+            if not mask.any():
+                raise ConfigError(
+                    f"the column {quoted(name)} of {printable(self.path)} has no value at all; "
+                    "fill some in, or leave it out"
+                )
+            stand_in = columns[name][int(mask.argmax())]
+            columns[name] = [c if m else stand_in for c, m in zip(columns[name], mask, strict=True)]
+        return CsvColumns(self.path, self.separator, self.lines, columns)
+
     def values(self, name: str) -> NDArray[np.int64] | NDArray[np.float64] | list[str]:
         """The column as numbers if it holds nothing else, and otherwise as text.
 

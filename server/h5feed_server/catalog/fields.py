@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Sequence
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
-from h5feed_server.casts import misfits
+from h5feed_server.casts import can_hold
+from h5feed_server.catalog.columns import ColumnChoice
 from h5feed_server.catalog.content import Content
 from h5feed_server.catalog.crops import cropped_axes, scales_of
+from h5feed_server.catalog.dimensions import NamedAxis
 from h5feed_server.catalog.locators import Locator
 from h5feed_server.catalog.model import (
     Cut,
+    Gaps,
     ImageForm,
     ItemTable,
     ResolvedField,
@@ -29,7 +32,7 @@ from h5feed_server.config.selection import (
     parse_selection,
     terms_by_axis,
 )
-from h5feed_server.ints import Ints, collapse, pick, sliced, smallest
+from h5feed_server.ints import Ints, collapse, equals, largest, pick, sliced, smallest
 from h5feed_server.kernels.arithmetic import Alignment
 
 _RUN = -1
@@ -48,8 +51,7 @@ class FieldResolver:
 
     def field(self, name: str, number_of: Callable[[Source], int]) -> ResolvedField:
         config, dataset, content = self._config, self._dataset, self._content
-        stored = content.location is not None
-        members = config.column if stored and isinstance(config.column, tuple) else ()
+        members = content.member if isinstance(content.member, tuple) else ()
         extents = (*self._locator.extents, *[len(members)] * bool(members))
         row_axis = self._locator.axis if dataset.sample == "row" else None
         lengths = list(extents)
@@ -76,12 +78,13 @@ class FieldResolver:
         short = any(smallest(cuts[axis].count) < extent for axis, extent in cropped.items())
         encoding, runs = self._source.encodings[0], self._runs(axes, crop_axes)
         axes = [axis for axis in axes if axis != _RUN]
+        named = self._named_axes()
         upright = config.upright and config.color != "raw"
         image = ImageForm(config.color, config.resize, upright, config.bits)
         field = ResolvedField(
             name=name,
             source=number_of(self._source),
-            column=config.column if stored and isinstance(config.column, str) else None,
+            column=content.member if isinstance(content.member, str) else None,
             row_axis=row_axis,
             extents=extents,
             cuts=tuple(cuts),
@@ -97,7 +100,20 @@ class FieldResolver:
             runs=None if content.indices else runs,
             members=members,
             unpacking=content.unpacking,
+            flips={
+                axis: self._items.per_item(self._source, found.flipped)
+                for axis, found in named.items()
+                if not equals(found.flipped, 0)
+            },
+            gaps=self._gaps(0),
             categories=content.categories,
+            units=content.units,
+            dimensions=tuple(
+                (named[axis].name, named[axis].direction * _direction(cuts[axis]))
+                for axis in axes
+                if axis in named and named[axis].name
+            ),
+            inner=(None,) if encoding.referred is None else encoding.referred,
             image=image if config.decode else None,
             crop_scales=scales,
             padded_crop=short and config.pad_value is not None and not content.indices,
@@ -106,8 +122,94 @@ class FieldResolver:
             self._check_encoded(field)
         self._check_padding(field)
         if content.indices and runs:
-            return self._sparse(field, runs, content.indices, number_of(content.indices))
-        return field
+            field = self._sparse(field, runs, content.indices, number_of(content.indices))
+        return self._with_columns(field)
+
+    def _is_of_samples(self, axis: int) -> bool:
+        """Whether samples or items follow each other along it, so that its order is each file's."""
+        locator, ragged = self._locator, self._config.ragged and axis == self._run_axis()
+        return bool(ragged or axis in locator.corner or axis == locator.axis)
+
+    def _named_axes(self) -> dict[int, NamedAxis]:
+        named = {n: axis for n, axis in enumerate(self._content.axes) if not self._is_of_samples(n)}
+        for fault in filter(None, (axis.fault for axis in named.values())):
+            raise ConfigError(fault)
+        return named
+
+    def _gaps(self, lacks_column: Ints) -> Gaps | None:
+        content, match = self._content, self._items.match
+        absent, short = (
+            column if match is None else collapse(pick(column, match))
+            for column in (content.absent, content.short)
+        )
+        lacks_members = isinstance(content.member, tuple) and content.default is not None
+        if not (lacks_members or np.any(absent | short | lacks_column)):
+            return None
+        return Gaps(collapse(absent | lacks_column), short, content.default)
+
+    def _with_columns(self, field: ResolvedField) -> ResolvedField:
+        """Turns what `select` takes of the columns into the places where they are stored."""
+        content, listed = self._content, self._config.column
+        choice = content.columns
+        if choice and self._is_of_samples(choice.axis):
+            if listed and not content.member:
+                raise ConfigError(
+                    f"column picks along axis {choice.axis} of {self._place()}, which counts its "
+                    f"samples here; give the field axis = {int(not choice.axis)}"
+                )
+            choice = None
+        if choice and choice.fault:
+            raise ConfigError(choice.fault)
+        if not choice and field.sparse:
+            width = int(field.extents[1])
+            choice = ColumnChoice(1, (), [np.arange(width)], 0, width)
+        if not choice:
+            last = len(field.cuts) - 1
+            if isinstance(listed, tuple) and last in field.axes and last not in field.crop_axes:
+                names = [listed[at] for at in _indices(field.cuts[last], len(listed))]
+                return replace(field, columns=tuple(names))
+            return field
+        axis, width = choice.axis, len(choice.tables[0])
+        chosen = _indices(field.cuts[axis], width)
+        if choice.names and axis in field.axes and axis not in field.crop_axes:
+            field = replace(field, columns=tuple(choice.names[at] for at in chosen))
+        as_stored = all(np.array_equal(table, np.arange(width)) for table in choice.tables)
+        as_stored &= equals(choice.widths, width)
+        if as_stored and (not field.sparse or field.cuts[axis] == Cut(0, width)):
+            return field
+        return self._aligned(field, choice._replace(tables=[t[chosen] for t in choice.tables]))
+
+    def _aligned(self, field: ResolvedField, choice: ColumnChoice) -> ResolvedField:
+        """The choice's tables have just the columns of a sample."""
+        axis, tables, default = choice.axis, choice.tables, self._content.default or 0
+        assert not isinstance(default, str)
+        # An array that is absent has no columns, and its boxes must not be empty.
+        widths = self._items.per_item(self._source, collapse(np.maximum(choice.widths, 1)))
+        extents, cuts = list(field.extents), list(field.cuts)
+        extents[axis] = widths
+        if field.sparse:
+            if any(len(np.unique(table[table >= 0])) < (table >= 0).sum() for table in tables):
+                raise ConfigError(
+                    f"a column of the sparse matrix {self._place()} is asked for twice; name each "
+                    "once"
+                )
+        elif not len(tables[0]):
+            return field
+        elif len(tables[0]) == 1:
+            places = collapse(np.concatenate(tables)[choice.table])
+            start = self._items.per_item(self._source, places)
+            cuts[axis], gaps = Cut(collapse(np.maximum(start, 0)), 1), self._gaps((start < 0) * 1)
+            return replace(field, extents=tuple(extents), cuts=tuple(cuts), gaps=gaps)
+        elif axis in field.crop_axes or field.runs:
+            raise ConfigError(
+                f"the columns of {self._place()} are picked or aligned by name, so crop cannot "
+                "cut them, nor ragged its rows; give the field other crop_axes, or use segments"
+            )
+        else:
+            cuts[axis] = Cut(0, widths)
+        alignment = Alignment.of(axis, tables, default, sparse=bool(field.sparse))
+        alignment = replace(alignment, table=collapse(pick(alignment.table, choice.table)))
+        return replace(field, extents=tuple(extents), cuts=tuple(cuts), alignment=alignment)
 
     def _place(self, item: int = 0) -> str:
         table = self._content.table
@@ -125,7 +227,9 @@ class FieldResolver:
         if first is not None:
             axes.remove(first)
             axes = [first, *axes] if self._dataset.window or row_axis is None else axes
-        return [axis for axis in axes if axis != self._locator.indexed]
+        choice, single = self._content.columns, isinstance(self._config.column, str)
+        picked = choice.axis if choice and single and not self._content.member else None
+        return [axis for axis in axes if axis not in (self._locator.indexed, picked)]
 
     def _runs(self, axes: list[int], crop_axes: tuple[int, ...]) -> Runs | None:
         if not (pieces := self._content.pieces):
@@ -151,22 +255,14 @@ class FieldResolver:
     def _sparse(
         self, field: ResolvedField, runs: Runs, indices: Source, number: int
     ) -> ResolvedField:
-        width, cut, alignment = field.extents[1], field.cuts[1], None
-        if cut != Cut(0, width):
-            chosen = np.arange(int(cut.count)) * cut.step + cut.start
-            chosen = chosen if cut.entries is None else np.array(cut.entries) % width
-            alignment = Alignment.of(1, [chosen], sparse=True)
-            if len(np.unique(chosen)) < len(chosen):
-                raise ConfigError(
-                    f"select names a column of the sparse matrix {self._place()} twice; name each "
-                    "once"
-                )
+        choice = self._content.columns
+        width = largest(choice.widths if choice else field.extents[1])
         if self._config.sparse and field.axes[-1:] != (1,):
             raise ConfigError(
-                f"select {quoted(self._config.select)} drops or moves the columns of the sparse "
-                f"matrix {self._place()}; write its integers as slices, or remove sparse"
+                f"select or column drops or moves the columns of the sparse matrix {self._place()}"
+                "; write integers as slices and a name as a list, or remove sparse"
             )
-        data = msgspec.structs.replace(
+        data = replace(
             field,
             extents=field.extents[:1],
             cuts=field.cuts[:1],
@@ -177,9 +273,9 @@ class FieldResolver:
         # A narrower type than the stored one could turn a wrong index into a valid one.
         narrow = all(np.can_cast(encoding.dtype, np.int32) for encoding in indices.encodings)
         dtype = np.dtype(np.int32 if narrow and width < 2**31 else np.int64)
-        columns = msgspec.structs.replace(data, source=number, dtype=dtype)
+        columns = replace(data, source=number, dtype=dtype)
         matrix = SparseMatrix(data, columns, self._config.sparse)
-        return msgspec.structs.replace(field, sparse=matrix, alignment=alignment)
+        return replace(field, sparse=matrix)
 
     def _terms_by_axis(self, select: str, rank: int) -> list[AxisTerm]:
         try:
@@ -236,19 +332,23 @@ class FieldResolver:
             )
         # A function or a raw image may have another type, so that is checked on the first sample.
         later = self._dataset.transform or self._dataset.prepare or self._config.color == "raw"
-        if (field.padded_crop or not later) and not can_pad(value, dtype):
+        if (field.padded_crop or not later) and not can_hold(value, dtype):
             raise ConfigError(
                 f"pad_value {value} is not a value of {dtype}, the type of {self._place()}; "
                 "choose another, or give the field a dtype"
             )
 
 
-def can_pad(value: float, dtype: DType) -> bool:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min <= value <= np.iinfo(dtype).max and value == int(value)
-    if dtype.kind in "fc":
-        return not misfits(np.array([value], np.float64), dtype).any()
-    return dtype.kind == "b" and value in (0, 1)
+def _indices(cut: Cut, length: int) -> Indices:
+    """What a cut takes of an axis that is equally long in all items."""
+    if cut.entries is not None:
+        return np.array(cut.entries, np.int64) % length
+    return np.arange(int(cut.count)) * cut.step + int(cut.start)
+
+
+def _direction(cut: Cut) -> int:
+    """What a cut does to the direction of its axis."""
+    return 0 if cut.entries is not None or equals(cut.count, 1) else 1 if cut.step > 0 else -1
 
 
 def _kept_axes(terms: Sequence[Term], by_axis: dict[int, AxisTerm]) -> list[int]:

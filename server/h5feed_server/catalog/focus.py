@@ -90,7 +90,13 @@ def _field(catalog: Catalog, contents: Mapping[str, Content]) -> ResolvedField:
         raise ConfigError(f"crop_focus names {quoted(name)}, which crop does not cut; name another")
     content = contents[name]
     numbers = content.source.holds_only("biufc")
-    if not (numbers and content.location) or content.pieces or field.converted:
+    # The stored numbers are looked at, so each must be zero just where its value is.
+    shifted = field.unpacking is not None and field.unpacking.offset.any()
+    picked = field.members or field.alignment or (content.columns and content.config.column)
+    moved = (
+        picked or field.flips or field.gaps or (content.columns and np.any(content.columns.table))
+    )
+    if not (numbers and content.location) or content.pieces or shifted or moved:
         raise ConfigError(
             f"crop_focus needs a dense array of plain numbers, and {quoted(name)} is stored "
             "otherwise; name another field"

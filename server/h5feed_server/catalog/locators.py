@@ -13,9 +13,10 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted
 from h5feed_server.catalog.bounds import BoundsReader
 from h5feed_server.catalog.content import Content, TableEntries
+from h5feed_server.catalog.defaults import completed
 from h5feed_server.catalog.finder import Location, SourceFinder
+from h5feed_server.catalog.keys import listed_names, rows_by_key
 from h5feed_server.catalog.model import ItemTable
-from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import DatasetConfig, FieldConfig
 from h5feed_server.config.selection import parse_rows
 from h5feed_server.index.model import ArrayPath
@@ -42,9 +43,12 @@ def locate_items(
     config: DatasetConfig, finder: SourceFinder, contents: Mapping[str, Content]
 ) -> tuple[ItemTable, dict[str, Locator]]:
     """The items that the dataset keeps, and the locator of each field."""
+    contents = completed(config, contents)
     cutter = _ItemCutter(config, finder, list(contents.values()))
     stored = {name: content for name, content in contents.items() if not content.table}
-    tables = {name: content.table or _by_key(finder, content) for name, content in contents.items()}
+    tables = {
+        name: content.table or rows_by_key(finder, content) for name, content in contents.items()
+    }
     locators = {name: cutter.locator(content, tables[name]) for name, content in stored.items()}
     rows = next((loc.extents[loc.axis] for loc in locators.values() if loc.axis is not None), None)
     for name, content in contents.items():
@@ -58,7 +62,7 @@ def locate_items(
         items = msgspec.structs.replace(_with_matches(items, match[kept]), spans=spans)
         locators = {name: locator.take(kept) for name, locator in locators.items()}
     for name, table in tables.items():
-        if table and table.keys:
+        if table and table.keys and contents[name].config.default is None:
             _check_keys(items, table, locators[name])
     return items, locators
 
@@ -274,51 +278,6 @@ def _miscounted(table: TableEntries, lines: int, wanted: str) -> ConfigError:
     )
 
 
-def _by_key(finder: SourceFinder, content: Content) -> TableEntries | None:
-    """Finds each match's row in an array, by the list of names that its file keeps beside it."""
-    config, matches = content.config, finder.matches
-    if not config.key:
-        return None
-    column = None if config.key.startswith("/") else config.key
-    location = Location(ArrayPath(config.path if column else config.key), config.files)
-    source = finder.source(location)
-    name = matches.place(source, 0)
-    if column and not all(column in (form.dtype.names or ()) for form in source.encodings):
-        raise ConfigError(
-            f"{name} has no column {quoted(column)}; key names a column of it, or else a list of "
-            'names by its path from "/"'
-        )
-    values, files = finder.values(location, column), broadcast(matches.file, len(matches))
-    rank = len(content.shape)
-    rows = content.shape[config.axis] if -rank <= config.axis < rank else -1
-    if (unequal := (values.sizes[files] != rows) | (len(values.shape) != 1)).any():
-        match = int(unequal.argmax())
-        raise ConfigError(
-            f"{matches.place(source, int(files[match]))} is no list with a name for each row of "
-            f"{matches.place_in(content.source, match)}; correct key or axis"
-        )
-    found: dict[tuple[int, str], int] = {}
-    for (file, key), row in zip(_listed(values), expand(values.sizes)[1].tolist(), strict=True):
-        if key and found.setdefault((file, key), row) != row:
-            raise ConfigError(
-                f"{matches.place(source, file)} has the key {quoted(key)} in the rows "
-                f"{found[file, key]} and {row}; remove one, or name a key that is unique"
-            )
-    keys = list(map(posixpath.basename, matches.paths))
-    entries = [
-        found.get((file, key), found.get((file, path), -1))
-        for file, key, path in zip(files.tolist(), keys, matches.paths, strict=True)
-    ]
-    return TableEntries(f"{quoted(config.key)} of its file", np.array(entries, np.int64), keys)
-
-
-def _listed(values: Values) -> list[tuple[int, str]]:
-    """The entries of each file's list of names, as text, and each with its file's number."""
-    labels = values.labels
-    entries = [str(value) if labels is None else labels[value] for value in values.data.tolist()]
-    return list(zip(expand(values.sizes)[0].tolist(), entries, strict=True))
-
-
 def _check_keys(items: ItemTable, table: TableEntries, locator: Locator) -> None:
     lacking = np.flatnonzero(broadcast(locator.corner[locator.indexed or 0], len(items)) < 0)
     if len(lacking) and table.keys:
@@ -333,13 +292,14 @@ def _check_keys(items: ItemTable, table: TableEntries, locator: Locator) -> None
 def _named(finder: SourceFinder, path: str) -> np.ndarray[Any, np.dtype[np.bool_]]:
     """For each match, whether its file's array at this path names it."""
     location, matches = Location(ArrayPath("/" + path.lstrip("/"))), finder.matches
-    source, listed = finder.source(location), _listed(finder.values(location))
+    source, listed = finder.source(location), listed_names(finder.values(location))
     entries = [entry for _, entry in listed]
     files = broadcast(matches.file, len(matches)).tolist()
     names = list(zip(files, map(posixpath.basename, matches.paths), strict=True))
     paths = list(zip(files, matches.paths, strict=True))
     wanted = set(listed)
     known = {name for _, name in (*names, *paths)}
+    known |= {*finder.skipped, *map(posixpath.basename, finder.skipped)}
     if absent := [entry for entry in dict.fromkeys(entries) if entry and entry not in known]:
         array = listed[entries.index(absent[0])][0]
         raise ConfigError(

@@ -57,6 +57,8 @@ class Source(msgspec.Struct, frozen=True):
     """Each array's path, where the arrays are those of a stack and not those of the items."""
     opaque: bool = False
     """Whether its last axis is the bytes of opaque values, and so is no axis to HDF5."""
+    absent: Ints = 0
+    """For each array, whether its match lacks it. It then has no elements, and another's type."""
 
     @property
     def per_file(self) -> bool:
@@ -126,6 +128,16 @@ class SparseMatrix(msgspec.Struct, frozen=True):
     as_csr: bool
 
 
+class Gaps(msgspec.Struct, frozen=True):
+    """Where a field's samples have values that are not stored."""
+
+    absent: Ints
+    """For each item, whether it lacks the array, and gets the default throughout."""
+    short: Ints
+    """For each item, whether its array ends early. What lies beyond is missing."""
+    default: Label | None
+
+
 class ImageForm(msgspec.Struct, frozen=True):
     """How a field's bytes become pixels."""
 
@@ -169,7 +181,17 @@ class ResolvedField(msgspec.Struct, frozen=True):
     unpacking: Unpacking | None = None
     alignment: Alignment | None = None
     """Of a dense field, `cuts` then takes that axis whole. `shape` has the tables' width there."""
+    flips: dict[int, Ints] = {}
+    """By axis and for each item, whether its array runs the other way than the samples do."""
+    gaps: Gaps | None = None
     categories: tuple[Label, ...] | None = None
+    columns: tuple[str, ...] | None = None
+    """The names along a sample's labelled axis."""
+    units: str = ""
+    dimensions: tuple[tuple[str, int], ...] = ()
+    """The name and the direction of each named axis of a sample."""
+    inner: tuple[int | None, ...] = (None,)
+    """The shape of each variable-length array."""
     image: ImageForm | None = None
     """Under `decode`. All else here describes the encoded bytes."""
     crop_scales: tuple[int, ...] = ()
@@ -186,11 +208,6 @@ class ResolvedField(msgspec.Struct, frozen=True):
     def nested(self) -> bool:
         """Whether a sample is lists of values."""
         return self.runs.axis in self.axes if self.runs else self.variable and bool(self.axes)
-
-    @property
-    def converted(self) -> bool:
-        """Whether its values are not simply the stored ones at the same places."""
-        return bool(self.members or self.unpacking or self.alignment)
 
     @property
     def normalizes_in_gather(self) -> bool:
@@ -336,4 +353,4 @@ class Catalog(msgspec.Struct, frozen=True):
         """Whether a source's samples are anything but all the rows, or all, of each array."""
         if self.items.match is not None or self.kept or self.row_bounds is not None:
             return True
-        return any(field.corner or field.runs for field in self.readers_of(source))
+        return any(f.corner or f.runs or f.flips or f.gaps for f in self.readers_of(source))

@@ -17,8 +17,11 @@ _LETTERS, _WORDS = re.compile(r"[0-9]+|[^\W_]"), re.compile(r"[0-9]+|[^\W_0-9]+"
 _AS_WRITTEN = re.compile(r"[0-9]+|.", re.DOTALL)
 
 
-def partners(entries: Sequence[Matches], others: Sequence[Matches]) -> list[str]:
-    """The other files, in the order of the dataset's. Two explicit lists stay as they are."""
+def partners(entries: Sequence[Matches], others: Sequence[Matches], partly: bool) -> list[str]:
+    """The other files, in the order of the dataset's. Two explicit lists stay as they are.
+
+    With `partly`, some of the dataset's files may get "", as long as all the others find theirs.
+    """
     primary, offered = joined(entries), joined(others)
     # A single file may be a static field's, which pairs with all.
     if len(offered) == 1 or not any(entry.globbed for entry in (*entries, *others)):
@@ -33,6 +36,8 @@ def partners(entries: Sequence[Matches], others: Sequence[Matches]) -> list[str]
             parts = [_by_name(entry.locations, other.locations, []) for entry, other in pairs]
             if all(parts):
                 return list(itertools.chain(*parts))
+    if partly and (paired := _by_name(primary, joined(each_once(others)), [], partly)):
+        return paired
     raise ConfigError(
         f"{quoted(shown(min(unpaired, key=len)[0]))} has no partner: a field's files, "
         f"{quoted(shown(offered[0]))} and on, pair with the dataset's, {quoted(shown(primary[0]))} "
@@ -41,12 +46,14 @@ def partners(entries: Sequence[Matches], others: Sequence[Matches]) -> list[str]
     )
 
 
-def _by_name(primary: list[str], offered: list[str], unpaired: list[list[str]]) -> list[str]:
-    """Empty unless every file finds a partner. `unpaired` gets what each attempt left over."""
+def _by_name(
+    primary: list[str], offered: list[str], unpaired: list[list[str]], partly: bool = False
+) -> list[str]:
+    """Empty unless the files find partners. `unpaired` gets what each attempt left over."""
     for keys_of in _WAYS:
         by_key = dict(zip(keys_of(list(map(shown, offered))), offered, strict=True))
         found = [by_key.pop(key, "") for key in keys_of(list(map(shown, primary)))]
-        if all(found) and len(found) == len(offered):
+        if (partly or all(found)) and sum(map(bool, found)) == len(offered):
             return found
         left = [name for name, partner in zip(primary, found, strict=True) if not partner]
         unpaired.append([*left, *by_key.values()] or offered)

@@ -36,7 +36,9 @@ class TableColumns:
             for csv, names in wanted.items()
         }
 
-    def content(self, config: FieldConfig) -> Content:
+    def content(self, config: FieldConfig) -> tuple[Content, NDArray[np.bool_] | None]:
+        """Under a default, it also says which cells are given. The others hold any value."""
+        given = None
         if config.name:
             labels, entries = numbered(self._finder.names(config.name))
             table = TableEntries(f"the {config.name} name", entries.astype(np.int64))
@@ -44,26 +46,49 @@ class TableColumns:
             if config.dtype not in (None, "str") and not config.categorical:
                 column = _parsed(labels, config.dtype, lambda _: f"a {config.name} name")
         else:
-            column, table = self._from_csv(config)
+            column, table, given = self._from_csv(config)
         labelled = not isinstance(column, np.ndarray)
         labels, data = numbered(column) if not isinstance(column, np.ndarray) else ([], column)
-        files = len(self._finder.files)
-        first = np.zeros(files, np.int64)
+        first = np.zeros(len(self._finder.files), np.int64)
         values = Values(data.ravel(), data.shape, first, labels if labelled else None)
-        source = held_source(values, "/", None, collapse(np.arange(files)), labelled)
-        dtype = source.encodings[0].dtype
-        return Content(config, source, dtype, data.shape, values=values, table=table)
+        return held_column(self._finder, config, values, table, labelled), given
 
-    def _from_csv(self, config: FieldConfig) -> tuple[Sequence[str] | NDArray[Any], TableEntries]:
+    def having(self, config: FieldConfig) -> NDArray[np.bool_]:
+        """For each match, whether a CSV file with a key has a line for it, with all its cells."""
+        file, table = self._keyed(config)
+        given = [file.given(column, _is_text(config)) for column in _columns(config)]
+        found: NDArray[np.bool_] = np.append(np.all(given, axis=0), False)[table.of_match]
+        return found
+
+    def _keyed(self, config: FieldConfig) -> tuple[CsvColumns, TableEntries]:
         assert config.csv
         file, name = self._files[config.csv], printable(self._finder.lists[config.csv,][0].name)
-        table = TableEntries(name)
-        if config.key:
-            table = self._by_key(file, name, config.key, config.on)
-            assert table.of_match is not None
-            file = file.without_remarks(config.key, np.asarray(table.of_match))
-        columns = [_column(file, name, column, config) for column in _columns(config)]
-        return np.stack(columns, axis=-1) if isinstance(config.column, tuple) else columns[0], table
+        if not config.key:
+            return file, TableEntries(name)
+        table = self._by_key(file, name, config.key, config.on)
+        return file.without_remarks(config.key, np.asarray(table.of_match)), table
+
+    def _from_csv(
+        self, config: FieldConfig
+    ) -> tuple[Sequence[str] | NDArray[Any], TableEntries, NDArray[np.bool_] | None]:
+        (file, table), names, given = self._keyed(config), _columns(config), None
+        stacked = isinstance(config.column, tuple)
+        if config.default is not None or (config.key and self._finder.config.missing == "skip"):
+            if config.key:  # An item without a line gets an empty one.
+                entries = np.asarray(table.of_match)
+                if (entries < 0).all():
+                    raise ConfigError(
+                        f"no item's key, such as {quoted((table.keys or [''])[0])}, is in "
+                        f"{table.name}; keys are compared as text"
+                    )
+                table = table._replace(of_match=np.where(entries < 0, len(file.lines), entries))
+                file = file.with_empty_record()
+            masks = {name: file.given(name, _is_text(config)) for name in names}
+            file = file.without_gaps(masks)
+            if config.default is not None:
+                given = np.stack([masks[n] for n in names], axis=-1) if stacked else masks[names[0]]
+        columns = [_column(file, printable(file.path), name, config) for name in names]
+        return np.stack(columns, axis=-1) if stacked else columns[0], table, given
 
     def _by_key(self, file: CsvColumns, name: str, column: str, on: str) -> TableEntries:
         lines: dict[str, int] = {}
@@ -79,6 +104,24 @@ class TableColumns:
         return TableEntries(f"the column {quoted(column)} of {name}{first}", entries, keys)
 
 
+def held_column(
+    finder: SourceFinder,
+    config: FieldConfig,
+    values: Values,
+    table: TableEntries | None,
+    text: bool,
+) -> Content:
+    """A column that all files share."""
+    source = held_source(values, "/", None, collapse(np.arange(len(finder.files))), text)
+    dtype = source.encodings[0].dtype
+    return Content(config, source, dtype, values.shape, values=values, table=table)
+
+
+def _is_text(config: FieldConfig) -> bool:
+    listed = config.categorical if isinstance(config.categorical, tuple) else ()
+    return config.dtype == "str" or any(isinstance(label, str) for label in listed)
+
+
 def _columns(config: FieldConfig) -> tuple[str, ...]:
     return (config.column,) if isinstance(config.column, str) else config.column or ()
 
@@ -87,9 +130,7 @@ def _column(
     file: CsvColumns, name: str, column: str, config: FieldConfig
 ) -> Sequence[str] | NDArray[Any]:
     texts = file.text(column)
-    listed = config.categorical if isinstance(config.categorical, tuple) else ()
-    as_text = config.dtype == "str" or any(isinstance(label, str) for label in listed)
-    values = texts if as_text else file.values(column)
+    values = texts if _is_text(config) else file.values(column)
     stacked = isinstance(config.column, tuple)
     if config.categorical or config.dtype == "str" or not (config.dtype or stacked):
         return values

@@ -22,18 +22,20 @@ class Element(NamedTuple):
     """The axes inside it."""
 
 
-def element_of(config: FieldConfig, items: ItemTable, source: Source) -> Element:
-    """Under a list of columns, that of each column."""
-    if not isinstance(config.column, tuple):
-        return _TypeResolver(config, config.column, items, source).element()
-    elements = [_TypeResolver(config, column, items, source).element() for column in config.column]
-    for column, element in zip(config.column, elements, strict=True):
+def element_of(
+    config: FieldConfig, member: str | tuple[str, ...] | None, items: ItemTable, source: Source
+) -> Element:
+    """That of a compound's member, if one is named. Under a list of them, that of each."""
+    if not isinstance(member, tuple):
+        return _TypeResolver(config, member, items, source).element()
+    elements = [_TypeResolver(config, column, items, source).element() for column in member]
+    for column, element in zip(member, elements, strict=True):
         where = f"the column {quoted(column)} of {items.place(source, 0)}"
         if element.dtype.kind not in "biufc":
             raise ConfigError(f"{where} holds no numbers to stack; give it a field of its own")
         if element.shape != elements[0].shape:
             raise ConfigError(
-                f"{where} has the shape {element.shape} but {quoted(config.column[0])} has "
+                f"{where} has the shape {element.shape} but {quoted(member[0])} has "
                 f"{elements[0].shape}, so they cannot be stacked; give it a field of its own"
             )
     return Element(np.result_type(*{element.dtype for element in elements}), elements[0].shape)
@@ -74,6 +76,10 @@ class _TypeResolver:
 
     def element(self) -> Element:
         encodings, cast = self._source.encodings, self._config.dtype
+        if cast == "str" and not (self._config.attr or encodings[0].text):
+            raise ConfigError(
+                f'{self._place_of(0)} is no variable-length text; remove dtype = "str"'
+            )
         cast = None if cast == "str" else cast
         types = [self._stored_type(number) for number in range(len(encodings))]
         forms = [(e.text, e.variable, t.shape) for e, t in zip(encodings, types, strict=True)]
@@ -114,8 +120,21 @@ class _TypeResolver:
     def _stored_type(self, number: int) -> DType:
         encoding, column = self._source.encodings[number], self._column
         members = encoding.dtype.names
+        if (
+            column is not None
+            and column not in (members or ())
+            and self._config.default is not None
+        ):
+            # The array gets the default, in the type that another has for the column.
+            having = (
+                other for other in self._source.encodings if column in (other.dtype.names or ())
+            )
+            encoding = next(having, encoding)
+            members = encoding.dtype.names
         if column is not None and column not in (members or ()):
-            advice = suggestion(column, members) if members else "it is not a compound"
+            advice = (
+                suggestion(column, members) if members else "it has no named columns, so use select"
+            )
             raise ConfigError(f"{self._place_of(number)} has no column {quoted(column)}; {advice}")
         if encoding.vlen is not None:
             return np.dtype((encoding.vlen, encoding.dtype.shape))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
 from h5feed_server.casts import as_compared
-from h5feed_server.catalog.model import ItemTable, Source
+from h5feed_server.catalog.model import Source
 from h5feed_server.index.model import HANDLE, Encoding, Route
 from h5feed_server.index.values import ValueTable, numbered
 from h5feed_server.ints import Ints, broadcast, collapse, product
@@ -25,6 +25,8 @@ class Values(NamedTuple):
     """For each array, where it begins in `data`."""
     labels: Sequence[Any] | None = None
     """What the numbers in `data` stand for, where they are not the values. -1 is for none."""
+    absent: Ints = 0
+    """For each array, whether there is none. It is then empty, or a single value means nothing."""
 
     @property
     def sizes(self) -> Indices:
@@ -36,23 +38,32 @@ class Values(NamedTuple):
         return array, position - int(self.first[array])
 
 
-def join_values(tables: Sequence[ValueTable], source: Source, matches: ItemTable) -> Values:
-    shapes = np.frombuffer(b"".join(table.shapes for table in tables), np.int64)
-    shapes = shapes.reshape(source.size, len(shapes) // source.size)
+def join_values(tables: Sequence[ValueTable], where: str) -> Values:
+    given = np.frombuffer(b"".join(table.given for table in tables), bool)
+    tables = [table for table in tables if any(table.given)]
+    if not tables:
+        raise ConfigError(f"{where} has no values, nor has any other item; leave the field out")
+    ranks = {len(table.shapes) // 8 // sum(table.given) for table in tables}
+    if len(ranks) > 1:
+        raise ConfigError(
+            f"{where} differs among the files in its number of axes; store them alike"
+        )
+    if len({table.labels is None for table in tables}) > 1:
+        raise ConfigError(f"{where} is text in some files and numbers in others; store them alike")
+    shapes = np.zeros((len(given), ranks.pop()), np.int64)
+    extents = np.frombuffer(b"".join(table.shapes for table in tables), np.int64)
+    shapes[given] = extents.reshape(given.sum(), shapes.shape[1])
     sizes = shapes.prod(axis=1)
     parts, labels = [np.frombuffer(table.data, table.dtype) for table in tables], None
-    if len({table.labels is None for table in tables}) > 1:
-        raise ConfigError(
-            f"{matches.place(source, 0)} is text in some files and numbers in others; store them "
-            "alike"
-        )
     if tables[0].labels is not None:
         labels, numbers = numbered([label for table in tables for label in table.labels or ()])
         edges = np.cumsum([0, *(len(table.labels or ()) for table in tables)])
         parts = [numbers[part + first] for part, first in zip(parts, edges, strict=False)]
         labels = list(map(decode, labels))
     shape = tuple(collapse(axis.copy()) for axis in shapes.T)
-    return Values(np.concatenate(parts), shape, np.cumsum(sizes) - sizes, labels)
+    data = np.concatenate(parts)
+    data = data if shape else data[np.maximum(given.cumsum() - 1, 0)]
+    return Values(data, shape, np.cumsum(sizes) - sizes, labels, collapse(1 - given))
 
 
 def attribute_values(source: Source, dtype: np.dtype[Any]) -> Values | None:

@@ -128,8 +128,14 @@ class ViewBuilder:
         content = self._basis.contents[name]
         if field.dtype == content.config.dtype:
             return content._replace(config=field)
-        if content.location and not (content.unpacking or content.indices):
-            element = element_of(field, self._basis.finder.matches, content.source)
+        if content.is_presence:
+            return content._replace(config=field, dtype=np.dtype(field.dtype))
+        if (
+            content.location
+            and not (content.unpacking or content.indices)
+            and field.default is None
+        ):
+            element = element_of(field, content.member, self._basis.finder.matches, content.source)
             return content._replace(config=field, dtype=element.dtype)
         # The other kinds of field have rules of their own for their types.
         check_unchanged(self._basis.finder)
@@ -151,7 +157,7 @@ class ViewBuilder:
     ) -> RowTest:
         content = self._content(given.name, _uncropped(given.field))
         field = FieldResolver(config, items, content, locator).field(given.name, lambda _: 0)
-        if content.values is None and content.config.attr and not content.config.column:
+        if content.values is None and content.config.attr and not (content.member or field.gaps):
             content = content._replace(values=attribute_values(content.source, content.dtype))
         return RowTest(field, content, given.condition, self._finder_for(given.name, given.field))
 
@@ -211,6 +217,7 @@ def _stored_form(field: ResolvedField, content: Content) -> StoredForm:
         np.dtype(np.float64) if content.unpacking else encoding.member(column)[0].base
         for encoding in content.source.encodings
         for column in field.members or [field.column]
+        if column in (None, *(encoding.dtype.names or ()))
     )
     numbers = not field.text and all(dtype.kind in "biufc" for dtype in (*stored, field.dtype))
     return StoredForm(None if field.runs else shape, stored if numbers else ())

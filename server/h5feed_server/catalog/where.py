@@ -136,6 +136,10 @@ def _values_of(
         cut = field.cuts[axis]
         own = cut.entries[0] % field.extents[axis] if cut.entries else cut.start
         start[axis] = collapse(start[axis] + own)
+    for axis, flipped in field.flips.items():
+        start[axis] = collapse(
+            np.where(flipped, field.extents[axis] - 1 - start[axis], start[axis])
+        )
     values = content.values
     if values is None:
         assert content.location
@@ -151,7 +155,17 @@ def _values_of(
     first = pick(values.first, array) + sum(
         at * stride for at, stride in zip(start, strides, strict=True)
     )
-    return values, first, 0 if field.row_axis is None else strides[field.row_axis]
+    step = 0 if field.row_axis is None else strides[field.row_axis]
+    if field.gaps and np.any(absent := field.gaps.absent):
+        default, labels = field.gaps.default, values.labels
+        if labels is not None and field.categories is None:
+            labels = list(dict.fromkeys([*labels, default]))
+            default = labels.index(default)
+        first, step = np.where(absent, len(values.data), first), collapse(step * (1 - absent))
+        data = np.append(values.data, np.array(default))
+        data = as_compared(data, field.dtype) if labels is None else data
+        values = values._replace(data=data, labels=labels)
+    return values, first, step
 
 
 def _as_served(values: Values, field: ResolvedField, index: list[int | None]) -> Values:

@@ -54,7 +54,9 @@ class FieldConfig(msgspec.Struct, frozen=True):
     key: _Text | None = None
     on: Literal["item", "file"] = "item"
     categorical: bool | _Labels = False
-    unpack: bool = False
+    unpack: bool | None = None
+    units: _Text | None = None
+    default: Label | None = None
     decode: Literal["image"] | None = None
     color: Color = "rgb"
     resize: int | tuple[int, int] | None = None
@@ -66,7 +68,7 @@ class FieldConfig(msgspec.Struct, frozen=True):
             parse_selection(self.select)
         if self.rows is not None:
             parse_rows(self.rows)
-        as_text = self.dtype == "str" and (self.attr or self.csv or self.name)
+        as_text = self.dtype == "str"
         if self.dtype and not as_text and not _is_number(self.dtype):
             raise ValueError(
                 f"dtype {quoted(self.dtype)} is not one of NumPy's number types; write for "
@@ -105,9 +107,13 @@ class FieldConfig(msgspec.Struct, frozen=True):
                 'color = "raw" keeps every bit of an image; remove bits': (
                     self.color == "raw" and self.bits
                 ),
+                "an array with per_item has rows for all items, so none can lack one; remove "
+                "default, or find the rows by key": (
+                    self.default is not None and self.per_item and not self.csv
+                ),
                 "categorical lists a category twice": len(set(listed)) < len(listed),
                 "a list of columns is stacked as numbers; give each column a field of its own": (
-                    isinstance(self.column, tuple) and (self.categorical or self.unpack or as_text)
+                    isinstance(self.column, tuple) and (self.categorical or as_text)
                 ),
             }
         )
@@ -119,18 +125,37 @@ class FieldConfig(msgspec.Struct, frozen=True):
 
     @property
     def given(self) -> set[str]:
-        """The keys that do not have their default."""
+        """The keys that ask for something. `unpack = false` goes with every other."""
         defaults = zip(self.__struct_fields__, self.__struct_defaults__, strict=True)
-        return {key for key, default in defaults if getattr(self, key) != default}
+        keys = {key for key, default in defaults if getattr(self, key) != default}
+        return keys if self.unpack else keys - {"unpack"}
 
     @property
     def has_rows(self) -> bool:
         return not (self.static or self.attr or self.per_item or self.name or self.key)
 
 
-_OF_ARRAYS = ("path", "attr", "static", "files", "axis", "rows", "ragged", "sparse", "unpack")
+_OF_ARRAYS = (
+    "path",
+    "attr",
+    "static",
+    "files",
+    "axis",
+    "rows",
+    "ragged",
+    "sparse",
+    "unpack",
+    "units",
+)
 _EXCLUSIONS = {
-    "name": ((*_OF_ARRAYS, "csv", "column", "per_item"), "name gives a name, and reads no array"),
+    "name": (
+        (*_OF_ARRAYS, "csv", "column", "per_item", "default"),
+        "name gives a name, and reads no array",
+    ),
+    "default": (
+        ("ragged", "decode"),
+        "a default stands for plain values, and not for runs or images",
+    ),
     "csv": (_OF_ARRAYS, "this field comes from a CSV file, and not from an array"),
     "decode": (
         ("dtype", "categorical", "unpack", "sparse", "csv", "name"),
@@ -262,6 +287,7 @@ class DatasetConfig(msgspec.Struct, frozen=True):
     normalize: dict[str, NormalizeConfig] | None = None
     batch_transform: _Text | None = None
     batch_transform_args: dict[str, Any] = msgspec.field(default_factory=dict)
+    missing: Literal["error", "skip"] = "error"
 
     def __post_init__(self) -> None:
         fields = (self.fields or {}).values()

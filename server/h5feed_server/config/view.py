@@ -287,7 +287,7 @@ def _cast(field: FieldConfig, dtype: str, form: StoredForm) -> str:
     wanted = np.dtype(dtype)
     if not form.dtypes:
         raise ValueError("it does not hold plain numbers; remove dtype")
-    served = np.dtype(field.dtype or (np.float32 if field.unpack else wanted))
+    served = np.dtype(field.dtype or wanted)
     rounder = wanted.kind == served.kind == "f" and wanted.itemsize < served.itemsize
     exact = all(np.can_cast(stored, served) for stored in form.dtypes)
     if not (wanted == served or rounder or exact):

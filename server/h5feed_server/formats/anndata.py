@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from h5feed_protocol.text import quoted
 from h5feed_server.formats.model import ColumnNames, Kind, Meaning, StoredLabel, TableColumn
 from h5feed_server.formats.node import OF_GENES, ROW_NAMES, Node, as_names
 from h5feed_server.index.encodings import Unservable
@@ -51,7 +52,7 @@ def _is_anndata(group: Node) -> bool:
 
 def _of_array(node: Node) -> Meaning | None:
     if node.has("categories") and node.parent.has("_index"):
-        categories = node.follow(node.attribute("categories")).labels()
+        categories = node.follow(node.attribute("categories"), "its categories").labels()
         return replace(_PLAIN, kind=Kind.CATEGORICAL, categories=categories)
     if node.name == "codes" and node.parent.holds("categories"):
         categories = _listed(node.parent / "categories")
@@ -60,7 +61,7 @@ def _of_array(node: Node) -> Meaning | None:
         return replace(_PLAIN, table=tuple(_old_column(node, n) for n in node.handle.dtype.names))
     if node.handle.rank == 2 and (genes := _genes(node)):
         return replace(_PLAIN, columns=genes, sample_axis=0)
-    return _PLAIN if node.has("encoding-type") else None
+    return _PLAIN if node.has("encoding-type") or node.parent.has("_index") else None
 
 
 def _old_column(table: Node, name: str) -> TableColumn:
@@ -108,7 +109,9 @@ def _listed(node: Node) -> tuple[StoredLabel, ...]:
         return tuple(labels.get(code, b"") for code in values)
     if found.kind is Kind.NULLABLE:
         if len(mask := (node / "mask").labels()) != len(values):
-            node.file.path = node.path
-            raise Unservable(f"has {len(values)} values but a mask of {len(mask)}; write it again")
+            raise Unservable(
+                f"takes names from {quoted(node.path)}, which has {len(values)} values but a mask "
+                f"of {len(mask)}; write it again"
+            )
         return tuple(b"" if masked else value for value, masked in zip(values, mask, strict=True))
     return values

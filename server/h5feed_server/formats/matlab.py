@@ -70,5 +70,6 @@ def _of_matrix(node: Node) -> Meaning:
         parts={"values": "data", "indices": "ir", "pointers": "jc"},
         shape=(max(pointers.handle.shape[0] - 1, 0), int(rows[0])),
         empty=not node.holds("data"),
+        dtype=(meaning(node / "data") or _PLAIN).dtype,
         sample_axis=0,
     )

@@ -52,6 +52,8 @@ class ColumnNames(msgspec.Struct, frozen=True, omit_defaults=True):
     names: tuple[str, ...]
     aliases: tuple[str, ...] = ()
     """A second name for each, as a gene has a symbol beside its identifier."""
+    elsewhere: tuple[str, ...] = ()
+    """The columns of the same table that lie in other arrays."""
     local: bool = False
     """Whether another file may well have other names here, as it has for other places."""
     digest: str = ""
@@ -116,6 +118,8 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     keeps_type: bool = False
     """Whether its codes are served in their stored type."""
     packing: Packing | None = None
+    unpack_problem: str = ""
+    """As `problem`, for what stands in the way of only its packing or its units."""
     units: str = ""
     """For times and durations, as `times` reads them."""
     columns: ColumnNames | None = None
@@ -129,6 +133,21 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     reversed_axes: bool = False
     """Whether the format's own reader shows the axes in the reverse of HDF5's order."""
 
+    def as_stored(self) -> "Meaning":
+        """Without all that would change a stored number. Names and dimensions stay."""
+        if self.kind is Kind.SPARSE:
+            return self
+        return Meaning(
+            Kind.ARRAY if self.kind in (Kind.CATEGORICAL, Kind.NULLABLE) else self.kind,
+            self.format,
+            self.problem,
+            self.parts,
+            columns=None if self.empty else self.columns,
+            table=tuple(TableColumn(c.name, c.member, c.index) for c in self.table),
+            dimensions=self.dimensions,
+            referents=self.referents,
+        )
+
     def applied(self) -> list[str]:
         """What is done to the stored values by default, in a few words each."""
         packing = self.packing or Packing("")
@@ -140,6 +159,7 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
             "masked where missing": self.kind is Kind.NULLABLE,
             f"codes of {len(self.categories or ())} categories": self.categories is not None,
             f"counts {self.units}": self.units,
+            "read as text": self.characters,
             "empty": self.empty,
             f"filled up to {self.shape}": self.shape and self.kind is Kind.ARRAY and not self.empty,
             f"read as {self.dtype}": self.dtype,

@@ -17,7 +17,7 @@ _OWN = ("_Netcdf4Coordinates", "_Netcdf4Dimid")
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 MARKS = frozenset({*_OWN, *PACKING, "DIMENSION_LIST"})
 
-_DISPLACED = "_nc4_non_coord_"
+DISPLACED = "_nc4_non_coord_"
 """netCDF puts this before the name of a variable whose own name a dimension has taken."""
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 _DEFAULT_FILLS: dict[str, Number] = {
@@ -39,8 +39,8 @@ def meaning(node: Node) -> Meaning | None:
     if not node.is_array or node.handle.shape is None:
         return None
     if _is_placeholder(node):
-        if node.parent / (_DISPLACED + node.name):
-            return Meaning(format="netCDF", parts={"values": f"../{_DISPLACED}{node.name}"})
+        if node.parent / (DISPLACED + node.name):
+            return Meaning(format="netCDF", parts={"values": f"../{DISPLACED}{node.name}"})
         problem = "is a netCDF dimension without values; name a variable instead"
         return Meaning(format="netCDF", problem=problem)
     scales = _scales(node)
@@ -48,9 +48,9 @@ def meaning(node: Node) -> Meaning | None:
 
 
 def why_no_data(node: Node) -> str:
-    if node.name.startswith(_DISPLACED):
-        return f"is served as {node.name.removeprefix(_DISPLACED)}"
-    bare = node.is_array and _is_placeholder(node) and not node.parent / (_DISPLACED + node.name)
+    if node.name.startswith(DISPLACED):
+        return f"is served as {node.name.removeprefix(DISPLACED)}"
+    bare = node.is_array and _is_placeholder(node) and not node.parent / (DISPLACED + node.name)
     return "is a netCDF dimension without values" if bare else ""
 
 
@@ -64,11 +64,18 @@ def variable(node: Node, scales: list[Node | None]) -> Meaning:
     units = _units(node, scales) if numbers else ""
     names = [scale.name if scale else "" for scale in scales]
     timed = (axis for axis, name in enumerate(names) if re.search("time|sample", name.lower()))
+    packing, problem = None, ""
+    try:
+        packing = _packing(node, dtype, short, bool(units)) if numbers else None
+        times.check_calendar(units)
+    except Unservable as error:
+        problem = str(error)
     return Meaning(
         format="netCDF",
         shape=shape if short else None,
         dtype=str(dtype) if kind else "",
-        packing=_packing(node, dtype, short, bool(units)) if numbers else None,
+        packing=packing,
+        unpack_problem=problem,
         units=units,
         columns=_names(node, scales),
         dimensions=tuple(map(_dimension, scales)),
@@ -131,7 +138,7 @@ def _dimension(scale: Node | None) -> Dimension:
     name, values = as_name(scale.name) if scale else "", _coordinates(scale)
     if not scale or values is None or values.dtype.kind not in "iuf":
         return Dimension(name)
-    values = values.astype(float) * scale.numbers("scale_factor")[:1].prod()
+    values = values.astype(float) * _markers(scale, "scale_factor")[:1].prod()
     steps = np.diff(values)
     rounded = values.astype(np.float32) + np.float32(0)  # Files may differ in precision.
     members, order = (hashlib.sha256(v.data).hexdigest() for v in (np.sort(rounded), rounded))
@@ -160,8 +167,8 @@ def _packing(node: Node, dtype: DType, short: bool, is_time: bool) -> Packing | 
     """None for numbers that are their own values. `dtype` is the stored one, with its true sign."""
     scale, offset = node.numbers("scale_factor")[:1], node.numbers("add_offset")[:1]
     packed = bool(scale.prod() != 1 or offset.sum() != 0)
-    fills = _as_stored(node, "_FillValue", dtype)
-    missing = [*fills, *_as_stored(node, "missing_value", dtype)]
+    marked = (_markers(node, name) for name in ("_FillValue", "missing_value"))
+    missing = [number for numbers in marked for number in _in_type(numbers, node, dtype)]
     low, high = _valid_range(node, dtype, packed)
     if dtype.kind != "f" and not (packed or short):
         ranged = low is not None or high is not None
@@ -192,8 +199,9 @@ def _lacks(node: Node, dtype: DType, numbers: list[Number]) -> bool:
 
 def _valid_range(node: Node, dtype: DType, packed: bool) -> list[Number | None]:
     """Floats beside packed integers are in the unpacked unit, against the rules, and go unused."""
-    bounds = node.numbers("valid_range")
-    given = bounds[:, None] if len(bounds) == 2 else map(node.numbers, ("valid_min", "valid_max"))
+    bounds = _markers(node, "valid_range")
+    apart = (_markers(node, name) for name in ("valid_min", "valid_max"))
+    given = bounds[:, None] if len(bounds) == 2 else apart
     return [
         None
         if packed and dtype.kind != "f" and bound.dtype.kind == "f"
@@ -202,8 +210,12 @@ def _valid_range(node: Node, dtype: DType, packed: bool) -> list[Number | None]:
     ]
 
 
-def _as_stored(node: Node, attribute: str, dtype: DType) -> list[Number]:
-    return _in_type(node.numbers(attribute), node, dtype)
+def _markers(node: Node, attribute: str) -> NDArray[Any]:
+    """No stored number equals text such as "N/A", so that marks nothing."""
+    try:
+        return node.numbers(attribute)
+    except Unservable:
+        return np.empty(0)
 
 
 def _in_type(numbers: NDArray[Any], node: Node, dtype: DType) -> list[Number]:

@@ -56,8 +56,15 @@ class Node:
 
     def attribute(self, name: str) -> Any:
         """As h5py gives it, which unpickles nothing. None where there is no value to read."""
+        if not self.has(name):
+            return None
         try:
-            value = h5py.HLObject(self.handle).attrs[name] if self.has(name) else None
+            stored = h5py.h5a.open(self.handle, encode(name))
+            if stored.get_type().get_class() == h5py.h5t.BITFIELD:
+                # PyTables stores a bool so, and HDF5 converts not every such type.
+                stored.read(value := np.zeros(stored.shape, stored.dtype), stored.get_type())
+                return value
+            value = h5py.HLObject(self.handle).attrs[name]
         except hdf5.FAULTS:
             return None
         return None if isinstance(value, h5py.Empty) else value
@@ -82,14 +89,14 @@ class Node:
                 f"has a {attribute} that is no number; correct it, or set unpack = false"
             ) from None
 
-    def follow(self, reference: Any) -> "Node":
+    def follow(self, reference: Any, what: str = "a dimension") -> "Node":
         """The object that a reference among its attributes leads to."""
         try:
             name = h5py.h5r.get_name(reference, self.handle) if reference else None
         except hdf5.FAULTS:
             name = None
         if not name:
-            raise Unservable("has an attribute that refers to nothing; write the file again")
+            raise Unservable(f"has a reference to nothing in place of {what}; write it again")
         node = Node(self.file, decode(name))
         node.handle = h5py.h5r.dereference(reference, self.handle)  # It may lie in a linked file.
         return node

@@ -16,7 +16,10 @@ _OF_THE_FILE = {
 def meaning(node: Node) -> Meaning | None:
     if not (node.is_array and node.name == "data" and node.parent.has("neurodata_type")):
         return None
-    return Meaning(format="NWB", packing=_packing(node), sample_axis=0)
+    try:
+        return Meaning(format="NWB", packing=_packing(node), sample_axis=0)
+    except Unservable as error:
+        return Meaning(format="NWB", unpack_problem=str(error), sample_axis=0)
 
 
 def why_no_data(node: Node) -> str:
@@ -29,14 +32,13 @@ def why_no_data(node: Node) -> str:
 
 def _packing(data: Node) -> Packing | None:
     """None where the stored numbers are in their unit already, as the pixels of a video are."""
-    if data.handle.dtype.kind not in "iuf":
+    if data.handle.dtype.kind not in "iuf" or data.handle.shape is None:
         return None
     scale, offset = data.numbers("conversion")[:1], data.numbers("offset")[:1]
     listed = data.parent / "channel_conversion"
     gains = listed.read().ravel() if listed.is_array else np.empty(0)
     channels = (*data.handle.shape, 1, 1)[1]
     if len(gains) not in (0, channels) or gains.dtype.kind not in "iuf":
-        data.file.path = data.path
         raise Unservable(
             f"has {channels} channels but {len(gains)} numbers in channel_conversion; correct "
             "that, or set unpack = false"

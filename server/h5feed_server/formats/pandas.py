@@ -36,7 +36,11 @@ def meaning(node: Node) -> Meaning | None:
     block = _BLOCK.fullmatch(node.name)
     if block and node.handle.rank == 2 and (names := _index(node.parent, f"{block[1]}_items")):
         by_row = found.empty or node.numbers("transposed").any()
-        return replace(found, columns=ColumnNames(int(by_row), names), sample_axis=int(not by_row))
+        others = [
+            column.name for column in _of_frame(node.parent).table if column.member != node.name
+        ]
+        columns = ColumnNames(int(by_row), names, elsewhere=tuple(others))
+        return replace(found, columns=columns, sample_axis=int(not by_row))
     return found
 
 

@@ -1,7 +1,7 @@
 """Follows an array's object references to the arrays that hold its values, as a cell array's do."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
@@ -14,6 +14,8 @@ from h5feed_server.index.encodings import Unservable, plain
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
+
+Extent = TypeVar("Extent", int, int | None)
 
 
 def holds_references(node: Node) -> bool:
@@ -36,7 +38,7 @@ def referents_of(node: Node) -> Referents:
     if len(set(map(bool, dtypes))) > 1:
         raise Unservable("refers to both text and numbers; store them in two arrays")
     rank = max(map(len, shapes))
-    padded = [_with_rank(shape, rank) for shape in (*shapes, *(form[1] for form in forms[True]))]
+    padded = [with_rank(shape, rank) for shape in (*shapes, *(form[1] for form in forms[True]))]
     extents = (axis[0] if len(set(axis)) == 1 else None for axis in zip(*padded, strict=True))
     dtype = np.result_type(*set(dtypes)).name if dtypes[0] else ""
     return Referents(dtype, tuple(extents), blank=not forms[False])
@@ -47,14 +49,14 @@ def referred_values(owner: Handle, references: NDArray[Any], form: Referents) ->
     values: list[Any] = []
     for array, found in _followed(owner, references):
         if found.empty:
-            shape = _with_rank(found.shape or (), len(form.shape))
+            shape = with_rank(found.shape or (), len(form.shape))
             values.append(np.empty(shape, form.dtype) if form.dtype else b"")
             continue
         stored = np.empty(array.shape, array.dtype)
         array.read(h5py.h5s.ALL, h5py.h5s.ALL, stored)
         if form.dtype:
             stored = stored.view(found.dtype or plain(stored.dtype)).astype(form.dtype, copy=False)
-            values.append(stored.reshape(_with_rank(stored.shape, len(form.shape))))
+            values.append(stored.reshape(with_rank(stored.shape, len(form.shape))))
         else:
             texts = strings_of(stored) if found.characters else stored
             values.append(texts.item() if texts.size else b"")
@@ -71,7 +73,7 @@ def strings_of(characters: NDArray[Any]) -> NDArray[Any]:
     return strings
 
 
-def _with_rank(shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
+def with_rank(shape: tuple[Extent, ...], rank: int) -> tuple[Extent | int, ...]:
     """MATLAB drops the extents of 1 that would come first here. An empty array stays empty."""
     if len(shape) > rank:
         return (0,) * rank

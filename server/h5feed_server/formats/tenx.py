@@ -15,7 +15,6 @@ def meaning(node: Node) -> Meaning | None:
         return None
     shape = (node / "shape").read()
     if shape.shape != (2,) or shape.dtype.kind not in "iu" or shape.min() < 0:
-        node.file.path = node.path
         raise Unservable("is a sparse matrix without a valid shape; write it again")
     names = [as_names((node / path).labels()) for pair in _GENES for path in pair if node / path]
     return Meaning(

@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from h5feed_protocol.text import listing, quoted
+from h5feed_server.index.encodings import Unservable
 
 _DAY = 86400
 _STEPS = {
@@ -57,11 +58,10 @@ def units_of(units: str, calendar: str = "") -> str:
 
 
 def check_calendar(units: str) -> None:
-    """Raises ValueError, worded to follow the name of an array that has these units."""
     if (calendar := _split(units)[1]) not in _CALENDARS:
-        raise ValueError(
-            f"has the unknown calendar {quoted(calendar)}; the known ones are "
-            f"{listing(_CALENDARS, len(_CALENDARS))}"
+        raise Unservable(
+            f"has the unknown calendar {quoted(calendar)}; correct it to one of "
+            f"{listing(_CALENDARS, len(_CALENDARS))}, or set unpack = false"
         )
 
 

@@ -83,8 +83,10 @@ def _variable(dtype: DType, filters: tuple[int, ...]) -> Encoding:
     inside = h5py.check_vlen_dtype(dtype.base)
     if inside is not None and not inside.hasobject and not inside.shape:
         return Encoding(Route.LIBRARY, handle, filters, vlen=plain(inside))
+    if h5py.check_ref_dtype(dtype) is h5py.Reference:
+        return Encoding(Route.LIBRARY, handle, filters, referred=())
     if h5py.check_ref_dtype(dtype.base):
-        raise Unservable("holds object references, which cannot be served; leave it out")
+        raise Unservable("holds references to regions, which cannot be served; leave it out")
     if dtype.base.names:
         raise Unservable(
             "is a compound with variable-length members or references, which cannot be served; "

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
+from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_server.index import saved
 from h5feed_server.index.items import FoundItems, arrays_in, find_items
 from h5feed_server.index.model import ArrayPath, ScanResult, is_per_file
@@ -54,6 +55,13 @@ class ArrayQuestion(NamedTuple):
     path: ArrayPath
 
 
+class UnreadableFiles(Exception):
+    """Raised under `Indexer.tolerating`, with all the files that one scan has failed on."""
+
+    def __init__(self, reasons: dict[FileVersion, str]) -> None:
+        self.reasons = reasons
+
+
 class Indexer:
     """Holds the indexes of one dataset's files, and scans for what they lack."""
 
@@ -66,11 +74,20 @@ class Indexer:
         self._indexes: dict[FileVersion, FileIndex] = {}
         self._unsaved: set[FileVersion] = set()
         self._seconds = 0.0
-        self._readable = False
+        self._readable = self._tolerant = False
         with contextlib.suppress(OSError):
             if self._storage:
                 self._storage.folder.check()
                 self._readable = True
+
+    @contextlib.contextmanager
+    def tolerating(self) -> Iterator[None]:
+        """Within it, a scan goes on past a file that it fails on."""
+        self._tolerant = True
+        try:
+            yield
+        finally:
+            self._tolerant = False
 
     def items(self, files: Sequence[FileVersion], patterns: Sequence[str]) -> list[FoundItems]:
         """For each file, the paths that the patterns match."""
@@ -212,9 +229,28 @@ class Indexer:
         self, label: str, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
     ) -> list[Any]:
         began = time.monotonic()
+        if tolerant := self._tolerant and function is not arrays_in:
+            function, calls = _noting_failures, [(function, *call) for call in calls]
         results = self._run(label, function, calls) if calls else []
         self._seconds += time.monotonic() - began
+        if tolerant and (failed := [result for result in results if isinstance(result, dict)]):
+            raise UnreadableFiles({file: why for some in failed for file, why in some.items()})
         return results
+
+
+def _noting_failures(
+    function: Callable[..., list[Any]], parts: Sequence[Any], *others: Any
+) -> list[Any] | dict[FileVersion, str]:
+    """What a scan gives for its parts, each of which is or begins with a file, or else why not."""
+    results, reasons = [], {}
+    for file, alike in itertools.groupby(parts, lambda p: p[0] if isinstance(p, tuple) else p):
+        try:
+            results += function(list(alike), *others)
+        except (ConfigError, DataError) as error:
+            if file.url and isinstance(error, DataError):
+                raise  # Its server may have failed, and may well answer later.
+            reasons[file] = str(error)
+    return reasons or results
 
 
 def _digest(items: Names) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import glob
+import itertools
 import os
 import posixpath
 import re
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
@@ -40,6 +42,10 @@ class FoundItems(NamedTuple):
     names: Names
     stored: Indices
     """Their numbers in the order in which h5py lists them. Empty where that is their own order."""
+
+    def keeping(self, kept: NDArray[np.bool_]) -> "FoundItems":
+        stored = (kept.cumsum() - 1)[self.stored[kept[self.stored]]]
+        return FoundItems(Names.of(itertools.compress(self.names, kept)), stored)
 
 
 def find_items(files: Sequence[FileVersion], patterns: Sequence[str]) -> list[FoundItems]:
@@ -107,6 +113,19 @@ def lookup(group: Handle, path: str) -> Handle | None:
         return h5py.h5o.open(group, encode(path))
     except hdf5.FAULTS:
         return None
+
+
+def exists(file: h5py.File, path: str, attr: str | None = None) -> bool:
+    """What is damaged, or lies behind a broken link, counts as there, so that it is reported."""
+    if (found := lookup(file.id, path)) is not None:
+        return not attr or bool(h5py.h5a.exists(found, encode(attr)))
+    parent, name = posixpath.split(path)
+    if (group := lookup(file.id, parent)) is None:
+        return parent == "/" or exists(file, parent)
+    try:
+        return isinstance(group, h5py.h5g.GroupID) and bool(group.links.exists(encode(name)))
+    except hdf5.FAULTS:
+        return True
 
 
 def open_object(file: h5py.File, path: str) -> Handle:

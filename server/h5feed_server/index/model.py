@@ -23,6 +23,8 @@ HANDLE = np.dtype(np.int64)
 """The type of the numbers that stand for variable-length values while a batch is gathered."""
 REFERENCE = np.dtype([("length", "<u4"), ("collection", "<u8"), ("number", "<u4")])
 """What an array stores for a variable-length value, in a file with addresses of eight bytes."""
+ABSENT = -1
+"""In place of an array's number of axes: the item has no such array."""
 ITEM_NAME = "\0"
 """Stands for `{item}` in a path. No HDF5 name holds it, whereas one may hold braces."""
 
@@ -50,6 +52,12 @@ class Encoding(msgspec.Struct, frozen=True):
     text: bool = False
     indexed: bool = False
     """Whether the array has entries in the chunk tables. For h5py's routes they are only hints."""
+    referred: tuple[int | None, ...] | None = None
+    """Where it holds object references, the shape of the arrays that they lead to.
+
+    Arrays of one shape count as elements of an array type, and others as variable-length values.
+    A scan leaves the shape empty, since it follows no reference.
+    """
 
     @property
     def variable(self) -> bool:
@@ -70,13 +78,15 @@ class Encoding(msgspec.Struct, frozen=True):
 def pack_encoding(encoding: Encoding) -> bytes:
     vlen = None if encoding.vlen is None else dtypes.describe(encoding.vlen)
     parts = encoding.route.name, dtypes.describe(encoding.dtype), encoding.filters, vlen
-    return msgspec.msgpack.encode((*parts, encoding.text, encoding.indexed))
+    return msgspec.msgpack.encode((*parts, encoding.text, encoding.indexed, encoding.referred))
 
 
 def unpack_encoding(packed: bytes) -> Encoding:
-    route, dtype, filters, vlen, text, indexed = msgspec.msgpack.decode(packed)
-    inside = None if vlen is None else dtypes.rebuild(vlen)
-    return Encoding(Route[route], dtypes.rebuild(dtype), tuple(filters), inside, text, indexed)
+    route, dtype, filters, vlen, text, indexed, referred = msgspec.msgpack.decode(packed)
+    inside, shape = None if vlen is None else dtypes.rebuild(vlen), None if referred is None else ()
+    return Encoding(
+        Route[route], dtypes.rebuild(dtype), tuple(filters), inside, text, indexed, shape
+    )
 
 
 class ArrayPath(NamedTuple):
@@ -86,6 +96,8 @@ class ArrayPath(NamedTuple):
     attr: str | None = None
     cast: str | None = None
     """An attribute's `dtype`. The scan applies it, since "12" and 12 can then be one field."""
+    optional: bool = False
+    """Whether an item may lack it."""
 
     @property
     def per_file(self) -> bool:
@@ -112,6 +124,8 @@ class ArrayTable(msgspec.Struct, array_like=True):
     """The attributes' bytes. For text they are handles, which count within `texts`."""
     texts: bytearray = bytearray()
     text_lengths: bytearray = bytearray()
+    marks: list[bytes] = []
+    """The names of the first array's attributes, which show whether a format has a say."""
 
 
 class Links(msgspec.Struct):

@@ -13,7 +13,7 @@ import msgspec
 
 from h5feed_server.index.encodings import Unservable, error_at
 from h5feed_server.index.externals import externals_of
-from h5feed_server.index.items import open_object
+from h5feed_server.index.items import exists, open_object
 from h5feed_server.index.model import hdf5_path, place
 from h5feed_server.names import Names
 from h5feed_server.store import hdf5
@@ -63,6 +63,18 @@ class Query(Protocol[Answer_co]):
     def answer_type(self) -> type[Answer_co]: ...
 
     def answer(self, file: QueriedFile, items: Names) -> Answer_co: ...
+
+
+class PresenceQuery(msgspec.Struct, frozen=True):
+    """Asks whether each item has an object or an attribute. The answer has a byte for each."""
+
+    path: str
+    attr: str | None = None
+
+    answer_type = bytes
+
+    def answer(self, file: QueriedFile, items: Names) -> bytes:
+        return bytes(exists(file.file, path, self.attr) for path in file.paths(items, self.path))
 
 
 class PackedAnswer(NamedTuple):

@@ -4,13 +4,10 @@ A saved index is found by its file's version, so a stale one is never even opene
 damaged or of another format counts as absent, and one that cannot be written is left unwritten.
 """
 
-import contextlib
 import hashlib
-import os
 from pathlib import Path
 
 import h5py
-import imagecodecs
 import msgspec
 
 from h5feed_server.index.model import ArrayTable
@@ -18,10 +15,11 @@ from h5feed_server.names import decode
 from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.versions import FileVersion
 
-FORMAT = 3
+FORMAT = 4
 """Raise it whenever a scan's results, or what they mean, change."""
 
 _CHECKSUM = 4
+"""The bytes that the folder puts first. Loading through it would count as a use of the index."""
 
 
 class FileIndex(msgspec.Struct, array_like=True):
@@ -50,21 +48,17 @@ def index_key(file: FileVersion) -> str:
 
 def load(folder: CacheFolder, key: str) -> FileIndex | None:
     try:
-        with open(f"{folder.path}/{key}.index", "rb", buffering=0) as file:
-            index = _parsed(file.readall())
-            os.utime(file.fileno())  # Eviction goes by this time.
-    except OSError:
+        return _decode(folder.load(key, "index") or b"")
+    except msgspec.DecodeError:
         return None
-    return index if index and index.key == key else None
 
 
 def name_in(path: Path) -> str:
     """The data file that a saved index is of, or "" where that cannot be told."""
     try:
-        index = _parsed(path.read_bytes())
-    except OSError:
+        return decode(_decode(path.read_bytes()[_CHECKSUM:]).name)
+    except (OSError, msgspec.DecodeError):
         return ""
-    return decode(index.name) if index else ""
 
 
 def save(folder: CacheFolder, index: FileIndex) -> bool:
@@ -78,24 +72,4 @@ def save(folder: CacheFolder, index: FileIndex) -> bool:
             other.arrays | index.arrays,
             other.facts | index.facts,
         )
-    data = msgspec.msgpack.encode(index)
-    try:
-        with folder.reserving(len(data) + -len(data) % 4096), folder.draft() as (path, file):
-            file.write(_checksum(data) + data)
-            path.rename(folder.entry(index.key, "index"))
-    except OSError:
-        return False
-    return True
-
-
-def _parsed(content: bytes) -> FileIndex | None:
-    data = memoryview(content)[_CHECKSUM:]
-    with contextlib.suppress(msgspec.DecodeError):
-        if content[:_CHECKSUM] == _checksum(data):
-            return _decode(data)
-    return None
-
-
-def _checksum(data: bytes | memoryview) -> bytes:
-    checksum: int = imagecodecs.deflate_crc32(data)
-    return checksum.to_bytes(_CHECKSUM)
+    return folder.save(index.key, "index", msgspec.msgpack.encode(index))

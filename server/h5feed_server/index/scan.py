@@ -14,8 +14,9 @@ from h5feed_protocol.text import listing
 from h5feed_server.index import chunks
 from h5feed_server.index.encodings import Unservable, encoding_of, error_at, is_exact
 from h5feed_server.index.externals import StackBuilder, VirtualSource, externals_of
-from h5feed_server.index.items import children, open_object
+from h5feed_server.index.items import children, exists, open_object
 from h5feed_server.index.model import (
+    ABSENT,
     HANDLE,
     ArrayPath,
     ArrayTable,
@@ -63,6 +64,9 @@ def scan(requests: Sequence[ScanRequest], index_chunks: bool) -> list[list[ScanR
                 objects: dict[str, Handle] = {}  # An array and its attribute are opened once.
                 for scanner in here:
                     path = hdf5_path(item, scanner.wanted.path)
+                    if scanner.wanted.optional and not exists(file, path, scanner.wanted.attr):
+                        scanner.add_absent()
+                        continue
                     if path not in objects:
                         objects[path] = open_object(file, path)
                     scanner.describe(opened, path, objects[path])
@@ -101,9 +105,17 @@ class _Scanner:
             if self.wanted.attr:
                 self._attribute(found)
             else:
+                if not self._table.encodings:
+                    h5py.h5a.iterate(found, self._table.marks.append, order=h5py.h5.ITER_NATIVE)
                 self._array(file, path, found)
         except (Unservable, *hdf5.FAULTS) as error:
             raise error_at(place(file.version.name, path, self.wanted.attr), error) from None
+
+    def add_absent(self) -> None:
+        self._table.ranks += _int64(ABSENT)
+        self._table.encoding += _int64(0)
+        self._table.address += _int64(0)
+        self._count += 1
 
     def _add(self, encoding: Encoding, shape: Sequence[int], chunk: Sequence[int], at: int) -> None:
         table, packed = self._table, pack_encoding(encoding)

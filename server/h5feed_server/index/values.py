@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.casts import parsed
 from h5feed_server.index.encodings import Unservable, plain
+from h5feed_server.index.items import exists
 from h5feed_server.index.model import HANDLE, Encoding, Route
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import Names, decode, encode
@@ -108,6 +109,8 @@ class ValueTable(msgspec.Struct, array_like=True):
     data: bytes
     shapes: bytes
     """Packed int64."""
+    given: bytes
+    """For each item, whether it has values. The others have no shape either."""
     labels: list[bytes] | None
     """For text, the distinct strings. `data` then holds their numbers."""
 
@@ -118,6 +121,7 @@ class ValueQuery(msgspec.Struct, frozen=True):
     path: str
     attr: str | None = None
     cast: str | None = None
+    optional: bool = False
     column: str | None = None
     index: tuple[int | None, ...] = ()
     """For each axis, the one index that is wanted, or None for all. The axis stays either way."""
@@ -126,19 +130,33 @@ class ValueQuery(msgspec.Struct, frozen=True):
 
     def answer(self, file: QueriedFile, items: Names) -> ValueTable:
         attributes = AttributeReader(self.attr or "", self.cast)
-        arrays = [self._read(file, path, attributes) for path in file.paths(items, self.path)]
+        found = [self._read(file, path, attributes) for path in file.paths(items, self.path)]
+        arrays, given = [a for a in found if a is not None], bytes(a is not None for a in found)
+        if len({array.ndim for array in arrays}) > 1:
+            raise Unservable("differs among the items in its number of axes; store them alike")
         shapes = np.array([array.shape for array in arrays], np.int64).tobytes()
         if any(array.dtype.kind in "OS" for array in arrays):
             texts = [text or b"" for array in arrays for text in array.ravel().tolist()]
             if not all(isinstance(text, bytes) for text in texts):
                 raise Unservable("is text in some items and numbers in others; store them alike")
             labels, codes = numbered(texts)
-            return ValueTable(codes.dtype.str, codes.tobytes(), shapes, labels)
+            return ValueTable(codes.dtype.str, codes.tobytes(), shapes, given, labels)
         _check_size(sum(array.nbytes for array in arrays))
-        data = np.concatenate([array.ravel() for array in arrays])
-        return ValueTable(data.dtype.str, data.tobytes(), shapes, None)
+        data = np.concatenate([array.ravel() for array in arrays] or [np.empty(0, bool)])
+        return ValueTable(data.dtype.str, data.tobytes(), shapes, given, None)
 
-    def _read(self, file: QueriedFile, path: str, attributes: AttributeReader) -> NDArray[Any]:
+    def stored(self, file: QueriedFile, path: str) -> h5py.Dataset | NDArray[Any] | None:
+        """What the values are taken from. None where there are none."""
+        array = file.array(path)
+        if array.dtype.hasobject and not h5py.check_string_dtype(array.dtype.base):
+            raise Unservable("holds variable-length arrays, and not single numbers or text")
+        return array
+
+    def _read(
+        self, file: QueriedFile, path: str, attributes: AttributeReader
+    ) -> NDArray[Any] | None:
+        if self.optional and not exists(file.file, path, self.attr):
+            return None
         index = [slice(None) if at is None else slice(at, at + 1 or None) for at in self.index]
         if self.attr:
             encoding, shape, data = attributes.read(file.open(path))
@@ -149,9 +167,10 @@ class ValueQuery(msgspec.Struct, frozen=True):
             )
             values, rank = flat.reshape(shape), 0
         else:
-            array = file.array(path)
-            if array.dtype.hasobject and not h5py.check_string_dtype(array.dtype.base):
-                raise Unservable("holds variable-length arrays, and not single numbers or text")
+            if (array := self.stored(file, path)) is None:
+                return None
+            if self.optional and self.column and self.column not in (array.dtype.names or ()):
+                return None
             rank = array.ndim
             whole = [
                 n for axis, n in enumerate(array.shape) if not index or self.index[axis] is None

@@ -56,14 +56,18 @@ def as_number(dtype: DType) -> Conversion:
 
 @functools.lru_cache(maxsize=256)
 def stacking(compound: DType, names: tuple[str, ...], new: DType) -> Conversion:
-    """Puts members of a compound side by side, on an axis that follows any of their own."""
+    """Puts members of a compound side by side, on an axis that follows any of their own.
+
+    A member that it lacks is zero.
+    """
     assert compound.fields
-    fields = [compound.fields[name][:2] for name in names]
-    length, size = math.prod(fields[0][0].shape), new.itemsize
+    fields = {at: compound.fields[n][:2] for at, n in enumerate(names) if n in compound.fields}
+    length = max((math.prod(old.shape) for old, _ in fields.values()), default=1)
+    size = new.itemsize
     members = (
         _members(old.base, new, offset + at * old.base.itemsize, (at * len(names) + column) * size)
         for at in range(length)
-        for column, (old, offset) in enumerate(fields)
+        for column, (old, offset) in fields.items()
     )
     flat = (member for group in members for member in group)
     return Conversion(compound, np.dtype((new, (length * len(names),))), flat)

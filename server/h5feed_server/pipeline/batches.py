@@ -14,7 +14,7 @@ from h5feed_server.cache.disk import DiskEntries
 from h5feed_server.cache.entries import Entries
 from h5feed_server.cache.ids import DatasetIds
 from h5feed_server.cache.worker_cache import Lack, WorkerCache
-from h5feed_server.catalog.fields import can_pad
+from h5feed_server.casts import can_hold
 from h5feed_server.catalog.identity import digest
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.pipeline.cropping import Crop
@@ -256,7 +256,7 @@ def _as_decoded(catalog: Catalog, info: FieldInfo, sample: Sample) -> FieldInfo:
     if not (field and field.image and field.image.color == "raw"):
         return info
     pixels = sample[info.name]
-    if field.pad_value is not None and not can_pad(field.pad_value, pixels.dtype):
+    if field.pad_value is not None and not can_hold(field.pad_value, pixels.dtype):
         raise ConfigError(
             f"pad_value {field.pad_value} is not a value of {pixels.dtype}, the type of the image "
             f"{quoted(info.name)}; choose another"

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol.text import quoted
+from h5feed_server.casts import can_hold
 from h5feed_server.catalog import crops
-from h5feed_server.catalog.fields import can_pad
 from h5feed_server.pipeline.stage import Sample, Stage
 from h5feed_server.pipeline.user_function import sample_error
 from h5feed_server.plan.samples import Samples
@@ -112,7 +112,7 @@ class Crop(Stage):
 
 
 def _padded(array: _CutArray, values: NDArray[Any], shape: list[int]) -> NDArray[Any]:
-    if array.pad_value is None or not can_pad(array.pad_value, values.dtype):
+    if array.pad_value is None or not can_hold(array.pad_value, values.dtype):
         raise _UnfitCrop(
             f"{quoted(array.name)} is {values.dtype}, which cannot hold pad_value "
             f"{array.pad_value}; choose another"

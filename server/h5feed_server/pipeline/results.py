@@ -11,7 +11,7 @@ from h5feed_protocol import dtypes
 from h5feed_protocol.columns import CSR_PARTS
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.text import listing, quoted
-from h5feed_server.catalog.fields import can_pad
+from h5feed_server.casts import can_hold
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.index.encodings import plain
 from h5feed_server.index.model import HANDLE
@@ -181,7 +181,7 @@ def describe_result(catalog: Catalog, result: Mapping[str, Any]) -> list[FieldIn
             infos.append(info)
             continue
         dtype = dtypes.rebuild(info.dtype)
-        if not can_pad(padding, dtype) or f"{name}_shape" in names:
+        if not can_hold(padding, dtype) or f"{name}_shape" in names:
             raise Misfit(
                 f"returned {quoted(name)} as {dtype}, which must hold pad_value {padding}, "
                 f"and h5feed alone may add {name}_shape"

@@ -17,6 +17,7 @@ from h5feed_server.ints import (
     Offsets,
     as_array,
     broadcast,
+    collapse,
     equals,
     groups,
     pick,
@@ -95,6 +96,10 @@ class Boxes(msgspec.Struct):
             picks(self.strides, which),
         )
 
+    def where(self, flags: Ints) -> "Boxes":
+        """Those for which a column is not zero."""
+        return self.take(np.flatnonzero(broadcast(flags, len(self))))
+
     def by(self, key: Ints) -> Iterator[tuple[int, "Boxes"]]:
         """The boxes for each value of a column."""
         if isinstance(key, int):
@@ -131,6 +136,13 @@ def boxes_of(
     """What a field of these samples reads. Without a place, only the sources matter."""
     if field.runs:
         return boxes_of_runs(catalog, field, stored_runs(catalog, field, samples), samples, place)
+    return _stored(catalog, field, boxes_of_items(catalog, field, samples, place))
+
+
+def boxes_of_items(
+    catalog: Catalog, field: ResolvedField, samples: Samples, place: Place | None
+) -> Boxes:
+    """For a field without runs, its boxes as parts of the items, whatever is stored of those."""
     config, row_axis = catalog.config, field.row_axis
     boxes = _selected(samples.item, len(samples), field.cuts)
     if place:
@@ -148,7 +160,7 @@ def boxes_of(
         boxes.start[row_axis] = row if equals(first, 0) else first + row
         if any(config.window_pad) or config.window_across:
             boxes = _overhanging(catalog, boxes, row_axis)
-    return _stored(catalog, field, boxes)
+    return boxes
 
 
 def boxes_of_runs(
@@ -205,8 +217,24 @@ def _stored(catalog: Catalog, field: ResolvedField, boxes: Boxes) -> Boxes:
     for axis, corner in field.corner.items():
         if not (field.runs and field.runs.axis == axis):
             boxes.start[axis] = boxes.start[axis] + pick(corner, boxes.array)
-    boxes.array = catalog.items.array_of(catalog.sources[field.source], boxes.array)
-    return _forwards(boxes.filled())
+    source = catalog.sources[field.source]
+    if not (field.flips or field.gaps):
+        boxes.array = catalog.items.array_of(source, boxes.array)
+        return _forwards(boxes.filled())
+    boxes = _forwards(boxes.filled())
+    for axis, flipped in field.flips.items():
+        turned, last = pick(flipped, boxes.array), boxes.count[axis] - 1
+        end = pick(field.extents[axis], boxes.array) - 1 - last * boxes.step[axis]
+        boxes.start[axis] = boxes.start[axis] + turned * (end - 2 * boxes.start[axis])
+        boxes.target = as_array(boxes.target) + turned * last * boxes.strides[axis]
+        boxes.strides[axis] = boxes.strides[axis] * (1 - 2 * turned)
+    if field.gaps:
+        boxes = boxes.where(1 - pick(field.gaps.absent, boxes.array))
+    boxes.array = catalog.items.array_of(source, boxes.array)
+    for axis, extent in enumerate(source.shape if field.gaps and np.any(field.gaps.short) else ()):
+        stored = -((boxes.start[axis] - pick(extent, boxes.array)) // boxes.step[axis])
+        boxes = boxes.narrowed(axis, 0, collapse(np.minimum(boxes.count[axis], stored)))
+    return boxes
 
 
 def _listed(boxes: Boxes, field: ResolvedField, cuts: Sequence[Cut], window: int | None) -> Boxes:

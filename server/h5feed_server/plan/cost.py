@@ -161,7 +161,9 @@ def bytes_touched(
 
 def _wanted(source: Source, field: ResolvedField) -> Any:
     """For each item, the stored bytes of one sample."""
-    stored = source.encodings[0].member(field.members[0] if field.members else field.column)[0]
+    column = field.members[0] if field.members else field.column
+    having = (form for form in source.encodings if column in (None, *(form.dtype.names or ())))
+    stored = next(having).member(column)[0]
     size = volume(field.shape) * stored.base.itemsize
     return size * field.runs.mean if field.runs else size
 

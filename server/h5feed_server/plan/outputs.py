@@ -12,8 +12,8 @@ from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import FieldInfo, Start
 from h5feed_protocol.text import quoted, suggestion
+from h5feed_server.casts import can_hold
 from h5feed_server.catalog import crops
-from h5feed_server.catalog.fields import can_pad
 from h5feed_server.catalog.model import Catalog, ResolvedField
 from h5feed_server.catalog.samples import SAMPLE_KEYS, WINDOW_MASK
 from h5feed_server.ints import broadcast, pick, picks
@@ -46,11 +46,12 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
             index = field.sparse.indices.dtype.str
             for part, dtype in zip(CSR_PARTS, (field.dtype.str, index, index), strict=True):
                 name, width = f"{field.name}_{part}", int(field.shape[-1])
-                infos.append(FieldInfo(name, (None,), dtype, width=width))
+                columns = field.columns if part == "indices" else None
+                infos.append(FieldInfo(name, (None,), dtype, width=width, columns=columns))
             continue
         if field.runs:
             shape.insert(field.runs.position + field.nested, None)
-        shape += [None] if field.variable and not field.text else []
+        shape += field.inner if field.variable and not field.text else ()
         described = None if field.text else dtypes.describe(field.dtype)
         padded = field.pad_value is not None
         listed = (field.ragged or field.variable) and not padded
@@ -60,7 +61,15 @@ def field_infos(catalog: Catalog) -> list[FieldInfo]:
         padding = packed_padding(field.pad_value, described)
         infos.append(
             FieldInfo(
-                field.name, tuple(shape), described, listed, field.categories, padding=padding
+                field.name,
+                tuple(shape),
+                described,
+                listed,
+                field.categories,
+                padding=padding,
+                columns=field.columns,
+                units=field.units or None,
+                axes=field.dimensions,
             )
         )
         if padded:
@@ -92,7 +101,7 @@ def packed_padding(pad_value: Any, described: Any) -> bytes | None:
         return None
     dtype = dtypes.rebuild(described)
     # A value that the stored type cannot hold is meant for what a transform makes of the field.
-    return np.full((), pad_value, dtype).tobytes() if can_pad(pad_value, dtype) else None
+    return np.full((), pad_value, dtype).tobytes() if can_hold(pad_value, dtype) else None
 
 
 def normalized_infos(catalog: Catalog, infos: list[FieldInfo]) -> list[FieldInfo]:

@@ -116,6 +116,12 @@ def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator
     for field in fields:
         # These follow from all of the files, and not only from a segment's own.
         yield field.name, field.dtype, field.categories, field.unpacking and field.unpacking.single
+        yield field.columns, field.units, field.dimensions
+        yield (
+            (field.flips, field.gaps, field.alignment)
+            if field.flips or field.gaps or field.alignment
+            else ()
+        )
         if table := (config.fields or {}).get(field.name):
             yield msgspec.structs.replace(
                 table, files=None, crop_axes=None, crop_scale=None, pad_value=None

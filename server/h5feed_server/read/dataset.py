@@ -16,12 +16,13 @@ from h5feed_server.cache.entries import Entries
 from h5feed_server.casts import WIDEN, OutOfRange
 from h5feed_server.catalog.model import ResolvedField
 from h5feed_server.ints import pick
-from h5feed_server.plan.boxes import Boxes, Place, boxes_of
+from h5feed_server.plan.boxes import Boxes, Place, boxes_of, boxes_of_items
 from h5feed_server.plan.dataset import DatasetPlan
 from h5feed_server.plan.samples import Samples
 from h5feed_server.read.blocks import BlockReader
 from h5feed_server.read.changes import FileGuard
 from h5feed_server.read.converted import read_members, read_then_align
+from h5feed_server.read.gaps import fill_gaps, fill_lacking_members
 from h5feed_server.read.in_place import ReadHabits
 from h5feed_server.read.source import Handles, SourceReader
 from h5feed_server.read.sparse import SourcesReader, read_sparse
@@ -126,22 +127,28 @@ class DatasetReader:
     ) -> None:
         field, place, to = target
         samples, place = samples.cut(start, stop), place.cut(start, stop)
-        if portion.number and (field.sparse or field.alignment):
+        if portion.number and (field.sparse or field.alignment or field.gaps):
             return  # Such rows are not divided, so the first portion has all.
         if field.sparse:
             read_sparse(self._catalog, field, samples, place, to.buffer, read)
             return
         boxes, number = boxes_of(self._catalog, field, samples, place), field.source
-        if not len(boxes):
+        if not (len(boxes) or field.gaps):
             return
+        source = self._catalog.sources[number]
         if field.unpacking or field.alignment or to.normalization:
             start = int(place.targets[0])
             to = to._replace(unpacking=field.unpacking, alignment=field.alignment, start=start)
-        if portion.of > 1 and not field.alignment:
+        if field.gaps:
+            fill_gaps(field, source, boxes_of_items(self._catalog, field, samples, place), to)
+            if not len(boxes):
+                return
+        if portion.of > 1 and not (field.alignment or field.gaps):
             boxes = self.sources[number].portion(boxes, *portion)
         if field.members:
-            source = self._catalog.sources[number]
             read_members(field, source, boxes, to, functools.partial(read, number))
+            if field.gaps:
+                fill_lacking_members(field, source, boxes, to)
         elif field.alignment and not self._has_whole_rows(field, field.alignment.axis):
             read_then_align(boxes, to, functools.partial(read, number))
         else:

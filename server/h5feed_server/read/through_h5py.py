@@ -10,6 +10,9 @@ from h5feed_protocol.permutation import Indices
 from h5feed_server import ints
 from h5feed_server.casts import cast
 from h5feed_server.catalog.model import ItemTable, Source
+from h5feed_server.formats.model import Referents
+from h5feed_server.formats.references import referred_values
+from h5feed_server.index.encodings import Unservable
 from h5feed_server.index.model import HANDLE, Encoding
 from h5feed_server.ints import as_array, broadcast, equals, picks
 from h5feed_server.kernels import library
@@ -73,10 +76,11 @@ class H5pyReader:
         single = opened.takes_points and all(equals(extent, 1) for extent in count)
         if single and np.count_nonzero(~continues) * _POINTS_PER_CALL >= number - 1:
             values = opened.points(geometry[:, :rank])
-            library.copy(plan, bytes_of(_with_handles(values, encoding, to)), to.buffer)
+            library.copy(plan, bytes_of(_with_handles(opened, values, encoding, to)), to.buffer)
             return
         # Where that copy would move each box unchanged, the destination serves as the buffer.
-        direct = plan.is_plain and not encoding.variable and np.all(plan.run == sizes)
+        indirect = encoding.variable or encoding.referred is not None
+        direct = plan.is_plain and not indirect and np.all(plan.run == sizes)
         if direct:
             buffer, offsets = to.buffer, as_array(plan.target)
             continues &= offsets[1:] == (offsets + sizes)[:-1]
@@ -91,10 +95,10 @@ class H5pyReader:
             buffer[at : at + size]
             for at, size in zip(offsets[first].tolist(), lengths, strict=True)
         ]
-        if encoding.variable:
+        if indirect:
             for box, target in zip(calls.tolist(), targets, strict=True):
                 values = opened.box(box[:rank], box[rank:], step)
-                target[:] = bytes_of(_with_handles(values, encoding, to))
+                target[:] = bytes_of(_with_handles(opened, values, encoding, to))
         else:
             opened.boxes_into(calls, step, targets)
         if not direct:
@@ -113,8 +117,24 @@ class H5pyReader:
         return continues  # type: ignore[no-any-return]
 
 
-def _with_handles(values: np.ndarray[Any, Any], encoding: Encoding, to: Destination) -> Indices:
-    """Moves any variable-length values to the destination's list, and gives their handles."""
+def _with_handles(
+    opened: OpenArray, values: np.ndarray[Any, Any], encoding: Encoding, to: Destination
+) -> Indices:
+    """Follows any references, moves any variable-length values to the destination's list, and
+    gives their handles."""
+    if encoding.referred is not None:
+        dtype = (
+            ""
+            if encoding.text
+            else (encoding.dtype.base if encoding.vlen is None else encoding.vlen).name
+        )
+        try:
+            referred = referred_values(opened.handle, values, Referents(dtype, encoding.referred))
+        except Unservable as error:
+            raise ValueError(f"it {error}") from None
+        if not encoding.variable:
+            return np.array(referred)
+        values = np.fromiter(referred, object, len(referred))
     if not encoding.variable:
         return values
     assert to.values is not None

@@ -25,6 +25,8 @@ class FileVersion(msgspec.Struct, frozen=True):
     """The URL to read from, secrets included. It is empty for a local file."""
     nonce: str = ""
     """Random, where a service gives no version, so that no later look shares this one's key."""
+    fault: str = ""
+    """Why there is no version of the file, where a dataset may do without it."""
 
     def __repr__(self) -> str:
         return f"<version of {self.name!r}>"

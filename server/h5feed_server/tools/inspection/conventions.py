@@ -9,7 +9,7 @@ import math
 import posixpath
 import re
 
-from h5feed_server.index.outlines import NON_COORDINATE
+from h5feed_server.formats.netcdf import DISPLACED as NON_COORDINATE
 from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode
 
 _PANDAS_LABELS = re.compile(r"axis[0-9].*|block[0-9]+_items.*|index(_.*)?|meta")

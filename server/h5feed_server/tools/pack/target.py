@@ -16,7 +16,7 @@ import h5feed
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, size
 from h5feed_server.config.model import Label
-from h5feed_server.index.outlines import CATEGORIES
+from h5feed_server.formats.packed import CATEGORIES
 from h5feed_server.names import encode
 from h5feed_server.store.finding import version_of
 from h5feed_server.store.local import ChangeDetector
