@@ -8,7 +8,7 @@ This imports little, since it also explains why an import has failed.
 
 import errno
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from h5feed_protocol.text import size
@@ -17,13 +17,18 @@ _MIB = 1 << 20
 _ARENA_OVER_MEMORY = 2
 _INTERPRETER = 384 * _MIB
 """The address space that Python, the libraries and their threads take in one process."""
+_KINDS = {
+    # The other half is left for batches, mapped files and what a transform imports.
+    resource.RLIMIT_AS: ("the limit on address space (`ulimit -v`)", _INTERPRETER, 0.5),
+    resource.RLIMIT_FSIZE: ("the limit on a file's size (`ulimit -f`)", 0, 1.0),
+}
 
 
 class ProcessLimit(NamedTuple):
     """A resource limit that is set on this process, and that a server's processes inherit."""
 
-    name: str
     limit: int
+    name: str
     overhead: int
     """The bytes of the limit that are used whatever `memory` is."""
     arena_share: float
@@ -45,20 +50,11 @@ class ProcessLimit(NamedTuple):
         return -(-int(self.overhead + memory * _ARENA_OVER_MEMORY / self.arena_share) // _MIB)
 
 
-def process_limits() -> Iterator[ProcessLimit]:
-    yield from _address_space_limit()
-    yield from _file_size_limit()
-
-
-def _address_space_limit() -> Iterator[ProcessLimit]:
-    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        # The other half is left for batches, mapped files and what a transform imports.
-        yield ProcessLimit("the limit on address space (`ulimit -v`)", limit, _INTERPRETER, 0.5)
-
-
-def _file_size_limit() -> Iterator[ProcessLimit]:
-    if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
-        yield ProcessLimit("the limit on a file's size (`ulimit -f`)", limit, 0, 1)
+def process_limits(kinds: Iterable[int] = _KINDS) -> Iterator[ProcessLimit]:
+    """Those that are set."""
+    for kind in kinds:
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield ProcessLimit(limit, *_KINDS[kind])
 
 
 def check_memory(memory: int) -> None:
@@ -79,13 +75,13 @@ def limit_behind(error: BaseException) -> ProcessLimit | None:
     """The limit that is the likely cause of an error, if one is set."""
     number = error.errno if isinstance(error, OSError) else None
     if number == errno.EFBIG:
-        return next(_file_size_limit(), None)
+        return next(process_limits([resource.RLIMIT_FSIZE]), None)
     # The dynamic loader has only words for a library that finds no room.
     unmapped = isinstance(error, ImportError) and any(
         words in str(error).lower() for words in ("failed to map", "cannot map", "cannot allocate")
     )
     if unmapped or number == errno.ENOMEM or isinstance(error, MemoryError):
-        return next(_address_space_limit(), None)
+        return next(process_limits([resource.RLIMIT_AS]), None)
     # NumPy 2.0 wraps the loader's error in one of its own.
     cause = error.__cause__ if isinstance(error, ImportError) else None
     return limit_behind(cause) if cause else None

@@ -27,9 +27,7 @@ log = logging.getLogger("h5feed")
 
 
 def run(read_config: Callable[[], Config]) -> None:
-    # A handler that raised would be swallowed by a finaliser, or turned into an ImportError.
-    _on_stop(lambda *_: os._exit(0))  # There is nothing to clean up yet.
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    """Until the config is read, signals are as `settle_early_signals` has left them."""
     config = read_config()
     server, token = config.server, check_access(config.server)
     stops: list[object] = []

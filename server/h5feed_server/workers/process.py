@@ -73,11 +73,10 @@ def _environment() -> dict[str, str]:
 
 
 def _main(descriptor: int, parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        # A worker that is woken then never pushes the trainer or the dispatcher off its core.
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    # A worker that is woken then never pushes the trainer or the dispatcher off its core.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if os.getppid() != parent:
         return
     os.set_inheritable(descriptor, False)

@@ -16,7 +16,14 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.limits import MAX_BATCH
 from h5feed_protocol.text import listing, printable
 from h5feed_server.tools.commands.cache import cache
-from h5feed_server.tools.commands.help import PlainHelpCommand, PlainHelpGroup
+from h5feed_server.tools.commands.options import (
+    CacheDir,
+    CacheSize,
+    Memory,
+    PlainHelpCommand,
+    PlainHelpGroup,
+    Workers,
+)
 from h5feed_server.tools.commands.pack import pack
 from h5feed_server.tools.commands.signals import exit_on_signals
 from h5feed_server.tools.commands.status import status
@@ -89,18 +96,8 @@ def serve(
         str | None,
         typer.Option(metavar="OCTAL", help="Who may use local sockets.", show_default="600"),
     ] = None,
-    workers: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Reader processes.", show_default="the usable cores"),
-    ] = None,
-    memory: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE",
-            help="For the cache and batches.",
-            show_default="half of what the host allows",
-        ),
-    ] = None,
+    workers: Workers = None,
+    memory: Memory = None,
     token_file: Annotated[
         str | None, typer.Option(metavar="FILE", help="Holds the secret for TCP clients.")
     ] = None,
@@ -123,20 +120,8 @@ def serve(
             metavar="SECONDS", help="When a silent worker is replaced.", show_default="600"
         ),
     ] = None,
-    cache_dir: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FOLDER",
-            help="A local folder that keeps blocks and indexes across restarts.",
-            show_default="H5FEED_CACHE_DIR",
-        ),
-    ] = None,
-    cache_size: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE", help="The most that it holds.", show_default="4/5 of the free space"
-        ),
-    ] = None,
+    cache_dir: CacheDir = None,
+    cache_size: CacheSize = None,
     verbose: Annotated[
         bool, typer.Option("--verbose", "-v", help="Also log each trainer that comes and goes.")
     ] = False,
@@ -171,16 +156,10 @@ def bench(
     seconds: Annotated[
         float, typer.Option(min=0.1, metavar="S", help="The most time for each of the four rates.")
     ] = 20,
-    workers: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Processes on each side.", show_default="as for serve"),
-    ] = None,
-    memory: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="h5feed's budget.", show_default="as for serve"),
-    ] = None,
+    workers: Workers = None,
+    memory: Memory = None,
 ) -> None:
-    """Time shuffled batches of your own data, beside plain h5py."""
+    """Time shuffled batches of your own data, beside plain h5py in as many processes."""
     from h5feed_server.config.load import is_config, load, server_settings
     from h5feed_server.tools.bench.dataset import bench_dataset
     from h5feed_server.tools.inspection.proposals import proposed_datasets

@@ -8,7 +8,13 @@ import typer
 
 from h5feed_protocol.errors import ConfigError, Error
 from h5feed_protocol.text import printable, size
-from h5feed_server.tools.commands.help import PlainHelpCommand, PlainHelpGroup
+from h5feed_server.tools.commands.options import (
+    CacheDir,
+    CacheSize,
+    PlainHelpCommand,
+    PlainHelpGroup,
+    Workers,
+)
 from h5feed_server.tools.commands.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -16,14 +22,9 @@ if TYPE_CHECKING:
 
 cache = typer.Typer(cls=PlainHelpGroup, no_args_is_help=True, help="Show, empty or fill the cache.")
 
-_CacheDir = Annotated[
-    str | None,
-    typer.Option(metavar="FOLDER", help="The cache_dir.", show_default="H5FEED_CACHE_DIR"),
-]
-
 
 @cache.command("list", cls=PlainHelpCommand)
-def show(cache_dir: _CacheDir = None) -> None:
+def show(cache_dir: CacheDir = None) -> None:
     """Show which files' blocks and indexes are kept."""
     from h5feed_server.tools.caching import contents
 
@@ -32,7 +33,7 @@ def show(cache_dir: _CacheDir = None) -> None:
 
 
 @cache.command(cls=PlainHelpCommand)
-def clear(cache_dir: _CacheDir = None) -> None:
+def clear(cache_dir: CacheDir = None) -> None:
     """Remove your blocks and indexes, and nothing else. Running servers make them anew."""
     for folder in _folders(cache_dir):
         print(f"{printable(folder.path)}: removed {size(folder.clear())}")
@@ -41,21 +42,9 @@ def clear(cache_dir: _CacheDir = None) -> None:
 @cache.command(cls=PlainHelpCommand)
 def fill(
     config: Annotated[str, typer.Argument(metavar="CONFIG.toml")],
-    cache_dir: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FOLDER",
-            help="The cache_dir.",
-            show_default="the config's, or H5FEED_CACHE_DIR",
-        ),
-    ] = None,
-    cache_size: Annotated[
-        str | None,
-        typer.Option(metavar="SIZE", help="The most that it holds.", show_default="as for serve"),
-    ] = None,
-    workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Reader processes.", show_default="as for serve")
-    ] = None,
+    cache_dir: CacheDir = None,
+    cache_size: CacheSize = None,
+    workers: Workers = None,
 ) -> None:
     """Make the blocks and indexes of a config's datasets now, so that training finds them."""
     from h5feed_server.config.load import load

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from h5feed_server.tools.commands.options import Memory
 from h5feed_server.tools.commands.progress import progress_bar
 from h5feed_server.tools.commands.signals import exit_on_signals
 
@@ -23,14 +24,7 @@ def pack(
         typer.Option(min=1, max=9, metavar="N", help="1 is the fastest.", show_default="4"),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace OUT.h5 if it exists.")] = False,
-    memory: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SIZE",
-            help="The most memory for decoded chunks.",
-            show_default="as for serve",
-        ),
-    ] = None,
+    memory: Memory = None,
     dataset: Annotated[
         str | None, typer.Option(metavar="NAME", help="Which of a config's datasets.")
     ] = None,

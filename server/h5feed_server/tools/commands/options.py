@@ -1,11 +1,33 @@
-"""Keeps Python's types, such as `<bool>` beside each flag, out of the help that Typer prints.
+"""The options that several commands take, and how the help shows all options.
 
-The parameters and contexts are Click's or Typer's own, by Typer's version, and so have no one type.
+Python's types, such as `<bool>` beside each flag, are kept out of it. The parameters and contexts
+are Click's or Typer's own, by Typer's version, and so have no one type.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
+from typer import Option
 from typer.core import TyperCommand, TyperGroup
+
+Workers = Annotated[
+    int | None, Option(metavar="N", help="Reader processes.", show_default="the usable cores")
+]
+Memory = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="For the cache and batches.", show_default="half of the host's"),
+]
+CacheDir = Annotated[
+    str | None,
+    Option(
+        metavar="FOLDER",
+        help="A local folder that keeps blocks and indexes across restarts.",
+        show_default="a config's, or H5FEED_CACHE_DIR",
+    ),
+]
+CacheSize = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="The most that it holds.", show_default="4/5 of the free space"),
+]
 
 
 class PlainHelpGroup(TyperGroup):
