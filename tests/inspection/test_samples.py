@@ -132,6 +132,22 @@ def a_field_that_differs_between_files(folder):
     return rows(x=[*noise(1, (2, 9)), *noise(2, (2, 9))], y=range(4)), {}
 
 
+def a_group_for_each_column(folder):
+    columns = {name: noise(n, 9) for n, name in enumerate(["x", "y", "mass", "energy", "spin"])}
+    write(folder / "a.h5", {f"table/columns/{name}/data": v for name, v in columns.items()})
+    return rows(**{f"{name}_data": values for name, values in columns.items()}), {}
+
+
+def a_column_for_each_sample(folder):
+    write(folder / "a.h5", {"x": noise(0, (4, 9)), "labels": np.arange(9)})
+    return rows(x=noise(0, (4, 9)).T, labels=range(9)), {}
+
+
+def packed_without_a_format(folder):
+    write(folder / "a.h5", {"t": np.int16([2, 4])}, {"t": {"scale_factor": 0.5}})
+    return rows(t=[1, 2]), {}
+
+
 def signal(folder):
     write(folder / "a.h5", {"data": noise(0, (3, 5000))})
 
@@ -142,7 +158,8 @@ def patches(folder):
 
 OTHERS = [graphs, spikes, starts, flags, counts_of_classes, masks_of_the_same_rank, small_classes]
 OTHERS += [years_and_a_map, netcdf, labels_beside_names, a_table_with_names]
-OTHERS += [a_field_that_differs_between_files]
+OTHERS += [a_field_that_differs_between_files, a_group_for_each_column, a_column_for_each_sample]
+OTHERS += [packed_without_a_format]
 
 
 @pytest.fixture(scope="module")
@@ -183,7 +200,7 @@ def test_a_proposal_gives_the_right_samples(served, name):
         (masks_of_the_same_rank, 'add "/masks/*" to items'),
         (years_and_a_map, "add window_across = true"),
         (years_and_a_map, "add item_axis = 0"),
-        (netcdf, '"time", which is a dimension without values'),
+        (netcdf, '"/time", which is a netCDF dimension without values'),
         (a_field_that_differs_between_files, 'Left out: "a", which cannot be served: '),
         (a_field_that_differs_between_files, 'Left out: "z", which cannot be served: '),
         (signal, "add window = 256 and stride = 128, and give its field axis = 1"),
@@ -242,7 +259,7 @@ def test_a_matrix_by_column_is_left_out_with_the_remedy(tmp_path):
     write_h5ad(tmp_path / "a.h5ad", noise(0, (4, 6)), ["a", "b"] * 2, "csc_matrix")
     tables, said = proposal(tmp_path)
     assert tables["a"]["fields"] == ["cell_type"]
-    assert '"/X", which is a sparse matrix stored by column; write it again with .tocsr()' in said
+    assert '"/X", which is a CSC matrix' in said and ".tocsr()" in said
 
 
 def test_a_matrix_with_a_shape_and_no_barcodes_is_not_taken_for_10x(tmp_path):
@@ -251,7 +268,7 @@ def test_a_matrix_with_a_shape_and_no_barcodes_is_not_taken_for_10x(tmp_path):
     write(tmp_path / "a.h5", arrays | {"x": noise(0, (2, 6))})
     tables, said = proposal(tmp_path)
     assert "m" not in tables["a"]["fields"]
-    assert "neither AnnData's form nor that of 10x Genomics" in said
+    assert "in no known format" in said
 
 
 class PickleTrap:
@@ -270,6 +287,7 @@ def test_of_a_fixed_pandas_frame_only_numbers_are_proposed_and_nothing_unpickled
     blocks = {"block0_values": noise(0, (9, 1)), "block1_values": np.frombuffer(pickled, "u1")}
     attributes = {
         "df": {"pandas_type": np.bytes_("frame"), "_index": np.bytes_(pickled)},
+        "df/block0_values": {"transposed": True},
         "df/block1_values": {"PSEUDOATOM": np.bytes_("object"), "name": np.bytes_(pickled)},
     }
     write(tmp_path / "a.h5", {f"df/{k}": v for k, v in (labels | blocks).items()}, attributes)

@@ -49,7 +49,7 @@ def test_signed_urls_get_a_config_without_secrets_that_works_once_they_are_back(
         report = report_on([url.replace("//", "//me:hunter2@") for url in urls])
         assert not re.search(f"{TOKEN}|hunter2", as_text(report) + as_json(report))
         assert "add them back" in report.config
-        assert report.files[0].path == f"{server.address}/images_0.h5"
+        assert report.files[0].files[0] == f"{server.address}/images_0.h5"
         assert report.files[0].size == (tmp_path / "images_0.h5").stat().st_size
 
         (tmp_path / "feed.toml").write_text(report.config.replace('.h5"', f'.h5?token={TOKEN}"'))

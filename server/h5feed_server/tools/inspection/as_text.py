@@ -43,12 +43,13 @@ def as_text(report: InspectionReport) -> str:
 
 
 def _file(file: FileReport) -> list[str]:
-    others = file.files[1] if file.alike == 1 else counted(file.alike, "more file")
-    further = f", and {others}" if file.alike else ""
+    path, *alike = file.files
+    others = alike[0] if len(alike) == 1 else counted(len(alike), "more file")
+    further = f", and {others}" if alike else ""
     rows = [*_details(file.tree, "  "), *islice(_members(file.tree, "  "), _MOST_LINES + 1)]
     if len(rows) > _MOST_LINES:
         rows[_MOST_LINES:] = [["  ... and more lines; see --json"]]
-    return [f"{file.path} ({size(file.size)}){further}", *_aligned(rows)]
+    return [f"{path} ({size(file.size)}){further}", *_aligned(rows)]
 
 
 def _members(group: GroupNode, indent: str) -> Iterator[Row]:
@@ -90,12 +91,14 @@ def _row(node: TreeNode, indent: str) -> Row:
 def _details(node: TreeNode, indent: str) -> Iterator[Row]:
     if node.problem and isinstance(node, ArrayNode | GroupNode):
         yield [f"{indent}! {node.problem}"]
-    if isinstance(node, ArrayNode) and node.unwritten and not node.is_bare_dimension:
+    if isinstance(node, ArrayNode) and node.unwritten and not (node.no_data or node.meaning.parts):
         yield [
             f"{indent}! {percent(node.unwritten)} was never written, and reads as the fill value"
         ]
-    if isinstance(node, ArrayNode) and node.dtype.names:
-        yield [f"{indent}columns {listing(node.dtype.names, 4)}"]
+    if node.columns:
+        yield [f"{indent}columns {listing(node.columns, 4)}"]
+    if node.applied:
+        yield [f"{indent}as {node.meaning.format}: {', '.join(node.applied)}"]
     if node.labels:
         yield [f"{indent}attributes {listing(node.labels, 4)}"]
 

@@ -16,6 +16,7 @@ from h5feed_protocol.urls import is_url, shown
 from h5feed_server.names import natural
 from h5feed_server.store.finding import absolute, find_files, versions_of
 from h5feed_server.tools.inspection.series import alike, outline
+from h5feed_server.tools.inspection.served import as_served
 from h5feed_server.tools.inspection.survey import survey
 from h5feed_server.tools.inspection.tree import GroupNode, servable, some_of
 from h5feed_server.tools.inspection.words import (
@@ -38,8 +39,10 @@ class FileFamily:
     name: str
     files: list[str] = field(default_factory=list)
     """A URL among them may hold a secret, so it must pass through `shown` to be printed."""
-    trees: dict[str, GroupNode] = field(default_factory=dict)
+    stored: dict[str, GroupNode] = field(default_factory=dict)
     """The tree of each file that was surveyed. The first file always has one."""
+    trees: dict[str, GroupNode] = field(default_factory=dict)
+    """The same trees as a config sees them."""
     partners: dict[str, "FileFamily"] = field(default_factory=dict)
     """The label files that pair with `files`, keyed by the word that marks them as labels."""
     constants: list["FileFamily"] = field(default_factory=list)
@@ -71,8 +74,9 @@ def families_of(paths: Sequence[str | Path]) -> list[FileFamily]:
             family.name = (split if len(by_role) > 1 else "") or _name(family.files)
             for role in roles:
                 paired_files = [partners[file][role] for file in family.files]
-                trees = {file: survey(file) for file in some_of(paired_files, 2)}
-                family.partners[role] = FileFamily(_name(paired_files), paired_files, trees)
+                stored = {file: survey(file) for file in some_of(paired_files, 2)}
+                trees = {file: as_served(tree) for file, tree in stored.items()}
+                family.partners[role] = FileFamily(role, paired_files, stored, trees)
             families.append(family)
     constants = []
     for family in families:
@@ -141,10 +145,10 @@ def _by_layout(files: list[str], most: int) -> list[FileFamily]:
     family = FileFamily("")
     for file, pattern in zip(files, patterns, strict=True):
         if file in surveyed:
-            tree = survey(file)
+            tree = as_served(stored := survey(file))
             fitting = (known for known in families if alike(outline(known.tree), outline(tree)))
             family = by_pattern[pattern] = next(fitting, FileFamily(""))
-            family.trees[file] = tree
+            family.stored[file], family.trees[file] = stored, tree
             if not family.files:
                 families.append(family)
         by_pattern.get(pattern, family).files.append(file)

@@ -1,20 +1,20 @@
 """Turns a layout into the fields that every surveyed item has, and says what is left out."""
 
-import math
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import h5py
 import numpy as np
 
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.text import abridged, counted, listing, quoted
 from h5feed_protocol.urls import shown
 from h5feed_server.catalog.samples import SAMPLE_KEYS
-from h5feed_server.index.items import open_object
+from h5feed_server.formats.model import Kind
+from h5feed_server.formats.node import Node
+from h5feed_server.index.queries import QueriedFile
 from h5feed_server.store import hdf5
 from h5feed_server.tools.inspection.families import FileFamily
 from h5feed_server.tools.inspection.layouts import AddedFields, Fields, LayoutGuess
@@ -37,14 +37,31 @@ from h5feed_server.tools.inspection.words import BOUNDS, FACTS, says, split_of, 
 
 _LISTED_UP_TO = 12
 _MOST_TRIED_AS_IMAGES = 16
-_PACKING = {"scale_factor", "add_offset", "_Unsigned"}
-_PANDAS_NOTE = (
-    'Left out: the column "index", which is pandas\' own. A block holds the columns of one type, '
-    "whose names pandas has pickled, so they are not read."
-)
+_MOST_NAMED = 64
+"""A block of more columns is proposed under its own name, without a list of theirs."""
 _RAGGED_NOTE = "Samples differ in shape and come as lists; a field with pad_value = 0 is padded."
 _ITEMS_READ, _ATTRIBUTES_READ, _MOST_LABELS, _LARGEST_LABEL = 24, 64, 8, 1024
 _MOST_REASONS = 8
+_HINTS: list[tuple[Callable[[ArrayNode], object], str]] = [
+    (
+        lambda array: array.columns,
+        'To pick from {} by name, give its field column = "NAME", or a list of names.',
+    ),
+    (
+        lambda array: array.meaning.kind is Kind.SPARSE,
+        "{} is stored sparse and comes as dense rows. For a batch's CSR arrays, which is faster, "
+        "give its field sparse = true.",
+    ),
+    (
+        lambda array: array.meaning.categories,
+        "The codes of {} mean the same in every file, and ds.fields[NAME].categories lists their "
+        "meanings.",
+    ),
+    (
+        lambda array: array.meaning.packing and array.meaning.packing.scales,
+        "For the numbers of {} as they are stored, give its field unpack = false.",
+    ),
+]
 
 
 class FieldChooser:
@@ -73,12 +90,10 @@ class FieldChooser:
         maybe_images = maybe_images[:_MOST_TRIED_AS_IMAGES]
         for path, name in zip(paths, self._names(paths), strict=True):
             keys, stored = self._layout.fields[path], arrays[path]
-            framed = _is_frame(stored[0])
-            if framed or (stored[0].dtype.names and len({array.dtype for array in stored}) > 1):
+            unequal = stored[0].dtype.names and len({array.dtype for array in stored}) > 1
+            if stored[0].meaning.table or unequal:
                 for column, table in _columns(stored):
-                    if not (framed and column == "index"):
-                        fields[_unused(column, fields)] = {"path": path, **keys, **table}
-                self.notes += [_PANDAS_NOTE] if framed else []
+                    fields[_unused(column, fields)] = {"path": path, **keys, **table}
             else:
                 name = _unused(name, fields)
                 decoding = self._decoding(name, keys, stored) if path in maybe_images else {}
@@ -86,11 +101,16 @@ class FieldChooser:
                 if decoding:
                     continue
             shapes = {self._sample_shape(array, keys.get("axis", 0)) for array in stored}
-            ragged |= "ragged" in keys or (len(shapes) > 1 and not stored[0].stands_for)
+            ragged |= "ragged" in keys or (
+                len(shapes) > 1 and stored[0].meaning.kind is not Kind.SPARSE
+            )
+            ragged |= any(None in a.meaning.referents.shape for a in stored if a.meaning.referents)
         if ragged and "crop" not in self._layout.keys:
             self.notes.append(_RAGGED_NOTE)
         plain = {name: table["path"] for name, table in fields.items() if "column" not in table}
-        self.notes += self._hints({name: arrays[path][0] for name, path in plain.items()})
+        for test, hint in _HINTS:
+            if names := [name for name, path in plain.items() if test(arrays[path][0])]:
+                self.notes.append(hint.format(listing(names, 3)))
         self.notes += omission_notes(self._left_out(paths))
         return fields
 
@@ -148,7 +168,7 @@ class FieldChooser:
     def _attributes(self) -> AddedFields:
         if len(self._items) == 1 and not self._by_item:
             return AddedFields({})
-        chosen, others = label_attributes(self._by_file)
+        chosen, others = _label_attributes(self._by_file)
         if others:
             self.notes.append(f'Further attributes, for {{ attr = "NAME" }}: {listing(others, 6)}.')
         return AddedFields(chosen)
@@ -191,39 +211,9 @@ class FieldChooser:
                 'Where each is one sample or one row, decode = "image" gives their pixels.'
             )
             return {}
-        proposed = propose_decoding(name, files)
-        self.notes.append(proposed.note)
-        return proposed.keys
-
-    def _hints(self, arrays: dict[str, ArrayNode]) -> Iterator[str]:
-        """What else the fields of these names could be made to give."""
-
-        def names_of(test: Callable[[ArrayNode], object]) -> str:
-            names = [name for name, array in arrays.items() if test(array)]
-            return listing(names, 3) if names else ""
-
-        if compounds := names_of(lambda array: array.dtype.names):
-            yield (
-                f'For one member of {compounds}, give its field column = "NAME". For several as '
-                'one array, give it a list of names and a dtype, such as "float32".'
-            )
-        if sparse := names_of(lambda array: array.stands_for == "sparse matrix"):
-            yield (
-                f"{sparse} is stored sparse and comes as dense rows. For a batch's CSR arrays, "
-                "which is faster, give its field sparse = true."
-            )
-        if coded := names_of(lambda array: array.stands_for == "categorical"):
-            yield (
-                f"The codes of {coded} mean the same in every file, and "
-                "ds.fields[NAME].categories lists their meanings."
-            )
-        if packed := names_of(_is_packed):
-            yield f"For the values of {packed} as they are stored, remove unpack."
-        if filled := names_of(lambda array: _has_fill(array) and not _is_packed(array)):
-            yield (
-                f"Missing values of {filled} come as their _FillValue. For NaN in its place, add "
-                'unpack = true, and dtype = "float64" if float32 is too coarse.'
-            )
+        decoding, note = propose_decoding(name, files)
+        self.notes.append(note)
+        return decoding
 
     def _left_out(self, paths: Sequence[str]) -> dict[str, str]:
         """Why each further array of the items is no field."""
@@ -241,8 +231,6 @@ class FieldChooser:
     def _why_left_out(self, array: ArrayNode, in_all: bool) -> str:
         if array.problem:
             return array.problem
-        if array.is_bare_dimension:
-            return "is a dimension without values"
         if not in_all:
             return "is not in every item" if array.size else "is empty"
         if not is_writable(array.path):
@@ -253,7 +241,7 @@ class FieldChooser:
             return "is a single value; static = true gives it with each sample"
         if array.scales:
             return "lacks the samples' dimension; static = true gives it with each sample"
-        return f"has {counted(array.shape[0], 'row')}, unlike the fields"
+        return f"has {counted(array.rows, 'row')}, unlike the fields"
 
     def _counterparts(
         self, partner: FileFamily, main: ArrayNode
@@ -283,37 +271,28 @@ def spelled(fields: Fields) -> Any:
     return list(short.values()) if as_list else short
 
 
-def _columns(tables: Sequence[ArrayNode]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Compounds of differing types are no one field, but each of their members can be."""
-    for name in tables[0].dtype.names or ():
-        if all(name in (table.dtype.names or ()) for table in tables):
-            yield name, {"column": name, **common_cast(table.dtype[name] for table in tables)}
-
-
-def _is_frame(array: ArrayNode) -> bool:
-    """Whether it is a table that pandas wrote."""
-    names = array.dtype.names or ()
-    return "index" in names and ("values_block_0" in names or "index_kind" in array.attributes)
+def _columns(tables: Sequence[ArrayNode]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A field for each member of a frame, or of compounds whose types differ."""
+    for member in tables[0].dtype.names or ():
+        names = [column.name for column in tables[0].meaning.table if column.member == member]
+        if len(names) > 1:
+            yield member, {"column": names if len(names) <= _MOST_NAMED else member}
+        elif names and names != ["index"]:
+            yield names[0], {"column": names[0]}
+        elif not names and all(member in (table.dtype.names or ()) for table in tables):
+            yield member, {"column": member, **common_cast(table.dtype[member] for table in tables)}
 
 
 def _conversion(arrays: Sequence[ArrayNode]) -> dict[str, Any]:
     """The keys that make one field of these arrays, with the values that they stand for."""
-    if any(map(_is_packed, arrays)):
-        return {"unpack": True}
-    if arrays[0].stands_for == "categorical":
-        return {}
+    first = arrays[0]
+    if first.meaning.characters:
+        return {"dtype": "str"}
+    if first.meaning.referents:  # A vector of references may be stored as a matrix of one row.
+        return {"select": "0"} if len(first.shape) == 2 and 1 in first.shape else {}
+    if any(array.meaning.applied() for array in arrays):
+        return {} if all(array.meaning.format for array in arrays) else {"unpack": True}
     return common_cast(array.dtype for array in arrays)
-
-
-def _has_fill(array: ArrayNode) -> bool:
-    fill = array.marks.get("_FillValue")
-    return isinstance(fill, int | float) and not math.isnan(fill)
-
-
-def _is_packed(array: ArrayNode) -> bool:
-    """Whether `unpack` changes values. For a fill value alone, it would round all but `float32`."""
-    scaled = array.dtype.kind in "iuf" and not _PACKING.isdisjoint(array.attributes)
-    return scaled or (_has_fill(array) and array.dtype.name == "float32")
 
 
 def _unused(name: str, taken: Fields) -> str:
@@ -322,27 +301,24 @@ def _unused(name: str, taken: Fields) -> str:
     return name
 
 
-def label_attributes(
-    items: Mapping[str, Sequence[TreeNode]],
-) -> tuple[Fields, list[str]]:
+def _label_attributes(items: Mapping[str, Sequence[TreeNode]]) -> tuple[Fields, list[str]]:
     """Takes items by file. Gives fields for the attributes that look like labels, and the rest."""
-    every_item = [(file, item) for file, in_file in items.items() for item in in_file]
-    examples = some_of(every_item, _ITEMS_READ)
+    examples = some_of([(file, item) for file in items for item in items[file]], _ITEMS_READ)
     shared = set.intersection(*(set(item.attributes) for _, item in examples))
     names = [name for name in examples[0][1].labels if name in shared]
     values: dict[str, list[Any]] = {name: [] for name in names[:_ATTRIBUTES_READ]}
     for path in dict(examples) if values else ():
         with hdf5.open_file(path, many_objects=True) as file:
             for item in (node for holder, node in examples if holder == path):
-                attributes = h5py.HLObject(open_object(file, item.path)).attrs
+                node = Node(QueriedFile(file), item.path)
                 for name, seen in values.items():
-                    seen.append(_attribute_value(attributes, name))
+                    seen.append(np.asarray(node.attribute(name)))
     uniform = [name for name, seen in values.items() if _are_uniform(seen)]
     varying = [name for name in uniform if len({value.tobytes() for value in values[name]}) > 1]
     # In a group the labels are mostly arrays, and text beside them says where it came from.
     if not isinstance(examples[0][1], ArrayNode):
         varying = [name for name in varying if values[name][0].dtype.kind not in "SU"]
-    # Writers note sizes, such as robomimic's num_samples, for their own readers.
+    # Writers note sizes, such as num_samples, for their own readers.
     varying = [name for name in varying if not says(name, BOUNDS["lengths"])]
     named_as_labels = [name for name in uniform if name == "y" or says(name, FACTS)]
     chosen = (named_as_labels or varying)[:_MOST_LABELS]
@@ -358,13 +334,6 @@ def common_cast(dtypes: Iterable[DType]) -> dict[str, str]:
     """The `dtype` key for a field whose numbers are stored in several types, or else no key."""
     distinct = {dtype.base.newbyteorder("=") for dtype in dtypes if dtype.base.kind in "biufc"}
     return {"dtype": np.result_type(*distinct).name} if len(distinct) > 1 else {}
-
-
-def _attribute_value(attributes: h5py.AttributeManager, name: str) -> Any:
-    try:
-        return np.asarray(attributes[name])
-    except hdf5.FAULTS:
-        return np.asarray(None)
 
 
 def _are_uniform(values: Sequence[Any]) -> bool:

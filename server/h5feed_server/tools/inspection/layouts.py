@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 from h5feed_protocol.text import listing, quoted
 from h5feed_server.tools.inspection import words
-from h5feed_server.tools.inspection.conventions import is_anndata
 from h5feed_server.tools.inspection.rows import RowArrays, end_flags, rows_of
 from h5feed_server.tools.inspection.series import series_in
 from h5feed_server.tools.inspection.tree import (
@@ -72,13 +71,13 @@ class LayoutGuess:
 
 def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[LayoutGuess]:
     """Guesses a file's layouts. A training split comes first, and then the largest."""
-    loose = [array for [array] in servable(root).values()]
-    if not loose:
+    if not (loose := [array for [array] in servable(root).values()]):
         return []
-    if trajectories := _of_trajectories(loose):
-        return [trajectories]
+    if runs := [array for array in loose if array.meaning.item_axis == 0]:
+        paths: Fields = {array.path[1:]: {} for array in runs}
+        return [LayoutGuess("trajectories", "", ["/"], paths, 1, {"item_axis": 0}, [_WINDOW_NOTE])]
     series = []
-    candidates = [] if is_anndata(root) else _series_below(root)
+    candidates = _series_below(root) if root.meaning.sample_axis is None else []
     guesses = [_of_series(root, patterns) for patterns in candidates]
     for layout in join_namesakes(root, [guess for guess in guesses if guess.fields]):
         items, count = layout.examples(root)
@@ -97,9 +96,7 @@ def layouts_in(root: GroupNode, many_files: bool, reader: ValueReader) -> list[L
         loose = [array for array in loose if array.path not in layout.used]
     if not layouts and many_files and _is_one_sample(root, loose):
         whole: Fields = {array.path[1:]: {} for array in loose}
-        return [
-            LayoutGuess("a file per sample", "", ["/"], whole, weight(root), {"sample": "item"})
-        ]
+        return [LayoutGuess("a file per sample", "", ["/"], whole, 1, {"sample": "item"})]
     layouts += [_of_rows(rows, many_files) for rows in rows_of(root, loose, reader)]
     least = _NEGLIGIBLE * max((layout.weight for layout in layouts), default=0)
     # A small validation set is kept if its training set is large enough to be kept.
@@ -209,7 +206,7 @@ def _steps(item: TreeNode, arrays: dict[str, ArrayNode]) -> tuple[int, ...]:
 def _is_one_sample(root: GroupNode, arrays: Sequence[ArrayNode]) -> bool:
     main = max(arrays, key=lambda array: array.size)
     others = [array for array in arrays if array is not main]
-    if _is_volume(arrays) or any(array.scales for array in arrays):
+    if _is_volume(arrays) or any(a.scales or a.meaning.sample_axis is not None for a in arrays):
         return False
     coloured = len(main.shape) == 3 and main.dtype == "u1" and main.shape[2] in (1, 3, 4)
     if coloured or (len(main.shape) <= 3 and says(main.name, words.PICTURES)):
@@ -237,16 +234,6 @@ def _is_volume(arrays: Sequence[ArrayNode]) -> bool:
         and not any(array.chunks == (1, *array.shape[1:]) for array in arrays)
         and not any(says(array.name, words.STACKS) for array in arrays)
     )
-
-
-def _of_trajectories(arrays: Sequence[ArrayNode]) -> LayoutGuess | None:
-    """The Well marks the arrays whose first axes count trajectories and their steps."""
-    both = [a for a in arrays if a.marks.get("sample_varying") and a.marks.get("time_varying")]
-    if not both:
-        return None
-    fields: Fields = {array.path[1:]: {} for array in both}
-    size = sum(array.size for array in both)
-    return LayoutGuess("trajectories", "", ["/"], fields, size, {"item_axis": 0}, [_WINDOW_NOTE])
 
 
 def _of_rows(rows: RowArrays, many_files: bool) -> LayoutGuess:
@@ -304,9 +291,10 @@ def _signal_note(rows: RowArrays) -> str:
     """Where the largest array may be one long recording, how to get stretches of it."""
     main = max(rows.axes, key=lambda array: array.size)
     steps = max(main.shape)
-    named = any(says(array.path, words.SIGNALS) for array in rows.axes)
-    thin = len(main.shape) <= 2 and steps >= _LONG_SIGNAL and math.prod(main.shape) ** 2 <= steps**3
-    if not (thin and main.dtype.kind in "iufc" and (named or len(rows.axes) == 1)):
+    named = len(rows.axes) <= 8 and any(says(array.path, words.SIGNALS) for array in rows.axes)
+    thin = len(main.shape) <= 2 and steps >= max(_LONG_SIGNAL, math.prod(main.shape) // steps * 16)
+    plain = main.dtype.kind in "iufc" and not (main.columns or main.meaning.parts)
+    if not (plain and thin and (named or len(rows.axes) == 1)):
         return ""
     axis = main.shape.index(steps)
     along = "" if axis == rows.axes[main] else f", and give its field axis = {axis}"

@@ -3,7 +3,6 @@
 Where there are too many items to catalog quickly, the figures are estimated from some of them.
 """
 
-import dataclasses
 import glob
 import itertools
 import posixpath
@@ -25,10 +24,10 @@ from h5feed_server.config.load import defined
 from h5feed_server.config.model import DatasetDefinition, FieldConfig, Label
 from h5feed_server.index.indexer import Indexer
 from h5feed_server.store import hdf5
-from h5feed_server.tools.inspection.conventions import as_served
 from h5feed_server.tools.inspection.families import FileFamily, families_of, files_key
 from h5feed_server.tools.inspection.fields import FieldChooser, is_writable, omission_notes, spelled
 from h5feed_server.tools.inspection.layouts import AddedFields, Fields, LayoutGuess, layouts_in
+from h5feed_server.tools.inspection.served import omissions
 from h5feed_server.tools.inspection.tree import GroupNode, arrays_below, some_of
 from h5feed_server.tools.inspection.values import ValueReader
 from h5feed_server.tools.inspection.words import split_of
@@ -127,13 +126,12 @@ def _propose_all(
 
 
 def _propose_for(
-    stored: FileFamily, reader: ValueReader, shared: SharedKeys, taken: dict[str, Proposal]
+    family: FileFamily, reader: ValueReader, shared: SharedKeys, taken: dict[str, Proposal]
 ) -> list[str]:
     """Adds one family's proposals to those that are taken, and gives the remarks."""
-    served = {file: as_served(tree) for file, tree in stored.trees.items()}
-    family = dataclasses.replace(stored, trees={file: tree for file, (tree, _) in served.items()})
     layouts = layouts_in(family.tree, len(family.files) > 1, reader)
-    omitted = omission_notes(served[family.files[0]][1] | _outside(family.tree, layouts))
+    reasons = dict(omissions(family.stored[family.files[0]]))
+    omitted = omission_notes(reasons | _outside(family.tree, layouts))
     if not layouts:
         nothing = f"{quoted(shown(family.files[0]))} holds no arrays that look like samples"
         return [". ".join([nothing, *(note.removesuffix(".") for note in omitted)])]

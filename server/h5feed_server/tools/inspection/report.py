@@ -51,8 +51,7 @@ from h5feed_server.tools.inspection.tree import (
 _FEW_FILES, _MOST_WORKERS = 64, 16
 
 
-@dataclass(frozen=True)
-class FileReport:
+class FileReport(NamedTuple):
     """One file's tree, shown on behalf of all the files that are like it."""
 
     files: Sequence[str]
@@ -63,14 +62,6 @@ class FileReport:
     @classmethod
     def of(cls, files: Sequence[str], tree: GroupNode) -> Self:
         return cls(list(map(shown, files)), version_of(files[0]).size, tree)
-
-    @property
-    def path(self) -> str:
-        return self.files[0]
-
-    @property
-    def alike(self) -> int:
-        return len(self.files) - 1
 
 
 @dataclass(frozen=True)
@@ -119,8 +110,8 @@ def _on_files(paths: Sequence[str | Path]) -> InspectionReport:
     trees: dict[str, GroupNode] = {}
     for family in families:
         for member in (family, *family.partners.values(), *family.constants):
-            report.files.append(FileReport.of(member.files, member.tree))
-            trees |= member.trees
+            report.files.append(FileReport.of(member.files, member.stored[member.files[0]]))
+            trees |= member.stored
     report.remarks += unwritten_remarks(trees)
     for proposal in proposals:
         planned = limits.plan(proposal.catalog)
@@ -152,7 +143,7 @@ def _on_config(config: Config) -> InspectionReport:
         # Loading the dataset names whatever is wrong with the files, in the daemon's words.
         with contextlib.suppress(Error):
             files = find_files(dataset.config.files, dataset.folder)
-            if all(file.path != shown(files[0]) for file in report.files):
+            if all(file.files[0] != shown(files[0]) for file in report.files):
                 report.files.append(FileReport.of(files, survey(files[0])))
         try:
             catalog, infos = _load_as_daemon(dataset, config.server)
@@ -168,15 +159,12 @@ def _on_config(config: Config) -> InspectionReport:
         advice = advice_on(planned, figures, limits)
         function = "The transform" if dataset.transform else "The prepare function"
         report.datasets.append(DatasetReport(name, None, figures, transformed, advice, function))
-    report.remarks += unwritten_remarks({file.path: file.tree for file in report.files})
+    report.remarks += unwritten_remarks({file.files[0]: file.tree for file in report.files})
     return report
 
 
-class CheckedDataset(NamedTuple):
-    """A dataset that has loaded, with the fields that its transform or `prepare` gives, if any."""
-
-    catalog: Catalog
-    transformed: list[FieldInfo] | None
+CheckedDataset = tuple[Catalog, list[FieldInfo] | None]
+"""A dataset that has loaded, with the fields that its transform or `prepare` gives, if any."""
 
 
 def _load_as_daemon(dataset: DatasetDefinition, server: Server) -> CheckedDataset:
@@ -189,7 +177,7 @@ def _load_as_daemon(dataset: DatasetDefinition, server: Server) -> CheckedDatase
     many |= len(find_files(dataset.config.files, dataset.folder)) > _FEW_FILES
     if not (many or dataset.transform or dataset.config.has_records):
         # Listing the chunks of a large array takes seconds, and changes no figure.
-        return CheckedDataset(describe_dataset(dataset), None)
+        return describe_dataset(dataset), None
     return _in_workers(dataset, server, min(server.workers, _MOST_WORKERS) if many else 1)
 
 
@@ -208,7 +196,7 @@ def _in_workers(dataset: DatasetDefinition, server: Server, count: int) -> Check
         raise named.error
     assert named.version
     results = named.version.opened.fields if dataset.transform or dataset.prepare else None
-    return CheckedDataset(named.version.plan.catalog, results)
+    return named.version.plan.catalog, results
 
 
 @contextlib.contextmanager
@@ -235,7 +223,7 @@ def unwritten_remarks(trees: Mapping[str, GroupNode]) -> list[str]:
         f"{percent(array.unwritten)} of {place(shown(file), array.path)}"
         for file, tree in trees.items()
         for array in arrays_below(tree)
-        if array.unwritten and not array.is_bare_dimension
+        if array.unwritten and not (array.no_data or array.meaning.parts)
     ]
     named = abridged(found, 4)
     more = f" and parts of {len(found) - len(named)} more" if len(named) < len(found) else ""
@@ -245,8 +233,8 @@ def unwritten_remarks(trees: Mapping[str, GroupNode]) -> list[str]:
 def as_json(report: InspectionReport) -> str:
     """The keys are documented in docs/inspect.md, and only ever added to."""
     files = [
-        {"path": file.path, "bytes": file.size, "alike": file.alike, "tree": _json_tree(file.tree)}
-        for file in report.files
+        {"path": names[0], "bytes": size, "alike": len(names) - 1, "tree": _json_tree(tree)}
+        for names, size, tree in report.files
     ]
     datasets = [
         {"name": dataset.name, "layout": dataset.layout}
@@ -259,8 +247,8 @@ def as_json(report: InspectionReport) -> str:
 
 
 def _json_tree(node: TreeNode) -> dict[str, Any]:
-    keys = {"path": node.path, "link": node.link, "problem": node.problem}
-    every = {"kind": "other", **keys, "attributes": node.attributes}
+    keys = "path", "link", "problem", "attributes", "applied", "columns"
+    every = {"kind": "other", **{key: getattr(node, key) for key in keys}}
     if isinstance(node, GroupNode):
         members = list(map(_json_tree, node.members))
         return every | {"kind": "group", "count": node.count, "members": members}

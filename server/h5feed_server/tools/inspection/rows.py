@@ -13,10 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from h5feed_protocol.text import listing, quoted
+from h5feed_protocol.text import quoted
 from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode, arrays_below
 from h5feed_server.tools.inspection.values import ValueReader
-from h5feed_server.tools.inspection.words import BOUNDS, EPISODES, LAST_STEPS, says, split_of, words
+from h5feed_server.tools.inspection.words import (
+    BOUNDS,
+    EPISODES,
+    LABELS,
+    LAST_STEPS,
+    says,
+    split_of,
+    words,
+)
 
 _MOST_CANDIDATES = 16
 
@@ -42,7 +50,7 @@ def bounds_among(arrays: Sequence[ArrayNode], reader: ValueReader) -> list[Found
     candidates = [
         array
         for array in arrays
-        if len(array.shape) == 1 and array.dtype.kind in "iu" and not array.stands_for
+        if len(array.shape) == 1 and array.dtype.kind in "iu" and not array.applied
         if 1 < array.shape[0] < max(lengths)
     ]
     candidates.sort(key=lambda array: not _forms_named(array))
@@ -60,7 +68,7 @@ def bounds_among(arrays: Sequence[ArrayNode], reader: ValueReader) -> list[Found
 
 
 def _forms_named(array: ArrayNode) -> list[str]:
-    return [form for form, names in BOUNDS.items() if says(array.name, names)]
+    return [form for form in BOUNDS if len(array.shape) == 1 and says(array.name, BOUNDS[form])]
 
 
 def _readings(values: NDArray[Any], rows: int, may_be_open: bool) -> Iterator[tuple[str, int]]:
@@ -114,8 +122,6 @@ def rows_of(
 ) -> Iterator[RowArrays]:
     aliased = set(_behind_soft_links(root))
     arrays = [array for array in arrays if array.shape and array not in aliased]
-    if any("MATLAB_class" in array.attributes for array in arrays):
-        arrays = list(filter(_is_matlab_data, arrays))
     by_split = collections.defaultdict(list)
     # Names count as splits only beside a training split, so that a column "p_val" is not one.
     has_splits = any(split_of(array.path).startswith("train") for array in arrays)
@@ -124,8 +130,8 @@ def rows_of(
     for split, members in by_split.items():
         if any(array.scales for array in members):
             found = [_along_a_scale(members)]
-        elif any("MATLAB_class" in array.attributes for array in members):
-            found = [_matlab(members)]
+        elif by_column := _by_column(members):
+            found = [by_column]
         else:
             found = _equally_long(members)
             _cut(found, members, bounds_among(members, reader))
@@ -146,8 +152,11 @@ def _equally_long(arrays: Sequence[ArrayNode]) -> list[RowArrays]:
     """The largest set of equally long arrays, and further large ones in groups of their own."""
     by_length: dict[int, RowArrays] = {}
     for array in arrays:
-        by_length.setdefault(array.shape[0], RowArrays("rows", {})).axes[array] = 0
-    largest, *others = sorted(by_length.values(), key=lambda rows: -rows.weight)
+        rows = by_length.setdefault(array.rows, RowArrays("rows", {}))
+        rows.axes[array] = array.meaning.sample_axis or 0
+    largest, *others = sorted(
+        by_length.values(), key=lambda rows: (all(map(_forms_named, rows.axes)), -rows.weight)
+    )
     found = [largest]
     for rows in others:
         apart = not any(rows.groups & taken.groups for taken in found)
@@ -159,7 +168,7 @@ def _equally_long(arrays: Sequence[ArrayNode]) -> list[RowArrays]:
 def _cut(found: list[RowArrays], arrays: Sequence[ArrayNode], bounds: list[FoundBounds]) -> None:
     """Gives the largest set its bounds, with the arrays that these tie to it."""
     largest = found[0]
-    rows = next(iter(largest.axes)).shape[0]
+    rows = next(iter(largest.axes)).rows
     fitting = [cut for cut in bounds if cut.rows == rows]
     if not fitting:
         return
@@ -187,29 +196,28 @@ def _along_a_scale(arrays: Sequence[ArrayNode]) -> RowArrays:
     if not scales:
         return _equally_long(arrays)[0]
     scale = next((path for path in scales if {"time", "sample"} & set(words(path))), scales[0])
-    with_values = [array for array in arrays if not array.is_bare_dimension]
-    axes = {array: array.scales.index(scale) for array in with_values if scale in array.scales}
+    axes = {array: array.scales.index(scale) for array in arrays if scale in array.scales}
     notes = [f"A sample is one step along {quoted(posixpath.basename(scale))}."]
-    if fixed := [array.name for array in with_values if array not in axes]:
-        notes.append(f"To give each sample {listing(fixed, 4)}, add fields with static = true.")
     return RowArrays("rows along a dimension scale", axes or {main: 0}, notes=notes)
 
 
-def _is_matlab_data(array: ArrayNode) -> bool:
-    text = array.dtype == "u2" and "MATLAB_int_decode" in array.attributes
-    return not (text or array.path.startswith("/#") or "MATLAB_empty" in array.attributes)
-
-
-def _matlab(arrays: Sequence[ArrayNode]) -> RowArrays:
-    """HDF5 shows MATLAB's axes reversed, so a matrix has its rows last, and a stack first."""
+def _by_column(arrays: Sequence[ArrayNode]) -> RowArrays | None:
+    """HDF5 shows column-major arrays reversed, so a matrix has its rows last, and a stack first."""
     main = max(arrays, key=lambda array: array.size)
     first, last = main.shape[0], main.shape[-1]
-    ends = (last, first) if len(main.shape) == 2 else (first, last)
 
     def with_length(length: int) -> dict[ArrayNode, int]:
         axes = {array: len(array.shape) - 1 for array in arrays if array.shape[-1] == length}
         return axes | {array: 0 for array in arrays if array.shape[0] == length}
 
+    if not main.meaning.reversed_axes:
+        labelled = any(says(a.name, LABELS) and a.shape == (last,) for a in arrays)
+        alone = not main.meaning.format and sum(array.rows == first for array in arrays) == 1
+        return RowArrays("rows", with_length(last)) if labelled and alone else None
+    ends = (last, first) if len(main.shape) == 2 else (first, last)
+    ends = ends if main.meaning.sample_axis is None else (main.rows, 0)
     axes = max((with_length(length) for length in ends if length > 1), key=len, default={main: 0})
-    note = "A sample's axes are in the reverse of MATLAB's order; .T turns them back."
-    return RowArrays("MATLAB arrays", axes, notes=[note])
+    note = (
+        f"A sample's axes are in the reverse of {main.meaning.format}'s order; .T turns them back."
+    )
+    return RowArrays(f"{main.meaning.format} arrays", axes, notes=[note])

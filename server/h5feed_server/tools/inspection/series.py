@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode
+from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode, arrays_below
 from h5feed_server.tools.inspection.words import (
     EPISODES,
     INPUTS,
@@ -57,7 +57,7 @@ def series_in(group: GroupNode) -> list[Series]:
         shape = outline(member)
         if member.problem or not shape:
             continue
-        if isinstance(member, ArrayNode) and (member.scales or member.stands_for == "categorical"):
+        if isinstance(member, ArrayNode) and (member.scales or member.meaning.categories):
             continue
         kind = split_of(member.name), isinstance(member, ArrayNode) and _type_class(member)
         for known, first, members in clusters:
@@ -86,6 +86,11 @@ def _instances(group: GroupNode, members: list[TreeNode]) -> list[TreeNode]:
             return []
         if mostly or (counted and len(numbered) > 1):
             return numbered
+        inside = [array for member in members for array in arrays_below(member)]
+        wrapped = {array.name for array in inside} <= {"data", "values", "mask"}
+        shapes = {array.shape for array in inside}
+        if wrapped and len(shapes) == len(min(shapes)) == 1 and min(shapes) > (group.count,):
+            return []  # Some stores have a group for each column.
         if len(members) <= 4 and any(says(member.name, LABELS | INPUTS) for member in members):
             return []  # "images" and "masks" are no two classes.
         folders = all(path.startswith("/*") for path, _ in outline(members[0]))

@@ -12,16 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import h5py
-import numpy as np
+import msgspec
 
 from h5feed_protocol.errors import Error
 from h5feed_protocol.text import printable
 from h5feed_protocol.urls import is_url, shown
 from h5feed_server.catalog.build import describe_dataset
 from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldConfig
+from h5feed_server.formats.conventions import meaning_of, offers_unpacking, why_no_data
+from h5feed_server.formats.model import Meaning
+from h5feed_server.formats.node import Node
 from h5feed_server.index.chunks import can_index
 from h5feed_server.index.encodings import Unservable, encoding_of
 from h5feed_server.index.model import place
+from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import decode, encode, natural
 from h5feed_server.store import hdf5
 from h5feed_server.store.finding import version_of
@@ -40,9 +44,6 @@ _WHOLE_UP_TO, _SAMPLE = 512, 24
 _ENOUGH_ALIKE = 400
 """After this many objects below one group, the survey skips members that look the same."""
 
-_MARKS = {"encoding-type", "h5sparse_format", "_index", "PSEUDOATOM", "_FillValue"}
-_MARKS |= {"sample_varying", "time_varying"}
-
 _STORAGE = {
     h5py.h5d.COMPACT: "compact",
     h5py.h5d.CONTIGUOUS: "contiguous",
@@ -59,7 +60,7 @@ _MOST_MEASURED = 1 << 16
 def survey(path: str) -> GroupNode:
     """Reads a file's tree. Raises ConfigError where the file cannot be opened."""
     with hdf5.open_file(version_of(path), many_objects=True) as file:
-        root = _Survey(path).member(file.id, "/", ())
+        root = _Survey(path, QueriedFile(file)).member(file.id, "/", ())
     if isinstance(root, GroupNode):
         return root
     return GroupNode(path="/", members=(), names=(), count=0, problem=root.problem)
@@ -68,8 +69,8 @@ def survey(path: str) -> GroupNode:
 class _Survey:
     """One walk through a file. It counts the objects that it opens, so as to stop in time."""
 
-    def __init__(self, file: str) -> None:
-        self._file, self._objects = file, 0
+    def __init__(self, file: str, opened: QueriedFile) -> None:
+        self._file, self._opened, self._objects = file, opened, 0
 
     def member(self, parent: Handle, path: str, above: tuple[Handle, ...]) -> TreeNode:
         self._objects += 1
@@ -85,20 +86,32 @@ class _Survey:
                 return TreeNode(**facts, problem="is a user-defined link, which cannot be followed")
             found = h5py.h5o.open(parent, name)
             facts["attributes"] = _attribute_names(found)
-            facts["marks"] = _marks(found, facts["attributes"])
             if isinstance(found, h5py.h5d.DatasetID):
-                return self._array(found, facts)
+                return self._with_meaning(self._array(found, facts))
             if not isinstance(found, h5py.h5g.GroupID):
                 return TreeNode(**facts, problem="is a named type")
             if found in above:
                 return TreeNode(**facts, problem="leads back to a group above it")
             if len(above) >= _MOST_DEPTH:
                 return TreeNode(**facts, problem="lies too deep to be shown")
-            return self._group(found, facts, (*above, found))
+            return self._with_meaning(self._group(found, facts, (*above, found)))
         except hdf5.FAULTS as error:
             broken = "link" in facts and "attributes" not in facts
             reason = "is a broken link" if broken else f"cannot be read: {printable(error)}"
             return TreeNode(**facts, problem=reason)
+
+    def _with_meaning(self, found: TreeNode) -> TreeNode:
+        """Adds what the formats say. Of a plain array, that is what `unpack` would make of it."""
+        node = Node(self._opened, found.path)
+        no_data = why_no_data(node)
+        try:
+            meaning = meaning_of(node)
+            if not meaning.format and offers_unpacking(node):
+                meaning = msgspec.structs.replace(meaning_of(node, unpack=True), format="")
+        except (Unservable, Error, *hdf5.FAULTS) as error:
+            meaning = Meaning(problem=printable(error))
+        problem = found.problem or (None if no_data else meaning.problem or None)
+        return dataclasses.replace(found, meaning=meaning, no_data=no_data, problem=problem)
 
     def _group(self, group: Handle, facts: dict[str, Any], above: tuple[Handle, ...]) -> GroupNode:
         listed: list[bytes] = []
@@ -177,18 +190,6 @@ def _attribute_names(found: Handle) -> tuple[str, ...]:
 
     h5py.h5a.iterate(found, note, order=h5py.h5.ITER_NATIVE)
     return tuple(sorted(names, key=natural))
-
-
-def _marks(found: Handle, attributes: tuple[str, ...]) -> dict[str, str | float]:
-    """Only single texts and numbers are read, and h5py gives them as stored, never unpickled."""
-    marks: dict[str, str | float] = {}
-    for name in _MARKS.intersection(attributes):
-        with contextlib.suppress(*hdf5.FAULTS):
-            if h5py.h5a.open(found, encode(name)).shape in ((), (1,)):
-                value = np.asarray(h5py.HLObject(found).attrs[name]).item()
-                if isinstance(value, bytes | str | int | float):
-                    marks[name] = decode(value) if isinstance(value, bytes) else value
-    return marks
 
 
 def _filter_name(number: int, values: tuple[int, ...], stored: bytes) -> str:

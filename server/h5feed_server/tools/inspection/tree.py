@@ -3,9 +3,8 @@
 import fnmatch
 import math
 import posixpath
-import re
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -13,13 +12,10 @@ import h5py
 import numpy as np
 
 from h5feed_protocol.dtypes import DType
+from h5feed_server.formats.conventions import is_own_attribute
+from h5feed_server.formats.model import Meaning
 
 T = TypeVar("T")
-
-_HOUSEKEEPING = re.compile(
-    r"_.*|MATLAB_.*|DIMENSION_.*|FIELD_[0-9].*|IMAGE_.*|encoding-.*"
-    r"|CLASS|NAME|REFERENCE_LIST|TITLE|VERSION|FLAVOR|NROWS|EXTDIM|PYTABLES_FORMAT_VERSION"
-)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,8 +24,9 @@ class TreeNode:
 
     path: str
     attributes: tuple[str, ...] = ()
-    marks: Mapping[str, str | float] = field(default_factory=dict)
-    """The values of the few attributes by which libraries say what an object is."""
+    meaning: Meaning = field(default_factory=Meaning)
+    no_data: str = ""
+    """Why it is only a format's bookkeeping, worded to follow its name."""
     link: str | None = None
     """Where a soft link points, or as `file:path` an external one."""
     alias: bool = False
@@ -44,7 +41,18 @@ class TreeNode:
     @property
     def labels(self) -> list[str]:
         """The attributes that a person wrote, and not a library for its own use."""
-        return [name for name in self.attributes if not _HOUSEKEEPING.fullmatch(name)]
+        return [name for name in self.attributes if not is_own_attribute(name)]
+
+    @property
+    def applied(self) -> list[str]:
+        return self.meaning.applied() if self.meaning.format else []
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """The names by which `column` picks from it."""
+        named = self.meaning.columns.names if self.meaning.columns else ()
+        members = self.dtype.names if isinstance(self, ArrayNode) else None
+        return named or [column.name for column in self.meaning.table] or members or ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,17 +68,16 @@ class ArrayNode(TreeNode):
     """For each axis, the path of its dimension scale. A scale lists its own path."""
     unwritten: float | None = 0.0
     """The share of its elements that were never written. None where they were not counted."""
-    stands_for: str = ""
-    """What the group is that `conventions` has replaced by this array, if it has."""
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """Each reference counts as the array that it leads to, with a guess where those vary."""
+        inner = self.meaning.referents.shape if self.meaning.referents else ()
+        return math.prod((*self.shape, *(extent or 64 for extent in inner))) * self.dtype.itemsize
 
     @property
-    def is_bare_dimension(self) -> bool:
-        """Whether it is a scale without values, as netCDF makes for a dimension."""
-        return "REFERENCE_LIST" in self.attributes and self.unwritten == 1
+    def rows(self) -> int:
+        return self.shape[self.meaning.sample_axis or 0]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -82,7 +82,10 @@ class ValueReader:
     def _read(self, array: ArrayNode, index: tuple[int | slice, ...]) -> NDArray[Any] | None:
         if array.storage == "external":  # Only the scan checks which file that leads to.
             return None
-        if array.stands_for or math.prod(array.chunks or ()) * array.dtype.itemsize > _MOST_BYTES:
+        if (
+            array.meaning.parts
+            or math.prod(array.chunks or ()) * array.dtype.itemsize > _MOST_BYTES
+        ):
             return None
         try:
             return np.asarray(self._file[encode(array.path)][index])
@@ -100,13 +103,6 @@ class ImageHeader(NamedTuple):
     is_sideways: bool
 
 
-class ProposedDecoding(NamedTuple):
-    """The keys to add to a field of image files, and the note that explains them."""
-
-    keys: dict[str, Any]
-    note: str
-
-
 def image_format(data: bytes) -> str | None:
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return "WebP"
@@ -120,16 +116,16 @@ def look_like_masks(name: str, modes: Set[str]) -> bool:
     return modes <= _FLAT_MODES and words.says(name, words.LABELS)
 
 
-def propose_decoding(name: str, files: Sequence[bytes]) -> ProposedDecoding:
-    """`files` are some of the field's values, of which the first looks like an image file."""
+def propose_decoding(name: str, files: Sequence[bytes]) -> tuple[dict[str, Any], str]:
+    """The keys for a field of which these image files are some values, and the note on them."""
     holds = f"{quoted(name)} holds {image_format(files[0])} files"
     try:
         headers = list(filter(None, map(_header, files)))
     except ImportError:
         remedy = 'For pixels, run pip install "h5feed[images]", and add decode = "image".'
-        return ProposedDecoding({}, f"{holds}, which come as their bytes. {remedy}")
+        return {}, f"{holds}, which come as their bytes. {remedy}"
     if not headers:
-        return ProposedDecoding({}, f"{holds}, which seem damaged, and come as their bytes.")
+        return {}, f"{holds}, which seem damaged, and come as their bytes."
     keys: dict[str, Any] = {"decode": "image"}
     sentences = [f"{holds}; for their bytes, remove decode."]
     modes = {header.mode for header in headers}
@@ -151,7 +147,7 @@ def propose_decoding(name: str, files: Sequence[bytes]) -> ProposedDecoding:
     else:
         keys["resize"] = [height, width]
         sentences.append("Those that were looked at have the size in resize, which all then get.")
-    return ProposedDecoding(keys, " ".join(sentences))
+    return keys, " ".join(sentences)
 
 
 def _header(data: bytes) -> ImageHeader | None:

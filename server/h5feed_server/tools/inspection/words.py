@@ -19,7 +19,7 @@ ACTIONS = {"action", "actions"}
 BOUNDS = {
     "ends": {"end", "ends", "stops", "index", "offsets", "bounds", "boundaries"},
     "starts": {"start", "starts", "offset", "offsets", "ptr", "indptr", "bounds", "boundaries"},
-    "lengths": {"length", "lengths", "len", "lens", "sizes", "n", "num"},
+    "lengths": {"length", "lengths", "len", "lens", "sizes", "n", "num", "node", "edge"},
 }
 LAST_STEPS = {"done", "dones", "terminal", "terminals", "terminated", "terminations", "is_last"}
 LAST_STEPS |= {"timeout", "timeouts", "truncated", "truncations", "is_terminal"}
