@@ -315,6 +315,10 @@ class Opened(Message, frozen=True):
     """Whether it has a `batch_transform`. Its `fields` are then what that is given."""
     form: str = ""
     """Equal for datasets that can make a batch together. Empty where this one cannot."""
+    runs_code: bool = False
+    """Whether a user's function makes `fields` from the stored ones."""
+    meanings: dict[str, str] = {}
+    """Digests of each stored field's name, and of its columns, categories, units and directions."""
 
 
 class Started(Message, frozen=True):

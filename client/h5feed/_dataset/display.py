@@ -21,13 +21,15 @@ _CHANNELS = 3, 4
 def fields_as_html(name: str, samples: int, fields: Mapping[str, "Field"]) -> str:
     """All text in it is escaped, since names and categories come from files."""
     shown = abridged(list(fields), _MOST_ROWS)
-    rows = [_html_row("th", "Field", "Shape", "Type", "Categories")]
+    rows = [_html_row("th", "Field", "Shape", "Type", "Columns or categories")]
     for field_name in shown:
         field = fields[field_name]
         shape = ", ".join("varies" if extent is None else str(extent) for extent in field.shape)
         dtype = "text" if field.dtype.hasobject else field.dtype
-        categories = listing(field.categories, 6) if field.categories else ""
-        rows.append(_html_row("td", field_name, f"({shape})", dtype, categories))
+        names = field.columns or field.categories
+        rows.append(
+            _html_row("td", field_name, f"({shape})", dtype, listing(names, 6) if names else "")
+        )
     if len(shown) < len(fields):
         rows.append(_html_row("td", f"and {len(fields) - len(shown)} more", "", "", ""))
     caption = f"{html.escape(printable(name))}: {counted(samples, 'sample')}"

@@ -27,6 +27,10 @@ class Field(_FieldPair):
 
     categories: list[Any] | None = None
     """What the codes of a categorical field stand for."""
+    columns: list[str] | None = None
+    """The names along its labelled axis, such as genes."""
+    units: str | None = None
+    """What its times count."""
     width: int | None = None
     """For the three arrays of a sparse field, the number of the matrix's columns."""
 
@@ -34,7 +38,8 @@ class Field(_FieldPair):
 def field_of(info: FieldInfo) -> Field:
     field = Field(info.shape, dtype_of(info))
     field.categories = None if info.categories is None else list(info.categories)
-    field.width = info.width
+    field.columns = list(info.columns) if info.columns else None
+    field.units, field.width = info.units or None, info.width
     return field
 
 

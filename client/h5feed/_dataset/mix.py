@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+from h5feed._dataset.aligning import aligned
 from h5feed._dataset.dataset import Dataset, as_datasets
-from h5feed._dataset.fields import dtype_of
+from h5feed._dataset.fields import Field, dtype_of
 from h5feed_protocol.messages import FieldInfo
 from h5feed_protocol.text import listing, quoted
 
@@ -23,6 +24,11 @@ class Mix:
     def __repr__(self) -> str:
         names = listing(dataset._name for dataset in self._datasets)
         return f"<h5feed.mix of {names}: {len(self)} samples>"
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """As the first dataset's, with the categories of all."""
+        return self._datasets[0].fields
 
     def _counts(self, length: int, shares: Sequence[float]) -> list[int]:
         """Each dataset's samples in an epoch of this length. Saved states rely on the rounding.
@@ -54,11 +60,16 @@ class Mix:
 def mix(datasets: Iterable[Dataset], weights: Iterable[float] | None = None) -> Mix:
     """Several datasets with the same fields, which a `Loader` takes in place of one.
 
+    Their columns, categories and units of time are aligned with the first dataset's.
+
     Args:
         datasets: From any daemons or files. They may be views and subsets.
         weights: Each dataset's share of an epoch. Without them, each sample comes once an epoch.
     """
-    members = tuple(as_datasets(datasets, "mix", "a list"))
+    given = as_datasets(datasets, "mix", "a list")
+    for at in range(1, len(given)):
+        _check_names(given, at)
+    members = aligned(given)
     for at in range(1, len(members)):
         _check_fields(members, at)
     return Mix(members, None if weights is None else _checked_shares(weights, len(members)))
@@ -81,8 +92,7 @@ def _checked_shares(given: Any, count: int) -> tuple[float, ...]:
     return weights
 
 
-def _check_fields(datasets: tuple[Dataset, ...], at: int) -> None:
-    """Holds one dataset's fields to those of the first."""
+def _check_names(datasets: Sequence[Dataset], at: int) -> None:
     first, other = ({info.name: info for info in datasets[n]._infos} for n in (0, at))
     names = datasets[0]._named(0), datasets[at]._named(at)
     for fields, others, name in ((first, other, names[0]), (other, first, names[1])):
@@ -91,6 +101,12 @@ def _check_fields(datasets: tuple[Dataset, ...], at: int) -> None:
                 f"{names[0]} and {names[1]} cannot be mixed, since only {name} has "
                 f"{listing(extra)}; keep the fields that both have, with view(fields=…)"
             )
+
+
+def _check_fields(datasets: Sequence[Dataset], at: int) -> None:
+    """Holds one dataset's fields to those of the first."""
+    first, other = ({info.name: info for info in datasets[n]._infos} for n in (0, at))
+    names = datasets[0]._named(0), datasets[at]._named(at)
     for field, info in first.items():
         for (what, remedy), (ours, theirs) in _traits(info, other[field]).items():
             if ours != theirs:

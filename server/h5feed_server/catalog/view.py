@@ -19,6 +19,7 @@ from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.focus import with_foreground
 from h5feed_server.catalog.lengths import as_lengths
 from h5feed_server.catalog.locators import Locator, locate_items
+from h5feed_server.catalog.mixing import ALIGNED_KEYS, with_alignment
 from h5feed_server.catalog.model import Catalog, ItemTable, ResolvedField
 from h5feed_server.catalog.samples import count_samples
 from h5feed_server.catalog.sources import SourceList
@@ -48,7 +49,10 @@ class ViewBuilder:
         """A view of one field has no other, and runs none of the dataset's code."""
         rules, view = ViewRules(self._config, trusted, self._forms_of), ViewConfig(self._config)
         for keys in request.changes:
-            view = rules.apply(view, keys)
+            if keys.keys() == {"align"}:
+                view = view._replace(config=with_alignment(view.config, self._base, keys["align"]))
+            else:
+                view = rules.apply(view, keys)
         fields = view.config.fields or {}
         self._dataset = with_functions(
             msgspec.structs.replace(self._dataset, config=view.config), request
@@ -126,12 +130,15 @@ class ViewBuilder:
 
     def _content(self, name: str, field: FieldConfig) -> Content:
         content = self._basis.contents[name]
-        if field.dtype == content.config.dtype:
+        own = content.config
+        as_found = all(getattr(field, key) == getattr(own, key) for key in ALIGNED_KEYS)
+        if as_found and field.dtype == own.dtype:
             return content._replace(config=field)
         if content.is_presence:
             return content._replace(config=field, dtype=np.dtype(field.dtype))
         if (
-            content.location
+            as_found
+            and content.location
             and not (content.unpacking or content.indices)
             and field.default is None
         ):

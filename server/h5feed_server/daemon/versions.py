@@ -19,6 +19,7 @@ from h5feed_server.cache.ids import IdRange, IdRegistry
 from h5feed_server.catalog.build import CatalogBasis
 from h5feed_server.catalog.finder import FileLists
 from h5feed_server.catalog.identity import data_identity, digest, identify
+from h5feed_server.catalog.mixing import meanings_of
 from h5feed_server.catalog.model import Catalog
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.config.sizes import setting
@@ -153,6 +154,8 @@ def new_version(
         mixing=plan.mixing,
         fine_plan=plan.fine_plan,
         costly=plan.costly,
+        runs_code=catalog.config.runs_code,
+        meanings=meanings_of(catalog),
         inputs=code.inputs(),
         overlapping=samples_overlap(catalog),
         shared_rows=rows_repeat(catalog),
