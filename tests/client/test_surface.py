@@ -112,13 +112,13 @@ def test_the_public_signatures(function, expected):
             "files items sample fields window stride window_pad crop crops_per_sample crop_stride "
             "transform transform_args shuffle_buffer shuffle_plan segments item_axis window_across "
             "items_from where crop_focus prepare prepare_args varying expose normalize "
-            "batch_transform batch_transform_args",
+            "batch_transform batch_transform_args missing",
         ),
         (
             FieldConfig,
             "path attr static column files axis select crop_axes dtype pad_value sparse ragged "
             "per_item rows name csv key on categorical unpack decode color resize upright "
-            "bits order crop_scale",
+            "bits order crop_scale units default",
         ),
     ],
 )

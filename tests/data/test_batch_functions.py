@@ -163,11 +163,13 @@ def stopped(sample, rng):
 
 def test_debug_runs_the_functions_here_and_gives_the_loaders_sample(rows, opened, monkeypatch):
     stops = []
+    monkeypatch.setattr("h5feed_server.store.hdf5.locking", False)  # `debug` changes it for good.
     monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(1))
     data = opened(rows, prepare=doubled, crop=[2]).subset(range(40, 60))
     data = data.view(transform=stopped, normalize={"x": {"std": 2}}, batch_transform=blend)
     state = random.getstate()
-    sample = data.debug(3, seed=5, epoch=2)
+    with h5py.File(rows):
+        sample = data.debug(3, seed=5, epoch=2)
     assert len(stops) == 1 and random.getstate() == state
     assert sample["by"].tolist() == [os.getpid()] * 2 and sample["y"] == 43
     loader = h5feed.Loader(data, 4, seed=5, fixed_epoch=2)
@@ -260,3 +262,20 @@ def test_too_many_bad_samples_and_changed_files_are_still_errors(damaged, opened
         list(replacing(data))
     with pytest.raises(ValueError, match="leave out on_error"):
         h5feed.Loader(data, batch_sampler=[[1]], on_error="replace")
+
+
+def crashing(sample, rng):
+    if sample["y"] == 0:
+        raise ValueError("the first sample is bad")
+    if sample["y"] == 150:
+        os._exit(1)
+    return sample
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:a sample is replaced")
+def test_a_bad_first_sample_and_one_that_ends_workers_are_replaced(tmp_path):
+    path = write(tmp_path / "y.h5", y=np.arange(300))
+    with h5feed.open(path, workers=2, transform=crashing) as data:
+        batch = epoch(data, 50, on_error="replace")
+    assert set(range(300)) - set(batch["y"]) == {0, 150} and len(batch["y"]) == 300

@@ -300,7 +300,7 @@ RAGGED = {"path": "image", "ragged": {"ends": "meta/ends"}}
             "never codes",
         ),
         ({"segments": {"ends": "image"}}, "not one number a row"),
-        ({"segments": {"ends": "a", "starts": "b"}}, "give one of lengths"),
+        ({"segments": {"ends": "a", "lengths": "b"}}, "give one of lengths"),
         ({"segments": {"ends": "meta/ends"}, "fields": ["image", "meta/task"]}, "per_item = true"),
         ({"fields": {"x": "image", "y": {"path": "meta/task", "per_item": True}}}, "has 3 rows"),
         ({"items_from": "text"}, 'names "a", but items matches no such'),

@@ -1,8 +1,10 @@
 """`statistics` and `normalize`, against NumPy on the values that a loader gives."""
 
 import concurrent.futures
+import logging
 import os
 import pickle
+import re
 import time
 
 import h5py
@@ -141,6 +143,7 @@ def test_subsets_views_zips_and_estimates(cubes, opened, monkeypatch):
     assert cropped.statistics("y").mean == pytest.approx(train.column("y").mean())
     assert h5feed.zip({"a": data, "b": data}).statistics("b/y").max == 699
     estimate = data.statistics("y", samples=100)
+    assert data.statistics("y").quantile(0.5) == pytest.approx(349.5)
     assert estimate.count == 100 and 280 < estimate.mean < 420
 
 
@@ -323,3 +326,31 @@ def test_a_result_is_saved_until_anything_that_it_follows_from_changes(tmp_path)
     assert job() == (301, 1)
     write(path, x=np.arange(300.0) * 2)
     assert job() == (600, 1)
+
+
+def sleepy(sample, rng, log):
+    time.sleep(0.02)
+    with open(log, "a") as calls:
+        calls.write("x")
+    return sample
+
+
+@pytest.mark.slow
+def test_a_long_pass_shows_its_progress_and_ends_with_its_client(tmp_path, opened):
+    class Interrupt(logging.Handler):
+        def emit(self, record):
+            raise KeyboardInterrupt
+
+    path, log = write(tmp_path / "x.h5", x=np.arange(5000)), tmp_path / "calls"
+    data = opened(path, transform=sleepy, transform_args={"log": log})
+    logging.getLogger("h5feed").addHandler(handler := Interrupt())
+    try:
+        with pytest.raises(KeyboardInterrupt) as stopped:
+            data.statistics("x")
+    finally:
+        logging.getLogger("h5feed").removeHandler(handler)
+    record = stopped.traceback[-1].locals["record"]
+    assert re.fullmatch(r'h5feed: x: statistics of "x": \d+%', record.getMessage())
+    assert data.statistics("x", samples=200).count == 200
+    calls = log.stat().st_size
+    assert data[0]["x"] == 0 and log.stat().st_size <= calls + 2 and calls < 2000

@@ -74,6 +74,8 @@ class Served:
                 self.loader_queues.add(self._of_samples.queue)
             return self._of_samples.read(indices, as_samples)
         if not (count := len(indices)):
+            if self.opened.whole_batches and not as_samples:
+                raise IndexError("a batch_transform needs at least one sample; choose some")
             return {info.name: empty_column(info) for info in self.opened.fields}
         read = Read(0, count, indices=indices)
         if self.opened.random:

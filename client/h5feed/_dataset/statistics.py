@@ -46,7 +46,7 @@ class Statistics:
             raise ValueError(f"q must lie from 0 to 1, as 0.5 does for the median, not {q!r:.80}")
         places = np.interp(ranks, self._ranks, np.arange(len(self._ranks)))
         low, high = (self._points[edge(places).astype(np.int64)] for edge in (np.floor, np.ceil))
-        share = (places % 1).reshape(*ranks.shape, *[1] * (self._points.ndim - 1))
+        share = (places % 1).reshape(ranks.shape + (1,) * (self._points.ndim - 1))
         with np.errstate(invalid="ignore"):
             return np.where(low == high, low, low * (1 - share) + high * share)[()]
 

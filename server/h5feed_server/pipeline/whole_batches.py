@@ -88,11 +88,12 @@ class BatchTransformStage(WholeBatches):
     def _chosen(self, result: dict[str, Any]) -> dict[str, Any]:
         if not result:
             raise Misfit("must return a dict of at least one field, with strings as keys")
-        for name in set(self.spec.start.fields or ()).difference(result):
-            raise Misfit(
-                f"returned no {quoted(name)}; in fields, {suggestion(name, map(str, result))}"
-            )
-        return {name: result[name] for name in self.spec.start.fields or result}
+        # A name such as "obs/image" keeps the whole dict around it.
+        wanted = [n if n in result else n.partition("/")[0] for n in self.spec.start.fields or ()]
+        for name in set(wanted).difference(result):
+            advice = suggestion(name, map(str, result))
+            raise Misfit(f"returned no {quoted(name)}; in the loader's fields, {advice}")
+        return {name: result[name] for name in wanted or result}
 
 
 def leaves_of(value: Any) -> list[Any]:

@@ -26,6 +26,8 @@ FAULTS = (OSError, KeyError, ValueError, RuntimeError, TypeError)
 BESIDE_THE_FILE = "${ORIGIN}"
 
 MANY_OBJECTS_METADATA = 128 << 20
+locking: bool | None = False
+"""All opens of a file in one process must agree on it. None is h5py's default."""
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -46,7 +48,7 @@ def open_file(
     if isinstance(file, FileVersion) and file.url:
         target = RemoteStream(remote.open_version(file), many_objects, pages)
     try:
-        opened = h5py.File(target, "r", locking=False)
+        opened = h5py.File(target, "r", locking=locking)
     except OSError as error:
         raise ConfigError(f"cannot open {printable(name)}: {_reason(target, error)}") from None
     if many_objects:

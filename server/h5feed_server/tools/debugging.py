@@ -29,6 +29,7 @@ from h5feed_server.plan.dataset import DatasetPlan, plan_dataset
 from h5feed_server.plan.spec import BatchSpec
 from h5feed_server.read.dataset import DatasetReader
 from h5feed_server.read.source import Handles
+from h5feed_server.store import hdf5
 from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.files import OpenFiles
 from h5feed_server.store.hdf5_handles import Hdf5Handles
@@ -42,6 +43,7 @@ def batch_made_here(
     definition: bytes, view: View, opened: Opened, start: Start, read: Read
 ) -> dict[str, Any]:
     """An exception of the user's function is raised as it is, for a debugger's sake."""
+    hdf5.locking = None  # The caller may well have the files open itself.
     plan = _plan_of(definition, codec.pack(view), opened.stamp)
     if data_identity(plan.catalog) != opened.data:
         raise DataError(f"the files of {opened.name} have changed; open the dataset anew")
