@@ -18,7 +18,7 @@ OPENED = {
     "data": {"layout": "a", "content": "b", "names": "c", "remote": False},
     "fields": [{"name": "x", "shape": [], "dtype": "<u2"}],
     "plan": {"samples": 2},
-} | dict.fromkeys(["name", "file", "fingerprint", "origin", "stamp"], "mock")
+} | dict.fromkeys(["name", "file", "fingerprint", "origin", "stamp", "keys"], "mock")
 REPLIES = {
     "hello": [{"type": "welcome", "version": 2}],
     "open": [OPENED],

@@ -180,6 +180,10 @@ def test_debug_runs_the_functions_here_and_gives_the_loaders_sample(rows, opened
     with pytest.raises(KeyError, match="fifty") as raised:
         data.debug(10)
     assert raised.traceback[-1].name == "stopped"
+    twice = h5feed.zip(dict.fromkeys("ab", opened(rows, transform=jitter)))
+    assert np.array_equal(
+        twice.debug(1)["b"]["x"], next(iter(h5feed.Loader(twice, 2)))["b"]["x"][1]
+    )
 
 
 @pytest.fixture

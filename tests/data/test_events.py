@@ -118,7 +118,7 @@ def labelled(tmp_path):
         ({"n": {"not": [1, 2], "max": 3}}, [0, 3]),
         ({"snr": {"not": 3}}, [0, 1, 3, 4]),
         ({"snr": {"not": np.nan}}, [0, 2, 3, 4]),
-        ({"split": {"not": "unknown"}}, [0, 1, 2, 3, 4]),
+        ({"n": {"not": 9}}, [0, 1, 2, 3, 4]),
     ],
 )
 @pytest.mark.parametrize("categorical", [False, True])
@@ -130,7 +130,7 @@ def test_not_leaves_values_out(labelled, where, kept, categorical):
 
 @pytest.mark.parametrize("label", ["Test", "tset", "test "])
 def test_a_misspelled_label_does_not_keep_the_test_set(labelled, label):
-    with pytest.raises(h5feed.ConfigError, match='write "test" if that is meant'):
+    with pytest.raises(h5feed.ConfigError, match=r'which no "split" is; .* "test"'):
         InProcess(labelled, where={"split": {"not": label}})
 
 

@@ -255,6 +255,9 @@ def test_normalize_in_a_config_in_views_and_in_a_mix(tmp_path, serve):
         assert data[3]["t"].tolist() == [5, 0.25]
         assert np.array_equal(data.column("x"), images)
         assert np.array_equal(data.view(normalize=None)[:]["x"], images)
+        for table in ({"select": "::-1"}, {"dtype": "float64"}):
+            with pytest.raises(h5feed.ConfigError, match="take this view first"):
+                data.view(fields={"x": table})
         both = data.view(fields=["x", "y"], normalize={"y": {"mean": 1}})
         assert_close(both[5]["x"], normalized(images[5], mean, 2))
         other = data.view(fields=["x", "y"], normalize={"y": {"mean": 100}})

@@ -20,7 +20,7 @@ from h5feed._dataset.fields import (
     paths_of,
     unknown_field,
 )
-from h5feed._dataset.parts import Part, Served, merged_batch
+from h5feed._dataset.parts import Part, merged_batch
 from h5feed._dataset.splits import Splitter
 from h5feed._dataset.statistics import Statistics, statistics_of
 from h5feed._order.numbers import Numbers, checked_indices, checked_numbers
@@ -33,7 +33,8 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted
 
 T = TypeVar("T")
-_Reader = Callable[[Served, Indices, bool], dict[str, Any]]
+_Reader = Callable[[int, Indices, bool], dict[str, Any]]
+"""Takes a part's place, the dataset's numbers, and whether to leave out a `batch_transform`."""
 _MOST_FOLDS = 1 << 16
 _with_categories: "weakref.WeakSet[Dataset]" = weakref.WeakSet()
 
@@ -137,7 +138,7 @@ class Dataset:
         `seed`, in this `epoch`. It needs a dataset from `h5feed.open`.
         """
         seed, epoch = checked_int("seed", seed, 0, 2**64 - 1), checked_int("epoch", epoch, 0, 2**60)
-        return self._chosen(index, functools.partial(read_here, seed, epoch))
+        return self._chosen(index, functools.partial(read_here, self._parts, seed, epoch))
 
     def subset(self, indices: Iterable[int] | slice) -> "Dataset":
         """These samples, numbered from 0. `_index`, crops and `rng` stay those of this dataset."""
@@ -205,11 +206,11 @@ class Dataset:
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         """One sample for an integer, and a batch for a list, an array or a slice."""
-        return self._chosen(index, Served.read)
+        return self._chosen(index, self._read_part)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """Lets PyTorch's DataLoader fetch a batch in one request."""
-        return self._samples(indices, Served.read)
+        return self._samples(indices, self._read_part)
 
     def _chosen(self, index: Any, read: _Reader) -> dict[str, Any]:
         self._check_open()
@@ -268,9 +269,12 @@ class Dataset:
     def _read(self, indices: Indices, read: _Reader, as_samples: bool) -> dict[str, Any]:
         _check_count(len(indices))
         return merged_batch(
-            part.renamed(read(part.served, part.samples.at(indices), as_samples))
-            for part in self._parts
+            part.renamed(read(place, indices, as_samples)) for place, part in enumerate(self._parts)
         )
+
+    def _read_part(self, place: int, indices: Indices, as_samples: bool) -> dict[str, Any]:
+        served, samples, _ = self._parts[place]
+        return served.read(samples.at(indices), as_samples)
 
     def _check_open(self) -> None:
         self._parts[0].served.check_open()

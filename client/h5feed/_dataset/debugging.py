@@ -1,15 +1,17 @@
 """`Dataset.debug`, the one call that loads the server's stages into the trainer's process."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from h5feed._dataset.parts import Served
+from h5feed._dataset.parts import Part, partner_draws, seed_at
 from h5feed_protocol.messages import Read, Start
 from h5feed_protocol.permutation import Indices
 
 
 def read_here(
-    seed: int, epoch: int, served: Served, indices: Indices, as_samples: bool
+    parts: Sequence[Part], seed: int, epoch: int, place: int, indices: Indices, as_samples: bool
 ) -> dict[str, Any]:
+    served, samples, _ = parts[place]
     connector, opened = served.connector, served.opened
     if not connector.definition:
         raise ValueError(
@@ -20,6 +22,7 @@ def read_here(
         return served.read(indices, as_samples)
     from h5feed_server.tools.debugging import batch_made_here
 
-    start = Start(opened.plan, seed=seed, as_samples=as_samples)
-    read = Read(0, len(indices), epoch, indices=indices)
+    start = Start(opened.plan, seed=seed_at(place, seed), as_samples=as_samples)
+    draws = partner_draws(parts[0].samples.at(indices)) if place else None
+    read = Read(0, len(indices), epoch, indices=samples.at(indices), draws=draws)
     return batch_made_here(connector.definition, connector.view, opened, start, read)

@@ -17,7 +17,7 @@ from h5feed._net.transport import R
 from h5feed._order.numbers import Numbers
 from h5feed._warnings import warn
 from h5feed_protocol.messages import FieldInfo, Opened, Read, Request, Start
-from h5feed_protocol.permutation import Indices
+from h5feed_protocol.permutation import Indices, Purpose, hashed, key_of
 
 
 class Served:
@@ -145,3 +145,14 @@ def merged_batch(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:
     for batch in batches:
         merged |= {name: value for name, value in batch.items() if name not in merged}
     return merged
+
+
+def seed_at(place: int, seed: int) -> int:
+    """That of the part at this place in a zip."""
+    return key_of(Purpose.ZIP_SEED, seed, place) if place else seed
+
+
+def partner_draws(first: Indices, draws: Indices | None = None) -> Indices:
+    """A sample that is the partner of several gets another crop and `rng` beside each."""
+    keys = hashed(0 * first if draws is None else draws, hashed(first, 0))
+    return (keys >> np.uint64(2)).view(np.int64)

@@ -14,7 +14,7 @@ import numpy as np
 
 from h5feed._dataset.dataset import Dataset
 from h5feed._dataset.fields import unknown_field
-from h5feed._dataset.parts import Part, merged_batch
+from h5feed._dataset.parts import Part, merged_batch, partner_draws, seed_at
 from h5feed._loader.joining import BatchPiece, Joiner
 from h5feed._loader.selection import Selection
 from h5feed._net.queue import Answer, PendingRequest, RequestQueue
@@ -26,7 +26,7 @@ from h5feed_protocol import limits
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import Read, Start
 from h5feed_protocol.order import Plan
-from h5feed_protocol.permutation import Indices, Purpose, hashed, key_of
+from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
 
 Batch = dict[str, Any]
@@ -96,7 +96,7 @@ class Router:
                 common,
                 plan=plans[number] if aligned else Plan(part.served.opened.plan.samples),
                 batch_size=size,
-                seed=key_of(Purpose.ZIP_SEED, seed, place) if place else seed,
+                seed=seed_at(place, seed),
                 fields=fields,
                 meta=self._meta and not place,
             )
@@ -201,10 +201,8 @@ class Router:
     def _samples(self, route: PartRoute, picks: Picks) -> dict[str, Any]:
         draws = picks.draws if route.part.served.opened.random else None
         if route.place and route.part.served.opened.random:
-            # A sample that is the partner of several gets another crop and `rng` beside each.
             first = self._selection.datasets[route.dataset]._parts[0].samples.at(picks.samples)
-            keys = hashed(0 * first if draws is None else draws, hashed(first, 0))
-            draws = (keys >> np.uint64(2)).view(np.int64)
+            draws = partner_draws(first, draws)
         return {"indices": route.part.samples.at(picks.samples), "draws": draws}
 
     def _joint_read(self, read: Read, picks: Picks, owners: Indices) -> Read:

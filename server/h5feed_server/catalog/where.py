@@ -1,6 +1,5 @@
 """Applies `where`: finds the rows that meet its conditions, and numbers their samples anew."""
 
-import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -26,8 +25,6 @@ from h5feed_server.ints import Ints, broadcast, collapse, equals, expand, pick, 
 Mask = NDArray[np.bool_]
 BYTES_OF_A_ROW = 64
 """About what testing takes for each row, at its peak."""
-_MISSPELLED = 0.7
-"""The least likeness, as `difflib` measures it."""
 
 
 class RowTest(NamedTuple):
@@ -207,13 +204,12 @@ def _is_excluded(name: str, values: Values, excluded: tuple[Label, ...]) -> Mask
     if any(label == "" or label != label for label in excluded):
         found |= values.data != values.data if values.labels is None else values.data < 0
     # A label that is misspelled would keep just what was to be left out, such as the test set.
-    known = {label.casefold(): label for label in values.labels or () if isinstance(label, str)}
-    for label in set(excluded).difference(values.labels or (), [""]):
-        if near := difflib.get_close_matches(str(label).casefold(), known, 1, _MISSPELLED):
-            raise ConfigError(
-                f"where leaves out {quoted(label)}, which no {quoted(name)} is; write "
-                f"{quoted(known[near[0]])} if that is meant, or remove it"
-            )
+    labels = values.labels or ()
+    for label in sorted(one for one in {*excluded} - {*labels, ""} if isinstance(one, str)):
+        raise ConfigError(
+            f"where leaves out {quoted(label)}, which no {quoted(name)} is; remove it, or "
+            + suggestion(label, map(str, labels))
+        )
     return found
 
 

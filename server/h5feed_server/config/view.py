@@ -4,6 +4,7 @@ A client sends these keys, so nothing here trusts them. They can name no path or
 daemon any code, and what would reach a value that the dataset does not serve is refused.
 """
 
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -106,6 +107,7 @@ class ViewRules:
                 narrowed[name] = _narrowed(name, narrowed[name], wanted[name], form)
         new = msgspec.structs.replace(new, fields=narrowed, where=old.where)
         new = msgspec.structs.replace(new, normalize=_normalized(old, new))
+        _check_normalized(new, wanted, keys.get("normalize") or {})
         self._check_inputs(old, new)
         return ViewConfig(new, conditions)
 
@@ -201,6 +203,19 @@ def _normalized(old: DatasetConfig, new: DatasetConfig) -> dict[str, NormalizeCo
     earlier = old.normalize or {}
     entries = (earlier | new.normalize).items()
     return {name: one for name, one in entries if name not in dropped or one != earlier.get(name)}
+
+
+def _check_normalized(
+    config: DatasetConfig, tables: Mapping[str, Mapping[str, Any]], given: Collection[str]
+) -> None:
+    """A view's `select` and `dtype` come before `normalize`, though they are written after it."""
+    for name, entry in (config.normalize or {}).items():
+        table = {} if name in given else tables.get(name, {})
+        if "dtype" in table or ("select" in table and math.prod(entry.shape) > 1):
+            raise ConfigError(
+                f"{quoted(name)} is normalized, which decides its type and goes by its stored "
+                "places; take this view first and normalize that, or give normalize here anew"
+            )
 
 
 def _check_keys(keys: Mapping[str, Any], known: tuple[str, ...], owner: str) -> None:
