@@ -85,6 +85,8 @@ def test_the_finished_file_zips_to_its_dataset_and_a_rerun_leaves_it(labels, pat
             results.write([0], score=values([77], 3))
         assert_whole(path, labels)
     assert caplog.text.count("complete already") == 1
+    with pytest.raises(FileExistsError, match="delete it"), h5feed.Results(path, labels) as results:
+        results.write({"_index": [0]}, score=values([77], 3))
     with h5feed.open(path, workers=1) as scores:
         both = h5feed.zip([labels, scores])[:]
     assert both.keys() == {"y", "score"} and (both["score"] == values(both["y"], 3)).all()

@@ -5,6 +5,7 @@ merges the journals through a `Writer`. Nothing is removed until that file has i
 """
 
 import contextlib
+import errno
 import logging
 import os
 import sys
@@ -74,7 +75,8 @@ class Results:
                 folder.make()
                 self._join(ranks)
         # Another rank may have finished the file, and removed its rows, while they were counted.
-        if folder.is_finished():
+        self._was_finished = folder.is_finished()
+        if self._was_finished:
             self._stop()
             self._written[:] = True
             folder.remove()
@@ -119,6 +121,11 @@ class Results:
                 + ("closed" if self._closed else "another process's; let each make its own")
             )
         count, places, rows = self._finder.find(batch)
+        if self._was_finished and isinstance(batch, Mapping) and len(rows):
+            # Skipping these would pass an earlier model's predictions off as this one's.
+            reason = "The file is complete, and is never overwritten; delete it to compute it anew"
+            reason += ", or give the loader indices=results.missing"
+            raise FileExistsError(errno.EEXIST, reason, str(self._folder.target))
         values = _checked_arrays(arrays, count)
         rows, firsts = np.unique(rows, return_index=True)
         is_new = ~self._written[rows]
