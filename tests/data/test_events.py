@@ -185,6 +185,7 @@ def test_a_wrong_scale_is_named(tmp_path):
         InProcess(path, fields=fields, **keys)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     "keys",
     [{}, {"crop_stride": [6, 6]}, {"transform": unchanged}, {"prepare": unchanged}],

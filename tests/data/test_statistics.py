@@ -51,6 +51,7 @@ def cubes(tmp_path_factory):
     return write(tmp_path_factory.mktemp("cubes") / "x.h5", x=values, y=np.arange(700)), values
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("axes", [None, 0, 1, -1, (0, 2), (0, 1, 2)], ids=str)
 def test_any_axes_are_kept(cubes, opened, axes):
     seen = opened(cubes[0]).statistics("x", per_axis=axes)
@@ -164,6 +165,7 @@ def unchanged(sample, *_):
     return sample
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("padding", [{}, {"pad_value": -9}], ids=["listed", "padded"])
 @pytest.mark.parametrize("layout", ["ragged", "segments", "vlen", "transform"])
 def test_samples_that_differ_in_shape_leave_their_padding_alone(series, opened, layout, padding):
@@ -242,6 +244,7 @@ def test_normalize_follows_the_transform_and_statistics_lies_between(cubes, open
     check(scaled.statistics("obs/x", 0), loaded, 0)
 
 
+@pytest.mark.slow
 def test_normalize_in_a_config_in_views_and_in_a_mix(tmp_path, serve):
     images = np.random.default_rng(0).integers(256, size=(40, 3, 16, 20), dtype="u1")
     table = np.array([(n, 2 * n) for n in range(40)], [("a", "i2"), ("b", "f4")])

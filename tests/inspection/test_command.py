@@ -83,6 +83,7 @@ def test_a_config_that_serve_would_refuse_is_an_error(data, text, cause):
     assert cause in error
 
 
+@pytest.mark.slow
 def test_errors_end_in_a_failure_and_the_rest_is_still_explained(data):
     done = run("inspect", config_for(data, "[datasets.b]\nfiles = 'absent.h5'"), "--json")
     report = json.loads(done.stdout)
@@ -191,6 +192,7 @@ def test_no_list_ends_in_one_more(tmp_path, count):
     assert text.count("... and 2 more") == (2 if count == 18 else 0)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["arrays", "text", "attributes"])
 def test_variable_length_values_count_at_their_size(tmp_path, kind):
     lengths = np.random.default_rng(0).integers(1000, 5000, 300)

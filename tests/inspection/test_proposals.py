@@ -121,6 +121,7 @@ def test_real_files_get_the_right_proposal(reports, pattern):
         assert set(fields.split()) <= set(found[2].split())
 
 
+@pytest.mark.slow
 def test_a_daemon_serves_each_proposal_as_it_was_described(reports, serve):
     tables, described = {}, {}
     for number, report in enumerate(reports.values()):

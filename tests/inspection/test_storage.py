@@ -40,6 +40,7 @@ def sparse_table(path, size):
     return path
 
 
+@pytest.mark.slow
 def test_signed_urls_get_a_config_without_secrets_that_works_once_they_are_back(tmp_path):
     for number in range(2):
         write(tmp_path / f"images_{number}.h5", {"x": noise(number, (40, 6))})
