@@ -185,6 +185,7 @@ class Journal:
             end = self._write_at(end, data)
         self._prefixes.append((start, _PREFIX.pack(len(header), _checksum(header) | 1)))
         self._end = end
+        _release(self._descriptor, start, end - start)  # This leaves less for fsync to wait for.
         return end - start
 
     def _save(self) -> None:
@@ -206,6 +207,12 @@ class Journal:
 def _checksum(data: Any, start: int = 0) -> int:
     """CRC-32, as zlib's but several times as fast."""
     return int(imagecodecs.deflate_crc32(data, start))
+
+
+def _release(descriptor: int, offset: int, size: int) -> None:
+    """Has the kernel drop a stretch's clean pages, and begin to write its dirty ones."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def _packed(values: Rows) -> Rows:
@@ -295,6 +302,7 @@ class _SectionReader:
         data = _read_at(descriptor, self._offset + self._done, size)
         self._taken, self._done = taken, self._done + size
         self._checksum = _checksum(data, self._checksum)
+        _release(descriptor, self._offset, self._done)  # The new file can have these pages.
         with contextlib.suppress(ValueError, msgspec.DecodeError):
             if self._done < section.size or self._checksum == section.checksum:
                 values = (
