@@ -78,6 +78,7 @@ def test_row_i_belongs_to_sample_i_over_several_runs(labels, path, choose, monke
     assert_whole(path, dataset)
 
 
+@pytest.mark.slow
 def test_the_finished_file_zips_to_its_dataset_and_a_rerun_leaves_it(labels, path, caplog):
     for _ in range(2):
         with h5feed.Results(os.fsencode(path), labels) as results:
@@ -502,6 +503,7 @@ def test_results_of_the_first_format_go_on(tmp_path):
     assert list(map(int, file["name"])) == list(range(9))
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(write_rows(tmp_path / "train.h5", 1000, 4).parent)
     page = (Path(__file__).parents[2] / "docs" / "results.md").read_text(encoding="utf-8")

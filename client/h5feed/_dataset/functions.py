@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.machinery
 import io
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ from h5feed_protocol.user_modules import (
 )
 
 _LARGEST_VALUE = 8 << 20
-_OUTLINE_DEPTH = 8
+_OUTLINE_DEPTH, _OUTLINE_VALUES = 8, 1 << 18
 _COMPUTING_NAMES = frozenset(("getattr", "globals", "vars", "__dict__", "eval"))
 """Code that uses one of these may read any setting, without naming it."""
 _SETTINGS = bool, int, float, str, tuple, list, dict, type(None)
@@ -190,7 +191,11 @@ def outline_of(function: object, arguments: dict[str, Any]) -> str:
     A pickle changes with the lines above the function, and with the state of any object.
     """
 
+    visited = itertools.count()
+
     def outline(value: Any, depth: int) -> object:
+        if next(visited) > _OUTLINE_VALUES:  # Lists that hold each other would take for ever.
+            return None
         if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, int | float | str | bytes | None):

@@ -140,12 +140,8 @@ class Results:
 
     def close(self) -> None:
         """Saves this rank's rows, and makes the file if all are there. Later calls do nothing."""
-        was_closed, self._closed = self._closed, True
-        if (
-            was_closed
-            or os.getpid() != self._pid
-            or not (self._finalizer and self._finalizer.detach())
-        ):
+        self._closed = True
+        if os.getpid() != self._pid or not (self._finalizer and self._finalizer.detach()):
             return
         self._agreed, failed = None, True
         try:
@@ -163,7 +159,8 @@ class Results:
             self._folder.remove()
         elif not self._written.all():
             with self._unless_finished():
-                self._warn_if_left_incomplete()
+                if self._roster.is_run_over():
+                    self._warn_if_left_incomplete()
 
     def _check_not_filling(self, rows: Indices) -> None:
         """A filling for whatever is left would take the place of rows that other ranks compute."""
@@ -181,11 +178,9 @@ class Results:
         except BaseException:
             roster.leave(failed=True)
             raise
-        parts = self._journal, roster, self._pid, self._folder.target
-        self._finalizer, self._written = (
-            weakref.finalize(self, _abandon, *parts),
-            roster.written.copy(),
-        )
+        target = self._folder.target
+        self._finalizer = weakref.finalize(self, _abandon, self._journal, roster, self._pid, target)
+        self._written = roster.written.copy()
 
     def _stop(self) -> None:
         """Saves what can be saved, and raises nothing that would hide the reason for stopping."""
@@ -202,12 +197,8 @@ class Results:
                 return
             if not isinstance(error, OSError):
                 raise
-            remedy = (
-                "make room for twice the file's size" if error.errno in NO_ROOM else "mend that"
-            )
-            reason = (
-                f"{error.strerror}; {remedy} and run again, which goes on with the rows kept in"
-            )
+            remedy = "make room for twice the file" if error.errno in NO_ROOM else "mend that"
+            reason = f"{error.strerror}; {remedy}, and run again to go on with the rows kept in"
             raise OSError(error.errno, reason, str(self._folder.path)) from error
 
     def _conformed(self, values: dict[str, Rows]) -> list[Rows]:
@@ -253,9 +244,7 @@ class Results:
 
     def _warn_if_left_incomplete(self) -> None:
         # The others may have saved their last rows since this rank has looked.
-        if self._roster.is_run_over() and len(
-            lacking := np.flatnonzero(~self._covered(self._runs()))
-        ):
+        if len(lacking := np.flatnonzero(~self._covered(self._runs()))):
             log.warning(
                 "%s is not made yet, since it lacks %s, from sample %d on; run again for those",
                 printable(self._folder.target),
