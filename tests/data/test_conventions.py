@@ -65,6 +65,18 @@ def test_other_genes_need_column_and_default(paths, form):
     same(got["y_present"], got["y"] > 0)
 
 
+def test_what_describes_the_genes_follows_them(paths):
+    files = each(write.h5ad, paths, "abc", "cab")
+    for path in files:
+        with h5py.File(path, "r+") as file:
+            file["var/mean"] = file["X"][0]
+    got = served(files, fields={"x": "X", "mean": {"static": "var/mean"}})
+    same(got["mean"], got["x"])
+    assert field(files, "var/_index") == [*"abccab"]
+    with pytest.raises(ConfigError, match="differs between the files"):
+        served(files, fields={"x": "X", "names": {"static": "var/_index"}})
+
+
 def test_sparse_batches_are_aligned(paths):
     files = each(MATRICES["sparse"][0], paths, "abc", "dcb")
     table = {"path": "X", "sparse": True, "column": [*"cab"], "default": 0}
@@ -232,7 +244,9 @@ def test_netcdf_says_what_is_missing(paths, stored, attributes, wanted):
 def test_plain_hdf5_keeps_its_bits_until_unpack_is_set(paths):
     with h5py.File(paths[0], "w") as file:
         put(file, "v", np.int16([2, -1]), {"scale_factor": np.float32(0.5), "_FillValue": -1})
+        file.update(codes=[[7.5, 9]], categories=[b"cat"])
     same(field(paths[0], "v"), [2, -1], "i2")
+    same(field(paths[0], "codes"), [[7.5, 9]])
     same(field(paths[0], "v", unpack=True), [1, NAN], "f4")
     packed = write.netcdf(
         paths[1], {"time": [0]}, {"v": (["time"], np.int16([3]), {"add_offset": 1.0})}
@@ -305,6 +319,23 @@ def test_no_map_is_upside_down(paths, lat):
     assert info(files, "t", select="::-1").axes == (("lat", -1), ("lon", 1))
 
 
+def test_a_field_with_files_of_its_own_runs_as_the_others_do(paths):
+    own, other = year(paths[0], 2001, 0.25), year(paths[1], 2001, 0.5, (20.0, 10.0))
+    got = served(own, fields={"x": "t", "y": {"path": "t", "files": str(other)}})
+    same(got["y"], got["x"])
+
+
+def test_flags_that_mean_other_things_are_an_error(paths):
+    def saved(path, meanings):
+        flags = {"flag_values": np.int8([0, 1]), "flag_meanings": meanings}
+        return write.netcdf(path, {"time": [0]}, {"v": (["time"], np.int8([1]), flags)})
+
+    files = each(saved, paths, "land sea", "land sea", "sea land")
+    same(field(files[:2], "v"), [1, 1], "i1")
+    with pytest.raises(ConfigError, match=r'the value 0 stands for "sea" in .*3\.h5'):
+        field(files, "v")
+
+
 def test_dimensions_in_another_order_are_an_error(paths):
     files = [year(paths[0], 2001, 0.5), year(paths[1], 2002, 0.5, order=("time", "lon", "lat"))]
     with pytest.raises(ConfigError, match=r'2\.h5 has the dimensions "time", "lon", "lat" but'):
@@ -320,6 +351,8 @@ def test_coordinates_of_text_name_the_columns(paths):
     files = each(saved, paths, "abc", "cab", "def")
     same(field(files[:2], "v"), [[1, 2, 3]] * 4, "f4")
     same(field(files[::2], "v")[-1], [4, 5, 6], "f4")  # Other stations are no error.
+    with pytest.raises(ConfigError, match="differ"):
+        field(files, "v")
 
 
 PT, ETA, MASS = (np.array([1.0, 2.0]) * 10**power for power in range(3))
@@ -348,6 +381,35 @@ def test_a_frames_columns_are_aligned_and_picked_by_name(paths, writer, path, ke
     same(got["y"], got["x"][:, 0])
     same(got["x_present"], got["x"] > 0)
     same(got["y_present"], got["y"] > 0)
+
+
+def test_a_column_of_a_block_can_be_categorical(paths):
+    files = each(write.fixed_frame, paths, {"pt": PT, "eta": ETA}, {"eta": MASS, "pt": PT})
+    assert labels(files, "df", column="eta", categorical=True) == [10, 20, 100, 200]
+
+
+def test_names_that_numpy_has_pickled_are_read_and_others_are_compared(paths):
+    a, b = np.array(["a", "b"])
+    files = each(write.table_frame, paths, {a: PT, b: ETA}, {b: ETA, a: PT})
+    same(field(files, "df/table", column=["b", "a"]), [[10.0, 1], [20, 2]] * 2)
+    files = each(write.table_frame, paths, {1j: PT, 2j: ETA}, {2j: ETA, 1j: PT})
+    same(field(files, "df/table", column="index"), [0, 1] * 2)
+    with pytest.raises(ConfigError, match=r"names that cannot be read.*2\.h5"):
+        field(files, "df/table", column="values_block_0")
+
+
+def test_the_bools_of_pytables_are_read(paths):
+    """They are bit fields, which HDF5 cannot convert where they state no order of bytes."""
+    flag = h5py.h5t.STD_B8BE.copy()
+    row = h5py.h5t.create(h5py.h5t.COMPOUND, 3)
+    row.insert(b"n", 0, h5py.h5t.STD_I16LE)
+    row.insert(b"ok", 2, flag)
+    with h5py.File(paths[0], "w") as file:
+        array = h5py.h5d.create(file.id, b"t", row, h5py.h5s.create_simple((2,)))
+        array.write(h5py.h5s.ALL, h5py.h5s.ALL, np.array([(5, 0), (6, 1)], "i2,u1"), row)
+    fields = {name: {"path": "t", "column": name} for name in ("n", "ok")}
+    got = served(paths[0], fields=fields, where={"ok": 1})
+    assert (got["n"].tolist(), got["ok"].tolist()) == ([6], [1])
 
 
 def test_a_column_in_another_block_never_gets_the_default(paths):
@@ -479,6 +541,7 @@ def test_counts_come_in_their_unit_whatever_the_gain(paths):
         field(write.nwb(paths[0], [2, 3], gains=[1, 2, 3]), "acquisition/lfp/data")
 
 
+@pytest.mark.slow
 def test_a_state_saved_on_stored_numbers_goes_on_in_the_same_order(paths):
     files = [year(paths[0], 2001, 0.25), year(paths[1], 2002, 0.5, (20.0, 10.0))]
     stored = {"t": {"path": "t", "unpack": False}}

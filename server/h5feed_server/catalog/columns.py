@@ -1,6 +1,7 @@
 """Makes a named column mean one thing in all of a field's files, or says which file differs."""
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,12 +9,13 @@ import numpy as np
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
-from h5feed_protocol.text import listing, quoted, suggestion
+from h5feed_protocol.text import listing, printable, quoted, suggestion
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.meanings import Meanings
+from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import FieldConfig
 from h5feed_server.formats.model import ColumnNames, Meaning, TableColumn
-from h5feed_server.ints import Ints, broadcast, collapse
+from h5feed_server.ints import Ints, broadcast, collapse, picks, product
 
 _CHOOSE = (
     "list the ones that you want in column, and set default to the value for a file that lacks one"
@@ -80,33 +82,33 @@ class ColumnChooser:
         names = (wanted,) if isinstance(wanted, str) else wanted or first.names
         tables, numbers, known = [np.arange(len(names))], {}, dict[ColumnNames, int]()
         of_array = broadcast(self._meanings.of_array, self._count)
+        least, most = np.full((2, len(self._meanings.distinct)), [[widths.max()], [0]])
+        np.minimum.at(least, of_array, widths)
+        np.maximum.at(most, of_array, widths)
         for array, _ in self._meanings.present():
-            columns, alike = labelled.get(array), of_array == of_array[array]
+            columns, extents = labelled.get(array), {least[of_array[array]], most[of_array[array]]}
             # Names that do not fit the array say nothing about it.
-            fits = columns and columns.axis == axis and (widths[alike] == len(columns.names)).all()
-            if not (columns and fits):
+            if not (columns and columns.axis == axis and extents == {len(columns.names)}):
+                fault = (
+                    f"{self._place(array)} has no name for each of its {widths[array]} columns; "
+                    "correct the file, or pick them by position with select"
+                )
                 if wanted:
-                    raise ConfigError(
-                        f"{self._place(array)} has no name for each of its {widths[array]} "
-                        "columns; correct the file, or pick them by position with select"
-                    )
-                if (widths[alike] != len(names)).any():
-                    return None
+                    raise ConfigError(fault)
+                if extents != {len(names)}:
+                    return _unaligned(axis, fault, labelled)
                 continue
             if columns not in known:
                 if wanted:
                     tables.append(self._picked(array, columns, names))
                 elif fault := self._difference(array, columns.names, leader, names):
-                    differing = ColumnChoice(axis, (), (), 0, 0, fault)
-                    return None if columns.local else differing
+                    return _unaligned(axis, fault, labelled if columns.local else None)
                 else:
                     tables.append(_places(columns.names, names))
                 known[columns] = len(tables) - 1
             numbers[array] = known[columns]
-        if wanted and (unknown := np.flatnonzero(np.max(tables[1:], axis=0) < 0)).size == len(
-            names
-        ):
-            raise self._lacking(leader, first, [names[at] for at in unknown])
+        if wanted and np.max(tables[1:]) < 0:
+            raise self._lacking(leader, first, list(names))
         table = self._meanings.each([numbers.get(a, 0) for a in self._meanings.first_arrays])
         used, table = np.unique(broadcast(table, self._count), return_inverse=True)
         tables = [tables[number] for number in used]
@@ -160,6 +162,20 @@ class ColumnChooser:
             f"{advice}{'' if advice.endswith('?') or not other else '.'}{other}"
         )
 
+    def check_legend(self, member: str | tuple[str, ...] | None) -> None:
+        """Refuses arrays that say different things of the same number, or of the same member."""
+        members = (member,) if isinstance(member, str) else member
+        first: dict[str, tuple[int, str]] = {}
+        for array, meaning in self._meanings.present():
+            for key, label in meaning.legend.items():
+                leader, other = first.setdefault(key, (array, label))
+                if label != other and (not members or key in members):
+                    raise ConfigError(
+                        f"{printable(key)} stands for {quoted(label)} in {self._place(array)} but "
+                        f"for {quoted(other)} in {self._place(leader)}; write the files alike, or "
+                        "set unpack = false for the stored numbers"
+                    )
+
     def check_table(self) -> None:
         """Refuses a table that is served whole, or a list of its columns, where the files differ.
 
@@ -186,6 +202,33 @@ class ColumnChooser:
                         f"{self._place(array)} than in {self._place(leader)}; give it a field of "
                         "its own, and they mean the same in all"
                     )
+
+
+def _unaligned(
+    axis: int, fault: str, harmless: Mapping[int, ColumnNames] | None
+) -> ColumnChoice | None:
+    """Arrays with `harmless` names stay as they lie, unless two have theirs in other orders."""
+    lists = {columns.names for columns in (harmless or {}).values()}
+    strict = any(not columns.local for columns in (harmless or {}).values())
+    if harmless and len(lists) == (1 if strict else len(set(map(frozenset, lists)))):
+        return None
+    return ColumnChoice(axis, (), (), 0, 0, fault)
+
+
+def picked_column(values: Values, choice: ColumnChoice) -> Values:
+    """The one column of a choice, from whole arrays. One that lacks it counts as absent."""
+    count, axis = len(values.first), choice.axis
+    places = broadcast(collapse(np.concatenate(choice.tables)[choice.table]), count)
+    absent = (places < 0) | (broadcast(values.absent, count) > 0)
+    parts = []
+    for array in np.flatnonzero(~absent).tolist():
+        shape, first = picks(values.shape, array), values.first[array]
+        whole = values.data[first : first + math.prod(shape)].reshape(shape)
+        parts.append(whole.take(places[array], axis).ravel())
+    others = [collapse(n * ~absent) for at, n in enumerate(values.shape) if at != axis]
+    data, sizes = np.concatenate(parts), broadcast(product(others), count)
+    data = data if others else data[np.maximum((~absent).cumsum() - 1, 0)]
+    return Values(data, tuple(others), sizes.cumsum() - sizes, values.labels, collapse(absent * 1))
 
 
 def table_column(meaning: Meaning, name: str) -> TableColumn | None:

@@ -6,18 +6,19 @@ It asks the formats what the objects mean, and makes them mean the same in all f
 import functools
 import glob
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.text import listing, quoted, suggestion
+from h5feed_server.casts import can_hold
 from h5feed_server.catalog import categories, defaults, tables
 from h5feed_server.catalog.bounds import BoundsReader
-from h5feed_server.catalog.columns import ColumnChooser, table_column
+from h5feed_server.catalog.columns import ColumnChooser, picked_column, table_column
 from h5feed_server.catalog.content import Content
-from h5feed_server.catalog.dimensions import named_axes
+from h5feed_server.catalog.dimensions import NamedAxis, named_axes
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.meanings import Meanings
 from h5feed_server.catalog.samples import SAMPLE_KEYS
@@ -144,6 +145,8 @@ class ContentFinder:
                 raise ConfigError(f"{self._finder.place(location, array)} {problem}")
         if meanings.has(Kind.SPARSE):
             return sparse_content(self._finder, config, location)
+        if not _is_read_in_place(meanings):
+            self._check_as_stored(config, location)
         if meanings.has(Kind.CATEGORICAL):
             self._refuse(config, location, Kind.CATEGORICAL, "sparse", "unpack", "column", "units")
             return self._of_categorical(name, config, location, None)
@@ -186,6 +189,7 @@ class ContentFinder:
             for axis, extent in enumerate(source.shape)
         )
         chooser, extents = ColumnChooser(finder, location, config, meanings), (*extents, *inner)
+        chooser.check_legend(member)
         if isinstance(member, str):
             choice = chooser.of_block(member, extents)
         else:
@@ -203,56 +207,69 @@ class ContentFinder:
             dtype=dtype,
             shape=tuple(map(per_match, extents)),
             columns=choice,
-            axes=named_axes(meanings, functools.partial(finder.place, location)),
+            axes=self._axes(location, meanings),
             absent=per_match(absent),
             empty=per_match(meanings.each([meaning.empty for meaning in meanings.distinct])),
             short=per_match(meanings.each([bool(shape) for shape in padded])),
         )
 
+    def _axes(self, location: Location, meanings: Meanings) -> tuple[NamedAxis, ...]:
+        """A field with files of its own, such as a target, runs the way that the others do."""
+        known = self._finder.directions
+        others = {name: way for name, (files, way) in known.items() if files != location.files}
+        axes = named_axes(meanings, functools.partial(self._finder.place, location), others)
+        for axis in filter(lambda axis: axis.name and axis.direction, axes):
+            known.setdefault(axis.name, (location.files, axis.direction))
+        return axes
+
     def _as_codes(self, name: str, content: Content, location: Location) -> Content:
         """Labels the values that the arrays would give without `categorical`."""
-        config, unpacking = content.config, content.unpacking
-        moved = any(np.any(axis.flipped) or axis.fault for axis in content.axes[1:])
-        if moved or (
-            content.columns and (config.column, content.columns.table) != (content.member, 0)
-        ):
-            raise ConfigError(
-                f"{self._finder.place(location, 0)} has columns or axes to pick or to align, which "
-                "categorical does not do; remove it, and make the codes in a transform"
-            )
+        config, choice = content.config, content.columns
         assert not isinstance(content.member, tuple)
         values = self._finder.values(location, content.member)
-        if not unpacking:
-            return self._of_codes(name, config, location, categories.categories_of(values))
-        numbers = unpacked(values, unpacking, [None] * len(values.shape))
-        coded = categories.categories_of(values._replace(data=numbers))
-        if values.data.dtype.kind != "f" and all(float(n).is_integer() for n in coded.labels or ()):
+        whole = values.labels is not None or values.data.dtype.kind != "f"
+        if content.unpacking:
+            index = [None] * len(values.shape)
+            values = values._replace(data=unpacked(values, content.unpacking, index))
+        if choice and config.column and not content.member:
+            values = picked_column(values, choice)
+        else:
+            self._check_as_stored(config, location, content.axes)
+        coded = categories.categories_of(values)
+        if content.unpacking and whole and not np.any(np.mod(coded.labels or (), 1)):
             coded = coded._replace(labels=tuple(map(int, coded.labels or ())))
         return self._of_codes(name, config, location, coded)
+
+    def _check_as_stored(
+        self, config: FieldConfig, location: Location, axes: Sequence[NamedAxis] = ()
+    ) -> None:
+        """What the catalog holds is not rearranged, so only its rows may differ in order."""
+        in_rows = config.has_rows and self._finder.config.sample == "row"
+        own = [m.columns for _, m in self._finder.meanings(location).present() if m.columns]
+        moved = {n for n, axis in enumerate(axes) if np.any(axis.flipped) or axis.fault}
+        moved |= {names.axis for names in own if names.digest != own[0].digest}
+        if moved - ({config.axis, config.axis + len(axes)} if in_rows else set()):
+            raise ConfigError(
+                f"{self._finder.place(location, 0)} has its columns or coordinates in an order "
+                "that differs between the files, and codes and masked values are not aligned; "
+                "remove categorical, or write the files alike"
+            )
 
     def _of_categorical(
         self, name: str, config: FieldConfig, location: Location, column: str | None
     ) -> Content:
+        """Stored codes. With `column`, those of one column of a table."""
         finder, meanings = self._finder, self._finder.meanings(location)
-        owners = [table_column(m, column) if column else m for m in meanings.distinct]
-        lists = [owner.categories if owner else None for owner in owners]
-        place = functools.partial(finder.place, location)
-        present = [
-            m.kind is not Kind.ABSENT and bool(o)
-            for m, o in zip(meanings.distinct, owners, strict=True)
-        ]
-        if all(listed is not None for listed, there in zip(lists, present, strict=True) if there):
-            values = finder.values(location, column)
-            stored_type = values.data.dtype
-            values = categories.stored_categorical(values, lists, meanings.of_array, place)
+        place, usual = functools.partial(finder.place, location), np.dtype(np.int64)
+        present = [None if m.kind is Kind.ABSENT else m for m in meanings.distinct]
+        owners = [table_column(m, column) if m and column else m for m in present]
+        if all(owner.categories is not None for owner in owners if owner):
+            codes = finder.values(location, column)
+            lists = [owner.categories if owner else None for owner in owners]
+            values = categories.stored_categorical(codes, lists, meanings.of_array, place)
             if any(meaning.keeps_type for meaning in meanings.distinct):
-                fits = (
-                    stored_type.kind != "i"
-                    or len(values.labels or ()) <= np.iinfo(stored_type).max + 1
-                )
-                return self._of_codes(
-                    name, config, location, values, stored_type.name if fits else "int64"
-                )
+                fits = can_hold(len(values.labels or (0,)) - 1, codes.data.dtype)
+                usual = codes.data.dtype if fits else usual
         elif column:
             raise ConfigError(
                 f"the column {quoted(column)} of {place(0)} has categories in only some files; "
@@ -260,7 +277,7 @@ class ContentFinder:
             )
         else:  # A writer may turn text into a categorical only where some of it repeats.
             values = categories.categories_of(finder.values(location, decoded=True))
-        return self._of_codes(name, config, location, values)
+        return self._of_codes(name, config, location, values, usual.name)
 
     def _of_held(self, name: str, config: FieldConfig, location: Location) -> Content:
         """Arrays with masks, and characters. The catalog holds what they come to."""

@@ -1,6 +1,6 @@
 """Compares the named axes of a field's arrays, so that no file is served turned or upside down."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from h5feed_protocol.errors import ConfigError
@@ -21,8 +21,10 @@ class NamedAxis(NamedTuple):
     """Why the arrays cannot be aligned. It is no error where the samples lie along this axis."""
 
 
-def named_axes(meanings: Meanings, place: Callable[[int], str]) -> tuple[NamedAxis, ...]:
-    """Empty where no array names its axes."""
+def named_axes(
+    meanings: Meanings, place: Callable[[int], str], directions: Mapping[str, int]
+) -> tuple[NamedAxis, ...]:
+    """Empty where no array names its axes. `directions` has those that other files have set."""
     named = {
         array: meaning.dimensions for array, meaning in meanings.present() if meaning.dimensions
     }
@@ -37,7 +39,9 @@ def named_axes(meanings: Meanings, place: Callable[[int], str]) -> tuple[NamedAx
                 "transpose one of them, or serve them as separate datasets"
             )
     return tuple(
-        _axis(meanings, axis, {array: axes[axis] for array, axes in named.items()}, place)
+        _axis(
+            meanings, axis, {array: axes[axis] for array, axes in named.items()}, place, directions
+        )
         for axis in range(len(first))
     )
 
@@ -47,10 +51,15 @@ def _shared(own: tuple[Dimension, ...], others: tuple[Dimension, ...]) -> list[s
 
 
 def _axis(
-    meanings: Meanings, axis: int, found: dict[int, Dimension], place: Callable[[int], str]
+    meanings: Meanings,
+    axis: int,
+    found: dict[int, Dimension],
+    place: Callable[[int], str],
+    directions: Mapping[str, int],
 ) -> NamedAxis:
     name = next(iter(found.values())).name
     direction = next(filter(None, (dimension.direction for dimension in found.values())), 0)
+    direction = direction and directions.get(name, direction)
     first: dict[str, int] = {}
     for array, dimension in found.items():
         leader = first.setdefault(dimension.members, array)

@@ -200,6 +200,11 @@ class FieldResolver:
             start = self._items.per_item(self._source, places)
             cuts[axis], gaps = Cut(collapse(np.maximum(start, 0)), 1), self._gaps((start < 0) * 1)
             return replace(field, extents=tuple(extents), cuts=tuple(cuts), gaps=gaps)
+        elif field.variable:
+            raise ConfigError(
+                f"{self._place()} follows the order of its file's columns, which differs between "
+                "the files; take their names from ds.fields[name].columns"
+            )
         elif axis in field.crop_axes or field.runs:
             raise ConfigError(
                 f"the columns of {self._place()} are picked or aligned by name, so crop cannot "

@@ -138,6 +138,8 @@ class SourceFinder:
         self._numbers = {file: number for number, file in enumerate(self.files)}
         self._sources: dict[Location, Source] = {}
         self._meanings: dict[Location, Meanings] = {}
+        self.directions: dict[str, tuple[tuple[str, ...] | None, int]] = {}
+        """By name, the `files` of the first field that has an axis, and the direction there."""
 
     def using(self, indexer: Indexer) -> "SourceFinder":
         """A finder of the same sources, which asks another indexer."""

@@ -22,6 +22,15 @@ _NOT_BY_CELL = {
 
 
 def meaning(node: Node) -> Meaning | None:
+    found = _meaning(node)
+    if node.parent.name in ("var", "varm") and (genes := _index_of(node.parent.parent / "var")):
+        is_column = found and found.kind in (Kind.ARRAY, Kind.CATEGORICAL, Kind.NULLABLE)
+        if found and is_column and not (node.is_array and not node.handle.rank):
+            return replace(found, columns=ColumnNames(0, genes))
+    return found
+
+
+def _meaning(node: Node) -> Meaning | None:
     if node.is_array:
         return _of_array(node)
     encoding = node.text("encoding-type") or node.text("h5sparse_format")
@@ -50,11 +59,17 @@ def _is_anndata(group: Node) -> bool:
     return group.text("encoding-type") == "anndata" or group.holds("X", "obs", "var")
 
 
+def _is_categorical(group: Node) -> bool:
+    """Plain HDF5 may have arrays named codes and categories too, among others."""
+    alone = group.path != "/" and group.handle.get_num_objs() == 2
+    return alone or group.text("encoding-type") == "categorical"
+
+
 def _of_array(node: Node) -> Meaning | None:
     if node.has("categories") and node.parent.has("_index"):
         categories = node.follow(node.attribute("categories"), "its categories").labels()
         return replace(_PLAIN, kind=Kind.CATEGORICAL, categories=categories)
-    if node.name == "codes" and node.parent.holds("categories"):
+    if node.name == "codes" and node.parent.holds("categories") and _is_categorical(node.parent):
         categories = _listed(node.parent / "categories")
         return replace(_PLAIN, kind=Kind.CATEGORICAL, categories=categories, keeps_type=True)
     if node.name in ("obs", "var") and node.handle.dtype.names and _is_anndata(node.parent):
@@ -93,16 +108,19 @@ def _genes(matrix: Node) -> ColumnNames | None:
         var = matrix.parent.parent / "var"
     else:
         return None
-    if var.is_array and "index" in (var.handle.dtype.names or ()):
-        return ColumnNames(1, as_names(var.labels("index")))
-    if (index := var.text("_index")) and var / index:
-        return ColumnNames(1, as_names(_listed(var / index)))
-    return None
+    return ColumnNames(1, genes) if (genes := _index_of(var)) else None
+
+
+def _index_of(frame: Node) -> tuple[str, ...]:
+    if frame.is_array and "index" in (frame.handle.dtype.names or ()):
+        return as_names(frame.labels("index"))
+    index = frame.text("_index")
+    return as_names(_listed(frame / index)) if index and frame / index else ()
 
 
 def _listed(node: Node) -> tuple[StoredLabel, ...]:
     """The values of a column, in whichever encoding. One that is missing is empty text."""
-    found = meaning(node) or _PLAIN
+    found = _meaning(node) or _PLAIN
     values = (node / found.parts.get("values", ".")).labels()
     if found.categories is not None:
         labels = dict[StoredLabel, StoredLabel](enumerate(found.categories))

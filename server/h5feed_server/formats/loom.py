@@ -18,15 +18,18 @@ _NOT_BY_CELL = {
 def meaning(node: Node) -> Meaning | None:
     if node.is_group:
         return Meaning(Kind.GROUP, "loom", sample_axis=1) if _is_loom(node) else None
+    if not (node.is_array and node.handle.rank):
+        return None
     if node.parent.name == "col_attrs" and _is_loom(node.parent.parent):
         return Meaning(format="loom", sample_axis=0)
-    root = node.parent.parent if node.parent.name == "layers" else node.parent
-    if not (node.name == "matrix" or node.parent.name == "layers") or not _is_loom(root):
+    root = node.parent.parent if node.parent.name in ("layers", "row_attrs") else node.parent
+    if not (node.name == "matrix" or root is not node.parent) or not _is_loom(root):
         return None
     found = [listed for name in _GENES if (listed := root / f"row_attrs/{name}").is_array]
     names = [as_names(listed.labels()) for listed in found[:1] + found[1:][-1:]]
     genes = ColumnNames(0, names[0], names[1] if names[1:] else ()) if names else None
-    return Meaning(format="loom", columns=genes, sample_axis=1)
+    by_cell = node.parent.name != "row_attrs"
+    return Meaning(format="loom", columns=genes, sample_axis=1 if by_cell else None)
 
 
 def why_no_data(node: Node) -> str:

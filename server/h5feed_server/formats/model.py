@@ -125,6 +125,9 @@ class Meaning(msgspec.Struct, frozen=True, omit_defaults=True):
     columns: ColumnNames | None = None
     table: tuple[TableColumn, ...] = ()
     dimensions: tuple[Dimension, ...] = ()
+    legend: dict[str, str] = {}
+    """What it says of its numbers that cannot be aligned, and so must agree between files: what
+    each flag stands for or, by member, a digest of names that cannot be read."""
     referents: Referents | None = None
     sample_axis: int | None = None
     """The axis along which the format keeps its samples, where it has one."""

@@ -4,6 +4,7 @@ import hashlib
 import re
 from typing import Any
 
+import h5py
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +16,7 @@ from h5feed_server.index.encodings import Unservable
 
 _OWN = ("_Netcdf4Coordinates", "_Netcdf4Dimid")
 PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
-MARKS = frozenset({*_OWN, *PACKING, "DIMENSION_LIST"})
+MARKS = frozenset({*_OWN, *PACKING})
 
 DISPLACED = "_nc4_non_coord_"
 """netCDF puts this before the name of a variable whose own name a dimension has taken."""
@@ -79,6 +80,7 @@ def variable(node: Node, scales: list[Node | None]) -> Meaning:
         units=units,
         columns=_names(node, scales),
         dimensions=tuple(map(_dimension, scales)),
+        legend=_legend(node),
         sample_axis=next(timed, None),
     )
 
@@ -120,18 +122,20 @@ def _shape(node: Node, scales: list[Node | None]) -> tuple[int, ...]:
             users = scale.attribute("REFERENCE_LIST")
             lengths = [0 if _is_placeholder(scale) else scale.handle.shape[0]]
             for reference, at in () if users is None else users.tolist():
-                try:
-                    lengths += scale.follow(reference).handle.shape[at : at + 1]
-                except Unservable:  # The list keeps a variable that was deleted.
-                    continue
+                # The list keeps a variable that was deleted.
+                if isinstance(user := scale.dereference(reference), h5py.h5d.DatasetID):
+                    lengths += (user.shape or ())[at : at + 1]
             shape[axis] = max(shape[axis], *lengths)
     return tuple(shape)
 
 
 def _coordinates(scale: Node | None) -> NDArray[Any] | None:
-    if not scale or scale.handle.rank != 1 or _is_placeholder(scale):
+    """Text may be stored as a row of characters for each."""
+    if not scale or _is_placeholder(scale) or not 1 < scale.handle.shape[0] <= _MOST_COORDINATES:
         return None
-    return scale.read() if 1 < scale.handle.shape[0] <= _MOST_COORDINATES else None
+    if scale.handle.rank == 2 and scale.handle.dtype == "S1":
+        return np.array([b"".join(row) for row in scale.read().tolist()], object)
+    return scale.read() if scale.handle.rank == 1 else None
 
 
 def _dimension(scale: Node | None) -> Dimension:
@@ -153,6 +157,20 @@ def _names(node: Node, scales: list[Node | None]) -> ColumnNames | None:
             if values is not None and len(values) == node.handle.shape[axis]:
                 return ColumnNames(axis, as_names(tuple(values)), local=True)
     return None
+
+
+def _legend(node: Node) -> dict[str, str]:
+    """What the numbers of an enumeration, or of a variable of flags, stand for."""
+    if names := h5py.check_enum_dtype(node.handle.dtype):
+        return {f"the value {number}": as_name(name) for name, number in names.items()}
+    meanings = node.text("flag_meanings").split()
+    values, masks = (_markers(node, name).tolist() for name in ("flag_values", "flag_masks"))
+    what, numbers = ("value", values) if values else ("mask", masks)
+    # Under masks, a value may come once for each.
+    shared = values and masks
+    return (
+        {} if shared else {f"the {what} {n:g}": m for n, m in zip(numbers, meanings, strict=False)}
+    )
 
 
 def _units(node: Node, scales: list[Node | None]) -> str:

@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 
 from h5feed_server.formats.model import Meaning, StoredLabel
 from h5feed_server.index.encodings import Unservable
-from h5feed_server.index.items import lookup
+from h5feed_server.index.items import children, lookup
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import decode, encode
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
+
+_MOST_NEIGHBOURS = 64
 
 
 class Node:
@@ -89,21 +91,33 @@ class Node:
                 f"has a {attribute} that is no number; correct it, or set unpack = false"
             ) from None
 
+    def dereference(self, reference: Any) -> Handle:
+        """None for a reference that leads to nothing."""
+        try:
+            return h5py.h5r.dereference(reference, self.handle) if reference else None
+        except hdf5.FAULTS:
+            return None
+
     def follow(self, reference: Any, what: str = "a dimension") -> "Node":
         """The object that a reference among its attributes leads to."""
-        try:
-            name = h5py.h5r.get_name(reference, self.handle) if reference else None
-        except hdf5.FAULTS:
-            name = None
-        if not name:
+        found = self.dereference(reference)
+        if found is not None and found not in self.file.known_paths:
+            self.file.known_paths[found] = self._path_of(found, reference)
+        if found is None or not self.file.known_paths[found]:
             raise Unservable(f"has a reference to nothing in place of {what}; write it again")
-        node = Node(self.file, decode(name))
-        node.handle = h5py.h5r.dereference(reference, self.handle)  # It may lie in a linked file.
+        node = Node(self.file, self.file.known_paths[found])
+        node.handle = found  # It may lie in a linked file.
         return node
+
+    def _path_of(self, found: Handle, reference: Any) -> str:
+        """HDF5 would search the whole file, and most objects lie beside what refers to them."""
+        beside = (self.parent / name for name in children(self.parent.handle)[:_MOST_NEIGHBOURS])
+        path = next((node.path for node in beside if node.handle == found), "")
+        return path or decode(h5py.h5r.get_name(reference, self.handle) or b"")
 
     def read(self, member: str | None = None) -> NDArray[Any]:
         array = self.file.array(self.path)
-        return np.asarray(array.fields(member)[...] if member else array[...])
+        return np.asarray(array[member] if member else array[...])
 
     def labels(self, member: str | None = None) -> tuple[StoredLabel, ...]:
         return as_labels(self.read(member))

@@ -4,6 +4,7 @@ It pickles the names of a table's columns. They are read from the pickle's opcod
 it is run.
 """
 
+import hashlib
 import pickletools
 import re
 from collections.abc import Iterator
@@ -28,7 +29,10 @@ def meaning(node: Node) -> Meaning | None:
     if not node.parent.has("pandas_type"):
         return None
     if node.name == "table" and node.handle.dtype.names:
-        return replace(_PLAIN, table=tuple(_table_columns(node)))
+        table = tuple(_table_columns(node))
+        unread = (c.member for c in table if c.index is None and node.handle.dtype[c.member].shape)
+        legend = {member: _digest(node.attribute(f"{member}_kind")) for member in unread}
+        return replace(_PLAIN, table=table, legend=legend)
     found = replace(_PLAIN, units=_units(node.text("value_type") or node.text("kind")))
     shape = _literal(node.attribute("shape")) if node.has("value_type") else None
     if isinstance(shape, list) and 0 in shape and all(type(n) is int and n >= 0 for n in shape):
@@ -41,6 +45,8 @@ def meaning(node: Node) -> Meaning | None:
         ]
         columns = ColumnNames(int(by_row), names, elsewhere=tuple(others))
         return replace(found, columns=columns, sample_axis=int(not by_row))
+    if block and (items := node.parent / f"{block[1]}_items").text("PSEUDOATOM") == "object":
+        return replace(found, legend={node.name: _digest(b"".join(map(bytes, items.read())))})
     return found
 
 
@@ -105,6 +111,12 @@ def _categories(table: Node, member: str) -> tuple[StoredLabel, ...] | None:
     return listed.labels("values") if listed else ()
 
 
+def _digest(pickled: object) -> str:
+    """Stands for names that are pickled objects."""
+    digest = hashlib.sha256(pickled if isinstance(pickled, bytes) else b"").hexdigest()
+    return f"names that cannot be read ({digest[:8]})"
+
+
 def _name(name: Any) -> str:
     return "/".join(map(as_name, name)) if isinstance(name, list) else as_name(name)
 
@@ -128,7 +140,7 @@ def _literal(pickled: object) -> Any:
             pickled if isinstance(pickled, bytes) else b""
         ):
             match opcode.name:
-                case "UNICODE" | "STRING" | "INT" | "LONG" | "FLOAT" | "NONE":
+                case "UNICODE" | "STRING" | "INT" | "LONG" | "FLOAT" | "NONE" | "GLOBAL":
                     stack.append(argument)
                 case "MARK":
                     marks.append(len(stack))
@@ -137,6 +149,10 @@ def _literal(pickled: object) -> Any:
                     stack[start:] = [stack[start:]]
                 case "APPEND":
                     stack[-2].append(stack.pop())
+                case "REDUCE":
+                    stack[-2:] = [_numpy_part(*stack[-2:])]
+                case "BUILD":
+                    stack.pop()
                 case "PUT":
                     memo[argument] = None if isinstance(stack[-1], list) else stack[-1]
                 case "GET":
@@ -145,6 +161,20 @@ def _literal(pickled: object) -> Any:
                     return stack.pop()
                 case _:
                     return None
-    except (ValueError, LookupError, AttributeError):
+    except (ValueError, LookupError, AttributeError, TypeError):
         pass
     return None
+
+
+def _numpy_part(function: object, arguments: object) -> str | bytes | int:
+    """What the calls give by which NumPy pickles a string or an integer. None of them is made."""
+    match function.rpartition(" ")[2] if isinstance(function, str) else "", arguments:
+        case "dtype", [str(code), *_]:
+            return code
+        case "encode", [str(text), "latin1"]:
+            return text.encode("latin1")
+        case "scalar", [str(code), bytes(data)] if code[:1] == "U":
+            return data.decode("utf-32-le").rstrip("\0")
+        case "scalar", [str(code), bytes(data)] if code[:1] in "iu" and len(data) <= 8:
+            return int.from_bytes(data, "little", signed=code[0] == "i")
+    raise ValueError("it holds other objects")

@@ -20,7 +20,8 @@ Extent = TypeVar("Extent", int, int | None)
 
 def holds_references(node: Node) -> bool:
     shaped = node.is_array and node.handle.shape is not None
-    return shaped and h5py.check_ref_dtype(node.handle.dtype) is h5py.Reference
+    refers = shaped and node.handle.get_type().get_class() == h5py.h5t.REFERENCE
+    return refers and h5py.check_ref_dtype(node.handle.dtype) is h5py.Reference
 
 
 def referents_of(node: Node) -> Referents:
@@ -82,12 +83,11 @@ def with_rank(shape: tuple[Extent, ...], rank: int) -> tuple[Extent | int, ...]:
 
 def _followed(owner: Handle, references: NDArray[Any]) -> Iterator[tuple[Handle, Meaning]]:
     file = QueriedFile(h5py.HLObject(owner).file)
+    holder = Node(file, "/")
+    holder.handle = owner
     for entry, reference in enumerate(references.flat):
         node = Node(file, "/")  # Finding the path of a reference takes a search of the whole file.
-        try:
-            node.handle = h5py.h5r.dereference(reference, owner) if reference else None
-        except hdf5.FAULTS:
-            node.handle = None
+        node.handle = holder.dereference(reference)
         if not node:
             raise Unservable(f"has a reference to nothing as entry {entry}; write the file again")
         found = matlab.meaning(node) or Meaning()

@@ -60,7 +60,8 @@ def encoding_of(array: Handle, creation: Handle) -> Encoding:
 
 def is_exact(array: Handle) -> bool:
     """Whether HDF5 would convert nothing, as it does 12-bit integers and space-padded strings."""
-    return bool(array.get_type().equal(h5py.h5t.py_create(array.dtype, logical=True)))
+    same = array.get_type().equal(h5py.h5t.py_create(array.dtype, logical=True))
+    return bool(same) or hdf5.has_byte_flags(array)
 
 
 def _can_decode(creation: Handle, filters: tuple[int, ...], itemsize: int) -> bool:

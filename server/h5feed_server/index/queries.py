@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import h5py
 import msgspec
+import numpy as np
 
 from h5feed_server.index.encodings import Unservable, error_at
 from h5feed_server.index.externals import externals_of
@@ -28,6 +29,8 @@ class QueriedFile:
 
     def __init__(self, file: h5py.File) -> None:
         self.file, self.path, self.linked = file, "/", False
+        self.known_paths: dict[Handle, str] = {}
+        """Those of the objects that references have led to."""
 
     def open(self, path: str) -> Handle:
         self.path = path
@@ -36,6 +39,7 @@ class QueriedFile:
         return found
 
     def array(self, path: str) -> h5py.Dataset:
+        """Where h5py could not convert its type, this is the array's values."""
         found = self.open(path)
         if not isinstance(found, h5py.h5d.DatasetID):
             raise Unservable("is not an array; name one")
@@ -47,6 +51,10 @@ class QueriedFile:
             externals_of(found, hdf5.file_of(found), place(self.file.filename, path))  # It checks.
             found.close()  # HDF5 takes the folder of external storage from the first opening.
             found = hdf5.open_array(self.file, path, 0)
+        if found.shape is not None and hdf5.has_byte_flags(found):
+            values = np.zeros(found.shape, found.dtype)
+            found.read(h5py.h5s.ALL, h5py.h5s.ALL, values, found.get_type())
+            return values
         return h5py.Dataset(found, readonly=True)
 
     def paths(self, items: Names, path: str) -> Iterator[str]:

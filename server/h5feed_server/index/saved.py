@@ -15,7 +15,7 @@ from h5feed_server.names import decode
 from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.versions import FileVersion
 
-FORMAT = 4
+FORMAT = 5
 """Raise it whenever a scan's results, or what they mean, change."""
 
 _CHECKSUM = 4

@@ -216,7 +216,13 @@ def _described(
     listed = varies and not padded
     # Codes that come back under their field's name, and as integers, are still its codes.
     categories = field.categories if field and leaf.dtype.kind in "iu" else None
-    return FieldInfo(name, shape, dtypes.describe(leaf.dtype), listed, categories, path=path)
+    info = FieldInfo(name, shape, dtypes.describe(leaf.dtype), listed, categories, path=path)
+    # A result with its field's name and shape is taken to have its columns and its axes too.
+    if field and not (field.image or field.ragged) and shape == field.shape:
+        return msgspec.structs.replace(
+            info, columns=field.columns, units=field.units or None, axes=field.dimensions
+        )
+    return info
 
 
 def leaves_in_dicts(

@@ -83,6 +83,29 @@ def file_of(array: Handle) -> str:
     return absolute(os.fsdecode(h5py.h5f.get_name(array)))
 
 
+def has_byte_flags(array: Handle) -> bool:
+    """Whether an array has bit fields of one byte, as PyTables' bools are, and nothing to convert.
+
+    HDF5 cannot convert all such types, so they are read as they are stored.
+    """
+
+    def is_plain(stored: Handle) -> bool:
+        if stored.get_class() == h5py.h5t.COMPOUND:
+            return all(is_plain(stored.get_member_type(n)) for n in range(stored.get_nmembers()))
+        if stored.get_class() == h5py.h5t.ARRAY:
+            return is_plain(stored.get_super())
+        if stored.get_class() == h5py.h5t.BITFIELD:
+            return bool(stored.get_size() == 1)
+        # PyTables' strings end in a zero where they have room, and are padded with more.
+        fixed_text = stored.dtype.kind == "S" and stored.get_strpad() != h5py.h5t.STR_SPACEPAD
+        return fixed_text or (
+            stored.dtype.kind in "iuf" and stored == h5py.h5t.py_create(stored.dtype)
+        )
+
+    stored = array.get_type()
+    return bool(stored.detect_class(h5py.h5t.BITFIELD)) and is_plain(stored)
+
+
 def has_filter(number: int) -> bool:
     if not h5py.h5z.filter_avail(number):
         # Importing the plugins takes a tenth of a second, and few files need them.

@@ -37,7 +37,8 @@ class OpenArray:
     def __init__(self, handle: Handle, chunk_cache: int) -> None:
         self.handle, self.chunk_cache = handle, chunk_cache
         self._space, self._dtype, self._rank = handle.get_space(), handle.dtype, handle.rank
-        self._memory_type = h5py.h5t.py_create(self._dtype)
+        as_stored = hdf5.has_byte_flags(handle)
+        self._memory_type = handle.get_type() if as_stored else h5py.h5t.py_create(self._dtype)
         creation = handle.get_create_plist()
         # HDF5 refuses a selection of points where a virtual array has no source.
         self.takes_points: bool = self._rank > 0 and creation.get_layout() != h5py.h5d.VIRTUAL
