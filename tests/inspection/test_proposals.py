@@ -158,6 +158,10 @@ OTHERS = {
         {"a.h5": {"p_val": noise(0, 9), "size": noise(0, 9)}},
         [("rows", 9, "p_val size")],
     ),
+    "columns that sound like bounds": (
+        {"a.h5": {"length": noise(0, 9), "mean": noise(0, 2)}},
+        [("rows", 9, "length")],
+    ),
     "numbered columns": (
         {"a.h5": {"label": noise(0, 9), **{f"f{n}": noise(n, 9) for n in range(3)}}},
         [("rows", 9, "f0 f1 f2 label")],

@@ -68,7 +68,8 @@ def bounds_among(arrays: Sequence[ArrayNode], reader: ValueReader) -> list[Found
 
 
 def _forms_named(array: ArrayNode) -> list[str]:
-    return [form for form in BOUNDS if len(array.shape) == 1 and says(array.name, BOUNDS[form])]
+    listed = len(array.shape) == 1 and array.dtype.kind in "iu"
+    return [form for form, names in BOUNDS.items() if listed and says(array.name, names)]
 
 
 def _readings(values: NDArray[Any], rows: int, may_be_open: bool) -> Iterator[tuple[str, int]]:
