@@ -233,6 +233,7 @@ def test_replacing_resumes_exactly_under_a_transform_that_fails_by_chance(damage
     assert loader.stats["replaced"] > 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:a sample is replaced")
 def test_a_substitute_is_one_that_the_loader_may_take(damaged, opened):
     data = opened(damaged)

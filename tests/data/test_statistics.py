@@ -233,6 +233,7 @@ def flipped(sample, rng):
     return {"obs": {"x": sample["x"][..., ::-1] + rng.integers(9)}, "y": sample["y"]}
 
 
+@pytest.mark.slow
 def test_normalize_follows_the_transform_and_statistics_lies_between(cubes, opened):
     data = opened(cubes[0], transform=flipped).subset(range(1, 200))
     loaded = np.concatenate([batch["obs"]["x"] for batch in h5feed.Loader(data, 50)])

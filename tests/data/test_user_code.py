@@ -155,7 +155,7 @@ draw = Draw()
 """
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["transform", "prepare"])
 def test_every_generator_in_reach_is_seeded_for_each_sample(opened, module, path, role):
     drawing = module("drawing", DRAWING)
