@@ -235,3 +235,29 @@ def test_files_of_other_places_open(tmp_path):
 def test_the_order_of_the_samples_own_axis_is_free(tmp_path):
     arrays = maps(0), maps(1, time=[3, 2, 1, 0])
     same(field(saved(tmp_path, *arrays), "v"), np.concatenate(arrays))
+
+
+@pytest.mark.parametrize("kind", ["U", "S"])
+def test_channels_with_names_are_aligned(tmp_path, kind):
+    array = maps(0, lon=np.array(["uu", "v", "www"], kind))
+    got = field(saved(tmp_path, array, array.isel(lon=[2, 0, 1])), "v")
+    same(got, np.concatenate([array, array]))
+
+
+def test_a_fields_own_files_are_aligned_with_the_datasets(tmp_path):
+    inputs, targets = saved(tmp_path, maps(0), maps(1).isel(lat=slice(None, None, -1)))
+    got = served(inputs, fields={"x": "v", "y": {"path": "v", "files": [str(targets)]}})
+    same(got["y"], maps(1).values)
+
+
+def test_flags_and_enums_with_other_meanings_are_refused(tmp_path):
+    files = []
+    for names in (["land", "sea"], ["sea", "land"]):
+        flags = {"flag_values": np.int8([0, 1]), "flag_meanings": " ".join(names)}
+        files.append(write(tmp_path / f"{names[0]}.nc", np.int8([[0, 1]]), flags))
+        with netCDF4.Dataset(files[-1], "a") as file:
+            kind = file.createEnumType("u1", "kind", {name: n for n, name in enumerate(names)})
+            file.createVariable("e", kind, ["x"])[:] = np.uint8([0, 1])
+    for name in ("v", "e"):
+        with pytest.raises(Error, match=r"sea\.nc"):
+            field(files, name)

@@ -100,3 +100,24 @@ def test_times_in_other_units_are_aligned_or_refused(tmp_path, form):
         assert "1.h5" in str(error)
     else:
         same(got, np.tile(times.as_unit("ns").asi8, 2))
+
+
+@pytest.mark.parametrize("form", BLOCKS)
+def test_booleans_are_served(tmp_path, form):
+    files = saved(tmp_path, [frame(seed)[NAMES] < 0.5 for seed in (1, 2)], form)
+    got = field(files, "df", column=NAMES)
+    np.testing.assert_array_equal(got, read(files)[NAMES].to_numpy())
+
+
+def test_names_that_numpy_pickled_are_read(tmp_path):
+    files = saved(tmp_path, [frame(seed, list(np.array(NAMES))) for seed in (1, 2)], "table")
+    same(field(files, "df", column=NAMES), read(files)[NAMES].to_numpy())
+
+
+@pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning")
+def test_names_that_cannot_be_read_must_be_stored_alike(tmp_path):
+    frames = [pd.DataFrame([[1.0, 2.0]], columns=names) for names in (["a", 3], ["a", 3], [3, "a"])]
+    files = saved(tmp_path, frames, "fixed")
+    same(field(files[:2], "df/block0_values"), read(files[:2]).to_numpy())
+    with pytest.raises(Error, match=r"2\.h5"):
+        field(files, "df/block0_values")
