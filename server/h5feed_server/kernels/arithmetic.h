@@ -31,6 +31,9 @@ INLINE const Limits *limits_of(const Unpacking *unpacking, int64_t row) {
 
 #define EACH for (int64_t at = 0; at < count; at++)
 
+/* A compiler that knew this would mark missing values by masked stores, which are very slow. */
+static const volatile float opaque_one = 1;
+
 /* The values have the scale and the offset of one row or, if `along`, of that and the next ones. */
 #define UNPACK(name, Number)                                                                       \
     static void name(const Unpacking *unpacking, int64_t row, bool along,                          \
@@ -38,7 +41,7 @@ INLINE const Limits *limits_of(const Unpacking *unpacking, int64_t row) {
         const Limits *limits = limits_of(unpacking, row);                                          \
         const double *scale = (const double *)unpacking->scale + row;                              \
         const double *offset = (const double *)unpacking->offset + row;                            \
-        Number wrap = limits->wrap, nan = __builtin_nan("");                                       \
+        Number wrap = limits->wrap, nan = __builtin_nan(""), one = opaque_one;                     \
         double low = limits->low, high = limits->high;                                             \
         if (along)                                                                                 \
             EACH results[at] = WRAPPED * (Number)scale[at] + (Number)offset[at];                   \
@@ -48,10 +51,10 @@ INLINE const Limits *limits_of(const Unpacking *unpacking, int64_t row) {
         for (const double *next = limits->fills; next < limits->fills + unpacking->fills; next++) {\
             Number fill = *next;                                                                   \
             if (fill == *next)                                                                     \
-                EACH results[at] = (stored[at] == fill) | (WRAPPED == fill) ? nan : results[at];   \
+                EACH results[at] *= (stored[at] == fill) | (WRAPPED == fill) ? nan : one;          \
         }                                                                                          \
         if (low > -__builtin_inf() || high < __builtin_inf())                                      \
-            EACH results[at] = (WRAPPED < low) | (WRAPPED > high) ? nan : results[at];             \
+            EACH results[at] *= (WRAPPED < low) | (WRAPPED > high) ? nan : one;                    \
     }
 #define WRAPPED (stored[at] < 0 ? stored[at] + wrap : stored[at])
 UNPACK(unpack_floats, float)
