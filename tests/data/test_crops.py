@@ -24,7 +24,12 @@ def volume(tmp_path):
 def decoded(monkeypatch):
     """Gets an entry for each chunk that is decoded in this process."""
     calls, decode = [], filters.decoder((DEFLATE,), 4)
-    monkeypatch.setattr(filters, "decoder", lambda *_: lambda *a: calls.extend(a[0]) or decode(*a))
+
+    def counted(stored, into):
+        calls.extend(stored.sizes)
+        decode(stored, into)
+
+    monkeypatch.setattr(filters, "decoder", lambda *_: counted)
     return calls
 
 

@@ -4,15 +4,19 @@ import itertools
 
 import h5py
 import hdf5plugin
+import imagecodecs
 import numpy as np
 import pytest
 
 import h5feed
+from h5feed_server.kernels.library import Spans
+from h5feed_server.read import filters as decoding
 from h5feed_server.read.filters import decoder
 from h5feed_server.read.through_h5py import H5pyReader
 from tests.data.files import damage_chunk
 from tests.data.inprocess import InProcess
 from tests.data.oracle import assert_same
+from tests.kernels.boxes import EXTREMES
 
 SHUFFLE, FLETCHER32 = {"compression": 2}, {"compression": 3}
 CODECS = {
@@ -211,4 +215,43 @@ def test_an_empty_chunk_reaches_no_codec(monkeypatch):
     monkeypatch.setattr("imagecodecs.lzf_decode", lambda *_, out: pytest.fail("it was decoded"))
     decode = decoder.__wrapped__((CODECS["lzf"]["compression"],), 1)
     with pytest.raises(OSError, match="damaged"):
-        decode([memoryview(b"")], [memoryview(bytearray(8))])
+        decode(spans(b""), spans(bytes(8)))
+
+
+def spans(*chunks):
+    sizes = np.array(list(map(len, chunks)))
+    return Spans.packed(np.frombuffer(b"".join(chunks), np.uint8).copy(), sizes)
+
+
+@pytest.mark.usefixtures("each_build")
+def test_the_checksum_is_that_of_hdf5(rng):
+    for size in [*range(1, 140), 16384, 16385, 100_001, 3 << 20]:
+        for data in (rng.bytes(size), bytes(size), b"\xff" * size):
+            stored = data + imagecodecs.h5checksum_fletcher32(data).to_bytes(4, "little")
+            decoder((FLETCHER32["compression"],), 1)(spans(stored), into := spans(bytes(size)))
+            assert into.buffer.tobytes() == data
+            (damaged := spans(stored)).buffer[rng.integers(size + 4)] ^= 1 << rng.integers(8)
+            with pytest.raises(OSError, match="Fletcher-32"):
+                decoder((FLETCHER32["compression"],), 1)(damaged, into)
+
+
+@pytest.mark.usefixtures("each_build")
+def test_chunks_that_leave_a_buffer_are_refused():
+    for side, name, number in itertools.product(
+        [0, 1], ["starts", "sizes"], filter(None, EXTREMES)
+    ):
+        both = [spans(bytes(8), bytes(8)) for _ in range(2)]
+        getattr(both[side], name)[1] = number
+        with pytest.raises(OSError, match="outside"):
+            decoder((), 1)(*both)
+
+
+@pytest.mark.parametrize("name", ["gzip", "blosc", "zstd"])
+@pytest.mark.usefixtures("without_h5py")
+def test_a_codec_whose_library_is_hidden_is_called_through_python(path, monkeypatch, name):
+    number = CODECS[name]["compression"]
+    monkeypatch.setitem(decoding._FUNCTIONS, number, "not_exposed")
+    monkeypatch.setattr(decoding, "decoder", decoder.__wrapped__)
+    assert not decoding._in_library(number)
+    write(path, [CODECS[name], FLETCHER32])
+    assert_as_in_h5py(path)

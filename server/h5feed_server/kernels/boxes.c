@@ -157,7 +157,8 @@ static void refuse(Copier *self, Type type, const uint8_t *value, int64_t width)
 static void cast_checked(Copier *self, Type old, Type new, const uint8_t *from, uint8_t *to,
                          int64_t count) {
     if (old == new) {
-        memcpy(to, from, count * width_of(old));
+        if (to != from)
+            memcpy(to, from, count * width_of(old));
     } else if (!cast(old, new, from, to, count)) {
         while (cast(old, new, from, to, 1))
             from += width_of(old);
@@ -185,10 +186,12 @@ static void convert(Copier *self) {
         uint8_t *from = self->staged + member->source_offset;
         uint8_t *to = self->converted + member->target_offset;
         int64_t from_width = width_of(member->from), to_width = width_of(member->to);
-        if (member->from == RAW) {
-            copy_runs(to, new, from, old, count, member->count, false);
-        } else if (member->count * from_width == old && member->count * to_width == new) {
+        if (member->count * from_width == old && member->count * to_width == new) {
+            if (member->from == member->to && copies->member_count == 1)
+                self->staged = to, self->converted = to = from;
             convert_values(self, member, from, to, count * member->count);
+        } else if (member->from == member->to && member->from != BOOL && !member->swapped) {
+            copy_runs(to, new, from, old, count, member->count * to_width, false);
         } else {
             long double values[STAGED_ELEMENTS], results[STAGED_ELEMENTS];
             for (int64_t at = 0; at < member->count; at++, from += from_width, to += to_width) {
@@ -268,6 +271,9 @@ static void stage(Copier *self, uint8_t *to, int64_t offset, int64_t count, int6
         int64_t part = least(count, self->capacity - self->staged_count);
         __auto_type last = self->pending + self->pending_count - (self->pending_count > 0);
         load(self, self->staged + self->staged_count * old, offset, part * old, false);
+        /* The run's next part arrives from memory while this one is converted and written. */
+        for (int64_t at = part * old; at < least(count, 2 * part) * old; at += LINE)
+            __builtin_prefetch((const void *)((uintptr_t)self->source + offset + at), 0, 2);
         if (self->pending_count && last->to + last->count * new == to && last->row == row &&
             !copies->row_step) {
             last->count += part;
@@ -501,14 +507,14 @@ EXPORT Status copy_boxes(const Copies *copies, int64_t start, int64_t stop, cons
         (copies->members && !members_fit(copies)))
         return OUT_OF_BOUNDS;
     if (copies->members) {
-        bool computes = copies->unpacking.scale || copies->normalization.mean;
         int64_t widest = -least(-copies->source_itemsize, -copies->target_itemsize);
         self.capacity = least(STAGED_ELEMENTS, (STAGED_BYTES + widest - 1) / widest);
-        self.staged = malloc(self.capacity * copies->source_itemsize);
-        /* No step makes a number more than eight times as wide. */
-        int64_t size = self.capacity * copies->converted_itemsize;
-        self.converted = computes ? malloc(8 * size) : calloc(size, 1);
-        self.spare = malloc(computes ? 8 * size : 1);
+        /* The buffers take each other's places. No step makes a number over eight times as wide. */
+        bool computes = copies->unpacking.scale || copies->normalization.mean;
+        int64_t size = self.capacity * (computes ? 8 : 1) *
+                       -least(-copies->source_itemsize, -copies->converted_itemsize);
+        self.staged = malloc(size), self.spare = malloc(computes ? size : 1);
+        self.converted = computes ? malloc(size) : calloc(size, 1);
         self.status = self.staged && self.converted && self.spare ? DONE : NO_MEMORY;
     }
     bool plain =

@@ -8,7 +8,7 @@ import array
 import ctypes
 import enum
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ from h5feed_server.kernels.copies import Arithmetic, CopyPlan
 
 PIECE = 256
 """The bytes of an entry on disk that one checksum covers."""
+DAMAGED_CHUNK = "a compressed chunk is damaged"
+_CHUNK_FAULTS = {-1: DAMAGED_CHUNK, -2: "a chunk fails its Fletcher-32 checksum"}
 
 _ADDRESS, _INT = ctypes.c_void_p, ctypes.c_int64
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -37,6 +39,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "scatter_rows": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS),
     "order_entries": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS),
     "add_moments": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT),
+    "decode_chunks": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT, _ADDRESS),
     "permute": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _INT),
     "pin": (_INT, _ADDRESS, _INT, _INT, _INT),
     "retire": (ctypes.c_bool, _ADDRESS, _INT),
@@ -47,6 +50,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "move_slots": (None, _ADDRESS, _INT, _INT),
 }
 _Fault = _INT * 3
+_word_at = _INT.from_address
 _ZERO = np.zeros(1, np.int64)
 
 
@@ -76,6 +80,31 @@ class Checked(NamedTuple):
     row_size: Ints
     pitch: Ints
     checksums: Ints
+
+
+class Spans(NamedTuple):
+    """Ranges of one buffer, such as chunks."""
+
+    buffer: Bytes
+    starts: Indices
+    sizes: Indices
+
+    @classmethod
+    def packed(cls, buffer: Bytes, sizes: Indices) -> "Spans":
+        return cls(buffer, sizes.cumsum() - sizes, sizes)
+
+    def each(self) -> Iterator[memoryview]:
+        slices = map(slice, self.starts.tolist(), (self.starts + self.sizes).tolist())
+        return map(self.buffer.data.__getitem__, slices)
+
+
+class Codec(NamedTuple):
+    """A `Codec` of chunks.c, and the addresses of its functions. By default there is none."""
+
+    kind: int = 0
+    decode: int = 0
+    create: int = 0
+    destroy: int = 0
 
 
 class SparseRows(NamedTuple):
@@ -147,7 +176,7 @@ def copy_from(
     converter, arithmetic = plan.conversion, plan.arithmetic
     words = [len(plan.count), int(plan.streamed)]
     if converter:
-        words += converter.table.ctypes.data, len(converter.table), converter.old.itemsize
+        words += _address(converter.table), len(converter.table), converter.old.itemsize
         words += (converter.new.itemsize,) * 2
     else:
         words += 0, 0, *[arithmetic.dtype.itemsize if arithmetic else 1] * 3
@@ -167,7 +196,7 @@ def copy_from(
         columns = [frames.start, frames.size, 0, 0, 0]
     else:
         assert damaged is not None
-        words += 0, frames.key, damaged.ctypes.data
+        words += 0, frames.key, _address(damaged)
         columns = [*frames[2:], frames.entry]
     columns += plan.origin, plan.target, plan.run
     columns += (arithmetic.row, arithmetic.table) if arithmetic else (0, 0)
@@ -233,11 +262,22 @@ def _arithmetic_words(plan: CopyPlan, arithmetic: Arithmetic, filler: Bytes | No
     if not alignment or filler is None:
         return [*words, 0, 0, 0, 0]
     assert plan.count and alignment.columns.size
-    return [*words, _readable(alignment.columns)[0], *alignment.columns.shape, filler.ctypes.data]
+    return [*words, _readable(alignment.columns)[0], *alignment.columns.shape, _address(filler)]
 
 
 def _filler(alignment: Alignment | None, dtype: DType) -> Bytes | None:
     return np.full(1, alignment.default).astype(dtype).view(np.uint8) if alignment else None
+
+
+def decode(codec: Codec, checked: bool, stored: Spans, into: Spans) -> None:
+    """With `checked`, each stored chunk ends in a Fletcher-32 checksum. Raises OSError."""
+    words, fault = [len(stored.starts), codec.kind, checked, *codec[1:]], _Fault()
+    request = _Arguments(words, [*stored[1:], *into[1:]], len(stored.starts))
+    buffers = *_readable(stored.buffer), *_writable(into.buffer)
+    if (status := _library.decode_chunks(request.packed, *buffers, fault)) == _Status.OUT_OF_RANGE:
+        wrong_size = f"a chunk holds {fault[0]} bytes in place of {fault[1]}"
+        raise OSError(_CHUNK_FAULTS.get(fault[0], wrong_size))
+    _check(status)
 
 
 def checksums(
@@ -246,7 +286,7 @@ def checksums(
     """Those of every piece of these entries, whose rows lie in the source without gaps."""
     result = np.empty(int((-(-row_size // PIECE) * rows).sum()), np.uint32)
     request = _Arguments([len(entry), key], [start, row_size, rows, entry], len(entry))
-    _check(_library.sum_pieces(request.packed, *_readable(source), result.ctypes.data, len(result)))
+    _check(_library.sum_pieces(request.packed, *_readable(source), _address(result), len(result)))
     return result
 
 
@@ -266,7 +306,7 @@ def aligned_csr(rows: SparseRows) -> list[NDArray[Any]]:
     assert rows.alignment
     positions, places = np.empty((2, len(rows.values)), np.int64)
     pointers, request = np.zeros(len(rows.lengths) + 1, np.int64), _sparse_arguments(rows, None)
-    results = (array.ctypes.data for array in (positions, places, pointers[1:]))
+    results = (_address(array) for array in (positions, places, pointers[1:]))
     _check(_library.order_entries(request.packed, *results))
     kept, index = slice(pointers[-1]), rows.indices.dtype
     return [rows.values.take(positions[kept]), places[kept].astype(index), pointers.astype(index)]
@@ -281,7 +321,7 @@ def _sparse_arguments(rows: SparseRows, filler: Bytes | None) -> "_Arguments":
     if alignment:
         assert alignment.places is not None
         words += _readable(alignment.places)[0], *alignment.places.shape
-        words += 0 if filler is None else filler.ctypes.data, _readable(alignment.columns)[0]
+        words += 0 if filler is None else _address(filler), _readable(alignment.columns)[0]
         words += alignment.columns.shape[1], rows.width
     else:
         words += 0, 1, 0, 0, 0, 0, rows.width
@@ -308,7 +348,7 @@ def permute(positions: Indices, size: int, key: int) -> Indices:
     bits, rows, keys = permutation.network(size, key)
     positions, result = _words(positions), np.empty(len(positions), np.int64)
     network = array.array("q", [size, bits, int(rows), *map(int, keys)]).tobytes()
-    _check(_library.permute(network, positions.ctypes.data, result.ctypes.data, len(result)))
+    _check(_library.permute(network, _address(positions), _address(result), len(result)))
     return result
 
 
@@ -354,13 +394,13 @@ class SharedTable:
 
     def find(self, seat: int, now: int, ids: Indices, claims: int = 0) -> Indices:
         ids, found = _words(ids), np.empty(len(ids), np.int64)
-        addresses = ids.ctypes.data, found.ctypes.data
+        addresses = _address(ids), _address(found)
         _library.find_entries(self._address, seat, now, *addresses, len(ids), claims)
         return found
 
     def publish(self, seat: int, ids: Indices, reference: int, offsets: Indices) -> None:
         ids, offsets = _words([ids, offsets])
-        addresses = ids.ctypes.data, offsets.ctypes.data
+        addresses = _address(ids), _address(offsets)
         _library.publish_entries(self._address, seat, reference, *addresses, len(ids))
 
     def pin(self, seat: int, now: int, reference: int) -> int:
@@ -398,7 +438,7 @@ class _Arguments:
                 self._arrays.append(values := _words(column))
                 if values.shape != (count,):
                     raise ValueError(f"a column has the shape {values.shape}, for {count} boxes")
-                words += values.ctypes.data, 0, 0
+                words += _address(values), 0, 0
         self.packed = array.array("q", words).tobytes()
 
 
@@ -408,9 +448,15 @@ def _words(values: ArrayLike) -> Indices:
     return words if words.flags.aligned else words.copy()
 
 
+def _address(values: NDArray[Any]) -> int:
+    """As `values.ctypes.data`, in a tenth of the time. NumPy's C interface fixes its place."""
+    assert isinstance(values, np.ndarray)
+    return _word_at(id(values) + object.__basicsize__).value
+
+
 def _readable(buffer: NDArray[Any]) -> tuple[int, int]:
     assert buffer.flags.c_contiguous
-    return buffer.ctypes.data, buffer.nbytes
+    return _address(buffer), buffer.nbytes
 
 
 def _writable(buffer: NDArray[Any]) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Reads boxes of chunked arrays by way of the chunk tables. Irregular chunks are left to h5py."""
 
-import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,6 +13,7 @@ from h5feed_server.index.model import IRREGULAR, SHUFFLE, Encoding, Route
 from h5feed_server.ints import Ints, as_array, broadcast, equals, pick, picks, sorted_groups
 from h5feed_server.kernels import library
 from h5feed_server.kernels.copies import CopyPlan
+from h5feed_server.kernels.library import Spans
 from h5feed_server.plan.boxes import Boxes
 from h5feed_server.plan.grid import Grid
 from h5feed_server.read import filters
@@ -26,8 +26,11 @@ from h5feed_server.usage import meter
 _AT_ONCE = 256 << 10
 """Chunks are decoded so many bytes at a time, and copied on while they are in the CPU's cache."""
 
-_Decode = Callable[[filters.Chunks], None]
-"""Decodes the next chunks, one into each of these buffers."""
+_IN_PLACE_AT_ONCE = 4 << 20
+"""The same where they are decoded straight into the destination."""
+
+_Decode = Callable[[Spans], None]
+"""Decodes the next group of chunks, one into each of these spans."""
 
 
 class ChunkReader:
@@ -61,10 +64,10 @@ class ChunkReader:
         shuffled, itemsize = encoding.filters[0] == SHUFFLE, encoding.dtype.itemsize
         undo = filters.decoder(encoding.filters[shuffled:], itemsize)
 
-        def decoder(first: Indices) -> _Decode:
+        def decoder(first: Indices, groups: list[slice]) -> _Decode:
             sizes = self._source.chunk_sizes[entries[first]].astype(np.int64)
-            stored = self._ranges.read_each(pick(holders, first), offsets[first], sizes)
-            return lambda into: undo(list(itertools.islice(stored, len(into))), into)
+            stored = self._ranges.read_groups(pick(holders, first), offsets[first], sizes, groups)
+            return lambda into: undo(next(stored), into)
 
         plan = self._copies(pieces, 0, within, encoding, to)
         self._decode(
@@ -99,11 +102,11 @@ class ChunkReader:
         cell, within = self.grid.locate(pieces)
         keys = [broadcast(pieces.array, len(pieces)), broadcast(cell, len(pieces))]
 
-        def decoder(first: Indices) -> _Decode:
+        def decoder(first: Indices, _: list[slice]) -> _Decode:
             chunks = zip(keys[0][first].tolist(), keys[1][first].tolist(), strict=True)
 
-            def decode(buffers: filters.Chunks) -> None:
-                for into, (array, cell) in zip(buffers, chunks, strict=False):
+            def decode(spans: Spans) -> None:
+                for into, (array, cell) in zip(spans.each(), chunks, strict=False):
                     into[:] = self._h5py.chunk(
                         array, [*map(int, self.grid.corners(array, cell))], encoding
                     ).data
@@ -135,21 +138,22 @@ class ChunkReader:
         plan: CopyPlan,
         keys: list[Indices],
         size: Ints,
-        decoder: Callable[[Indices], _Decode],
+        decoder: Callable[[Indices, list[slice]], _Decode],
         to: Destination,
         shuffle_width: int = 0,
     ) -> None:
         """Boxes with equal keys lie in one chunk, of that size. `decoder` gets a box of each."""
         order, edges = sorted_groups(keys)
         first, began, waited = order[edges[:-1]], time.perf_counter(), meter.now.waiting
-        sizes, decode = broadcast(pick(size, first), len(first)), decoder(first)
+        sizes = broadcast(pick(size, first), len(first))
         whole = plan.is_plain and len(first) == len(plan) and np.all(plan.run == size)
-        groups = batches_of(sizes, _AT_ONCE)
-        if whole and not shuffle_width:
+        in_place = whole and not shuffle_width
+        groups = batches_of(sizes, _IN_PLACE_AT_ONCE if in_place else _AT_ONCE)
+        decode = decoder(first, groups)
+        if in_place:
             targets = as_array(plan.target)[first]
-            buffers = _slices(to.buffer, targets, targets + sizes)
             for group in groups:
-                decode(buffers[group])
+                decode(Spans(to.buffer, targets[group], sizes[group]))
         else:
             starts = np.cumsum(sizes) - sizes
             for group in groups:
@@ -161,14 +165,9 @@ class ChunkReader:
 
             def decoded() -> Iterator[tuple[Bytes, int, int]]:
                 for group in groups:
-                    decode(_slices(scratch, starts[group], stops[group]))
+                    decode(Spans(scratch, starts[group], sizes[group]))
                     yield scratch, edges[group.start], edges[group.stop]
 
             library.copy_from(plan, decoded(), to.buffer, frames if shuffle_width else None)
         meter.now.decoding += time.perf_counter() - began - (meter.now.waiting - waited)
         meter.now.decoded += int(sizes.sum())
-
-
-def _slices(buffer: Bytes, starts: Indices, stops: Indices) -> filters.Chunks:
-    data = buffer.data
-    return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]

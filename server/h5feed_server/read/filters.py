@@ -1,6 +1,12 @@
-"""Undoes the filters of a chunk, into a given buffer. The codecs are those of imagecodecs."""
+"""Undoes the filters of chunks, into given places. The codecs are those of imagecodecs.
 
+A kernel calls the commonest ones in their own libraries, wherever imagecodecs exposes those.
+"""
+
+import contextlib
+import ctypes
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,76 +16,88 @@ import numpy as np
 from h5feed_server.index.model import BLOSC, DEFLATE, FLETCHER32, LZ4, LZF, SHUFFLE, ZSTD
 from h5feed_server.kernels import library
 from h5feed_server.kernels.copies import CopyPlan
+from h5feed_server.kernels.library import DAMAGED_CHUNK, Codec, Spans
 
-Chunks = list[memoryview]
-Decoder = Callable[[Chunks, Chunks], None]
-"""Fills each buffer of its second argument from a stored chunk of its first, or raises OSError."""
+Decoder = Callable[[Spans, Spans], None]
+"""Fills each span of its second argument from a stored chunk of its first, or raises OSError."""
 
 _CODECS = {DEFLATE: "deflate", LZF: "lzf", BLOSC: "blosc", LZ4: "lz4h5", ZSTD: "zstd"}
+_FUNCTIONS = {
+    DEFLATE: "libdeflate_zlib_decompress libdeflate_alloc_decompressor "
+    "libdeflate_free_decompressor",
+    ZSTD: "ZSTD_decompressDCtx ZSTD_createDCtx ZSTD_freeDCtx",
+    BLOSC: "blosc_decompress_ctx",
+}
+"""In the order of `Codec` in chunks.c."""
 _BLOSC_HEADER = 16
-_DAMAGED = "a compressed chunk is damaged"
 
 
 @functools.cache
 def decoder(filters: tuple[int, ...], itemsize: int) -> Decoder:
     """`filters` are in the order in which they were applied."""
-    if not filters:
-        return functools.partial(_decompress, _without_codec)
-    *earlier, last = filters
-    inner = decoder(tuple(earlier), itemsize)
-    if last == FLETCHER32:
-        return lambda stored, into: inner(list(map(_verified, stored)), into)
-    if last == SHUFFLE:
-        undo = functools.partial(_unshuffle, itemsize)
+    checked = filters[-1:] == (FLETCHER32,)
+    earlier = filters[: len(filters) - checked]
+    last, compresses = earlier[-1] if earlier else None, False
+    undo: Decoder
+    if codec := _in_library(last):
+        undo, earlier, compresses = (
+            functools.partial(library.decode, codec, checked),
+            earlier[:-1],
+            True,
+        )
+    elif checked or last is None:
+        undo = functools.partial(library.decode, Codec(), checked)
+    elif last == SHUFFLE:
+        undo, earlier = functools.partial(_unshuffle, itemsize), earlier[:-1]
     else:
-        codec = getattr(imagecodecs, f"{_CODECS[last]}_decode")
-        undo = functools.partial(_decompress, _from_blosc if last == BLOSC else codec)
+        function = getattr(imagecodecs, f"{_CODECS[last]}_decode")
+        undo = functools.partial(_decompress, _from_blosc if last == BLOSC else function)
+        earlier, compresses = earlier[:-1], True
+    if not earlier:
+        return undo
+    inner, checksums = decoder(earlier, itemsize), 4 * earlier.count(FLETCHER32)
 
-    def decode(stored: Chunks, into: Chunks) -> None:
-        checksums = 4 * earlier.count(FLETCHER32)
-        sizes = map(len, stored) if last == SHUFFLE else (len(chunk) + checksums for chunk in into)
-        undo(stored, between := [np.empty(size, np.uint8).data for size in sizes])
+    def decode(stored: Spans, into: Spans) -> None:
+        sizes = into.sizes + checksums if compresses else np.maximum(stored.sizes - 4 * checked, 0)
+        undo(stored, between := Spans.packed(np.empty(sizes.sum(), np.uint8), sizes))
         inner(between, into)
 
-    return decode if earlier else undo
+    return decode
 
 
-def _decompress(codec: Any, stored: Chunks, into: Chunks) -> None:
+def _in_library(filter: int | None) -> Codec | None:
+    if filter in _FUNCTIONS:
+        module = importlib.import_module(f"imagecodecs._{_CODECS[filter]}")
+        with contextlib.suppress(AttributeError, OSError):
+            linked = ctypes.CDLL(module.__file__)  # A lookup also searches what it is linked to.
+            found = [linked[name] for name in _FUNCTIONS[filter].split()]
+            addresses = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in found)
+            return Codec(list(_FUNCTIONS).index(filter) + 1, *addresses)
+    return None
+
+
+def _decompress(codec: Any, stored: Spans, into: Spans) -> None:
     try:
-        for data, chunk in zip(stored, into, strict=True):
+        for data, chunk in zip(stored.each(), into.each(), strict=True):
             if len(data) == (size := len(chunk)):  # The index lists no compressed chunk so large.
                 chunk[:] = data
             elif not data:  # LZF would read a byte all the same.
-                raise OSError(_DAMAGED)
+                raise OSError(DAMAGED_CHUNK)
             elif (found := len(codec(data, out=chunk))) != size:
                 raise OSError(f"a chunk holds {found} bytes in place of {size}")
     except (RuntimeError, ValueError):
-        raise OSError(_DAMAGED) from None
-
-
-def _without_codec(data: memoryview, out: memoryview) -> memoryview:
-    """In place of a codec, for a chunk that has none and yet is not of its full size."""
-    return data
+        raise OSError(DAMAGED_CHUNK) from None
 
 
 def _from_blosc(stored: memoryview, out: memoryview) -> Any:
     """Blosc reads as many bytes as its header names, whatever it was given."""
     if not _BLOSC_HEADER <= int.from_bytes(stored[12:_BLOSC_HEADER], "little") <= len(stored):
-        raise OSError(_DAMAGED)
+        raise OSError(DAMAGED_CHUNK)
     return imagecodecs.blosc_decode(stored, out=out, numthreads=1)
 
 
-def _verified(stored: memoryview) -> memoryview:
-    data, saved = stored[:-4], stored[-4:].tobytes()
-    found = imagecodecs.h5checksum_fletcher32(data).to_bytes(4, "little") if data else b""
-    # HDF5 before 1.6.3 swapped the bytes of each half.
-    if saved != found and saved != found[1::-1] + found[:1:-1]:
-        raise OSError("a chunk fails its Fletcher-32 checksum")
-    return data
-
-
-def _unshuffle(itemsize: int, stored: Chunks, into: Chunks) -> None:
-    for data, chunk in zip(stored, into, strict=True):
-        plan = CopyPlan(np.zeros(1, np.int64), range(1), len(chunk))
-        frame = library.Shuffled(itemsize, 0, len(data))
-        library.copy(plan, np.frombuffer(data, np.uint8), np.frombuffer(chunk, np.uint8), frame)
+def _unshuffle(itemsize: int, stored: Spans, into: Spans) -> None:
+    frames = library.Shuffled(itemsize, stored.starts, stored.sizes)
+    library.copy(
+        CopyPlan(stored.starts, into.starts, into.sizes), stored.buffer, into.buffer, frames
+    )

@@ -1,5 +1,6 @@
 """Reads bytes from where they lie in files: through a mapping when warm, and by ranges when not."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from h5feed_server.ints import (
 )
 from h5feed_server.kernels import library
 from h5feed_server.kernels.copies import CopyPlan
+from h5feed_server.kernels.library import Spans
 from h5feed_server.store import remote
 from h5feed_server.store.overlap import overlapped
 from h5feed_server.store.ranges import ByteSource, batches_of, merged
@@ -79,17 +81,19 @@ class RangeReader:
 
         overlapped(announce_one, list(groups([files])))
 
-    def read_each(self, file: Ints, starts: Indices, sizes: Indices) -> Iterator[memoryview]:
-        """The bytes of each range, with only a bounded amount in memory at a time."""
-        if (
-            self._maps
-            and type(file) is int
-            and (mapping := self._open(file).mapping(True)) is not None
-        ):
-            return map(
-                mapping.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())
-            )
-        return self._read_each(broadcast(file, len(starts)), starts, sizes)
+    def read_groups(
+        self, file: Ints, starts: Indices, sizes: Indices, groups: list[slice]
+    ) -> Iterator[Spans]:
+        """The bytes of each group of ranges, with only a bounded amount in memory at a time."""
+        mapping = self._open(file).mapping(True) if self._maps and type(file) is int else None
+        if mapping is not None:
+            yield from (Spans(mapping, starts[group], sizes[group]) for group in groups)
+            return
+        ranges = self._read_each(broadcast(file, len(starts)), starts, sizes)
+        for group in groups:
+            found = list(itertools.islice(ranges, group.stop - group.start))
+            joined = np.frombuffer(b"".join(found) if found[1:] else found[0], np.uint8)
+            yield Spans.packed(joined, sizes[group])
 
     @property
     def _maps(self) -> bool:
