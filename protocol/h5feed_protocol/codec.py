@@ -1,5 +1,6 @@
 """Typed values to msgpack and back. Input is checked here, once, and is never executed."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgpack
@@ -23,6 +24,22 @@ def pack(value: msgspec.Struct) -> bytes:
     plain = msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_pack_indices)
     packed: bytes = msgpack.packb(plain, unicode_errors="surrogateescape", buf_size=1024)
     return packed
+
+
+def quick_decoder(kind: Any) -> Callable[[bytes], Any]:
+    """For the messages of every batch, which hold no text. It takes a third of the usual time.
+
+    It gives None for all else, which `unpack` and `convert` then read or refuse.
+    """
+    decode = msgspec.msgpack.Decoder(kind, dec_hook=_unpack_indices).decode
+
+    def attempt(data: bytes) -> Any:
+        try:
+            return decode(data) if len(data) <= _UNCHECKED_UP_TO else None
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            return None
+
+    return attempt
 
 
 def unpack(data: bytes, most_entries: int = _MOST_ENTRIES) -> Any:
@@ -84,3 +101,7 @@ def _unpack_indices(_: type, plain: Any) -> Any:
             if len(data) == 8 * length:
                 return msgpack_numpy.decode(checked)
     raise ValueError("expected a flat array of int64")
+
+
+pack_quickly = msgspec.msgpack.Encoder(enc_hook=_pack_indices).encode
+"""As `pack`, for a value without text, which might hold surrogates."""

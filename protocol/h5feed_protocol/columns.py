@@ -152,14 +152,16 @@ def unpack_batches(
             name, view = column.name, size // len(sizes) >= view_from
             if isinstance(column, Dense):
                 array = np.ndarray(column.shape, dtype, buffer, column.offset)
+                plain_copies = not view and dtype.names is None
                 for batch, start, stop in batches:
-                    batch[name] = _view_or_copy(array[start:stop], view)
+                    own = array[start:stop]
+                    batch[name] = own.copy() if plain_copies else _view_or_copy(own, view)
             elif isinstance(column, Csr):
                 index = np.dtype(f"<i{column.index_size}")
                 arrays = csr_arrays(buffer, column.offset, dtype, index, column.rows, column.values)
                 for batch, start, stop in batches:
-                    own = csr_rows(arrays, start, stop, samples)
-                    for part, array in zip(CSR_PARTS, own, strict=True):
+                    rows = csr_rows(arrays, start, stop, samples)
+                    for part, array in zip(CSR_PARTS, rows, strict=True):
                         batch[f"{name}_{part}"] = _view_or_copy(array, view)
             else:
                 values = _list_column(column, dtype, size, buffer, view)

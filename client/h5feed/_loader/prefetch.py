@@ -27,7 +27,9 @@ _BURST = 16
 """The batches that a trainer takes, at most, before the requests are topped up."""
 _LONGEST_SILENCE = 0.5
 """Seconds between requests. A daemon takes a client that is silent for much longer to be idle."""
-_is_connected = operator.attrgetter("connected")
+_is_connected, _advice_of, _prefetch_of = map(
+    operator.attrgetter, ["connected", "started", "prefetch"]
+)
 
 
 class StepSource(Protocol):
@@ -157,7 +159,7 @@ class Prefetcher:
     @property
     def _advice(self) -> Started:
         """That of the server which allows the least."""
-        return min((queue.started for queue in self.queues), key=lambda started: started.prefetch)
+        return min(map(_advice_of, self.queues), key=_prefetch_of)
 
     def _top_up_if_due(self, source: StepSource, now: float) -> None:
         # After a training step this code is out of the processor's caches, and each message wakes

@@ -34,6 +34,7 @@ NOTHING_LISTENS = "nothing listens there"
 _NOW, _EVENTS, _READABLE = int(zmq.DONTWAIT), int(zmq.EVENTS), int(zmq.POLLIN)
 _MORE = int(zmq.RCVMORE)
 _DESCRIPTOR = struct.Struct("i")
+_decode_batch = codec.quick_decoder(messages.Batch | messages.Dropped)
 PING_EVERY = 0.5
 _PROGRESS_EVERY = 5.0
 _BYE_WITHIN_MS = 100
@@ -84,7 +85,7 @@ class Link:
         A wait ends early once `abandoned` gives True.
         """
         self.address, self.usable, self.abandoned = address, True, abandoned
-        self.started = NOT_STARTED
+        self.started, self._has_reply = NOT_STARTED, False
         self.silence = 0.0
         """Seconds of waiting since the daemon last sent anything."""
         self._unreported_wait = self._since_ping = 0.0
@@ -117,7 +118,7 @@ class Link:
         return printable(self.address)
 
     def send(self, request: Request) -> None:
-        data = codec.pack(request)
+        data = (codec.pack_quickly if type(request) is messages.Read else codec.pack)(request)
         if len(data) > limits.MAX_MESSAGE:
             raise ValueError(
                 f"a request takes {size(len(data))}, and the limit is {size(limits.MAX_MESSAGE)}; "
@@ -129,7 +130,9 @@ class Link:
             raise self._diagnose_loss() from None
 
     def ready(self) -> bool:
-        return bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
+        # Asking takes two system calls, and a reply that is there stays until it is received.
+        self._has_reply = self._has_reply or bool(self._socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
+        return self._has_reply
 
     @property
     def watched(self) -> list[tuple[Any, int]]:
@@ -157,13 +160,13 @@ class Link:
         """Waits for the next reply. A batch comes with its slot's mapping, or with its frame."""
         if not self.ready():
             self._wait()
-        self.silence = 0.0
+        self.silence, self._has_reply = 0.0, False
         # The header is received as bytes, since a Frame's finaliser can swallow a Ctrl-C.
         header = self._socket.recv(_NOW)
         payload = self._socket.recv(_NOW, copy=False) if self._socket.get(_MORE) else None
         if payload is not None and payload.more:
             raise ProtocolError("a reply has more than two frames")
-        reply = messages.decode_reply(header)
+        reply = _decode_batch(header) or messages.decode_reply(header)
         if isinstance(reply, messages.Unknown):
             raise ConnectionLost("it has been restarted")
         if isinstance(reply, messages.Pong):

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,11 @@ class Step(NamedTuple):
     """None for the last step of an epoch."""
     samples: int
     """The size of this rank's batch."""
+
+
+# These run for each batch. The classes' own constructors are Python, and take twice as long.
+_new_cursor: Callable[[Any], Cursor] = functools.partial(tuple.__new__, Cursor)
+_new_step: Callable[[Any], Step] = functools.partial(tuple.__new__, Step)
 
 
 class LastStep(enum.Enum):
@@ -179,9 +184,9 @@ class Stepper:
         return Bundle(steps, picks, reached, leases)
 
     def _steps_of(self, cut: _Cut, cursor: Cursor) -> list[Step]:
-        cursors = [cursor, *map(Cursor, itertools.repeat(cursor.epoch), cut.ends)]
+        cursors = [cursor, *map(_new_cursor, zip(itertools.repeat(cursor.epoch), cut.ends))]
         afters = [*cursors[1:-1], cursors[-1] if self.count(cursors[-1]) else None]
-        return list(map(Step, cursors, afters, cut.sizes))
+        return list(map(_new_step, zip(cursors, afters, cut.sizes, strict=False)))
 
     def _take(self, epoch: int, partition: int, positions: Indices) -> Picks:
         return self._order(epoch, partition).take(positions)

@@ -13,7 +13,7 @@ from h5feed_protocol import codec, limits
 from h5feed_protocol.addresses import NONCE_BYTES, SLOT_NUMBER, Remote
 from h5feed_protocol.columns import Bytes
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.messages import Reply
+from h5feed_protocol.messages import Batch, Reply
 from h5feed_server.daemon.access import Authenticator, resolved
 from h5feed_server.daemon.claim import Claim
 from h5feed_server.daemon.loop import WatchedSocket
@@ -77,7 +77,8 @@ class RouterSocket(WatchedSocket):
 
     def send(self, peer: bytes, reply: Reply, payload: Bytes | None = None) -> bool:
         """False where the peer is gone, or has long ceased to read."""
-        data, self.needs_poll = codec.pack(reply), True
+        data = (codec.pack_quickly if type(reply) is Batch else codec.pack)(reply)
+        self.needs_poll = True
         try:
             self.socket.send(peer, _MORE)
         except zmq.ZMQError:

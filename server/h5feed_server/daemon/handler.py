@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from h5feed_protocol import limits, messages
+from h5feed_protocol import codec, limits, messages
 from h5feed_protocol.errors import ConfigError, Error, ProtocolError
 from h5feed_protocol.messages import Failure, Request
 from h5feed_protocol.text import printable
@@ -27,6 +27,7 @@ log = logging.getLogger("h5feed")
 _PROBE_AFTER = frozenset((4, 8, 16))
 _PROBE_EVERY = 32
 """Ticks of silence. Only a send tells whether a client without a slot socket is still there."""
+_decode_read = codec.quick_decoder(messages.Read | messages.Release)
 
 
 class RequestHandler:
@@ -55,7 +56,7 @@ class RequestHandler:
         peer, data = router.receive()
         session, request = self.sessions.get((router, peer)), None
         try:
-            request = messages.decode_request(data)
+            request = _decode_read(data) or messages.decode_request(data)
             if isinstance(request, messages.Hello):
                 self._greet(router, peer, request)
             elif session and not session.gone:

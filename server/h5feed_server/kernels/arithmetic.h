@@ -41,22 +41,26 @@ static const volatile float opaque_one = 1;
         const Limits *limits = limits_of(unpacking, row);                                          \
         const double *scale = (const double *)unpacking->scale + row;                              \
         const double *offset = (const double *)unpacking->offset + row;                            \
+        const double *next = limits->fills, *end = next + unpacking->fills;                        \
         Number wrap = limits->wrap, nan = __builtin_nan(""), one = opaque_one;                     \
+        Number factor = *scale, shift = *offset, fill = next < end ? *next : nan;                  \
         double low = limits->low, high = limits->high;                                             \
-        if (along)                                                                                 \
+        if (along) {                                                                               \
             EACH results[at] = WRAPPED * (Number)scale[at] + (Number)offset[at];                   \
-        else                                                                                       \
-            EACH results[at] = WRAPPED * (Number)*scale + (Number)*offset;                         \
-        /* The fill value of an unsigned variable may be written with either sign. */              \
-        for (const double *next = limits->fills; next < limits->fills + unpacking->fills; next++) {\
-            Number fill = *next;                                                                   \
-            if (fill == *next)                                                                     \
-                EACH results[at] *= (stored[at] == fill) | (WRAPPED == fill) ? nan : one;          \
+        } else if (wrap) {                                                                         \
+            EACH results[at] = WRAPPED * factor + shift;                                           \
+        } else { /* The usual case takes its first fill value in the same loop. */                 \
+            fill = next < end && fill == *next++ ? fill : nan;                                     \
+            EACH results[at] = stored[at] * factor + (stored[at] == fill ? nan : shift);           \
         }                                                                                          \
+        /* The fill value of an unsigned variable may be written with either sign. */              \
+        for (; next < end; next++)                                                                 \
+            if ((fill = *next) == *next)                                                           \
+                EACH results[at] *= (stored[at] == fill) | (WRAPPED == fill) ? nan : one;          \
         if (low > -__builtin_inf() || high < __builtin_inf())                                      \
             EACH results[at] *= (WRAPPED < low) | (WRAPPED > high) ? nan : one;                    \
     }
-#define WRAPPED (stored[at] < 0 ? stored[at] + wrap : stored[at])
+#define WRAPPED (stored[at] + (stored[at] < 0 ? wrap : -0.0f))
 UNPACK(unpack_floats, float)
 UNPACK(unpack_doubles, double)
 UNPACK(unpack_long_doubles, long double)
@@ -67,7 +71,7 @@ static int64_t unpack_times(const Unpacking *unpacking, int64_t row, bool along,
     const Limits *limits = limits_of(unpacking, row);
     long double wrap = limits->wrap;
     EACH {
-        long double value = WRAPPED;
+        long double value = stored[at] + (stored[at] < 0 ? wrap : 0);
         double rounded = value;
         bool missing = value != value || rounded < limits->low || rounded > limits->high;
         for (int64_t fill = 0; fill < unpacking->fills; fill++)

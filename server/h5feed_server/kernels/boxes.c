@@ -529,6 +529,11 @@ EXPORT Status copy_boxes(const Copies *copies, int64_t start, int64_t stop, cons
         else
             prefetch(source, int_at(&copies->origin, ahead), int_at(&copies->run, ahead));
         int64_t next = int_at(&copies->origin, least(self.box + 1, stop - 1));
+        /* A short run that will be converted arrives whole while those before it are. */
+        int64_t soon = least(self.box + 4, stop - 1), run = int_at(&copies->run, soon);
+        uintptr_t later = (uintptr_t)source + (uintptr_t)int_at(&copies->origin, soon);
+        for (int64_t at = 4 * LINE; copies->members && run <= 4096 && at < run; at += LINE)
+            __builtin_prefetch((const void *)(later + at), 0, 2);
         if (copy_box(&self, next, destination, destination_size) != DONE)
             self.status = OUT_OF_BOUNDS;
     }

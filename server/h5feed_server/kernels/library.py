@@ -37,7 +37,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "copy_boxes": (ctypes.c_int, _ADDRESS, _INT, _INT, _ADDRESS, _INT, _ADDRESS, _INT, _ADDRESS),
     "sum_pieces": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT),
     "scatter_rows": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS),
-    "order_entries": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS),
+    "align_rows": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _ADDRESS),
     "add_moments": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT),
     "decode_chunks": (ctypes.c_int, _ADDRESS, _ADDRESS, _INT, _ADDRESS, _INT, _ADDRESS),
     "permute": (ctypes.c_int, _ADDRESS, _ADDRESS, _ADDRESS, _INT),
@@ -304,12 +304,10 @@ def scatter(rows: SparseRows, destination: Bytes) -> None:
 def aligned_csr(rows: SparseRows) -> list[NDArray[Any]]:
     """The values, indices and pointers that the alignment leaves. Each row's indices ascend."""
     assert rows.alignment
-    positions, places = np.empty((2, len(rows.values)), np.int64)
+    values, indices = np.empty_like(rows.values), np.empty_like(rows.indices)
     pointers, request = np.zeros(len(rows.lengths) + 1, np.int64), _sparse_arguments(rows, None)
-    results = (_address(array) for array in (positions, places, pointers[1:]))
-    _check(_library.order_entries(request.packed, *results))
-    kept, index = slice(pointers[-1]), rows.indices.dtype
-    return [rows.values.take(positions[kept]), places[kept].astype(index), pointers.astype(index)]
+    _check(_library.align_rows(request.packed, *map(_address, (values, indices, pointers[1:]))))
+    return [values[: pointers[-1]], indices[: pointers[-1]], pointers.astype(indices.dtype)]
 
 
 def _sparse_arguments(rows: SparseRows, filler: Bytes | None) -> "_Arguments":

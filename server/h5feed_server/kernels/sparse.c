@@ -111,47 +111,52 @@ EXPORT Status scatter_rows(const SparseRows *rows, uint8_t *destination, int64_t
     return scatter_as(rows, rows->type, rows->parts, destination, size, fault);
 }
 
-/* Finds the entries that have a place, in the order of their rows and then of their places. Gives
- * each one's position and place, and where each row ends. Two counting sorts make that order.
+INLINE void put_entry(const SparseRows *rows, int64_t size, uint8_t *values, uint8_t *indices,
+                      int64_t to, int64_t from, int64_t place) {
+    size == 4 ? memcpy(values + to * 4, rows->values + from * 4, 4)
+              : memcpy(values + to * size, rows->values + from * size, size);
+    if (rows->index_size == 4)
+        ((int32_t *)indices)[to] = (int32_t)place;
+    else
+        ((int64_t *)indices)[to] = place;
+}
+
+/* Writes the entries that have a place, each row's in the order of those, and where each row ends.
+ * A row marks its places in a bitmap, which is then read in order. Repeated ones are chained.
  */
-EXPORT Status order_entries(const SparseRows *rows, int64_t *positions, int64_t *places,
-                            int64_t *ends) {
+EXPORT Status align_rows(const SparseRows *rows, uint8_t *values, uint8_t *indices, int64_t *ends) {
     const SparseRows own = *rows;
-    int64_t *starts = calloc(own.placed + 1, sizeof *starts);
-    struct { uint32_t row, number; } *by_place = malloc(own.value_count * sizeof *by_place + 1);
-    int64_t *firsts = malloc(own.count * sizeof *firsts + 1), kept = 0, at = 0;
-    Status status = starts && by_place && firsts ? DONE : NO_MEMORY;
-    for (int64_t row = 0; row < own.count && status == DONE; row++) {
+    int64_t size = own.parts * width_of(own.type), kept = 0;
+    uint64_t *marks = calloc(own.placed / 64 + 1, sizeof *marks);
+    int32_t *first = malloc(own.placed * sizeof *first + 1);
+    int32_t *next = malloc(own.value_count * sizeof *next + 1);
+    Status status = marks && first && next ? DONE : NO_MEMORY;
+    for (int64_t row = 0, start = 0; row < own.count && status == DONE; ends[row++] = kept) {
         int64_t length = int_at(&own.length, row), table = int_at(&own.table, row);
-        if (!within(at, length, own.value_count) || !within(table, 1, own.tables) ||
-            (length | row) > UINT32_MAX) {
+        int64_t low = own.placed, high = -1;
+        if (!within(start, length, own.value_count) || !within(table, 1, own.tables) ||
+            length > INT32_MAX) {
             status = OUT_OF_BOUNDS;
             break;
         }
-        firsts[row] = at, ends[row] = kept;
-        for (int64_t end = at + length; at < end; at++) {
-            int64_t column = index_at(&own, at);
+        for (int32_t entry = (int32_t)length - 1; entry >= 0; entry--) {
+            int64_t column = index_at(&own, start + entry);
             int64_t place = column < 0 ? -1 : place_of(&own, table, column);
-            places[at] = place = within(place, 1, own.placed) ? place : -1;
-            starts[place + 1] += place >= 0, kept += place >= 0;
+            if ((uint64_t)place >= (uint64_t)own.placed)
+                continue;
+            uint64_t word = marks[place >> 6], bit = 1ull << (place & 63);
+            next[entry] = word & bit ? first[place] : -1;
+            first[place] = entry, marks[place >> 6] = word | bit;
+            low = least(low, place), high = -least(-high, -place);
         }
-    }
-    if (status == DONE) {
-        for (int64_t place = 0; place < own.placed; place++)
-            starts[place + 1] += starts[place];
-        for (int64_t row = 0; row < own.count; row++)
-            for (int64_t number = 0, length = int_at(&own.length, row); number < length; number++) {
-                int64_t place = places[firsts[row] + number];
-                if (place >= 0)
-                    by_place[starts[place]].row = row, by_place[starts[place]++].number = number;
+        for (int64_t at = low >> 6; at * 64 <= high; marks[at++] = 0)
+            for (uint64_t word = marks[at]; word; word &= word - 1) {
+                int64_t place = at * 64 + __builtin_ctzll(word);
+                for (int32_t entry = first[place]; entry >= 0; entry = next[entry])
+                    put_entry(&own, size, values, indices, kept++, start + entry, place);
             }
-        at = 0;
-        for (int64_t place = 0; place < own.placed; place++)
-            for (; at < starts[place]; at++) {
-                int64_t row = by_place[at].row, to = ends[row]++;
-                positions[to] = firsts[row] + by_place[at].number, places[to] = place;
-            }
+        start += length;
     }
-    free(starts), free(by_place), free(firsts);
+    free(marks), free(first), free(next);
     return status;
 }
