@@ -159,7 +159,8 @@ class Prefetcher:
     @property
     def _advice(self) -> Started:
         """That of the server which allows the least."""
-        return min(map(_advice_of, self.queues), key=_prefetch_of)
+        advice: Started = min(map(_advice_of, self.queues), key=_prefetch_of)
+        return advice
 
     def _top_up_if_due(self, source: StepSource, now: float) -> None:
         # After a training step this code is out of the processor's caches, and each message wakes

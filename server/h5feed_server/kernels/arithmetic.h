@@ -1,4 +1,4 @@
-/* The arithmetic that values can pass on their way. The arrays of values here are dense and aligned.
+/* The arithmetic that values can pass on their way. Their arrays here are dense and aligned.
  *
  * Each operation is rounded by itself, so that the results are NumPy's to the bit.
  */
@@ -65,7 +65,7 @@ UNPACK(unpack_floats, float)
 UNPACK(unpack_doubles, double)
 UNPACK(unpack_long_doubles, long double)
 
-/* A long double holds every integer of 64 bits. Returns the number of values before one overflows. */
+/* A long double holds every 64-bit integer. Returns the number of values before an overflow. */
 static int64_t unpack_times(const Unpacking *unpacking, int64_t row, bool along,
                             const long double *stored, int64_t *results, int64_t count) {
     const Limits *limits = limits_of(unpacking, row);
@@ -83,8 +83,7 @@ static int64_t unpack_times(const Unpacking *unpacking, int64_t row, bool along,
             return at;
         int64_t factor = ((const int64_t *)unpacking->scale)[row + along * at];
         __int128 whole = value < 0 ? (__int128)(int64_t)value : (__int128)(uint64_t)value;
-        long double part = (value - (value < 0 ? (long double)(int64_t)value : (uint64_t)value));
-        part *= factor;
+        long double part = (value - (long double)whole) * factor;
         __int128 time = whole * factor + (int64_t)(part + (part < 0 ? -0.5L : 0.5L));
         time += ((const int64_t *)unpacking->offset)[row + along * at];
         if (time <= INT64_MIN || time > INT64_MAX)
@@ -136,8 +135,8 @@ static void normalize(const Normalization *how, uint8_t *to, uint64_t place, con
     int64_t width = width_of(how->type), result_width = width_of(how->result);
     for (int64_t part; count; count -= part, place += part) {
         int64_t entry = place / how->repeat % how->period;
-        part = how->repeat == 1 ? how->length - entry : how->repeat - (int64_t)(place % how->repeat);
-        part = least(part, count);
+        int64_t served = place % how->repeat;
+        part = least(count, how->repeat == 1 ? how->length - entry : how->repeat - served);
         if (how->type == U1)
             NORMALIZE_WITH(normalize_bytes, float);
         else if (how->type == F4)

@@ -1,8 +1,8 @@
 /* Copies strided boxes from one buffer to another. Every byte of every batch passes through here.
  *
  * A box is some axes of runs. On its way a run may be un-shuffled or compared with its checksums,
- * and its elements may be converted, unpacked, and normalised or aligned. All of that happens in the
- * processor's caches, so memory is read once and written once.
+ * and its elements may be converted, unpacked, and normalised or aligned. All of that happens in
+ * the processor's caches, so memory is read once and written once.
  */
 #include <stdlib.h>
 
@@ -307,7 +307,8 @@ INLINE void pick_columns(uint8_t *to, const uint8_t *from, int64_t count, const 
         }
         for (int64_t lane = at; lane < at + (wide += !wide); lane++) {
             uint64_t column = (uint32_t)columns[lane];
-            memcpy(to + lane * size, column < (uint64_t)count ? from + column * size : filler, size);
+            memcpy(to + lane * size, column < (uint64_t)count ? from + column * size : filler,
+                   size);
         }
     }
 }
@@ -324,7 +325,8 @@ static void align_axis(Copier *self, uint8_t *to, int64_t to_stride, int64_t off
     if (copies->members || copies->shuffle_width || copies->damaged) {
         if (self->unaligned_size < count * written) {
             free(self->unaligned);
-            self->unaligned_size = (self->unaligned = malloc(count * written)) ? count * written : 0;
+            self->unaligned = malloc(count * written);
+            self->unaligned_size = self->unaligned ? count * written : 0;
         }
         if (!(from = self->unaligned)) {
             self->status = NO_MEMORY;

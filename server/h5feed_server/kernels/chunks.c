@@ -11,7 +11,7 @@ enum { DAMAGED = -1, FAILS_CHECKSUM = -2, BLOSC_HEADER = 16 };
 
 typedef struct {
     int64_t count, codec, checked;
-    /* The functions of the codec's library. The last two make and free its context, if it has one. */
+    /* The functions of the codec's library. The last two make and free any context. */
     union {
         int (*deflate)(void *, const void *, size_t, void *, size_t, size_t *);
         size_t (*zstd)(void *, void *, size_t, const void *, size_t);
