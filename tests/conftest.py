@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import os
 import shutil
@@ -17,6 +18,17 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each would compile the server
 # is not inherited, so with one that does nothing, the commands under test still get Ctrl-C.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, lambda *_: None)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports leave is never garbage, and each collection would go through it again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -46,7 +46,7 @@ def test_ranks_whose_seeds_differ_are_told(daemon, tmp_path):
         assert "seed 42" in outcome and "seed 43" in outcome and "pass the same seed" in outcome
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("expression", "told"),
     [
@@ -82,6 +82,7 @@ def test_a_rank_that_has_the_daemon_to_itself_is_not_held_up(daemon, tmp_path):
     assert outcomes(daemon, "take(h5feed.Loader(rows, 10))", tmp_path, 600, ranks=[1]) == ["50"]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("samples", "size"), [(50, 4), (50, 7), (33, 4), (8, 3), (17, 2)])
 def test_an_unshuffled_pass_gives_each_sample_once_in_equal_steps(rows, samples, size):
     subset = rows.subset(range(samples))

@@ -78,6 +78,7 @@ def test_batches_and_states_are_those_of_single_requests(
     assert max(bundles) > 1
 
 
+@pytest.mark.slow
 def test_transformed_batches_are_the_same_in_bundles(connect, bundles):
     dataset = connect("noisy")
     singly = trace(Loader(dataset, 2, meta=True, prefetch=1), 12)

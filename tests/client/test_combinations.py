@@ -15,6 +15,8 @@ from h5feed._loader.pace import Pace
 from tests.client.data import TRANSFORMS
 from tests.client.trainers import world
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = 240
 CHUNKED = {"chunks": (8, 64), "compression": "gzip"}
 
@@ -112,7 +114,6 @@ def steps_of(loaders, count=None):
     return [list(map(samples_of, step)) for step in steps]
 
 
-@pytest.mark.quick_cases(2)
 @pytest.mark.filterwarnings("ignore:.*(shuffle|order of your own)")
 @pytest.mark.parametrize("seed", range(200))
 def test_any_combination_covers_its_samples_in_equal_steps_and_resumes(connect, seed, monkeypatch):
@@ -191,7 +192,6 @@ def test_a_mix_on_one_daemon_takes_one_connection_and_gives_what_two_would(conne
     assert not ours["_valid"].all()
 
 
-@pytest.mark.slow
 def test_max_size_alone_fills_batches_with_any_number_of_samples(tmp_path):
     lengths = np.random.default_rng(0).integers(1, 301, 3000)
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -210,7 +210,6 @@ def test_max_size_alone_fills_batches_with_any_number_of_samples(tmp_path):
             other.load_state_dict(loader.state_dict())
 
 
-@pytest.mark.slow
 def test_max_size_counts_lengths_that_happen_to_be_equal(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         rows = np.array([np.ones(length, "i2") for length in [1, 4] * 6], object)
@@ -247,7 +246,6 @@ def test_a_state_of_other_data_still_needs_the_same_partitions(connect):
         divided.load_state_dict(saver.state_dict(), strict=False)
 
 
-@pytest.mark.slow
 def test_no_bundle_reaches_into_a_dataset_that_pads_by_its_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(Pace, "_suits", lambda *_: True)
     fields = {"x": {"path": ".", "pad_value": 0}}

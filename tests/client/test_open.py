@@ -204,6 +204,7 @@ def test_a_killed_server_is_started_again(opened, file, monkeypatch):
     assert labels(opened[7]) == 7
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_may_define_its_transform(file, tmp_path):
     (tmp_path / "beside.py").write_text("OFFSET = 1000\n")
     code = """

@@ -62,6 +62,7 @@ def together(function, count):
         return list(pool.map(function, range(count)))
 
 
+@pytest.mark.slow
 def test_jobs_join_and_leave_at_any_seed_and_speed(connect):
     hostile = connect("hostile")
 

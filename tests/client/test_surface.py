@@ -144,6 +144,7 @@ def test_of_the_client_only_debug_imports_the_server():
     assert importers("client", "h5feed_server") == {Path("h5feed/_dataset/debugging.py")}
 
 
+@pytest.mark.slow
 def test_of_the_server_only_the_commands_use_the_client():
     users = {path.parts[0] for path in importers("server/h5feed_server", "h5feed")}
     assert users == {"tools"}

@@ -271,6 +271,7 @@ def test_a_forgotten_writer_warns_and_leaves_nothing(path, any_file_system):
     assert not os.listdir(path.parent)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_wherever_it_strikes_and_leaves_nothing(tmp_path):
     script = """
         import os, resource, numpy as np, h5feed
@@ -290,6 +291,7 @@ def test_a_full_disk_is_an_error_wherever_it_strikes_and_leaves_nothing(tmp_path
     assert result.stdout.splitlines() == [f"{errno.EFBIG} out.h5 []"] * 12
 
 
+@pytest.mark.slow
 def test_ctrl_c_inside_any_of_hdf5s_writes_neither_crashes_nor_leaves_a_file(tmp_path):
     script = """
         import itertools, os, signal, sys, numpy as np, h5feed

@@ -73,6 +73,7 @@ def catalog_of(daemon, name):
     return describe_dataset(load([daemon.config]).datasets[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_h5py_makes_the_batch_that_h5feed_serves(daemon, name, monkeypatch):
     monkeypatch.syspath_prepend(daemon.folder)

@@ -109,6 +109,7 @@ def test_each_dataset_is_filled_or_fails_by_itself(tmp_path):
     assert re.search(r"absent: cannot open.*\ndamaged: .*cannot be read", done.stderr)
 
 
+@pytest.mark.slow
 def test_clear_covers_the_users_indexes_and_leaves_what_others_wrote(tmp_path):
     write(tmp_path / "a.h5", {"x": noise(0, (40, 6))}, compression="gzip")
     assert filled(tmp_path, "[datasets.a]\nfiles = 'a.h5'").returncode == 0

@@ -161,6 +161,7 @@ def stopped(sample, rng):
     return jitter(sample, rng) | {"by": np.array([sample["prepared_by"], os.getpid()])}
 
 
+@pytest.mark.slow
 def test_debug_runs_the_functions_here_and_gives_the_loaders_sample(rows, opened, monkeypatch):
     stops = []
     monkeypatch.setattr("h5feed_server.store.hdf5.locking", False)  # `debug` changes it for good.

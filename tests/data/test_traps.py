@@ -46,6 +46,7 @@ def create(file, stored_type, shape, chunks=None):
     return h5py.h5d.create(file.id, b"x", stored_type, space, dcpl=creation)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize("limits", [(6, None), (None, 6), (None, None)])
 def test_chunks_are_found_whichever_axis_is_unlimited(opened, path, limits, compression):

@@ -65,7 +65,7 @@ def test_under_serve_until_a_reload_and_a_restart_with_other_code_is_refused(ser
         assert sorted(np.concatenate([first, *(one["_index"] for one in loader)])) == [*range(40)]
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["name", "function"])
 def test_under_open_beside_a_dataset_with_newer_code(tmp_path, monkeypatch, given):
     path = write(tmp_path / "f.h5", x=range(40))

@@ -57,7 +57,7 @@ def test_a_private_server_is_started_again_by_its_client(datasets, undisturbed):
     assert list(map(digest, batches)) == undisturbed["noisy"][:46]
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_streams_are_unchanged_by_failover(serve, spare, datasets, undisturbed, number):
     first = serve(datasets, workers=1)

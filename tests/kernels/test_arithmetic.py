@@ -182,7 +182,7 @@ def test_means_must_broadcast_against_a_sample():
             Normalization.of(np.zeros(shape), 1, (3, 4), np.dtype("u1"))
 
 
-@pytest.mark.quick_cases(7)
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("seed", range(25))
 def test_each_route_unpacks_by_array_and_along_an_axis(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)
@@ -195,7 +195,7 @@ def test_each_route_unpacks_by_array_and_along_an_axis(seed, tmp_path, monkeypat
         assert_equal(got, np.concatenate(values)[SELECTS[select]].astype(dtype))
 
 
-@pytest.mark.quick_cases(7)
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("seed", range(25))
 def test_each_route_aligns_columns(seed, tmp_path, monkeypatch):
     rng = np.random.default_rng(seed)

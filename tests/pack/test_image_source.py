@@ -133,6 +133,7 @@ DEEP_FILES = {
 }
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("name", DEEP_FILES)
 def test_depth_is_kept_or_refused_until_the_user_chooses(pack, refusal, name, channels):

@@ -54,6 +54,7 @@ def test_an_epoch_decodes_each_block_once_where_only_a_window_fits(plan):
     assert not world.uncached
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_window_stays_until_its_last_batch_is_made_and_is_then_left_alone(plan, seed):
     world = World(16 * BLOCK, seed, workers=4)
@@ -180,6 +181,7 @@ def test_no_bundles_are_offered_while_a_loader_waits_for_its_turn(plan):
     assert first.allowed == 1
 
 
+@pytest.mark.slow
 def test_a_bundle_that_leaves_no_room_for_its_window_is_refused(plan):
     world = World(8 * BLOCK, step=1e-4)
     trainer = world.add(plan("tall", window=6), 4, epochs=4, allowed=24)  # As another said.

@@ -39,6 +39,7 @@ def daemon(serve_module):
     return daemon.start()
 
 
+@pytest.mark.slow
 def test_a_column_of_labels_decodes_no_image(connect):
     images = connect("images")
     assert images.view(crop=[4, 4]).column("label").tolist() == list(range(7))
