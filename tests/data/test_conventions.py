@@ -65,6 +65,16 @@ def test_other_genes_need_column_and_default(paths, form):
     same(got["y_present"], got["y"] > 0)
 
 
+@pytest.mark.parametrize("form", MATRICES)
+def test_a_window_across_files_has_the_same_genes_throughout(paths, form):
+    writer, path, keys = MATRICES[form]
+    columns = {"x": ["c", "b"], "y": "b"}
+    fields = {name: {"path": path, "column": columns[name], **keys} for name in columns}
+    got = served(each(writer, paths, "abc", "dceb"), fields=fields, window=3, window_across=True)
+    same(got["x"], [[[3, 2]] * 3] * 2, "f4")
+    same(got["y"], [[2] * 3] * 2, "f4")
+
+
 def test_what_describes_the_genes_follows_them(paths):
     files = each(write.h5ad, paths, "abc", "cab")
     for path in files:

@@ -115,7 +115,8 @@ def completed(config: DatasetConfig, contents: Mapping[str, Content]) -> dict[st
             if axis == row_axis:
                 wanted &= np.asarray(content.absent) > 0
             per_item = config.item_axis is not None and axis == config.item_axis % len(shape)
-            if axis == row_axis or per_item or config.crop or not isinstance(common, int):
+            cropped = config.crop and not (content.columns and content.columns.axis == axis)
+            if axis == row_axis or per_item or cropped or not isinstance(common, int):
                 for partner, there in _partners(config, content, axis, others):
                     if np.equal(partner, extents)[known & there].all():
                         extents, wanted = (
@@ -140,8 +141,9 @@ def _partners(
             if axis == _row_axis(config, content):
                 if at == _row_axis(config, other):
                     ranked.append((other.config.rows != content.config.rows, extent, there))
-            elif at == axis or len(other.shape) - at == len(content.shape) - axis:
-                from_the_end = len(other.shape) - at == len(content.shape) - axis
+                continue
+            from_the_end = len(other.shape) - at == len(content.shape) - axis
+            if at != _row_axis(config, other) and (at == axis or from_the_end):
                 ranked.append((from_the_end != bool(config.crop), extent, there))
     return [(extent, there) for _, extent, there in sorted(ranked, key=lambda entry: entry[0])]
 
@@ -172,7 +174,13 @@ def _checked(name: str, content: Content) -> Content:
     dtype: DType = content.dtype
     if content.source.encodings[0].text or dtype.kind == "S":
         if not isinstance(default, str):
-            raise ConfigError(f'{quoted(name)} is text, and its default is not; write default = ""')
+            # One stray cell turns a column of numbers into text, so the likeliest is named.
+            labels = (content.values and content.values.labels) or ()
+            odd = [label for label in labels if not label.lstrip("-").replace(".", "").isdigit()]
+            raise ConfigError(
+                f"{quoted(name)} is text{f', such as {quoted(odd[0])}' if odd else ''}, and its "
+                'default is not; correct the values, or write default = ""'
+            )
         dtype = max(dtype, np.dtype(f"S{len(encode(default))}")) if dtype.kind == "S" else dtype
     elif isinstance(default, str) or not can_hold(default, dtype):
         raise ConfigError(

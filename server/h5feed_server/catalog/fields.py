@@ -198,8 +198,11 @@ class FieldResolver:
         elif len(tables[0]) == 1:
             places = collapse(np.concatenate(tables)[choice.table])
             start = self._items.per_item(self._source, places)
-            cuts[axis], gaps = Cut(collapse(np.maximum(start, 0)), 1), self._gaps((start < 0) * 1)
-            return replace(field, extents=tuple(extents), cuts=tuple(cuts), gaps=gaps)
+            gaps, start = self._gaps((start < 0) * 1), collapse(np.maximum(start, 0))
+            # Unlike a cut, a corner follows a window from one item into the next.
+            corner = field.corner if isinstance(start, int) else field.corner | {axis: start}
+            cuts[axis] = Cut(start if isinstance(start, int) else 0, 1)
+            return replace(field, cuts=tuple(cuts), corner=corner, gaps=gaps)
         elif field.variable:
             raise ConfigError(
                 f"{self._place()} follows the order of its file's columns, which differs between "

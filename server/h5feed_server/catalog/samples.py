@@ -83,7 +83,8 @@ def _check_joinable(
     items: ItemTable, sources: Sequence[Source], fields: Sequence[ResolvedField]
 ) -> None:
     for field in fields:
-        others = [extent for axis, extent in enumerate(field.extents) if axis != field.row_axis]
+        free = field.row_axis, field.alignment and field.alignment.axis
+        others = [extent for axis, extent in enumerate(field.extents) if axis not in free]
         for extent in others if field.row_axis is not None else ():
             if item := int(np.argmax(extent != pick(extent, 0))):
                 source = sources[field.source]

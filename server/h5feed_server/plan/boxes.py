@@ -217,6 +217,9 @@ def _stored(catalog: Catalog, field: ResolvedField, boxes: Boxes) -> Boxes:
     for axis, corner in field.corner.items():
         if not (field.runs and field.runs.axis == axis):
             boxes.start[axis] = boxes.start[axis] + pick(corner, boxes.array)
+    if field.alignment:  # A window may have reached an item with more columns, or with fewer.
+        aligned = field.alignment.axis
+        boxes.count[aligned] = pick(field.extents[aligned], boxes.array)
     source = catalog.sources[field.source]
     if not (field.flips or field.gaps):
         boxes.array = catalog.items.array_of(source, boxes.array)
