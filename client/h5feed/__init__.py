@@ -1,5 +1,9 @@
 """Shuffled, resumable batches from HDF5 files.
 
+    train = h5feed.open("train.h5")  # Or h5feed.connect("train"), for a daemon's dataset.
+    for batch in h5feed.Loader(train, batch_size=64, shuffle=True):
+        step(batch["x"], batch["y"])
+
 Public are the names below, `h5feed.torch.Loader` and `h5feed.keras.Loader`. Importing this package
 loads neither h5py nor a framework.
 """

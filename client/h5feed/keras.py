@@ -27,10 +27,13 @@ _META = ("_index", "_item", "_row", "_origin", "_valid", "_dataset")
 
 
 class Loader(keras.utils.PyDataset):  # type: ignore[misc]
-    """Batches as `(x,)`, `(x, y)` or `(x, y, sample_weight)`.
+    """Batches as `(x,)`, `(x, y)` or `(x, y, sample_weight)`, for `fit`, `evaluate` and `predict`.
+
+        model.fit(h5feed.keras.Loader(train, 64, x="images", y="labels", shuffle=True), epochs=10)
 
     Each of the three is a field's name, a list of them, or a dict from the model's names to the
-    fields'. No other fields are read. The other arguments are those of `h5feed.Loader`.
+    fields'. No other fields are read. `dataset`, `batch_size` and the `options` are those of
+    `h5feed.Loader`, less `fields` and `meta`. Its `shuffle` sets the order, and not `fit`'s.
     """
 
     def __init__(
@@ -72,9 +75,11 @@ class Loader(keras.utils.PyDataset):  # type: ignore[misc]
 
     @property
     def stats(self) -> dict[str, float]:
+        """As `h5feed.Loader.stats`."""
         return self._loader.stats
 
     def close(self) -> None:
+        """Gives its memory back now, and not when it is collected."""
         self._loader.close()
 
     def __enter__(self) -> Self:

@@ -23,6 +23,9 @@ __all__ = ["Loader"]
 class Loader(h5feed.Loader):
     """`h5feed.Loader`, with tensors in place of numeric arrays.
 
+        for batch in h5feed.torch.Loader(train, 64, shuffle=True, device="cuda"):
+            step(batch["x"], batch["y"])
+
     A list of arrays becomes a list of tensors. What no tensor can hold stays as it is: strings,
     compounds and long doubles.
 
@@ -31,6 +34,7 @@ class Loader(h5feed.Loader):
     Args:
         device: Where the tensors go. To a GPU, the next batch is copied while the step runs.
         pin_memory: Whether tensors on the CPU are pinned, for a framework that moves them itself.
+        options: Those of `h5feed.Loader`, such as `shuffle`, `seed` and `drop_last`.
     """
 
     def __init__(

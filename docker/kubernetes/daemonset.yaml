@@ -37,7 +37,7 @@ spec:
       initContainers:
         # Kubernetes makes a host folder for root, and fsGroup does not apply to it.
         - name: host-folders
-          image: registry.example.com/h5feed:0.1.0
+          image: registry.example.com/h5feed:0.2.0
           command: [chown, "10001:10001", /run/h5feed, /var/cache/h5feed]
           securityContext:
             runAsUser: 0
@@ -48,7 +48,7 @@ spec:
             - { name: cache, mountPath: /var/cache/h5feed }
       containers:
         - name: h5feed
-          image: registry.example.com/h5feed:0.1.0
+          image: registry.example.com/h5feed:0.2.0
           args: [/etc/h5feed/feed.toml]
           ports:
             - { name: metrics, containerPort: 9555 }

@@ -65,7 +65,7 @@ spec:
         seccompProfile: { type: RuntimeDefault }
       containers:
         - name: h5feed
-          image: registry.example.com/h5feed:0.1.0
+          image: registry.example.com/h5feed:0.2.0
           args:
             - /etc/h5feed/feed.toml
             - --listen=tcp://*:7555

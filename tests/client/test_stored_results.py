@@ -503,15 +503,6 @@ def test_results_of_the_first_format_go_on(tmp_path):
     assert list(map(int, file["name"])) == list(range(9))
 
 
-@pytest.mark.slow
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(write_rows(tmp_path / "train.h5", 1000, 4).parent)
-    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text(encoding="utf-8")
-    exec(page.split("```")[1].removeprefix("python"), names := {"model": lambda x: -x})
-    with names["scored"] as scored, names["val"]:
-        assert len(scored) == 100 and (scored[:]["score"] == -scored[:]["x"]).all()
-
-
 def test_a_later_format_is_refused(labels, path):
     h5feed.Results(path, labels).close()
     path.with_name("out.h5.partial").joinpath("dataset.json").write_text('{"format": 2}')

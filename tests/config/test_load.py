@@ -231,7 +231,8 @@ def test_the_arguments_of_open_are_checked_like_a_table(loaded, tmp_path):
 def test_the_reference_has_every_key_and_a_valid_example(loaded):
     page = (Path(__file__).parents[2] / "docs/config.md").read_text(encoding="utf-8")
     tables = re.findall(r"^\| Key \|.*?\n\n", page, re.MULTILINE | re.DOTALL)
-    documented = [set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) for table in tables]
+    first_cells = [" ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)) for table in tables]
+    documented = [set(re.findall(r"\w+", cells)) for cells in first_cells]
     kinds = ServerConfig, DatasetConfig, FieldConfig
     assert documented == [set(kind.__struct_fields__) for kind in kinds]
     assert list(loaded(re.search(r"```toml\n([^`]*)", page)[1]).datasets) == ["train", "demos"]

@@ -84,6 +84,13 @@ def sounds(folder):
     return {"sounds": samples}
 
 
+@recipe("Mixup")
+def numbers(folder):
+    labels = np.arange(20)
+    write(folder / "train.h5", {"x": 4.0 * labels, "y": labels})
+    return {"blended": rows(x=4.0 * labels, y=labels)}
+
+
 @recipe("Masks or labels beside the images")
 def cells(folder):
     pictures, masks = noise(18, (12, 24, 24, 3), "u1"), noise(19, (12, 24, 24), "u1")

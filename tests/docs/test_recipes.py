@@ -13,7 +13,7 @@ from h5feed_server.config.load import load
 from tests.docs.layouts import MAKERS
 
 PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text(encoding="utf-8")
-RECIPES = dict(re.findall(r"^## (.+?)\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL))
+RECIPES = dict(re.findall(r"^## (?!By )(.+?)\n(.*?)(?=^## |\Z)", PAGE, re.MULTILINE | re.DOTALL))
 
 
 def blocks(text, language):
@@ -27,8 +27,8 @@ TABLES = {
 }
 
 # Their samples are resized or random, so each has a test of its own.
-INEXACT = {"photos", "photos_zoomed", "sounds"}
-COLLATED = [name for name in TABLES if "batch_transform" in TABLES[name]]
+INEXACT = {"photos", "photos_zoomed", "sounds", "blended"}
+COLLATED = [name for name in TABLES if "batch_transform" in TABLES[name] and name not in INEXACT]
 EXACT = [name for name in TABLES if name not in {*INEXACT, *COLLATED, "pairs"}]
 
 
@@ -114,6 +114,14 @@ def test_a_batch_is_collated(served, name):
         [batch] = h5feed.Loader(dataset, max_size={"x" if name == "graphs" else "tokens": 99})
     assert batch.keys() == expected[name].keys()
     assert all(is_same(batch[key], wanted) for key, wanted in expected[name].items())
+
+
+def test_mixup_blends_samples_as_it_does_their_labels(served):
+    with served[0].connect("blended") as dataset:
+        [batch] = h5feed.Loader(dataset, len(dataset), shuffle=True)
+    assert (batch["y"] != batch["other_y"]).all()
+    labels = batch["share"] * batch["y"] + (1 - batch["share"]) * batch["other_y"]
+    assert batch["x"] == pytest.approx(4 * labels)
 
 
 def test_a_high_resolution_crop_lies_over_the_low_one(served):

@@ -23,6 +23,7 @@ RECIPES = {
     "Images": [("rows", 12, "images labels"), (ITEM + ATTRIBUTES, 12, "data label")],
     "JPEG files": [("rows", 8, "image label")],
     "Preprocessing once": [("rows", 9, "label waveform")],
+    "Mixup": [("rows", 20, "x y")],
     "Masks or labels beside the images": [(ITEM, 12, "data masks")],
     "A group for each class": [(ITEM, 24, "data label")],
     "Labels in a CSV file": [(ITEM, 8, "data")],

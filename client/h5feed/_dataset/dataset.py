@@ -42,6 +42,9 @@ _with_categories: "weakref.WeakSet[Dataset]" = weakref.WeakSet()
 class Dataset:
     """A dataset's samples by number, made by `h5feed.connect`, `h5feed.open` or `h5feed.zip`.
 
+    `ds[7]` is one sample, as a dict, and `ds[[9, 2]]` or `ds[:64]` a batch. For training, give it
+    to a `h5feed.Loader`, which reads ahead.
+
     It owns its connections, and survives pickling and forks. So does each view and subset.
     """
 
@@ -77,16 +80,18 @@ class Dataset:
         self.close()
 
     def close(self) -> None:
-        """Also closes its loaders. Batches that were handed out stay right."""
+        """Closes the dataset and its loaders. Batches that were handed out stay right."""
         for part in self._parts:
             part.served.close()
 
     @property
     def fields(self) -> dict[str, Field]:
+        """Name → the `shape` and `dtype` of one sample, and any `categories` or `columns`."""
         return {info.name: field_of(info) for info in self._infos}
 
     @property
     def items(self) -> Sequence[columns.Item]:
+        """Each item's `file`, its HDF5 `path`, and the range of its `samples`."""
         if not self._parts[0].samples.ascending:
             raise ValueError(
                 "an item's samples are no range in a subset that is out of order; sort its indices"
@@ -94,12 +99,16 @@ class Dataset:
         return columns.LazyItems(self._parts[0], self._pages)
 
     def view(self, **keys: Any) -> "Dataset":
-        """The same files and fields under other keys. `None` removes a key.
+        """The same files under other keys, with the same cache. `None` removes a key.
 
-        They are `sample`, `window`, `stride`, `window_pad`, `crop`, `crops_per_sample`,
-        `crop_stride`, `crop_focus`, `where`, `shuffle_plan`, `shuffle_buffer`, `fields` and
-        `normalize`. Under `open` they are also `transform` and `batch_transform`, their `_args`,
-        and `varying`.
+            ds.view(crop=[32, 32], where={"label": [1, 2]}, normalize={"x": ds.statistics("x")})
+
+        Args:
+            keys: `sample`, `window`, `stride`, `window_pad`, `crop`, `crops_per_sample`,
+                `crop_stride`, `crop_focus`, `shuffle_plan` and `shuffle_buffer` replace the
+                dataset's. `where` and `normalize` add to its own. `fields` keeps only those in a
+                list, or maps them to a `select` and a `dtype`. Under `open` there are also
+                `transform` and `batch_transform`, their `_args`, and `varying`.
         """
         self._check_open()
         if len(self._parts) > 1 or self._parts[0].keys:
@@ -107,11 +116,11 @@ class Dataset:
         return Dataset([views.view_of(self._parts[0], keys)])
 
     def column(self, name: str | bytes) -> NDArray[Any]:
-        """A field's value for every sample, as it is before `prepare` and `transform`."""
+        """The field `name` of all samples, as one array, before any function or `normalize`."""
         return self._of_field(columns.values_of, name)
 
     def shapes(self, name: str | bytes) -> Indices:
-        """Each sample's shape, as it is before `prepare` and `transform`, in an (N, axes) array."""
+        """Each sample's shape in the field `name`, before any function, as an (N, axes) array."""
         return self._of_field(columns.shapes_of, name)
 
     def statistics(
@@ -141,7 +150,10 @@ class Dataset:
         return self._chosen(index, functools.partial(read_here, self._parts, seed, epoch))
 
     def subset(self, indices: Iterable[int] | slice) -> "Dataset":
-        """These samples, numbered from 0. `_index`, crops and `rng` stay those of this dataset."""
+        """These samples, numbered from 0. `_index`, crops and `rng` stay those of this dataset.
+
+        `indices` is a list, an array, a range, a slice or a boolean mask.
+        """
         if not (chosen := checked_numbers(indices, len(self))):
             raise ValueError("the subset would be empty; choose at least one sample")
         return self._subset(chosen)
@@ -161,6 +173,7 @@ class Dataset:
             fractions: Each part's share of the samples. They add up to 1.
             by: "item", "file" or a field. What has one value of it stays in one part, and windows
                 that reach into another are dropped. "sample" deals all, even if they overlap.
+            seed: Deals the groups.
             stratify: A field, of each of whose values every part gets its share.
             stable: Deals each group by its name or value alone, so that it stays in its part when
                 data is added or dropped. The fractions then hold only on average.
@@ -177,7 +190,10 @@ class Dataset:
         stratify: str | bytes | None = None,
         stable: bool = False,
     ) -> list[tuple["Dataset", "Dataset"]]:
-        """`k` pairs of (training, validation), for cross-validation. See `split` for the rest."""
+        """`k` pairs of (training, validation), for cross-validation.
+
+        `by`, `seed`, `stratify` and `stable` are as for `split`.
+        """
         k = checked_int("k", k, 2, _MOST_FOLDS)
         pairs = Splitter(self, by, seed, stratify, stable).folds(k)
         return [(self._subset(training), self._subset(held)) for training, held in pairs]
@@ -185,7 +201,10 @@ class Dataset:
     def show(
         self, samples: int | Iterable[int] = 4, *, fields: Iterable[str | bytes] | None = None
     ) -> None:
-        """Draws so many samples, spread over the dataset, or else those that are listed."""
+        """Draws so many samples, spread over the dataset, or else those that are listed.
+
+        `fields` chooses what is drawn. Without matplotlib, the values are printed.
+        """
         if isinstance(samples, int | np.integer):
             count = min(int(samples), len(self), display.MOST_SAMPLES + 1)
             samples = [number * len(self) // count for number in range(count)]

@@ -31,11 +31,16 @@ def connect(
     timeout: float = 60,
     spread: bool = False,
 ) -> Dataset:
-    """A dataset of a running daemon.
+    """A dataset of a daemon that `h5feed serve` runs.
 
-    `address` may be a list, for failover. It, `token` and `encrypt` default to `H5FEED_ADDRESS`,
-    `H5FEED_TOKEN` and `H5FEED_ENCRYPT`. `timeout` is how long a daemon may be absent or silent.
-    With `spread`, a loader divides its requests among all the daemons of the list.
+    Args:
+        name: That of a dataset in the daemon's config.
+        address: "ipc://PATH" or "tcp://HOST:PORT", or a list of them for failover. The default is
+            `H5FEED_ADDRESS`, and then the per-user socket.
+        token: The daemon's secret, for TCP. The default is `H5FEED_TOKEN`.
+        encrypt: As the daemon has it. The default is `H5FEED_ENCRYPT`, and then True.
+        timeout: Seconds for which a daemon may be absent or silent.
+        spread: Whether a loader divides its requests among all the daemons of the list.
     """
     name = as_text(name)
     if not isinstance(name, str) or len(name) > 1024:
@@ -65,8 +70,33 @@ def open(
 ) -> Dataset:
     """A dataset of HDF5 files or of a config, from a private server that ends with its last client.
 
-    `dataset` names one of a config's several. `dataset_keys` are those of a dataset's table, and
-    override a config's, where None removes one. Functions may be given as they are.
+        h5feed.open("train-*.h5", fields={"x": "images", "y": "labels"})
+        h5feed.open("demos.h5", items="/data/demo_*", window=10, fields=["states", "actions"])
+        h5feed.open("feed.toml", "train", transform=augment)
+
+    `h5feed inspect FILE` proposes the keys for a file, and docs/config.md has all of them.
+
+    Args:
+        source: A path, a URL, a glob, a list of those, or a config whose name ends in .toml.
+        dataset: The name of one of a config's several datasets.
+        files: In place of `source`. Beside a config, they replace its files.
+        workers: Reader processes. The default is the usable cores.
+        memory: For the cache and batches, such as "8GiB". The default is half of the host's.
+        cache_dir: A local folder that keeps what was fetched, decoded or prepared.
+        cache_size: The most that it holds. The default is four fifths of the free space.
+        dataset_keys: They replace a config's, and None removes one. The usual ones are:
+
+            fields: A list of paths, or name → path, or name → a dict with keys such as `path`,
+                `attr`, `select`, `dtype`, `pad_value` and `decode`.
+            items: A glob of the groups or arrays that hold the samples. The default is the root.
+            sample: "row" for each row of an item, or "item" for the whole of it.
+            window: Makes a sample of so many consecutive rows.
+            crop: The shape of a random box to cut, such as [32, 32].
+            where: Field → the value, list or {"min": …, "max": …} that a sample must have.
+            prepare: `function(sample) -> dict`, whose result is kept.
+            transform: `function(sample, rng) -> dict`, run on every read.
+            normalize: Field → {"mean": …, "std": …}, or what `Dataset.statistics` gave.
+            batch_transform: `function(batch, rng) -> dict`, run on each batch.
     """
     config, files = _config_and_files(source, dataset, files)
     if isinstance(files, set | frozenset):

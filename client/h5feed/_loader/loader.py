@@ -196,11 +196,12 @@ class Loader:
 
     @property
     def dataset(self) -> Dataset | Mix:
+        """The dataset or mix that it was given."""
         return self._dataset
 
     @property
     def batch_size(self) -> int | None:
-        """None under a `batch_sampler`, or under `max_size` alone."""
+        """Samples in each rank's batch. None under a `batch_sampler`, or under `max_size` alone."""
         if self._sampler is not None:
             return None
         return self._batch_size if self._selection.limits else self._batching.batch_size
@@ -219,13 +220,17 @@ class Loader:
         self._cursor = self._next_pass
 
     def state_dict(self) -> dict[str, Any]:
-        """Counts what was handed out. It is small, ready for JSON, and the same on all ranks."""
+        """The position after the last batch that was handed out, for `load_state_dict`.
+
+        It is small, ready for JSON, and the same on all ranks.
+        """
         return self._state().saved()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-        """Has the next pass go on from a saved state, at any batch size and world size.
+        """Has the next pass go on from a `state_dict`, at any batch size and world size.
 
-        `strict=False` takes a state that was saved on other data of the same length.
+        Raises StateError for one of other data or another order. `strict=False` takes a state that
+        was saved on other data of the same length.
         """
         self._check_open()
         length = self._selection.length if self._sampler is None else None
@@ -247,7 +252,11 @@ class Loader:
 
     @property
     def stats(self) -> dict[str, float]:
-        """This loader's figures since its first batch was asked for."""
+        """This loader's figures since its first batch was asked for.
+
+        They are `batches`, `samples`, `seconds`, the `rate` in samples a second, the seconds that
+        it has `waited` and their share as `waiting`, its `reconnects`, and the samples `replaced`.
+        """
         seconds = 0.0 if self._began is None else time.perf_counter() - self._began
         waited = self._prefetcher.waited
         return {

@@ -102,7 +102,7 @@ class Writer:
             raise
 
     def extend(self, batch: _ByName) -> None:
-        """Add several samples: field → array or list, with the samples along its first axis."""
+        """Add a batch: field → array or list, with the samples along its first axis."""
         rows = {name: as_rows(name, values) for name, values in self._by_field(batch).items()}
         count, *others = {len(values) for values in rows.values()}
         if others:
