@@ -88,6 +88,8 @@ class View(Message, frozen=True):
     """As in `Definition`, for those that the keys name. A daemon refuses them."""
     stamp: Name = ""
     """As in `Open`."""
+    unfilled: bool = False
+    """Asks for NaN in place of that field's default, if it is among `Opened.filled`."""
 
 
 class Start(Message, frozen=True):
@@ -319,6 +321,8 @@ class Opened(Message, frozen=True):
     """Whether a user's function makes `fields` from the stored ones."""
     meanings: dict[str, str] = {}
     """Digests of each stored field's name, and of its columns, categories, units and directions."""
+    filled: tuple[str, ...] = ()
+    """The fields of numbers in which a default stands for values that are not stored."""
 
 
 class Started(Message, frozen=True):

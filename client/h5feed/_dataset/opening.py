@@ -9,6 +9,7 @@ from typing import Any
 from h5feed._dataset.dataset import Dataset
 from h5feed._dataset.keys import SentKeys
 from h5feed._dataset.parts import Part, Served
+from h5feed._dataset.statistics import check_fit
 from h5feed._net.connector import Connector
 from h5feed._net.private import private_target
 from h5feed._net.target import target_of
@@ -122,9 +123,12 @@ def open(
         definition = codec.pack(Definition(sent.keys, *where, sent.functions))
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
-    return _checked(
-        Connector(private_target(variables=sent.variables, **settings), Open(definition=definition))
-    )
+    target = private_target(variables=sent.variables, **settings)
+    with contextlib.ExitStack() as stack:
+        result = stack.enter_context(_checked(Connector(target, Open(definition=definition))))
+        check_fit(keys.get("normalize"), result._parts[0].served.opened)
+        stack.pop_all()
+    return result
 
 
 def _config_and_files(source: Any, dataset: object, files: Any) -> tuple[str, Any]:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from h5feed._dataset.parts import Part
+from h5feed._dataset.parts import Part, Served
 from h5feed._order.numbers import Numbers
 from h5feed._values import as_text, checked_int, optional_int
 from h5feed_protocol import limits
-from h5feed_protocol.errors import ProtocolError
-from h5feed_protocol.messages import Summarize, Summarized
+from h5feed_protocol.errors import ConfigError, ProtocolError
+from h5feed_protocol.messages import FieldInfo, Opened, Summarize, Summarized
 from h5feed_protocol.permutation import Purpose, key_of, permute
+from h5feed_protocol.text import quoted
 
 _RANGES_OF_A_PAGE = 1 << 20
 
@@ -38,6 +39,8 @@ class Statistics:
     """The true rank of `quantile(q)` is within so much of `q`, 999 times in 1,000."""
     _ranks: NDArray[np.float64] = dataclasses.field(repr=False)
     _points: NDArray[np.float64] = dataclasses.field(repr=False)
+    _field: FieldInfo | None = dataclasses.field(repr=False)
+    """The one that they are of, whose columns and units they follow."""
 
     def quantile(self, q: ArrayLike) -> Any:
         """For a number from 0 to 1. Several give results along a new first axis."""
@@ -65,8 +68,12 @@ def statistics_of(part: Part, name: str, per_axis: Any, samples: object) -> Stat
     requests = [
         Summarize(name, axes, starts[page], stops[page], page is not pages[-1]) for page in pages
     ]
+    if name in part.served.opened.filled:
+        served = Served(part.served.connector.of_field(name, unfilled=True), quiet=True)
+    else:
+        served = part.served.copy()
     # The session is spent on this, and ending it stops the pass.
-    with contextlib.closing(part.served.copy()) as served:
+    with contextlib.closing(served):
         answer = served.queue.ask_in_turn(requests, Summarized)
     shape = answer.shape if axes else ()
     try:
@@ -75,7 +82,36 @@ def statistics_of(part: Part, name: str, per_axis: Any, samples: object) -> Stat
         table = np.frombuffer(answer.table, "<f8").reshape(7, *shape)
     except ValueError:
         raise ProtocolError("an answer with statistics is incomplete") from None
-    return Statistics(*table[:2].astype(np.int64), *table[2:].copy(), ranks, points)  # type: ignore[call-arg]
+    field = _described(part.served.opened, name)
+    return Statistics(*table[:2].astype(np.int64), *table[2:].copy(), ranks, points, field)  # type: ignore[call-arg]
+
+
+def _described(opened: Opened, name: str) -> FieldInfo | None:
+    return next((info for info in opened.fields if info.name in (name, f"{name}_indices")), None)
+
+
+def check_fit(normalize: Mapping[Any, Any] | None, opened: Opened) -> None:
+    """Refuses the statistics of another dataset whose values mean something else."""
+    for name, entry in (normalize or {}).items():
+        ours = _described(opened, str(as_text(name)))
+        theirs = entry._field if isinstance(entry, Statistics) else None
+        if ours and theirs and (difference := _difference(ours, theirs, np.shape(entry.mean))):
+            raise ConfigError(
+                f"the statistics that normalize has for {quoted(ours.name)} are of a field with "
+                + difference
+            )
+
+
+def _difference(ours: FieldInfo, theirs: FieldInfo, shape: tuple[int, ...]) -> str:
+    if ours.units and theirs.units and ours.units != theirs.units:
+        return f"other units; give the field units = {quoted(theirs.units)}"
+    own, others = ours.columns or (), theirs.columns or ()
+    if own != others and len(others) in shape and {*own} & {*others}:
+        return "other columns, or another order; give the field that one's .columns as its column"
+    for (axis, direction), other, kept in zip(ours.axes, theirs.axes, shape, strict=False):
+        if direction and kept > 1 and other == (axis, -direction):
+            return f'{quoted(axis)} running the other way; reverse that axis with "::-1" in select'
+    return ""
 
 
 def as_sent(normalize: object) -> Any:

@@ -9,6 +9,7 @@ from h5feed._dataset.columns import facts_of
 from h5feed._dataset.keys import SentKeys
 from h5feed._dataset.parts import Part, Served
 from h5feed._dataset.splits import RunValues, apart
+from h5feed._dataset.statistics import check_fit
 from h5feed._net.connector import Connector
 from h5feed._net.private import changed_variables
 from h5feed._order.numbers import Numbers
@@ -26,6 +27,7 @@ def view_of(part: Part, keys: Mapping[str, Any]) -> Part:
     served = Served(_connector_to(part.served.connector, keys))
     view = Part(served, Numbers.all(served.opened.plan.samples))
     try:
+        check_fit(keys.get("normalize"), served.opened)
         return view if part.samples.whole else Part(served, _carried_over(part, view, keys))
     except BaseException:
         served.close()

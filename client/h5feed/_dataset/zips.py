@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from h5feed._dataset.columns import info_of
 from h5feed._dataset.dataset import Dataset, as_datasets
 from h5feed._dataset.parts import Part
 from h5feed._dataset.splits import labels_of
@@ -84,6 +85,12 @@ def _by_key(members: list[Dataset], names: list[str], on: str, skip: bool) -> li
     places, found = [np.arange(len(wanted))], np.ones(len(wanted), bool)
     for member, name in zip(members[1:], names[1:], strict=True):
         offered = _keys_of(member, on)
+        ours, theirs = (dataset._of_field(info_of, on).units for dataset in (members[0], member))
+        if ours and theirs and ours != theirs:
+            raise ValueError(
+                f"{quoted(on)} counts {quoted(ours)} in {names[0]} but {quoted(theirs)} in {name}; "
+                f"give the field units = {quoted(ours)} in both"
+            )
         for kind, what in ("U", "text"), ("V", "a compound"):
             if (offered.dtype.kind == kind) != (wanted.dtype.kind == kind):
                 raise ValueError(

@@ -75,9 +75,9 @@ class Connector:
         other._address = self._address
         return other
 
-    def of_field(self, name: str, lengths: bool = False) -> "Connector":
+    def of_field(self, name: str, lengths: bool = False, unfilled: bool = False) -> "Connector":
         """A connector to the same samples, on which this field is as no code has changed it."""
-        return self.of_view(View(self.view.changes, name, lengths))
+        return self.of_view(View(self.view.changes, name, lengths, unfilled=unfilled))
 
     def begin(self, queue: RequestQueue, start: Start) -> None:
         """Lets the queue that uses this connector read batches, now and after a reconnection."""

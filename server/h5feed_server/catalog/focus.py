@@ -93,9 +93,12 @@ def _field(catalog: Catalog, contents: Mapping[str, Content]) -> ResolvedField:
     # The stored numbers are looked at, so each must be zero just where its value is.
     shifted = field.unpacking is not None and field.unpacking.offset.any()
     picked = field.members or field.alignment or (content.columns and content.config.column)
-    moved = (
-        picked or field.flips or field.gaps or (content.columns and np.any(content.columns.table))
-    )
+    if field.flips:
+        raise ConfigError(
+            f"crop_focus cannot follow {quoted(name)}, whose coordinates run the other way in some "
+            "files; sort them alike in all, or remove crop_focus"
+        )
+    moved = picked or field.gaps or (content.columns and np.any(content.columns.table))
     if not (numbers and content.location) or content.pieces or shifted or moved:
         raise ConfigError(
             f"crop_focus needs a dense array of plain numbers, and {quoted(name)} is stored "

@@ -23,10 +23,13 @@ def sparse_content(finder: SourceFinder, config: FieldConfig, location: Location
     for array, meaning in zip(meanings.first_arrays, meanings.distinct, strict=True):
         if meaning.kind is not Kind.SPARSE or meaning.parts != first.parts:
             other = next(a for a, m in meanings.present() if m.kind is Kind.SPARSE)
+            advice = "store them alike"
+            if meaning.kind is Kind.ABSENT:
+                advice = 'no default stands for one, so remove any, and set missing = "skip"'
             raise ConfigError(
                 f"{place(array)} is {meaning.kind.value} but {place(other)} is "
-                f"{Kind.SPARSE.value}{' of another form' * (meaning.kind is Kind.SPARSE)}; store "
-                "them alike"
+                f"{Kind.SPARSE.value}{' of another form' * (meaning.kind is Kind.SPARSE)}; "
+                + advice
             )
     for key in config.given & {"ragged", "unpack", "categorical", "axis", "units"}:
         raise ConfigError(f"{place(0)} is a sparse matrix; remove {key}")

@@ -24,6 +24,7 @@ from h5feed_server.catalog.model import Catalog, ItemTable, ResolvedField
 from h5feed_server.catalog.samples import count_samples
 from h5feed_server.catalog.sources import SourceList
 from h5feed_server.catalog.types import element_of
+from h5feed_server.catalog.unfilled import unfilled
 from h5feed_server.catalog.values import attribute_values
 from h5feed_server.catalog.where import BYTES_OF_A_ROW, RowTest, passing, rows_to_test
 from h5feed_server.config.load import with_functions
@@ -60,6 +61,8 @@ class ViewBuilder:
         if not request.field:
             return self._catalog(view, fields)
         rules.check_named(request.field, fields)
+        if request.unfilled:
+            view = view._replace(config=unfilled(view.config, self._base, request.field))
         catalog = _without_code(self._catalog(view, [request.field]))
         return as_lengths(catalog) if request.lengths else catalog
 
@@ -132,6 +135,7 @@ class ViewBuilder:
         content = self._basis.contents[name]
         own = content.config
         as_found = all(getattr(field, key) == getattr(own, key) for key in ALIGNED_KEYS)
+        as_found &= field.default is own.default
         if as_found and field.dtype == own.dtype:
             return content._replace(config=field)
         if content.is_presence:

@@ -123,6 +123,11 @@ def _values_of(
     """A field's values, with each item's first entry there and the step from row to row."""
     others = [axis for axis in range(len(field.cuts)) if axis != field.row_axis]
     single = all(equals(field.cuts[axis].count, 1) for axis in others)
+    if single and field.sparse:
+        raise ConfigError(
+            f"where cannot test a column of a sparse matrix, as {quoted(field.name)} is; write "
+            f"ds.subset(ds.column({quoted(field.name)}) > 0), with your own condition"
+        )
     if not single or content.pieces or field.members or (field.variable and not field.text):
         raise ConfigError(
             f"where needs one value for each sample or row, and {quoted(field.name)} has more; "

@@ -21,6 +21,7 @@ from h5feed_server.catalog.finder import FileLists
 from h5feed_server.catalog.identity import data_identity, digest, identify
 from h5feed_server.catalog.mixing import meanings_of
 from h5feed_server.catalog.model import Catalog
+from h5feed_server.catalog.unfilled import filled_fields
 from h5feed_server.config.model import DatasetDefinition
 from h5feed_server.config.sizes import setting
 from h5feed_server.index.indexer import Indexer
@@ -156,6 +157,7 @@ def new_version(
         costly=plan.costly,
         runs_code=catalog.config.runs_code,
         meanings=meanings_of(catalog),
+        filled=filled_fields(catalog),
         inputs=code.inputs(),
         overlapping=samples_overlap(catalog),
         shared_rows=rows_repeat(catalog),

@@ -50,7 +50,8 @@ class ViewRegistry:
         # Where no stage follows the gather, the dataset itself can serve a field alone.
         config, changed = base.plan.catalog.config, set().union(*request.changes)
         has_stages = config.runs_code or config.decodes or config.normalize
-        if not (request.lengths or has_stages or changed & {*CODE_KEYS, "normalize"}):
+        is_altered = request.lengths or request.unfilled
+        if not (is_altered or has_stages or changed & {*CODE_KEYS, "normalize"}):
             request = msgspec.structs.replace(request, field="")
         if not (request.changes or request.field):
             then(base)

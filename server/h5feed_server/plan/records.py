@@ -116,12 +116,7 @@ def _common_parts(catalog: Catalog, fields: Sequence[ResolvedField]) -> Iterator
     for field in fields:
         # These follow from all of the files, and not only from a segment's own.
         yield field.name, field.dtype, field.categories, field.unpacking and field.unpacking.single
-        yield field.columns, field.units, field.dimensions
-        yield (
-            (field.flips, field.gaps, field.alignment)
-            if field.flips or field.gaps or field.alignment
-            else ()
-        )
+        yield field.units, field.inner
         if table := (config.fields or {}).get(field.name):
             yield msgspec.structs.replace(
                 table, files=None, crop_axes=None, crop_scale=None, pad_value=None
@@ -155,6 +150,19 @@ def _parts_of_items(
         for stored in field.stored:
             yield [items.versions[file].key for file in _files_of(catalog, stored, run)]
         yield [collapse(pick(column, run)) for column in (*field.extents, *field.corner.values())]
+        yield list(_arrangement(catalog, field, run))
+
+
+def _arrangement(catalog: Catalog, field: ResolvedField, run: Indices) -> Iterator[object]:
+    """How some items' values are moved so that they agree with those of the other files."""
+    yield [collapse(pick(cut.start, run)) for cut in field.cuts]
+    yield [(axis, own) for axis in field.flips if np.any(own := pick(field.flips[axis], run))]
+    gaps = (field.gaps.absent, field.gaps.short) if field.gaps else (0, 0)
+    yield [collapse(pick(column, run)) for column in gaps]
+    if alignment := field.alignment:
+        arrays = catalog.items.array_of(catalog.sources[field.source], run)
+        used, places = np.unique(pick(alignment.table, arrays), return_inverse=True)
+        yield alignment.columns[used], places
 
 
 def _files_of(catalog: Catalog, field: ResolvedField, run: Indices) -> list[int]:
