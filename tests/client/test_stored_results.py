@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import h5feed
-from h5feed._writer import journal
+from h5feed._writer import journal, roster
 from tests.client.data import ROWS, values, write_rows
 from tests.client.trainers import Child, Script
 from tests.daemons import wait_for
@@ -312,6 +312,16 @@ def test_ranks_agree_whenever_they_come(labels, path, caplog):
     assert run(3, steps=1) == list(range(24, ROWS))
     assert run(2, steps=2) == list(range(48, ROWS))
     assert run(3) == list(range(80, ROWS))
+    assert_whole(path, labels)
+
+
+def test_a_finisher_of_an_earlier_run_is_not_waited_for(labels, path, monkeypatch):
+    with pytest.raises(KeyError), h5feed.Results(path, labels) as results:
+        predict(results, labels)
+        assert results._roster.claim_finishing()
+        raise KeyError
+    with h5feed.Results(path, labels):
+        monkeypatch.setattr(roster.Roster, "_is_alive", lambda *_: True)
     assert_whole(path, labels)
 
 

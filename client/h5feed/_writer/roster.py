@@ -65,8 +65,9 @@ class Roster:
             member = msgspec.structs.replace(self._own, written=bits)
             if folder.create(f"{self.number}.member", msgspec.json.encode(member)):
                 break
+        self._first = run.start if joins else self.number
         packed = np.frombuffer(
-            zlib.decompress(bits or self._member(run.start).written or b""), "u1"
+            zlib.decompress(bits or self._member(self._first).written or b""), "u1"
         )
         self.written: Mask = np.unpackbits(packed, count=folder.owner.samples).view(bool)
         """The rows that there were when the run began."""
@@ -88,7 +89,8 @@ class Roster:
         for turn in itertools.count():
             if self._folder.create(name := f"{turn}.finisher", msgspec.json.encode(self.number)):
                 break
-            if self._is_alive([self._folder.read(name, int)]):
+            # This run began because nobody of the earlier ones was at work any more.
+            if (other := self._folder.read(name, int)) >= self._first and self._is_alive([other]):
                 return False
         return True
 
