@@ -58,11 +58,11 @@ CASES = {
     "large crop": (
         {**field(path="states"), "sample": "item", "crop": [6, 2]},
         r'"/demo_1/states" in .*demos\.h5 measures \[5, 4\], less than the crop \[6, 2\]'
-        r"; take a smaller crop",
+        r"; give the field a pad_value, take a smaller crop",
     ),
     "unequal extents": (
         {**DEMOS, "fields": ["states", "short"], "sample": "item", "crop": [2]},
-        r'"/demo_1/short" .*measures \[5\].*"/demo_1/states" .*measures \[4\]; set crop_axes',
+        r'"/demo_1/short" .*measures \[5\].*"/demo_1/states" .*measures \[4\]; set crop_scale',
     ),
     "crop of nothing": ({**field(path="states"), "crop": [2, 2]}, r"crop \[2, 2\] cuts no field"),
     "crop axes": (
