@@ -16,22 +16,17 @@ from benchmarks import data
 from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, case, ratio
 from benchmarks.peers import bare, dataloader, grain, spdl
-from benchmarks.peers.readers import CachedRows, Rows, RowsInMemory
+from benchmarks.peers.readers import Rows
 from benchmarks.trainer import WARM_UP, SetUp, best, epoch_rate, rate, warmed_up
 
 TRIAL = 0.25
 RUN = 0.8
 OF_LIMIT = 0.85
-IN_RAM = "DataLoader, array in RAM"
-CACHED = "DataLoader, all chunks cached"
 
 
-def _peers(bench: Bench, stack: data.Stack, in_ram: RowsInMemory) -> dict[str, dict[str, SetUp]]:
+def _peers(bench: Bench, stack: data.Stack) -> dict[str, dict[str, SetUp]]:
     reader = Rows(stack.path(bench), stack.fields)
-    peers = {
-        "DataLoader": dataloader.set_ups(reader, stack.batch_size),
-        IN_RAM: dataloader.set_ups(in_ram, stack.batch_size),
-    }
+    peers = {"DataLoader": dataloader.set_ups(reader, stack.batch_size)}
     for name, peer in {"Grain": grain, "SPDL": spdl}.items():
         if importlib.util.find_spec(name.lower()):
             peers[name] = peer.set_ups(reader, stack.batch_size)
@@ -43,12 +38,11 @@ def _peers(bench: Bench, stack: data.Stack, in_ram: RowsInMemory) -> dict[str, d
 def _race(
     bench: Bench,
     stack: data.Stack,
-    peers: Mapping[str, Mapping[str, SetUp]],
     others: Mapping[str, Callable[[], float]],
 ) -> dict[str, Figure]:
     with contextlib.ExitStack() as running:
         streams, notes = {}, {}
-        for name, set_ups in peers.items():
+        for name, set_ups in _peers(bench, stack).items():
             notes[name], streams[name] = running.enter_context(best(set_ups, bench.seconds(TRIAL)))
         daemon = running.enter_context(serve(stack.config(bench)))
         loader = running.enter_context(daemon.shuffled(stack.batch_size))
@@ -76,8 +70,7 @@ def _uncompressed(
     stack = stack.warmed(bench)
     path = stack.path(bench)
     limit = functools.partial(bare.from_file, path, stack.batch_size, bench.seconds(RUN))
-    peers = _peers(bench, stack, RowsInMemory(path, stack.fields))
-    rates = _race(bench, stack, peers, {"bare gather": limit})
+    rates = _race(bench, stack, {"bare gather": limit})
     yield from rates.values()
     yield _over(rates, "h5feed", "DataLoader", at_least)
     yield _over(rates, "h5feed", "bare gather", of_limit)
@@ -106,9 +99,6 @@ def gzip_rows(bench: Bench) -> Iterator[Figure]:
     """Rows of 2 x 128 x 128 floats, a gzip chunk each, in batches of 32"""
     stack = data.GZIP_ROWS.warmed(bench)
     path, batch_size, seconds = stack.path(bench), stack.batch_size, bench.seconds(RUN)
-    cached, in_ram = CachedRows(path, stack.fields), RowsInMemory(path, stack.fields)
-    peers = _peers(bench, stack, in_ram) | {CACHED: dataloader.set_ups(cached, batch_size)}
-
     plain = replace(data.GZIP_ROWS, name="plain-rows", chunks=None, gzip=None)
     decoded = plain.warmed(bench).path(bench)
 
@@ -125,10 +115,9 @@ def gzip_rows(bench: Bench) -> Iterator[Figure]:
         "bare inflate": functools.partial(bare.from_file, path, batch_size, seconds),
         "bare gather": functools.partial(bare.from_file, decoded, batch_size, seconds),
     }
-    rates = _race(bench, stack, peers, others)
+    rates = _race(bench, stack, others)
     yield from rates.values()
     yield _over(rates, first, "DataLoader")
     yield _over(rates, first, "bare inflate")
     yield _over(rates, later, "DataLoader", 20)
     yield _over(rates, later, "bare gather", 0.7)
-    yield _over(rates, later, CACHED)

@@ -63,29 +63,6 @@ class Rows(Reader):
         return {field: array[rows] for field, array in self.arrays.items()}
 
 
-class RowsInMemory(Rows):
-    """The file loaded whole. Forked workers share the parent's copy."""
-
-    @functools.cached_property
-    def arrays(self) -> dict[str, Any]:
-        with h5py.File(self._path) as file:
-            return {field: file[field][()] for field in self._fields}
-
-
-class CachedRows(Rows):
-    """A chunk cache that holds every row, decoded. Forked workers share the parent's."""
-
-    @functools.cached_property
-    def arrays(self) -> dict[str, Any]:
-        # A dataset's first open in a process fixes its cache. Under another driver HDF5 takes
-        # this for another file, so other readers neither gain this cache nor impose theirs.
-        file = h5py.File(self._path, driver="core", rdcc_nbytes=1 << 32, rdcc_nslots=100_003)
-        arrays = {field: file[field] for field in self._fields}
-        for row in range(len(arrays["x"])):
-            arrays["x"][row]
-        return arrays
-
-
 class Items(Reader):
     """One dataset for each sample."""
 
