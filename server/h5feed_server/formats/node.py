@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from h5feed_server.formats.model import Meaning, StoredLabel
 from h5feed_server.index.encodings import Unservable
-from h5feed_server.index.items import children, lookup
+from h5feed_server.index.objects import children
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import decode, encode
 from h5feed_server.store import hdf5
@@ -28,9 +28,7 @@ class Node:
 
     @functools.cached_property
     def handle(self) -> Handle:
-        found = lookup(self.file.file.id, self.path)
-        self.file.linked |= found is not None and found.fileno != self.file.file.id.fileno
-        return found
+        return self.file.lookup(self.path)
 
     def __bool__(self) -> bool:
         return self.handle is not None

@@ -64,7 +64,7 @@ class GlobQuery(msgspec.Struct, frozen=True):
 
     def answer(self, file: QueriedFile, items: Names) -> list[tuple[bytes, Kind]]:
         matches = []
-        for match in paths_matching(file.file, items[0], self.path):
+        for match in paths_matching(file, items[0], self.path):
             node = Node(file, hdf5_path(items[0], match))
             found = _meaning(file, node.path, None)
             is_group = found.kind in (Kind.GROUP, Kind.FRAME)

@@ -17,8 +17,8 @@ import h5py
 
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
-from h5feed_server.index.items import lookup
 from h5feed_server.index.model import Encoding, place
+from h5feed_server.index.objects import lookup
 from h5feed_server.store import hdf5
 from h5feed_server.store.finding import absolute
 from h5feed_server.store.hdf5 import Handle

@@ -15,7 +15,7 @@ import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_server.index import saved
-from h5feed_server.index.items import FoundItems, arrays_in, find_items
+from h5feed_server.index.items import FoundItems, ItemsQuery, MembersQuery
 from h5feed_server.index.model import ArrayPath, ScanResult, is_per_file
 from h5feed_server.index.queries import Query, answer_queries
 from h5feed_server.index.saved import FileIndex
@@ -93,28 +93,20 @@ class Indexer:
         """For each file, the paths that the patterns match."""
         if tuple(patterns) == ("/",):
             return [FoundItems(_ROOT, np.empty(0, np.int64))] * len(files)
-        question = ascii(tuple(patterns))
-        new = [file for file in dict.fromkeys(files) if question not in self._index(file).items]
-        step = max(-(-len(new) // _CALLS), 1)
-        calls = [(new[at : at + step], patterns) for at in range(0, len(new), step)]
-        found = itertools.chain(*self._scan("finding items", find_items, calls))
-        for file, (names, stored) in zip(new, found, strict=True):
-            arrays = names.data.tobytes(), names.edges.tobytes(), stored.tobytes()
-            self._changing(file).items[question] = arrays
+        query = ItemsQuery(tuple(patterns))
+        answers = self.answers([(file, _ROOT, query) for file in files], "items")
         return [
             FoundItems(
                 Names(np.frombuffer(data, np.uint8), np.frombuffer(edges, np.int64)),
                 np.frombuffer(stored, np.int64),
             )
-            for data, edges, stored in (self._index(file).items[question] for file in files)
+            for [(data, edges, stored)] in answers
         ]
 
     def members(self, file: FileVersion, item: str) -> dict[str, tuple[int, ...] | None]:
         """The shapes of the arrays directly in an item, or under "." that of the item itself."""
-        if ascii(item) not in self._index(file).members:
-            [shapes] = self._scan("finding fields", arrays_in, [(file, item)])
-            self._changing(file).members[ascii(item)] = [(encode(n), shapes[n]) for n in shapes]
-        return {decode(name): shape for name, shape in self._index(file).members[ascii(item)]}
+        [[shapes]] = self.answers([(file, Names.of([item]), MembersQuery())], "fields")
+        return {decode(name): shape for name, shape in shapes.items()}
 
     def arrays(self, questions: Sequence[ArrayQuestion]) -> list[list[ScanResult]]:
         """For each question, the tables that together answer it."""
@@ -153,9 +145,12 @@ class Indexer:
         return [answers[key] for key in keys]
 
     def answers(
-        self, questions: Sequence[tuple[FileVersion, Names, Query[Answer]]]
+        self, questions: Sequence[tuple[FileVersion, Names, Query[Answer]]], listed: str = ""
     ) -> list[list[Answer]]:
-        """For each query about some items of a file, the answers for runs of those items."""
+        """For each query about some items of a file, the answers for runs of those items.
+
+        `listed` names what the queries look for, where they go through the members of groups.
+        """
         keys, new = [], {}
         for file, items, query in questions:
             items = _ROOT if is_per_file(query.path) else items
@@ -173,8 +168,9 @@ class Indexer:
         together = total <= size and len({file for file, _ in new}) == 1
         each = max(len(runs) if together else -(-len(runs) // _CALLS), 1)
         asked = [run for _, run in runs]
-        calls = [(asked[at : at + each],) for at in range(0, len(asked), each)]
-        results = itertools.chain(*self._scan("reading values", answer_queries, calls))
+        calls = [(asked[at : at + each], bool(listed)) for at in range(0, len(asked), each)]
+        label = f"finding {listed}" if listed else "reading values"
+        results = itertools.chain(*self._scan(label, answer_queries, calls))
         packed: dict[tuple[FileVersion, str], list[bytes]] = {key: [] for key in new}
         linked = set()
         for (key, _), result in zip(runs, results, strict=True):
@@ -199,13 +195,13 @@ class Indexer:
                 pass
 
     def without_layouts(self) -> "Indexer":
-        """An indexer that knows only the answers to queries, and saves nothing."""
+        """An indexer that knows only the answers about values, and saves nothing."""
         other = self.without_answers()
-        other._indexes = {
-            file: FileIndex(index.key, index.name, facts=index.facts)
-            for file, index in self._indexes.items()
-            if index.facts
-        }
+        for file, index in self._indexes.items():
+            # The names of the items are large, and a catalog has them already.
+            known = index.facts.items()
+            if facts := {q: runs for q, runs in known if not q.startswith(ItemsQuery.__name__)}:
+                other._indexes[file] = FileIndex(index.key, index.name, facts=facts)
         return other
 
     def without_answers(self) -> "Indexer":
@@ -229,11 +225,13 @@ class Indexer:
         self, label: str, function: Callable[..., Any], calls: Sequence[tuple[Any, ...]]
     ) -> list[Any]:
         began = time.monotonic()
-        if tolerant := self._tolerant and function is not arrays_in:
+        if self._tolerant:
             function, calls = _noting_failures, [(function, *call) for call in calls]
         results = self._run(label, function, calls) if calls else []
         self._seconds += time.monotonic() - began
-        if tolerant and (failed := [result for result in results if isinstance(result, dict)]):
+        if self._tolerant and (
+            failed := [result for result in results if isinstance(result, dict)]
+        ):
             raise UnreadableFiles({file: why for some in failed for file, why in some.items()})
         return results
 
@@ -241,9 +239,9 @@ class Indexer:
 def _noting_failures(
     function: Callable[..., list[Any]], parts: Sequence[Any], *others: Any
 ) -> list[Any] | dict[FileVersion, str]:
-    """What a scan gives for its parts, each of which is or begins with a file, or else why not."""
+    """What a scan gives for its parts, each of which begins with a file, or else why not."""
     results, reasons = [], {}
-    for file, alike in itertools.groupby(parts, lambda p: p[0] if isinstance(p, tuple) else p):
+    for file, alike in itertools.groupby(parts, lambda part: part[0]):
         try:
             results += function(list(alike), *others)
         except (ConfigError, DataError) as error:

@@ -153,6 +153,7 @@ class ScanResult(NamedTuple):
 
     table: ArrayTable
     links: Links | None = None
+    """None only where all of the table, with its attributes and what is absent, is the file's."""
 
 
 def is_per_file(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Queries: questions about what small arrays hold, as opposed to where they lie.
+"""Queries: questions about what groups and small arrays hold, as opposed to where arrays lie.
 
 A query is a frozen value. It is answered in the workers, and its text is the key under which its
 answer is saved with the file's index.
@@ -14,9 +14,9 @@ import numpy as np
 
 from h5feed_server.index.encodings import Unservable, error_at
 from h5feed_server.index.externals import externals_of
-from h5feed_server.index.items import exists, open_object
 from h5feed_server.index.model import hdf5_path, place
-from h5feed_server.names import Names
+from h5feed_server.index.objects import lookup, nearest_above, open_object
+from h5feed_server.names import Names, encode
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.versions import FileVersion
@@ -29,14 +29,43 @@ class QueriedFile:
 
     def __init__(self, file: h5py.File) -> None:
         self.file, self.path, self.linked = file, "/", False
+        self.number = file.id.fileno
+        """By this, HDF5 tells the file from those that it links to."""
         self.known_paths: dict[Handle, str] = {}
         """Those of the objects that references have led to."""
 
+    def noted(self, found: Handle) -> Handle:
+        """Every object that an answer rests on passes through here."""
+        self.linked |= found.fileno != self.number
+        return found
+
     def open(self, path: str) -> Handle:
         self.path = path
-        found = open_object(self.file, path)
-        self.linked |= found.fileno != self.file.id.fileno
-        return found
+        return self.noted(open_object(self.file, path))
+
+    def lookup(self, path: str) -> Handle | None:
+        if (found := lookup(self.file.id, path)) is not None:
+            return self.noted(found)
+        self._is_broken(path)  # That nothing is there may rest on another file too.
+        return None
+
+    def exists(self, path: str, attr: str | None = None) -> bool:
+        """What is damaged, or lies behind a broken link, counts as there, so as to be reported."""
+        if (found := lookup(self.file.id, path)) is None:
+            return self._is_broken(path)
+        self.noted(found)
+        return not attr or bool(h5py.h5a.exists(found, encode(attr)))
+
+    def _is_broken(self, path: str) -> bool:
+        """Whether a path that cannot be opened ends at damage or at a link that leads nowhere."""
+        above, _, name = nearest_above(self.file, path)
+        try:
+            is_group = above is not None and isinstance(self.noted(above), h5py.h5g.GroupID)
+            broken = above is None or (is_group and bool(above.links.exists(encode(name))))
+        except hdf5.FAULTS:
+            broken = True
+        self.linked |= broken
+        return broken
 
     def array(self, path: str) -> h5py.Dataset:
         """Where h5py could not convert its type, this is the array's values."""
@@ -82,7 +111,7 @@ class PresenceQuery(msgspec.Struct, frozen=True):
     answer_type = bytes
 
     def answer(self, file: QueriedFile, items: Names) -> bytes:
-        return bytes(exists(file.file, path, self.attr) for path in file.paths(items, self.path))
+        return bytes(file.exists(path, self.attr) for path in file.paths(items, self.path))
 
 
 class PackedAnswer(NamedTuple):
@@ -93,11 +122,14 @@ class PackedAnswer(NamedTuple):
     """Whether it depends on other files, so that it must not be saved."""
 
 
-def answer_queries(asked: Sequence[tuple[FileVersion, Names, Query[object]]]) -> list[PackedAnswer]:
+def answer_queries(
+    asked: Sequence[tuple[FileVersion, Names, Query[object]]], listing: bool
+) -> list[PackedAnswer]:
+    """`listing` says that the queries go through the members of groups."""
     answers = []
     for version, group in itertools.groupby(asked, lambda question: question[0]):
         questions = list(group)
-        with hdf5.open_file(version, many_objects=len(questions[0][1]) > 1) as opened:
+        with hdf5.open_file(version, many_objects=listing or len(questions[0][1]) > 1) as opened:
             for _, items, query in questions:
                 file = QueriedFile(opened)
                 try:

@@ -15,7 +15,7 @@ from h5feed_server.names import decode
 from h5feed_server.store.cache_folder import CacheFolder
 from h5feed_server.store.versions import FileVersion
 
-FORMAT = 5
+FORMAT = 6
 """Raise it whenever a scan's results, or what they mean, change."""
 
 _CHECKSUM = 4
@@ -28,10 +28,6 @@ class FileIndex(msgspec.Struct, array_like=True):
     key: str
     name: bytes
     """The file's, for `h5feed cache list`."""
-    items: dict[str, tuple[bytes, bytes, bytes]] = {}
-    """The paths that patterns match: their bytes, then their edges and stored order as int64."""
-    members: dict[str, list[tuple[bytes, tuple[int, ...] | None]]] = {}
-    """The arrays directly in an item, with their shapes."""
     arrays: dict[str, list[ArrayTable]] = {}
     facts: dict[str, list[bytes]] = {}
     """The packed answers to queries, each for a run of items."""
@@ -64,12 +60,6 @@ def name_in(path: Path) -> str:
 def save(folder: CacheFolder, index: FileIndex) -> bool:
     """Keeps the answers that another server has saved meanwhile. Returns whether it could write."""
     if other := load(folder, index.key):
-        index = FileIndex(
-            index.key,
-            index.name,
-            other.items | index.items,
-            other.members | index.members,
-            other.arrays | index.arrays,
-            other.facts | index.facts,
-        )
+        arrays, facts = other.arrays | index.arrays, other.facts | index.facts
+        index = FileIndex(index.key, index.name, arrays, facts)
     return folder.save(index.key, "index", msgspec.msgpack.encode(index))

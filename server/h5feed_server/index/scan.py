@@ -14,7 +14,6 @@ from h5feed_protocol.text import listing
 from h5feed_server.index import chunks
 from h5feed_server.index.encodings import Unservable, encoding_of, error_at, is_exact
 from h5feed_server.index.externals import StackBuilder, VirtualSource, externals_of
-from h5feed_server.index.items import children, exists, open_object
 from h5feed_server.index.model import (
     ABSENT,
     HANDLE,
@@ -29,6 +28,8 @@ from h5feed_server.index.model import (
     pack_encoding,
     place,
 )
+from h5feed_server.index.objects import children, open_object
+from h5feed_server.index.queries import QueriedFile
 from h5feed_server.index.values import AttributeReader
 from h5feed_server.names import Names
 from h5feed_server.store import hdf5
@@ -60,17 +61,21 @@ def scan(requests: Sequence[ScanRequest], index_chunks: bool) -> list[list[ScanR
         scanners |= zip(paths, here, strict=True)
         with hdf5.open_file(version, many_objects=len(items) > 1) as file:
             opened = _ScannedFile(version, file.id.fileno)
+            # Each path notes by itself whether it leads out of the file.
+            watched = [(scanner, QueriedFile(file)) for scanner in here]
             for item in items:
                 objects: dict[str, Handle] = {}  # An array and its attribute are opened once.
-                for scanner in here:
+                for scanner, queried in watched:
                     path = hdf5_path(item, scanner.wanted.path)
-                    if scanner.wanted.optional and not exists(file, path, scanner.wanted.attr):
+                    if scanner.wanted.optional and not queried.exists(path, scanner.wanted.attr):
                         scanner.add_absent()
                         continue
                     if path not in objects:
                         objects[path] = open_object(file, path)
+                    if scanner.wanted.attr:  # For an array, the scanner notes the very file.
+                        queried.noted(objects[path])
                     scanner.describe(opened, path, objects[path])
-        results.append([scanner.take_result() for scanner in here])
+        results.append([scanner.take_result(queried.linked) for scanner, queried in watched])
     return results
 
 
@@ -95,10 +100,10 @@ class _Scanner:
         self._trusted: set[FileVersion] = set()
         """The files in which a chunk table has proved right."""
 
-    def take_result(self) -> ScanResult:
+    def take_result(self, linked: bool = False) -> ScanResult:
         table, links = self._table, self._links
         self._table, self._links, self._count = ArrayTable(), Links(), 0
-        return ScanResult(table, links if links.holders or links.others else None)
+        return ScanResult(table, links if linked or links.holders or links.others else None)
 
     def describe(self, file: _ScannedFile, path: str, found: Handle) -> None:
         try:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.casts import parsed
 from h5feed_server.index.encodings import Unservable, plain
-from h5feed_server.index.items import exists
 from h5feed_server.index.model import HANDLE, Encoding, Route
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import Names, decode, encode
@@ -155,7 +154,7 @@ class ValueQuery(msgspec.Struct, frozen=True):
     def _read(
         self, file: QueriedFile, path: str, attributes: AttributeReader
     ) -> NDArray[Any] | None:
-        if self.optional and not exists(file.file, path, self.attr):
+        if self.optional and not file.exists(path, self.attr):
             return None
         index = [slice(None) if at is None else slice(at, at + 1 or None) for at in self.index]
         if self.attr:
