@@ -37,7 +37,7 @@ def read(tmp_path):
 def test_every_form_gives_the_same_columns(read, form):
     text, lines = SAVED[form]
     table = read(text, "id", "count", "score")
-    assert table.text("id") == table.values("id") == ["007", "b é"]
+    assert table.cells["id"] == table.values("id") == ["007", "b é"]
     np.testing.assert_array_equal(table.values("count"), np.array([3, -4]), strict=True)
     np.testing.assert_array_equal(table.values("score"), np.array([0.5, 12.25]), strict=True)
     assert table.lines == lines

@@ -114,16 +114,9 @@ class BoundsReader:
 
     def _csv_entries(self, configs: Sequence[FieldConfig]) -> list[_Entries]:
         csv, key, on = configs[0].csv, configs[0].key, configs[0].on
-        [version], columns = self._finder.lists[str(csv),], [str(one.column) for one in configs]
-        name = printable(version.name)
-        file = read_csv_columns(
-            Path(version.name), list(dict.fromkeys(filter(None, [key, *columns])))
-        )
-        # A view reads the file again, and must find the lines that its dataset's fields are from.
-        if changed := ChangeDetector().change(version):
-            raise DataError(
-                f"{name} {changed} since it was loaded; open or reload the dataset anew"
-            )
+        columns = [str(config.column) for config in configs]
+        file = self._finder.csv_columns(str(csv), [key, *columns])
+        name = printable(file.path)
         keys = self._finder.names(on) if key else [""] * len(self._matches)
         if not key and keys[1:]:
             raise ConfigError(
@@ -131,7 +124,7 @@ class BoundsReader:
                 'bounds the key column that names those, and on = "file" if it names files'
             )
         of_key = defaultdict[str, list[int]](list)
-        for record, cell in enumerate(file.text(key) if key else [""] * len(file.lines)):
+        for record, cell in enumerate(file.cells[key] if key else [""] * len(file.lines)):
             of_key[cell].append(record)
         records = np.array([record for own in keys for record in of_key[own]], np.int64)
         if not len(records):
@@ -306,8 +299,8 @@ def _counts_in(file: CsvColumns, column: str) -> Indices:
     if wrong.any():
         record = int(wrong.argmax())
         raise DataError(
-            f"the column {quoted(column)} on line {file.lines[record]} of {printable(file.path)} "
-            f"is {quoted(file.text(column)[record])}, which is no count of rows; correct it"
+            f"{file.place(column, record)} is {quoted(file.cells[column][record])}, which is no "
+            "count of rows; correct it"
         )
     return np.array(values, np.int64)
 

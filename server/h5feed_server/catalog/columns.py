@@ -52,7 +52,7 @@ class ColumnChooser:
         arrays = {columns.digest: array for array, columns in reversed(labelled.items())}
         found = self._finder.column_names(self._location, list(arrays.values()))
         names = dict(zip(arrays, found, strict=True))
-        wanted = self._config.column
+        wanted = self._config.column_names
         return self._choice({a: names[c.digest] for a, c in labelled.items()}, shape, wanted)
 
     def of_block(self, block: str, shape: Sequence[Ints]) -> ColumnChoice | None:
@@ -63,7 +63,7 @@ class ColumnChooser:
             if inside and all(column.name != block for column in meaning.table):
                 names = tuple(c.name for c in sorted(inside, key=lambda c: c.index or 0))
                 labelled[array] = ColumnNames(len(shape) - 1, names)
-        return self._choice(labelled, shape, None)
+        return self._choice(labelled, shape, ())
 
     def _place(self, array: int) -> str:
         return self._finder.place(self._location, array)
@@ -72,14 +72,14 @@ class ColumnChooser:
         self,
         labelled: Mapping[int, ColumnNames],
         shape: Sequence[Ints],
-        wanted: str | tuple[str, ...] | None,
+        wanted: tuple[str, ...]
     ) -> ColumnChoice | None:
         """`labelled` has the names of the first array of each meaning that has any."""
         if not labelled:
             return None
         leader, first = next(iter(labelled.items()))
         axis, widths = first.axis, broadcast(shape[first.axis], self._count).copy()
-        names = (wanted,) if isinstance(wanted, str) else wanted or first.names
+        names = wanted or first.names
         tables, numbers, known = [np.arange(len(names))], {}, dict[ColumnNames, int]()
         of_array = broadcast(self._meanings.of_array, self._count)
         least, most = np.full((2, len(self._meanings.distinct)), [[widths.max()], [0]])

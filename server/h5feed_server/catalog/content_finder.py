@@ -124,7 +124,7 @@ class ContentFinder:
 
     def _block_of(self, config: FieldConfig, location: Location, frame: Meaning) -> str | None:
         homes = {column.name: column.member for column in frame.table}
-        wanted = [config.column] if isinstance(config.column, str) else config.column or [*homes]
+        wanted = config.column_names or tuple(homes)
         blocks = {homes[name]: name for name in reversed(wanted) if name in homes}
         where = self._finder.place(location, 0)
         if len(blocks) > 1:

@@ -47,8 +47,9 @@ class CsvColumns:
     """The line on which each record starts, counted from 1."""
     cells: Mapping[str, list[str]]
 
-    def text(self, name: str) -> list[str]:
-        return self.cells[name]
+    def place(self, name: str, record: int) -> str:
+        """A cell, as messages name it."""
+        return f"the column {quoted(name)} on line {self.lines[record]} of {printable(self.path)}"
 
     def without_remarks(self, key: str, used: NDArray[np.int64]) -> "CsvColumns":
         """Without what a row of units or a note would do to the columns' types and categories.

@@ -6,12 +6,15 @@ import itertools
 import os
 import posixpath
 from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from h5feed_protocol.errors import DataError
+from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
+from h5feed_server.store.local import ChangeDetector
 from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import printable, quoted
@@ -277,6 +280,20 @@ class SourceFinder:
         if self.meanings(location) is not PLAIN:
             query = MeantValueQuery(*location.array, column, index, location.unpack, decoded)
         return join_values(self.ask(location, query), self.place(location, 0))
+
+    def csv_file(self, csv: str) -> FileVersion:
+        return self.lists[csv,][0]
+
+    def csv_columns(self, csv: str, names: Iterable[str | None]) -> CsvColumns:
+        version = self.csv_file(csv)
+        file = read_csv_columns(Path(version.name), list(dict.fromkeys(filter(None, names))))
+        # A view reads the file again, and must find the lines that its dataset's fields are from.
+        if changed := ChangeDetector().change(version):
+            raise DataError(
+                f"{printable(version.name)} {changed} since it was loaded; open or reload the "
+                "dataset anew"
+            )
+        return file
 
     def count(self, location: Location) -> int:
         """The number of its arrays."""

@@ -110,7 +110,7 @@ class _ItemCutter:
         return (starts, stops) if (stops[order[:-1]] > starts[order[1:]]).any() else None
 
     def _csv_path(self, config: FieldConfig) -> str:
-        return os.path.realpath(self._finder.lists[config.csv,][0].name) if config.csv else ""
+        return os.path.realpath(self._finder.csv_file(config.csv).name) if config.csv else ""
 
     def locator(self, content: Content, keyed: TableEntries | None) -> Locator:
         dataset, config = self._config, content.config

@@ -3,6 +3,7 @@
 Each is one column that the catalog holds, and in which every item has its own entries.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,11 @@ class TableColumns:
 
     def __init__(self, finder: SourceFinder, fields: Iterable[FieldConfig]) -> None:
         self._finder = finder
-        wanted: dict[str, list[str]] = {}
+        wanted: dict[str, list[str | None]] = {}
         for field in fields:
             if field.csv:
-                wanted.setdefault(field.csv, []).extend(filter(None, [field.key, *_columns(field)]))
-        self._files = {
-            csv: read_csv_columns(Path(finder.lists[csv,][0].name), list(dict.fromkeys(names)))
-            for csv, names in wanted.items()
-        }
+                wanted.setdefault(field.csv, []).extend([field.key, *field.column_names])
+        self._files = {csv: finder.csv_columns(csv, names) for csv, names in wanted.items()}
 
     def content(self, config: FieldConfig) -> tuple[Content, NDArray[np.bool_] | None]:
         """Under a default, it also says which cells are given. The others hold any value."""
@@ -56,22 +54,22 @@ class TableColumns:
     def having(self, config: FieldConfig) -> NDArray[np.bool_]:
         """For each match, whether a CSV file with a key has a line for it, with all its cells."""
         file, table = self._keyed(config)
-        given = [file.given(column, _is_text(config)) for column in _columns(config)]
+        given = [file.given(column, _is_text(config)) for column in config.column_names]
         found: NDArray[np.bool_] = np.append(np.all(given, axis=0), False)[table.of_match]
         return found
 
     def _keyed(self, config: FieldConfig) -> tuple[CsvColumns, TableEntries]:
         assert config.csv
-        file, name = self._files[config.csv], printable(self._finder.lists[config.csv,][0].name)
+        file = self._files[config.csv]
         if not config.key:
-            return file, TableEntries(name)
-        table = self._by_key(file, name, config.key, config.on)
+            return file, TableEntries(printable(file.path))
+        table = self._by_key(file, config.key, config.on)
         return file.without_remarks(config.key, np.asarray(table.of_match)), table
 
     def _from_csv(
         self, config: FieldConfig
     ) -> tuple[Sequence[str] | NDArray[Any], TableEntries, NDArray[np.bool_] | None]:
-        (file, table), names, given = self._keyed(config), _columns(config), None
+        (file, table), names, given = self._keyed(config), config.column_names, None
         stacked = isinstance(config.column, tuple)
         if config.default is not None or (config.key and self._finder.config.missing == "skip"):
             if config.key:  # An item without a line gets an empty one.
@@ -87,12 +85,12 @@ class TableColumns:
             file = file.without_gaps(masks)
             if config.default is not None:
                 given = np.stack([masks[n] for n in names], axis=-1) if stacked else masks[names[0]]
-        columns = [_column(file, printable(file.path), name, config) for name in names]
+        columns = [_column(file, name, config) for name in names]
         return np.stack(columns, axis=-1) if stacked else columns[0], table, given
 
-    def _by_key(self, file: CsvColumns, name: str, column: str, on: str) -> TableEntries:
-        lines: dict[str, int] = {}
-        for entry, key in enumerate(file.text(column)):
+    def _by_key(self, file: CsvColumns, column: str, on: str) -> TableEntries:
+        name, lines = printable(file.path), dict[str, int]()
+        for entry, key in enumerate(file.cells[column]):
             if key and lines.setdefault(key, entry) != entry:
                 raise ConfigError(
                     f"{name} has the key {quoted(key)} on line {file.lines[lines[key]]} and again "
@@ -122,22 +120,15 @@ def _is_text(config: FieldConfig) -> bool:
     return config.dtype == "str" or any(isinstance(label, str) for label in listed)
 
 
-def _columns(config: FieldConfig) -> tuple[str, ...]:
-    return (config.column,) if isinstance(config.column, str) else config.column or ()
-
-
 def _column(
-    file: CsvColumns, name: str, column: str, config: FieldConfig
-) -> Sequence[str] | NDArray[Any]:
-    texts = file.text(column)
+    file: CsvColumns, column: str, config: FieldConfig) -> Sequence[str] | NDArray[Any]:
+    texts = file.cells[column]
     values = texts if _is_text(config) else file.values(column)
     stacked = isinstance(config.column, tuple)
     if config.categorical or config.dtype == "str" or not (config.dtype or stacked):
         return values
 
-    def where(entry: int) -> str:
-        return f"the column {quoted(column)} on line {file.lines[entry]} of {name}"
-
+    where = functools.partial(file.place, column)
     if not isinstance(values, np.ndarray):
         return _parsed(texts, config.dtype or "float64", where)
     dtype = np.dtype(config.dtype or values.dtype).newbyteorder("=")

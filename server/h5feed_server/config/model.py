@@ -131,6 +131,11 @@ class FieldConfig(msgspec.Struct, frozen=True):
         return keys if self.unpack else keys - {"unpack"}
 
     @property
+    def column_names(self) -> tuple[str, ...]:
+        """Those in `column`, whether it is one name or a list."""
+        return (self.column,) if isinstance(self.column, str) else self.column or ()
+
+    @property
     def has_rows(self) -> bool:
         return not (self.static or self.attr or self.per_item or self.name or self.key)
 
