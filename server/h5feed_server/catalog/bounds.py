@@ -7,7 +7,6 @@ the match.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, printable, quoted
-from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
+from h5feed_server.catalog.csv_table import CsvColumns
 from h5feed_server.catalog.finder import Location, SourceFinder
 from h5feed_server.catalog.model import Source
 from h5feed_server.catalog.types import element_of
@@ -24,7 +23,6 @@ from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import BoundsConfig, FieldConfig
 from h5feed_server.config.selection import parse_selection
 from h5feed_server.ints import Ints, broadcast, expand, pick, smallest
-from h5feed_server.store.local import ChangeDetector
 
 
 class Pieces(NamedTuple):

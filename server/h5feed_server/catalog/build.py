@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 
 from h5feed_protocol.errors import ConfigError, DataError
-from h5feed_protocol.text import abridged, printable, quoted, suggestion
-from h5feed_server.catalog.content import Content
+from h5feed_protocol.text import abridged, printable, quoted
+from h5feed_server.catalog.content import Content, check_is_field
 from h5feed_server.catalog.content_finder import ContentFinder
 from h5feed_server.catalog.fields import FieldResolver
 from h5feed_server.catalog.finder import FileLists, SourceFinder, files_of
@@ -70,12 +70,8 @@ def _built(
     else:
         contents = content_finder.inferred(fields)
     _save_if_unchanged(finder)
-    for name in sorted(set(config.expose) - contents.keys()):
-        raise ConfigError(
-            f"expose names {quoted(name)}, which is not among the fields; "
-            + suggestion(name, contents)
-        )
-
+    for name in sorted(config.expose):
+        check_is_field("expose", name, contents)
     used = SourceList()
     items, locators = locate_items(config, finder, contents)
     resolved = [

@@ -15,7 +15,7 @@ from h5feed_server.catalog.meanings import Meanings
 from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import FieldConfig
 from h5feed_server.formats.model import ColumnNames, Meaning, TableColumn
-from h5feed_server.ints import Ints, broadcast, collapse, picks, product
+from h5feed_server.ints import Ints, broadcast, collapse, picks
 
 _CHOOSE = (
     "list the ones that you want in column, and set default to the value for a file that lacks one"
@@ -69,10 +69,7 @@ class ColumnChooser:
         return self._finder.place(self._location, array)
 
     def _choice(
-        self,
-        labelled: Mapping[int, ColumnNames],
-        shape: Sequence[Ints],
-        wanted: tuple[str, ...]
+        self, labelled: Mapping[int, ColumnNames], shape: Sequence[Ints], wanted: tuple[str, ...]
     ) -> ColumnChoice | None:
         """`labelled` has the names of the first array of each meaning that has any."""
         if not labelled:
@@ -225,10 +222,8 @@ def picked_column(values: Values, choice: ColumnChoice) -> Values:
         shape, first = picks(values.shape, array), values.first[array]
         whole = values.data[first : first + math.prod(shape)].reshape(shape)
         parts.append(whole.take(places[array], axis).ravel())
-    others = [collapse(n * ~absent) for at, n in enumerate(values.shape) if at != axis]
-    data, sizes = np.concatenate(parts), broadcast(product(others), count)
-    data = data if others else data[np.maximum((~absent).cumsum() - 1, 0)]
-    return Values(data, tuple(others), sizes.cumsum() - sizes, values.labels, collapse(absent * 1))
+    others = [extent for at, extent in enumerate(values.shape) if at != axis]
+    return Values.of(np.concatenate(parts), others, ~absent, values.labels)
 
 
 def table_column(meaning: Meaning, name: str) -> TableColumn | None:

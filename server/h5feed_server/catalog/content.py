@@ -1,8 +1,11 @@
 """What a field's table refers to, before it is divided among the items."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from h5feed_protocol.dtypes import DType
+from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.text import quoted, suggestion
 from h5feed_server.catalog.bounds import Pieces
 from h5feed_server.catalog.columns import ColumnChoice
 from h5feed_server.catalog.dimensions import NamedAxis
@@ -58,3 +61,12 @@ class Content(NamedTuple):
     """For each match, whether less is stored than `shape` says."""
     is_presence: bool = False
     """Whether it is the field that says where another has its default."""
+
+
+def check_is_field(key: str, name: str, fields: Collection[str]) -> None:
+    """For the keys of a dataset that name one of its fields."""
+    if name not in fields:
+        raise ConfigError(
+            f"{key} names {quoted(name)}, which is not among the fields; add it to them, or "
+            + suggestion(name, fields)
+        )

@@ -137,11 +137,8 @@ class FieldResolver:
         return named
 
     def _gaps(self, lacks_column: Ints) -> Gaps | None:
-        content, match = self._content, self._items.match
-        absent, short = (
-            column if match is None else collapse(pick(column, match))
-            for column in (content.absent, content.short)
-        )
+        content = self._content
+        absent, short = self._items.spread(content.absent), self._items.spread(content.short)
         lacks_members = isinstance(content.member, tuple) and content.default is not None
         if not (lacks_members or np.any(absent | short | lacks_column)):
             return None
@@ -255,8 +252,7 @@ class FieldResolver:
                     f"{self._place()}, which are ragged; write its integers as slices"
                 )
             position = axes.index(_RUN) - (axis in axes)
-        lengths, match = np.diff(pieces.bounds), self._items.match
-        first = collapse(pieces.first if match is None else pick(pieces.first, match))
+        lengths, first = np.diff(pieces.bounds), collapse(self._items.spread(pieces.first))
         mean = float(lengths.mean()) if len(lengths) else 0.0
         return Runs(axis, pieces.bounds, first, mean, int(lengths.max(initial=0)), position)
 

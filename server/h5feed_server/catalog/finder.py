@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from h5feed_protocol.errors import DataError
-from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
-from h5feed_server.store.local import ChangeDetector
-from h5feed_protocol.errors import ConfigError
+from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import printable, quoted
 from h5feed_protocol.urls import is_url, shown
 from h5feed_server.catalog import sources
+from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
 from h5feed_server.catalog.meanings import PLAIN, Meanings
 from h5feed_server.catalog.model import ItemTable, Source
 from h5feed_server.catalog.pairing import partners
@@ -43,6 +41,7 @@ from h5feed_server.index.values import ValueQuery
 from h5feed_server.ints import Ints, broadcast, collapse, pick
 from h5feed_server.names import Names, decode, natural
 from h5feed_server.store.finding import each_once, joined, matches_of, version_of, versions_of
+from h5feed_server.store.local import ChangeDetector
 from h5feed_server.store.overlap import overlapped
 from h5feed_server.store.versions import FileVersion
 

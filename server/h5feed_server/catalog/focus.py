@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.text import quoted, suggestion
+from h5feed_protocol.text import quoted
 from h5feed_server import ints
-from h5feed_server.catalog.content import Content
+from h5feed_server.catalog.content import Content, check_is_field
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.locators import Locator
 from h5feed_server.catalog.model import Catalog, Foreground, ResolvedField
@@ -80,12 +80,8 @@ def with_foreground(
 def _field(catalog: Catalog, contents: Mapping[str, Content]) -> ResolvedField:
     assert catalog.config.crop_focus
     name = catalog.config.crop_focus.field
-    field = next((field for field in catalog.fields if field.name == name), None)
-    if field is None:
-        raise ConfigError(
-            f"crop_focus names {quoted(name)}, which is not among the fields; "
-            + suggestion(name, contents)
-        )
+    check_is_field("crop_focus", name, contents)
+    field = next(field for field in catalog.fields if field.name == name)
     if not field.crop_axes:
         raise ConfigError(f"crop_focus names {quoted(name)}, which crop does not cut; name another")
     content = contents[name]

@@ -13,6 +13,7 @@ from h5feed_protocol.messages import DataIdentity
 from h5feed_protocol.urls import shown
 from h5feed_server.catalog.model import Catalog, Source
 from h5feed_server.config.model import FieldConfig
+from h5feed_server.index.chunks import grid_of
 from h5feed_server.index.model import Route
 from h5feed_server.ints import pick, picks, product
 from h5feed_server.store import local
@@ -136,8 +137,7 @@ def _places(source: Source, count: int) -> Iterator[tuple[int, int]]:
             size = product(shape) * encoding.dtype.itemsize
             address += int(fraction * size) // PROBE_SIZE * PROBE_SIZE
         elif encoding.indexed and product(shape):
-            grid = zip(shape, picks(source.chunk, array), strict=True)
-            cells = product([-(-extent // unit) for extent, unit in grid])
+            cells = product(grid_of(shape, picks(source.chunk, array)))
             address = max(int(source.chunk_offsets[address + int(fraction * cells)]), 0)
         elif encoding.route is Route.ATTRIBUTE:
             continue

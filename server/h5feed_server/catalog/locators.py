@@ -195,7 +195,7 @@ class _ItemCutter:
         return first
 
     def _per_item(self, column: Ints) -> Ints:
-        return collapse(column if self.items.match is None else pick(column, self._match))
+        return collapse(self.items.spread(column))
 
     def _place(self, content: Content, match: int = 0) -> str:
         return self._matches.place_in(content.source, match)

@@ -12,7 +12,7 @@ from h5feed_server.formats.model import Kind, Meaning, Referents
 from h5feed_server.formats.queries import MeaningTable, with_columns
 from h5feed_server.formats.references import with_rank
 from h5feed_server.index.model import HANDLE, Encoding
-from h5feed_server.index.values import numbered
+from h5feed_server.index.values import renumbered
 from h5feed_server.ints import Ints, broadcast, collapse
 
 _decode = msgspec.msgpack.Decoder(Meaning).decode
@@ -28,10 +28,9 @@ class Meanings(NamedTuple):
 
     @classmethod
     def of(cls, tables: Sequence[MeaningTable]) -> "Meanings":
-        packed, numbers = numbered([meaning for table in tables for meaning in table.distinct])
-        edges = np.cumsum([0, *(len(table.distinct) for table in tables)])
-        local = (np.frombuffer(table.numbers, np.int32) for table in tables)
-        of_array = numbers[np.concatenate(list(map(np.add, local, edges)))].astype(np.int64)
+        local = [np.frombuffer(table.numbers, np.int32) for table in tables]
+        packed, numbers = renumbered([table.distinct for table in tables], local)
+        of_array = numbers.astype(np.int64)
         first = np.unique(of_array, return_index=True)[1].tolist()
         return cls(list(map(_decode, packed)), collapse(of_array), first)
 

@@ -247,6 +247,11 @@ class ItemTable(msgspec.Struct, frozen=True):
     def __len__(self) -> int:
         return len(self.paths) if self.count is None else self.count
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether any of the files lies behind a URL."""
+        return any(file.url for file in self.versions)
+
     def match_of(self, item: Ints) -> Ints:
         return item if self.match is None else pick(self.match, item)
 
@@ -256,7 +261,10 @@ class ItemTable(msgspec.Struct, frozen=True):
 
     def per_item(self, source: Source, column: Ints) -> Ints:
         """A column over the items, from one over a source's arrays."""
-        column = pick(column, self.file) if source.per_file else column
+        return self.spread(pick(column, self.file) if source.per_file else column)
+
+    def spread(self, column: Ints) -> Ints:
+        """A column over the items, from one over the matches."""
         return column if self.match is None else collapse(pick(column, self.match))
 
     def path_of(self, source: Source, array: int) -> str:

@@ -5,7 +5,6 @@ Each is one column that the catalog holds, and in which every item has its own e
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.text import printable, quoted
 from h5feed_server.casts import WIDEN, misfits, parsed
 from h5feed_server.catalog.content import Content, TableEntries
-from h5feed_server.catalog.csv_table import CsvColumns, read_csv_columns
+from h5feed_server.catalog.csv_table import CsvColumns
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.values import Values, held_source
 from h5feed_server.config.model import FieldConfig
@@ -120,8 +119,7 @@ def _is_text(config: FieldConfig) -> bool:
     return config.dtype == "str" or any(isinstance(label, str) for label in listed)
 
 
-def _column(
-    file: CsvColumns, column: str, config: FieldConfig) -> Sequence[str] | NDArray[Any]:
+def _column(file: CsvColumns, column: str, config: FieldConfig) -> Sequence[str] | NDArray[Any]:
     texts = file.cells[column]
     values = texts if _is_text(config) else file.values(column)
     stacked = isinstance(config.column, tuple)

@@ -11,7 +11,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_server.casts import as_compared
 from h5feed_server.catalog.model import Source
 from h5feed_server.index.model import HANDLE, Encoding, Route
-from h5feed_server.index.values import ValueTable, numbered
+from h5feed_server.index.values import ValueTable, renumbered
 from h5feed_server.ints import Ints, broadcast, collapse, product
 from h5feed_server.names import Names, decode
 
@@ -27,6 +27,20 @@ class Values(NamedTuple):
     """What the numbers in `data` stand for, where they are not the values. -1 is for none."""
     absent: Ints = 0
     """For each array, whether there is none. It is then empty, or a single value means nothing."""
+
+    @classmethod
+    def of(
+        cls,
+        data: NDArray[Any],
+        shape: Sequence[Ints],
+        given: NDArray[np.bool_],
+        labels: Sequence[Any] | None,
+    ) -> "Values":
+        """`data` has the values of the arrays that are `given`, one array after another."""
+        shape = tuple(collapse(extent * given) for extent in shape)
+        sizes = broadcast(product(shape), len(given))
+        data = data if shape else data[np.maximum(given.cumsum() - 1, 0)]
+        return cls(data, shape, sizes.cumsum() - sizes, labels, collapse(1 - given))
 
     @property
     def sizes(self) -> Indices:
@@ -53,17 +67,11 @@ def join_values(tables: Sequence[ValueTable], where: str) -> Values:
     shapes = np.zeros((len(given), ranks.pop()), np.int64)
     extents = np.frombuffer(b"".join(table.shapes for table in tables), np.int64)
     shapes[given] = extents.reshape(given.sum(), shapes.shape[1])
-    sizes = shapes.prod(axis=1)
-    parts, labels = [np.frombuffer(table.data, table.dtype) for table in tables], None
-    if tables[0].labels is not None:
-        labels, numbers = numbered([label for table in tables for label in table.labels or ()])
-        edges = np.cumsum([0, *(len(table.labels or ()) for table in tables)])
-        parts = [numbers[part + first] for part, first in zip(parts, edges, strict=False)]
-        labels = list(map(decode, labels))
-    shape = tuple(collapse(axis.copy()) for axis in shapes.T)
-    data = np.concatenate(parts)
-    data = data if shape else data[np.maximum(given.cumsum() - 1, 0)]
-    return Values(data, shape, np.cumsum(sizes) - sizes, labels, collapse(1 - given))
+    parts = [np.frombuffer(table.data, table.dtype) for table in tables]
+    if tables[0].labels is None:
+        return Values.of(np.concatenate(parts), [*shapes.T], given, None)
+    labels, codes = renumbered([table.labels or () for table in tables], parts)
+    return Values.of(codes, [*shapes.T], given, list(map(decode, labels)))
 
 
 def attribute_values(source: Source, dtype: np.dtype[Any]) -> Values | None:

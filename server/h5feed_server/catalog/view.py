@@ -3,7 +3,7 @@
 No layout is scanned again. Only a `where` or a `crop_focus` may have to read values.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 import msgspec
 import numpy as np
@@ -44,7 +44,6 @@ class ViewBuilder:
         self._dataset, self._base, self._basis, self._memory = dataset, base, basis, memory
         self._fields = {name: content.config for name, content in basis.contents.items()}
         self._config = msgspec.structs.replace(base.config, fields=self._fields)
-        self._used = SourceList()
 
     def build(self, request: View, trusted: bool) -> Catalog:
         """A view of one field has no other, and runs none of the dataset's code."""
@@ -73,15 +72,17 @@ class ViewBuilder:
         ]
         contents = self._contents(config, [*own, *view.conditions])
         items, locators = locate_items(config, self._basis.finder, contents)
-        resolved = [self._resolved(config, items, contents, locators, name) for name in kept]
+        used = SourceList()
+
+        def resolve(name: str) -> ResolvedField:
+            resolver = FieldResolver(config, items, contents[name], locators[name])
+            return resolver.field(name, used.number_of)
+
+        resolved = list(map(resolve, kept))
         # The other fields only count the samples. Their sources come last, and are cut off.
-        sources = len(self._used.sources)
-        resolved += [
-            self._resolved(config, items, contents, locators, name)
-            for name in contents
-            if name not in kept
-        ]
-        catalog = count_samples(self._dataset, items, self._used.sources, resolved)
+        sources = len(used.sources)
+        resolved += [resolve(name) for name in contents if name not in kept]
+        catalog = count_samples(self._dataset, items, used.sources, resolved)
         if own or view.conditions:
             self._check_rows(catalog)
             first, then = (
@@ -151,17 +152,6 @@ class ViewBuilder:
         # The other kinds of field have rules of their own for their types.
         check_unchanged(self._basis.finder)
         return ContentFinder(self._basis.finder).named({name: field})[name]
-
-    def _resolved(
-        self,
-        config: DatasetConfig,
-        items: ItemTable,
-        contents: Mapping[str, Content],
-        locators: Mapping[str, Locator],
-        name: str,
-    ) -> ResolvedField:
-        resolver = FieldResolver(config, items, contents[name], locators[name])
-        return resolver.field(name, self._used.number_of)
 
     def _test(
         self, config: DatasetConfig, items: ItemTable, locator: Locator, given: FieldCondition

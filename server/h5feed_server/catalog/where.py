@@ -13,7 +13,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import listing, quoted, suggestion
 from h5feed_server import ints
 from h5feed_server.casts import as_compared
-from h5feed_server.catalog.content import Content
+from h5feed_server.catalog.content import Content, check_is_field
 from h5feed_server.catalog.finder import SourceFinder
 from h5feed_server.catalog.model import Catalog, KeptSteps, ResolvedField
 from h5feed_server.catalog.unpacking import unpacked
@@ -42,11 +42,7 @@ def narrowed(catalog: Catalog, finder: SourceFinder, contents: Mapping[str, Cont
     check_room(f"where on {rows:,} rows", rows * BYTES_OF_A_ROW, remedy)
     fields, tests = {field.name: field for field in catalog.fields}, []
     for name, condition in (catalog.config.where or {}).items():
-        if name not in fields:
-            raise ConfigError(
-                f"where names {quoted(name)}, which is not among the fields; add it to them, or "
-                + suggestion(name, fields)
-            )
+        check_is_field("where", name, fields)
         tests.append(RowTest(fields[name], contents[name], condition, finder))
     return passing(catalog, tests)
 

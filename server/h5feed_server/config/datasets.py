@@ -36,6 +36,12 @@ from h5feed_server.config.schema import (
 MAX_NAME = 1024
 
 _UNCHANGED = {"mean": 0, "std": 1}
+_DEPENDENTS: dict[str, tuple[str, ...]] = {
+    "window": ("window_pad", "window_across"),
+    "crop": ("crops_per_sample", "crop_stride", "crop_focus"),
+    **{str(role): (f"{role}_args",) for role in ROLES},
+}
+"""The keys that go when the one that they need is removed."""
 _TARGET = re.compile(r"[\w.]+:[\w.]+")
 
 
@@ -79,6 +85,16 @@ def changed(config: DatasetConfig, keys: Mapping[str, Any]) -> DatasetConfig:
         table = msgspec.structs.asdict(config) | _with_inner_tables(keys, ())
         table = {key: value for key, value in table.items() if value is not None}
         return convert(table, DatasetConfig, ())
+
+
+def with_removals(keys: Mapping[str, Any], table: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that are to change a table, and None for its own that then lack what they need."""
+    removed = (key for key in _DEPENDENTS if key in keys and keys[key] is None)
+    unneeded = [other for key in removed for other in _DEPENDENTS[key]]
+    roles = {role for role in ROLES if keys.get(role, table.get(role))}
+    unneeded += [] if roles & {"prepare", "transform"} else ["varying"]
+    unneeded += [] if roles else ["expose"]
+    return dict.fromkeys(unneeded) | dict(keys)
 
 
 def _with_inner_tables(given: Mapping[str, Any], keys: Keys) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from h5feed_protocol.errors import ConfigError
 from h5feed_protocol.messages import ROLES, Definition, View
 from h5feed_protocol.text import listing, printable, quoted, suggestion
 from h5feed_protocol.urls import is_url, shown
-from h5feed_server.config.datasets import dataset_config, named_dataset
+from h5feed_server.config.datasets import dataset_config, named_dataset, with_removals
 from h5feed_server.config.model import (
     Config,
     DatasetConfig,
@@ -27,7 +27,6 @@ from h5feed_server.config.model import (
 )
 from h5feed_server.config.schema import InvalidKey, as_table, refuse_unknown, without_lines
 from h5feed_server.config.server import resolved_server
-from h5feed_server.config.view import with_removals
 
 MAX_CONFIG = 16 << 20
 _PRIVATE_KEYS = "workers", "memory", "cache_dir", "cache_size", "task_timeout"
@@ -163,13 +162,9 @@ def _of_config(definition: Definition) -> DatasetDefinition:
             )
         # The table is checked by itself first, since only its own faults have a line.
         dataset = named_dataset(name, named[name], path.parent, ("datasets", name))
-    overrides = with_removals(definition.keys)
+    overrides = with_removals(definition.keys, named[name])
     # A function's arguments go with it.
     table = named[name] | {f"{key}_args": None for key in overrides} | overrides
-    if not (table.get("transform") or table.get("prepare")):
-        table["varying"] = overrides.get("varying")
-    if not any(map(table.get, ROLES)):
-        table["expose"] = overrides.get("expose")
     with without_lines():
         config = dataset_config({key: table[key] for key in table if table[key] is not None}, ())
     if "files" in overrides:  # As in any call of open, these start from the current folder.

@@ -14,9 +14,8 @@ import numpy as np
 
 from h5feed_protocol.dtypes import DType
 from h5feed_protocol.errors import ConfigError
-from h5feed_protocol.messages import ROLES
 from h5feed_protocol.text import listing, quoted, suggestion
-from h5feed_server.config.datasets import changed
+from h5feed_server.config.datasets import changed, with_removals
 from h5feed_server.config.model import Condition, DatasetConfig, FieldConfig, NormalizeConfig
 from h5feed_server.config.nested_selection import nested_selection
 
@@ -27,12 +26,6 @@ VIEW_KEYS = (
 CODE_KEYS = "transform", "transform_args", "batch_transform", "batch_transform_args", "varying"
 """Only a private server takes these."""
 _FIELD_KEYS = "select", "dtype"
-_DEPENDENTS: dict[str, tuple[str, ...]] = {
-    "window": ("window_pad", "window_across"),
-    "crop": ("crops_per_sample", "crop_stride", "crop_focus"),
-    **{str(role): (f"{role}_args",) for role in ROLES},
-}
-"""The keys that go when the one that they need is removed."""
 _MOST_CONDITIONS = 64
 _TYPE_NAME = re.compile(r"[<>=|]?[\w?]{1,16}")
 """NumPy reads only such a name, and none of the expressions that it also takes for types."""
@@ -91,12 +84,8 @@ class ViewRules:
         for name in named:
             self.check_named(name, fields)
         kept = {name: fields[name] for name in wanted or fields}
-        changes = with_removals(keys) | {"fields": self._cropped(old, keys, kept)}
-        if not (changes.get("transform", old.transform) or old.prepare):
-            changes.setdefault("varying", None)
-        if not any(changes.get(role, getattr(old, role)) for role in ROLES):
-            changes["expose"] = None
-        new = changed(old, changes)
+        changes = with_removals(keys, msgspec.structs.asdict(old))
+        new = changed(old, changes | {"fields": self._cropped(old, keys, kept)})
         conditions = view.conditions
         if "where" in keys:
             conditions = self._conditions(view, keys["where"] is None, new.where or {})
@@ -256,12 +245,6 @@ def _names_in(where: object) -> list[str]:
 
 def _focused_field(focus: object) -> list[str]:
     return [str(focus["field"])] if isinstance(focus, dict) and "field" in focus else []
-
-
-def with_removals(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys, and None for those that need one which is None."""
-    removed = (key for key in _DEPENDENTS if key in keys and keys[key] is None)
-    return {other: None for key in removed for other in _DEPENDENTS[key]} | dict(keys)
 
 
 def _cuts_rows_anew(old: DatasetConfig, new: DatasetConfig) -> bool:

@@ -4,12 +4,11 @@ from msgspec.structs import replace
 
 from h5feed_protocol.text import quoted
 from h5feed_server.formats.model import ColumnNames, Kind, Meaning, StoredLabel, TableColumn
-from h5feed_server.formats.node import OF_GENES, ROW_NAMES, Node, as_names
+from h5feed_server.formats.node import CSR_ARRAYS, OF_GENES, ROW_NAMES, Node, as_names, matrix_shape
 from h5feed_server.index.encodings import Unservable
 
 MARKS = frozenset({"encoding-type", "categories"})
 _PLAIN = Meaning(format="AnnData")
-_SPARSE_PARTS = {"values": "data", "indices": "indices", "pointers": "indptr"}
 _NOT_BY_CELL = {
     "var": OF_GENES,
     "varm": OF_GENES,
@@ -41,7 +40,7 @@ def _meaning(node: Node) -> Meaning | None:
         )
     if encoding.startswith("nullable") and node.holds("values", "mask"):
         return replace(_PLAIN, kind=Kind.NULLABLE, parts={"values": "values", "mask": "mask"})
-    if encoding[:3] in ("csr", "csc") and node.holds(*_SPARSE_PARTS.values()):
+    if encoding[:3] in ("csr", "csc") and node.holds(*CSR_ARRAYS.values()):
         return _of_matrix(node, encoding[:3])
     return replace(_PLAIN, kind=Kind.GROUP, sample_axis=0) if _is_anndata(node) else None
 
@@ -87,7 +86,7 @@ def _old_column(table: Node, name: str) -> TableColumn:
 
 
 def _of_matrix(node: Node, form: str) -> Meaning:
-    matrix = replace(_PLAIN, kind=Kind.SPARSE, parts=_SPARSE_PARTS, sample_axis=0)
+    matrix = replace(_PLAIN, kind=Kind.SPARSE, parts=CSR_ARRAYS, sample_axis=0)
     if form == "csc":
         problem = (
             "is a CSC matrix, in which each row is spread over the whole file; write it as CSR, as "
@@ -95,9 +94,7 @@ def _of_matrix(node: Node, form: str) -> Meaning:
         )
         return replace(matrix, problem=problem)
     shape = node.numbers("shape" if node.has("shape") else "h5sparse_shape")
-    if shape.shape != (2,) or shape.dtype.kind not in "iu" or shape.min() < 0:
-        raise Unservable("is a sparse matrix without a valid shape; write it again")
-    return replace(matrix, shape=tuple(shape.tolist()), columns=_genes(node))
+    return replace(matrix, shape=matrix_shape(shape), columns=_genes(node))
 
 
 def _genes(matrix: Node) -> ColumnNames | None:

@@ -151,5 +151,14 @@ def as_names(labels: tuple[object, ...]) -> tuple[str, ...]:
     return tuple(map(as_name, labels))
 
 
+def matrix_shape(extents: NDArray[Any]) -> tuple[int, ...]:
+    """The shape that a sparse matrix stores beside its arrays."""
+    if extents.shape != (2,) or extents.dtype.kind not in "iu" or extents.min() < 0:
+        raise Unservable("is a sparse matrix without a valid shape; write it again")
+    return tuple(extents.tolist())
+
+
+CSR_ARRAYS = {"values": "data", "indices": "indices", "pointers": "indptr"}
+"""The `Meaning.parts` of a sparse matrix, as SciPy names them."""
 ROW_NAMES = "holds the names of the rows; name it in fields to get them as text"
 OF_GENES = "describes genes, not cells"

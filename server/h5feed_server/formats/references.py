@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from h5feed_server.formats import matlab
 from h5feed_server.formats.model import Meaning, Referents
 from h5feed_server.formats.node import Node
-from h5feed_server.index.encodings import Unservable, plain
+from h5feed_server.index.encodings import Unservable, load_filters, plain, reads_other_files
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
@@ -105,8 +105,7 @@ def _holds_values(node: Node, found: Meaning) -> bool:
     if not node.is_array or node.handle.shape is None:
         return False
     dtype, creation = node.handle.dtype, node.handle.get_create_plist()
-    if creation.get_external_count() or creation.get_layout() == h5py.h5d.VIRTUAL:
+    if reads_other_files(creation):
         return False
-    for number in hdf5.filters_of(creation):
-        hdf5.has_filter(number)  # Asking for a filter loads its plugin.
+    load_filters(hdf5.filters_of(creation))
     return bool(found.dtype or dtype.kind in "biufc" or h5py.check_string_dtype(dtype))

@@ -2,6 +2,7 @@
 
 import array as packed
 import math
+from collections.abc import Sequence
 
 import h5py
 import numpy as np
@@ -27,7 +28,7 @@ def can_index(array: Handle, space: Handle, chunk: tuple[int, ...]) -> bool:
     # Where the only unlimited axis is not the first, chunk_iter can report wrong coordinates.
     if len(unlimited) == 1 and unlimited != [0]:
         return False
-    return math.prod(_grid(space.shape, chunk)) <= MAX_CHUNKS
+    return math.prod(grid_of(space.shape, chunk)) <= MAX_CHUNKS
 
 
 def chunk_table(
@@ -53,7 +54,7 @@ def chunk_table(
         regular |= (sizes < size) & (masks & skipped == skipped)
     regular &= (corners < shape).all(axis=1)
     regular &= (offsets + sizes <= file_size) & (sizes <= _LONGEST_READ)
-    grid = _grid(shape, chunk)
+    grid = grid_of(shape, chunk)
     cells = np.ravel_multi_index(tuple((corners[regular] // chunk).T), grid)
     result = np.full((2, math.prod(grid)), [[IRREGULAR], [0]], np.int64)
     result[:, cells] = offsets[regular], sizes[regular]
@@ -67,12 +68,13 @@ def agrees_with_hdf5(
     cells = np.flatnonzero(offsets != IRREGULAR)
     file = open_version(version)
     for cell in {*cells[:1], *cells[-1:]}:
-        corner = np.array(np.unravel_index(cell, _grid(array.shape, chunk))) * chunk
+        corner = np.array(np.unravel_index(cell, grid_of(array.shape, chunk))) * chunk
         _, stored = array.read_direct_chunk(tuple(corner.tolist()))
         if stored != file.read(int(offsets[cell]), int(sizes[cell])):
             return False
     return True
 
 
-def _grid(shape: tuple[int, ...], chunk: tuple[int, ...]) -> tuple[int, ...]:
+def grid_of(shape: Sequence[int], chunk: Sequence[int]) -> tuple[int, ...]:
+    """The number of chunks along each axis."""
     return tuple(-(-extent // unit) for extent, unit in zip(shape, chunk, strict=True))

@@ -1,5 +1,7 @@
 """Decides how an array is read. The direct routes are taken only where they are provably exact."""
 
+from collections.abc import Iterable
+
 import h5py
 import numpy as np
 
@@ -56,6 +58,16 @@ def encoding_of(array: Handle, creation: Handle) -> Encoding:
     else:
         route = Route.LIBRARY
     return Encoding(route, plain(dtype), filters)
+
+
+def reads_other_files(creation: Handle) -> bool:
+    """Whether an array is virtual, or has external storage."""
+    return bool(creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count())
+
+
+def load_filters(numbers: Iterable[int]) -> list[int]:
+    """Loads the plugins of these filters, and gives those that are not installed."""
+    return [number for number in numbers if not hdf5.has_filter(number)]
 
 
 def is_exact(array: Handle) -> bool:

@@ -17,6 +17,7 @@ import h5py
 
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import printable
+from h5feed_server.index.encodings import reads_other_files
 from h5feed_server.index.model import Encoding, place
 from h5feed_server.index.objects import lookup
 from h5feed_server.store import hdf5
@@ -204,8 +205,7 @@ class StackBuilder:
         self._possible = (
             self._possible
             and source.plain
-            and plist.get_layout() != h5py.h5d.VIRTUAL
-            and not plist.get_external_count()
+            and not reads_other_files(plist)
             and source.array.get_type().equal(self._array.get_type())
             and (as_row or (bool(shape) and shape[1:] == self._shape[1:]))
             and all(self._add_mapping(index, shape, as_row) for index in source.mappings)

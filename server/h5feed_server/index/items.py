@@ -49,15 +49,23 @@ class FoundItems(NamedTuple):
         return FoundItems(Names.of(itertools.compress(self.names, kept)), stored)
 
 
+class PackedItems(NamedTuple):
+    """The bytes of the arrays of `FoundItems`. The last two are int64."""
+
+    data: bytes
+    edges: bytes
+    stored: bytes
+
+
 class ItemsQuery(msgspec.Struct, frozen=True):
-    """Asks what `items` matches. The answer has the bytes of the arrays of `FoundItems`."""
+    """Asks what `items` matches."""
 
     patterns: tuple[str, ...]
 
     path = "/"
-    answer_type = tuple[bytes, bytes, bytes]
+    answer_type = PackedItems
 
-    def answer(self, file: QueriedFile, items: Names) -> tuple[bytes, bytes, bytes]:
+    def answer(self, file: QueriedFile, items: Names) -> PackedItems:
         paths: list[str] = []
         stored: list[int] = []
         seen: set[_Identity] = set()
@@ -69,7 +77,7 @@ class ItemsQuery(msgspec.Struct, frozen=True):
                 paths += map(listed.__getitem__, order)
         names, differs = Names.of(paths), stored != list(range(len(paths)))
         numbers = np.array(stored * differs, np.int64)
-        return names.data.tobytes(), names.edges.tobytes(), numbers.tobytes()
+        return PackedItems(names.data.tobytes(), names.edges.tobytes(), numbers.tobytes())
 
 
 class MembersQuery(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ import h5py
 import msgspec
 import numpy as np
 
-from h5feed_server.index.encodings import Unservable, error_at
+from h5feed_server.index.encodings import Unservable, error_at, load_filters, reads_other_files
 from h5feed_server.index.externals import externals_of
 from h5feed_server.index.model import hdf5_path, place
 from h5feed_server.index.objects import lookup, nearest_above, open_object
@@ -73,9 +73,8 @@ class QueriedFile:
         if not isinstance(found, h5py.h5d.DatasetID):
             raise Unservable("is not an array; name one")
         creation = found.get_create_plist()
-        for number in hdf5.filters_of(creation):
-            hdf5.has_filter(number)  # Asking for a filter loads its plugin.
-        if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
+        load_filters(hdf5.filters_of(creation))
+        if reads_other_files(creation):
             self.linked = True
             externals_of(found, hdf5.file_of(found), place(self.file.filename, path))  # It checks.
             found.close()  # HDF5 takes the folder of external storage from the first opening.

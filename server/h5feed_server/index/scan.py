@@ -12,7 +12,14 @@ import numpy as np
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import listing
 from h5feed_server.index import chunks
-from h5feed_server.index.encodings import Unservable, encoding_of, error_at, is_exact
+from h5feed_server.index.encodings import (
+    Unservable,
+    encoding_of,
+    error_at,
+    is_exact,
+    load_filters,
+    reads_other_files,
+)
 from h5feed_server.index.externals import StackBuilder, VirtualSource, externals_of
 from h5feed_server.index.model import (
     ABSENT,
@@ -204,8 +211,8 @@ class _Scanner:
         if address is None and not encoding.variable:
             route = Route.FILTERED if encoding.filters else Route.LIBRARY
             encoding = msgspec.structs.replace(encoding, route=route)
-        if size and not all(map(hdf5.has_filter, encoding.filters)):
-            _try_filters(array, encoding, place(file.version.name, path))
+        if size and (missing := load_filters(encoding.filters)):
+            _try_filters(array, missing, place(file.version.name, path))
         self._add(encoding, (1,) * as_row + shape, (1,) * as_row + chunk, address or 0)
 
     def _add_chunks(
@@ -248,7 +255,7 @@ class _Scanner:
     ) -> tuple[Encoding, tuple[int, ...]]:
         """Notes the files behind a virtual array or external storage. Gives a chunk for blocks."""
         creation = array.get_create_plist()
-        if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
+        if reads_other_files(creation):
             _refuse_links_from_url(holder)
         stack = StackBuilder(array, creation, encoding)
         inner, versions, paths = _Scanner(ArrayPath("."), self._index_chunks), [], []
@@ -301,13 +308,12 @@ def _refuse_links_from_url(file: FileVersion) -> None:
         )
 
 
-def _try_filters(array: Handle, encoding: Encoding, where: str) -> None:
+def _try_filters(array: Handle, missing: list[int], where: str) -> None:
     """HDF5 misses a filter only when a chunk needs it, and an optional filter may be unused."""
     try:
         h5py.Dataset(array)[(0,) * array.rank]
     except OSError:
-        absent = [number for number in encoding.filters if not hdf5.has_filter(number)]
         raise DataError(
-            f"{where} needs HDF5 filter {absent[0]}, which is not installed; put its plugin on "
+            f"{where} needs HDF5 filter {missing[0]}, which is not installed; put its plugin on "
             "HDF5_PLUGIN_PATH, or rewrite the file with another filter"
         ) from None

@@ -198,3 +198,12 @@ def numbered(values: Sequence[Any]) -> tuple[list[Any], NDArray[np.int32]]:
     """The distinct values in the order of their appearance, and each value's number there."""
     numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
     return list(numbers), np.fromiter(map(numbers.__getitem__, values), np.int32, len(values))
+
+
+def renumbered(
+    lists: Sequence[Sequence[Any]], numbers: Sequence[NDArray[Any]]
+) -> tuple[list[Any], NDArray[np.int32]]:
+    """Joins several results of `numbered` into one."""
+    distinct, places = numbered([value for values in lists for value in values])
+    firsts = np.cumsum([0, *map(len, lists)])
+    return distinct, places[np.concatenate(list(map(np.add, numbers, firsts)))]

@@ -60,7 +60,7 @@ class FillOutcome:
     def variable_fields(self) -> list[str]:
         """The fields without blocks, whose pages are kept as h5py reads them from a URL."""
         catalog = self.version.plan.catalog if self.version else None
-        if not (catalog and any(file.url for file in catalog.items.versions)):
+        if not (catalog and catalog.items.is_remote):
             return []
         return [
             field.name
@@ -208,7 +208,7 @@ def _summary(outcome: FillOutcome) -> str:
     *others, last = kept
     said = f"{', '.join(others)} and {last}" if others else f"{last}; its data is read in place"
     catalog = outcome.version.plan.catalog if outcome.version else None
-    if catalog and (catalog.config.prepare or any(field.image for field in catalog.fields)):
+    if catalog and catalog.config.has_records:
         said += ". The results of decode and prepare are added in the first epoch"
     return f"{printable(outcome.name)}: the cache has {said}."
 

@@ -26,8 +26,7 @@ def bench_dataset(
     samples = catalog.samples
     with open_privately(dataset, server) as opened:
         width = sample_bytes(opened)
-        decoded = any(field.image for field in catalog.fields)
-        if width and not (dataset.transform or catalog.config.prepare or decoded):
+        if width and not (dataset.transform or catalog.config.has_records):
             width += round(variable_bytes(catalog))
         room = min(_LARGEST_BATCH, server.memory // 8)
         size = batch_size or min(_USUAL_BATCH, max(room // max(width, 1), 1))

@@ -15,6 +15,7 @@ import numpy as np
 from h5feed_protocol.order import PlainOrder, Plan
 from h5feed_protocol.permutation import Indices
 from h5feed_server.catalog.model import Catalog, ResolvedField
+from h5feed_server.index.encodings import load_filters
 from h5feed_server.ints import broadcast, pick
 from h5feed_server.names import decode, encode
 from h5feed_server.pipeline.transform import transformed
@@ -135,8 +136,7 @@ def _overflows_chunk_cache(array: h5py.Dataset) -> bool:
 
 @functools.cache
 def _access(filters: tuple[int, ...]) -> hdf5.Handle:
-    for number in filters:
-        hdf5.has_filter(number)  # Asking for a filter loads its plugin.
+    load_filters(filters)
     access = h5py.h5p.create(h5py.h5p.DATASET_ACCESS)
     # Without a chunk cache HDF5 reads unfiltered chunks straight into place.
     access.set_chunk_cache(_CHUNK_SLOTS, _CHUNK_CACHE if filters else 0, 0.75)

@@ -63,7 +63,7 @@ def _on_memory(
     planned: DatasetPlan, figures: DatasetFigures, limits: PlanningLimits
 ) -> Iterator[str]:
     needs, memory = figures.memory, limits.budget.total
-    remote = any(file.url for file in planned.catalog.items.versions)
+    remote = planned.catalog.items.is_remote
     work = "fetches" if remote else "decodes" if figures.decoded_bytes else "reads"
     enough = int((needs.window + _BATCHES * needs.whole_sample * _batch(figures)) * _LOOSE)
     if figures.plan.kind == "cached" and needs.window * _LOOSE > memory:
@@ -120,7 +120,7 @@ def _on_small_reads(
     kept = 0 < needs.cache <= room
     if stored > host.usable_memory() and not 0 < needs.cache <= memory / _LOOSE:
         where = "files that are larger than this host's memory"
-    elif stored > _SOON_READ and not kept and any(file.url for file in files):
+    elif stored > _SOON_READ and not kept and catalog.items.is_remote:
         where = "a URL"
     elif stored > _SOON_READ and not kept and any_on_a_mount(files):
         where = "a mount"
@@ -140,8 +140,7 @@ def _on_remote_values(
 ) -> Iterator[str]:
     """Variable-length values, such as JPEG files, have no blocks for `memory` to keep."""
     stored = figures.memory.variable * figures.samples
-    remote = any(file.url for file in planned.catalog.items.versions)
-    if remote and stored > _SOON_READ and not limits.disk:
+    if planned.catalog.items.is_remote and stored > _SOON_READ and not limits.disk:
         yield (
             f"the variable-length values, about {size(stored)}, are fetched from the URL whenever "
             f"they are read; to fetch them once, set a cache_dir with {disk_for(stored)} free"

@@ -238,7 +238,7 @@ def _drawn_sizes(catalog: Catalog, field: ResolvedField) -> Iterator[int]:
         yield len(source.texts.data) // len(source.texts)
         return
     # The draws are random, since evenly spread ones could fall in step with a pattern in the data.
-    count = _DRAWS_FROM_URLS if any(file.url for file in catalog.items.versions) else _DRAWS
+    count = _DRAWS_FROM_URLS if catalog.items.is_remote else _DRAWS
     items = catalog.bounds.searchsorted(rng.integers(catalog.samples, size=count), "right") - 1
     elements, read = product(field.shape), 0
     for item, draws in itertools.groupby(items.tolist()):

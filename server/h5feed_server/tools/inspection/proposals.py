@@ -30,7 +30,7 @@ from h5feed_server.tools.inspection.layouts import AddedFields, Fields, LayoutGu
 from h5feed_server.tools.inspection.served import omissions
 from h5feed_server.tools.inspection.tree import GroupNode, arrays_below, some_of
 from h5feed_server.tools.inspection.values import ValueReader
-from h5feed_server.tools.inspection.words import split_of
+from h5feed_server.tools.inspection.words import is_training, split_of
 
 _MOST_ARRAYS, _MOST_FILES = 2000, 64
 """A proposal is checked against this many, which takes a few tenths of a second."""
@@ -117,9 +117,7 @@ def _propose_all(
 ) -> tuple[list[Proposal], list[str]]:
     proposals: dict[str, Proposal] = {}
     remarks = []
-    for family in sorted(
-        families, key=lambda family: not split_of(family.name).startswith("train")
-    ):
+    for family in sorted(families, key=lambda family: not is_training(family.name)):
         with hdf5.open_file(family.files[0], many_objects=True) as file:
             remarks += _propose_for(family, ValueReader(file), shared, proposals)
     return list(proposals.values()), remarks

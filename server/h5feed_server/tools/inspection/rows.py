@@ -21,6 +21,7 @@ from h5feed_server.tools.inspection.words import (
     EPISODES,
     LABELS,
     LAST_STEPS,
+    is_training,
     says,
     split_of,
     words,
@@ -125,7 +126,7 @@ def rows_of(
     arrays = [array for array in arrays if array.shape and array not in aliased]
     by_split = collections.defaultdict(list)
     # Names count as splits only beside a training split, so that a column "p_val" is not one.
-    has_splits = any(split_of(array.path).startswith("train") for array in arrays)
+    has_splits = any(is_training(array.path) for array in arrays)
     for array in arrays:
         by_split[split_of(array.path) if has_splits else ""].append(array)
     for split, members in by_split.items():

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import h5py
 
+from h5feed_server.formats.node import CSR_ARRAYS
 from h5feed_server.tools.inspection.tree import ArrayNode, GroupNode, TreeNode
 
 _UNKNOWN_MATRIX = "is a sparse matrix in no known format, so its rows may be columns"
@@ -34,7 +35,7 @@ def omissions(node: TreeNode) -> Iterator[tuple[str, str]]:
 def _why_not(node: TreeNode) -> str:
     if node.no_data or not isinstance(node, GroupNode):
         return node.no_data
-    unknown = not node.meaning.parts and {"data", "indices", "indptr"} <= set(node.names)
+    unknown = not node.meaning.parts and {*CSR_ARRAYS.values()} <= set(node.names)
     return node.problem or (_UNKNOWN_MATRIX if unknown else "is empty" * node.meaning.empty)
 
 

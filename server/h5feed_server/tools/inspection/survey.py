@@ -22,8 +22,8 @@ from h5feed_server.config.model import DatasetConfig, DatasetDefinition, FieldCo
 from h5feed_server.formats.conventions import meaning_of, offers_unpacking, why_no_data
 from h5feed_server.formats.model import Meaning
 from h5feed_server.formats.node import Node
-from h5feed_server.index.chunks import can_index
-from h5feed_server.index.encodings import Unservable, encoding_of
+from h5feed_server.index.chunks import can_index, grid_of
+from h5feed_server.index.encodings import Unservable, encoding_of, load_filters, reads_other_files
 from h5feed_server.index.model import place
 from h5feed_server.index.queries import QueriedFile
 from h5feed_server.names import decode, encode, natural
@@ -157,9 +157,7 @@ class _Survey:
         )
         try:
             encoding = encoding_of(array, creation)
-            if storage in ("virtual", "external") or not all(
-                map(hdf5.has_filter, encoding.filters)
-            ):
+            if reads_other_files(creation) or load_filters(encoding.filters):
                 self._try_to_catalog(found.path)
         except (Unservable, Error) as error:
             problem = str(error).removeprefix(f"{place(shown(self._file), found.path)} ")
@@ -234,7 +232,7 @@ def unwritten_share(array: Handle, creation: Handle, remote: bool) -> float | No
 
 def _unwritten_of_chunks(array: Handle, chunk: tuple[int, ...], remote: bool) -> float | None:
     shape: tuple[int, ...] = array.shape
-    expected = math.prod(-(-extent // unit) for extent, unit in zip(shape, chunk, strict=True))
+    expected = math.prod(grid_of(shape, chunk))
     if remote and expected > _MOST_REMOTE_CHUNKS:
         return None
     stored: int = array.get_num_chunks()

@@ -55,6 +55,10 @@ def split_of(name: str) -> str:
     return found[1].lower() if found else ""
 
 
+def is_training(name: str) -> bool:
+    return split_of(name).startswith("train")
+
+
 def without_split(name: str) -> str:
     return re.sub(r"([_. -])[_. -]+", r"\1", _SPLIT.sub("", name)).strip("_. -/") or name
 

@@ -20,7 +20,7 @@ from h5feed_protocol.errors import ConfigError, DataError
 from h5feed_protocol.host import usable_cores
 from h5feed_protocol.text import counted, listing, printable, quoted
 from h5feed_server.names import encode, natural
-from h5feed_server.tools.inspection.words import split_of
+from h5feed_server.tools.inspection.words import is_training, split_of
 from h5feed_server.tools.pack import images
 from h5feed_server.tools.pack.npy_files import is_npy, map_npy
 from h5feed_server.tools.pack.target import PackOutput, Rows, SourceSummary, write_categories
@@ -171,7 +171,7 @@ def _all_classes(folder: Path, present: list[str], listed: Sequence[str] | None)
                 "subfolder, as in --classes cat,dog, or give a file with a name on each line"
             )
         return list(listed)
-    if len(present) > 1 and all(map(split_of, present)) and any(map(_is_training, present)):
+    if len(present) > 1 and all(map(split_of, present)) and any(map(is_training, present)):
         raise ConfigError(
             f"the subfolders {listing(present)} of {printable(folder)} look like splits, and would "
             "become the labels; pack each by itself, or if they are classes, pass --classes "
@@ -199,7 +199,7 @@ def _splits_beside(folder: Path) -> list[Path]:
 
     for split in filter(lambda path: split_of(path.name), (folder, folder.parent)):
         names = [path.name for path in split.parent.glob("*") if split_of(path.name)]
-        names.sort(key=lambda name: (not _is_training(name), name))
+        names.sort(key=lambda name: (not is_training(name), name))
         paths = [
             split.with_name(name) / folder.relative_to(split)
             for name in names
@@ -208,10 +208,6 @@ def _splits_beside(folder: Path) -> list[Path]:
         if len(found := list(filter(Path.is_dir, paths))) > 1:
             return found
     return []
-
-
-def _is_training(name: str) -> bool:
-    return split_of(name).startswith("train")
 
 
 def _stored_size(folder: Path, paths: Sequence[str]) -> int:

@@ -20,6 +20,7 @@ import h5feed
 from h5feed_protocol.errors import ConfigError, DataError, Error
 from h5feed_protocol.text import listing, printable, size
 from h5feed_protocol.urls import shown
+from h5feed_server.index.encodings import load_filters
 from h5feed_server.index.externals import externals_of
 from h5feed_server.index.model import place
 from h5feed_server.names import encode, long_series
@@ -28,7 +29,7 @@ from h5feed_server.store.finding import find_files, version_of
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.store.local import handle_allowance
 from h5feed_server.store.versions import FileVersion
-from h5feed_server.tools.pack.objects import LinkKind, LinkTree, RowStorage, keeps_order, row_cost
+from h5feed_server.tools.pack.objects import LinkKind, LinkTree, RowStorage, row_cost
 from h5feed_server.tools.pack.rows import PackRowReader
 from h5feed_server.tools.pack.target import PackOutput, SourceSummary
 
@@ -161,7 +162,7 @@ class _FileCopy:
                 f"cannot keep open; set `ulimit -n {4 * count}`, or pack them through a config"
             )
         filters = hdf5.filters_of(array.id.get_create_plist()) + externals.filters
-        missing = [number for number in filters if not hdf5.has_filter(number)]
+        missing = load_filters(filters)
         if array.shape and array.size and is_self_contained(array.id.get_type()):
             if missing:
                 raise DataError(
@@ -190,7 +191,8 @@ class _FileCopy:
         tree, name = self._tree, encode(path)
         match kind:
             case LinkKind.GROUP:
-                output.create_group(name, track_order=keeps_order(tree.open(path)))
+                ordered = tree.open(path).get_create_plist().get_link_creation_order()
+                output.create_group(name, track_order=bool(ordered))
             case LinkKind.ARRAY | LinkKind.TYPE:
                 bare = h5py.h5p.create(h5py.h5p.OBJECT_COPY)
                 bare.set_copy_object(h5py.h5o.COPY_WITHOUT_ATTR_FLAG)

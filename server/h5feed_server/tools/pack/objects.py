@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 
 import h5py
 
-from h5feed_server.names import decode, encode
+from h5feed_server.index.objects import links_of
+from h5feed_server.names import encode
 from h5feed_server.store import hdf5
 from h5feed_server.store.hdf5 import Handle
 from h5feed_server.tools.pack.target import IN_PLACE, decoding
@@ -71,10 +72,6 @@ _LINKS = {h5py.h5l.TYPE_SOFT: LinkKind.SOFT, h5py.h5l.TYPE_EXTERNAL: LinkKind.EX
 _OBJECTS = {h5py.h5o.TYPE_GROUP: LinkKind.GROUP, h5py.h5o.TYPE_DATASET: LinkKind.ARRAY}
 
 
-def keeps_order(group: Handle) -> bool:
-    return bool(group.get_create_plist().get_link_creation_order())
-
-
 class LinkTree:
     """Every link of an open HDF5 file, and the first path that leads to each object."""
 
@@ -107,18 +104,14 @@ class LinkTree:
         groups = [""]
         for parent in groups:
             group = self.open(parent or "/")
-            names: list[bytes] = []
-            order = h5py.h5.INDEX_CRT_ORDER if keeps_order(group) else h5py.h5.INDEX_NAME
-            group.links.iterate(names.append, idx_type=order)
-            for name in names:
-                path = f"{parent}/{decode(name)}"
-                link = group.links.get_info(name)
-                if link.type != h5py.h5l.TYPE_HARD:
-                    kind = _LINKS.get(link.type, LinkKind.FOREIGN)
-                elif self._paths.setdefault(link.u, path) != path:
+            for name, address in links_of(group).items():
+                path, stored = f"{parent}/{name}", encode(name)
+                if address is None:
+                    kind = _LINKS.get(group.links.get_info(stored).type, LinkKind.FOREIGN)
+                elif self._paths.setdefault(address, path) != path:
                     kind = LinkKind.ALIAS
                 else:
-                    kind = _OBJECTS.get(h5py.h5o.get_info(group, name).type, LinkKind.TYPE)
+                    kind = _OBJECTS.get(h5py.h5o.get_info(group, stored).type, LinkKind.TYPE)
                 if kind is LinkKind.GROUP:
                     groups.append(path)
                 yield TreeLink(path, kind)
