@@ -15,7 +15,7 @@ from h5feed_server.catalog.meanings import Meanings
 from h5feed_server.catalog.values import Values
 from h5feed_server.config.model import FieldConfig
 from h5feed_server.formats.model import ColumnNames, Meaning, TableColumn
-from h5feed_server.ints import Ints, broadcast, collapse, picks, product
+from h5feed_server.ints import Ints, broadcast, collapse, picks
 
 _CHOOSE = (
     "list the ones that you want in column, and set default to the value for a file that lacks one"
@@ -52,7 +52,7 @@ class ColumnChooser:
         arrays = {columns.digest: array for array, columns in reversed(labelled.items())}
         found = self._finder.column_names(self._location, list(arrays.values()))
         names = dict(zip(arrays, found, strict=True))
-        wanted = self._config.column
+        wanted = self._config.column_names
         return self._choice({a: names[c.digest] for a, c in labelled.items()}, shape, wanted)
 
     def of_block(self, block: str, shape: Sequence[Ints]) -> ColumnChoice | None:
@@ -63,23 +63,20 @@ class ColumnChooser:
             if inside and all(column.name != block for column in meaning.table):
                 names = tuple(c.name for c in sorted(inside, key=lambda c: c.index or 0))
                 labelled[array] = ColumnNames(len(shape) - 1, names)
-        return self._choice(labelled, shape, None)
+        return self._choice(labelled, shape, ())
 
     def _place(self, array: int) -> str:
         return self._finder.place(self._location, array)
 
     def _choice(
-        self,
-        labelled: Mapping[int, ColumnNames],
-        shape: Sequence[Ints],
-        wanted: str | tuple[str, ...] | None,
+        self, labelled: Mapping[int, ColumnNames], shape: Sequence[Ints], wanted: tuple[str, ...]
     ) -> ColumnChoice | None:
         """`labelled` has the names of the first array of each meaning that has any."""
         if not labelled:
             return None
         leader, first = next(iter(labelled.items()))
         axis, widths = first.axis, broadcast(shape[first.axis], self._count).copy()
-        names = (wanted,) if isinstance(wanted, str) else wanted or first.names
+        names = wanted or first.names
         tables, numbers, known = [np.arange(len(names))], {}, dict[ColumnNames, int]()
         of_array = broadcast(self._meanings.of_array, self._count)
         least, most = np.full((2, len(self._meanings.distinct)), [[widths.max()], [0]])
@@ -225,10 +222,8 @@ def picked_column(values: Values, choice: ColumnChoice) -> Values:
         shape, first = picks(values.shape, array), values.first[array]
         whole = values.data[first : first + math.prod(shape)].reshape(shape)
         parts.append(whole.take(places[array], axis).ravel())
-    others = [collapse(n * ~absent) for at, n in enumerate(values.shape) if at != axis]
-    data, sizes = np.concatenate(parts), broadcast(product(others), count)
-    data = data if others else data[np.maximum((~absent).cumsum() - 1, 0)]
-    return Values(data, tuple(others), sizes.cumsum() - sizes, values.labels, collapse(absent * 1))
+    others = [extent for at, extent in enumerate(values.shape) if at != axis]
+    return Values.of(np.concatenate(parts), others, ~absent, values.labels)
 
 
 def table_column(meaning: Meaning, name: str) -> TableColumn | None:

@@ -110,7 +110,7 @@ class _ItemCutter:
         return (starts, stops) if (stops[order[:-1]] > starts[order[1:]]).any() else None
 
     def _csv_path(self, config: FieldConfig) -> str:
-        return os.path.realpath(self._finder.lists[config.csv,][0].name) if config.csv else ""
+        return os.path.realpath(self._finder.csv_file(config.csv).name) if config.csv else ""
 
     def locator(self, content: Content, keyed: TableEntries | None) -> Locator:
         dataset, config = self._config, content.config
@@ -195,7 +195,7 @@ class _ItemCutter:
         return first
 
     def _per_item(self, column: Ints) -> Ints:
-        return collapse(column if self.items.match is None else pick(column, self._match))
+        return collapse(self.items.spread(column))
 
     def _place(self, content: Content, match: int = 0) -> str:
         return self._matches.place_in(content.source, match)

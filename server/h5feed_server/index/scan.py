@@ -12,9 +12,15 @@ import numpy as np
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.text import listing
 from h5feed_server.index import chunks
-from h5feed_server.index.encodings import Unservable, encoding_of, error_at, is_exact
+from h5feed_server.index.encodings import (
+    Unservable,
+    encoding_of,
+    error_at,
+    is_exact,
+    load_filters,
+    reads_other_files,
+)
 from h5feed_server.index.externals import StackBuilder, VirtualSource, externals_of
-from h5feed_server.index.items import children, exists, open_object
 from h5feed_server.index.model import (
     ABSENT,
     HANDLE,
@@ -29,6 +35,8 @@ from h5feed_server.index.model import (
     pack_encoding,
     place,
 )
+from h5feed_server.index.objects import children, open_object
+from h5feed_server.index.queries import QueriedFile
 from h5feed_server.index.values import AttributeReader
 from h5feed_server.names import Names
 from h5feed_server.store import hdf5
@@ -60,17 +68,21 @@ def scan(requests: Sequence[ScanRequest], index_chunks: bool) -> list[list[ScanR
         scanners |= zip(paths, here, strict=True)
         with hdf5.open_file(version, many_objects=len(items) > 1) as file:
             opened = _ScannedFile(version, file.id.fileno)
+            # Each path notes by itself whether it leads out of the file.
+            watched = [(scanner, QueriedFile(file)) for scanner in here]
             for item in items:
                 objects: dict[str, Handle] = {}  # An array and its attribute are opened once.
-                for scanner in here:
+                for scanner, queried in watched:
                     path = hdf5_path(item, scanner.wanted.path)
-                    if scanner.wanted.optional and not exists(file, path, scanner.wanted.attr):
+                    if scanner.wanted.optional and not queried.exists(path, scanner.wanted.attr):
                         scanner.add_absent()
                         continue
                     if path not in objects:
                         objects[path] = open_object(file, path)
+                    if scanner.wanted.attr:  # For an array, the scanner notes the very file.
+                        queried.noted(objects[path])
                     scanner.describe(opened, path, objects[path])
-        results.append([scanner.take_result() for scanner in here])
+        results.append([scanner.take_result(queried.linked) for scanner, queried in watched])
     return results
 
 
@@ -95,10 +107,10 @@ class _Scanner:
         self._trusted: set[FileVersion] = set()
         """The files in which a chunk table has proved right."""
 
-    def take_result(self) -> ScanResult:
+    def take_result(self, linked: bool = False) -> ScanResult:
         table, links = self._table, self._links
         self._table, self._links, self._count = ArrayTable(), Links(), 0
-        return ScanResult(table, links if links.holders or links.others else None)
+        return ScanResult(table, links if linked or links.holders or links.others else None)
 
     def describe(self, file: _ScannedFile, path: str, found: Handle) -> None:
         try:
@@ -199,8 +211,8 @@ class _Scanner:
         if address is None and not encoding.variable:
             route = Route.FILTERED if encoding.filters else Route.LIBRARY
             encoding = msgspec.structs.replace(encoding, route=route)
-        if size and not all(map(hdf5.has_filter, encoding.filters)):
-            _try_filters(array, encoding, place(file.version.name, path))
+        if size and (missing := load_filters(encoding.filters)):
+            _try_filters(array, missing, place(file.version.name, path))
         self._add(encoding, (1,) * as_row + shape, (1,) * as_row + chunk, address or 0)
 
     def _add_chunks(
@@ -243,7 +255,7 @@ class _Scanner:
     ) -> tuple[Encoding, tuple[int, ...]]:
         """Notes the files behind a virtual array or external storage. Gives a chunk for blocks."""
         creation = array.get_create_plist()
-        if creation.get_layout() == h5py.h5d.VIRTUAL or creation.get_external_count():
+        if reads_other_files(creation):
             _refuse_links_from_url(holder)
         stack = StackBuilder(array, creation, encoding)
         inner, versions, paths = _Scanner(ArrayPath("."), self._index_chunks), [], []
@@ -296,13 +308,12 @@ def _refuse_links_from_url(file: FileVersion) -> None:
         )
 
 
-def _try_filters(array: Handle, encoding: Encoding, where: str) -> None:
+def _try_filters(array: Handle, missing: list[int], where: str) -> None:
     """HDF5 misses a filter only when a chunk needs it, and an optional filter may be unused."""
     try:
         h5py.Dataset(array)[(0,) * array.rank]
     except OSError:
-        absent = [number for number in encoding.filters if not hdf5.has_filter(number)]
         raise DataError(
-            f"{where} needs HDF5 filter {absent[0]}, which is not installed; put its plugin on "
+            f"{where} needs HDF5 filter {missing[0]}, which is not installed; put its plugin on "
             "HDF5_PLUGIN_PATH, or rewrite the file with another filter"
         ) from None
