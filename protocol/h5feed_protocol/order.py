@@ -7,7 +7,7 @@ states depend on this order, so it never changes.
 
 import zlib
 from collections.abc import Callable
-from typing import Annotated, Self
+from typing import Annotated, Generic, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from h5feed_protocol.limits import MAX_GROUPS, MAX_SAMPLES
 from h5feed_protocol.permutation import Indices, Purpose, key_of, permute
 
+T = TypeVar("T")
 Permute = Callable[[Indices, int, int], Indices]
 
 _PAGE = 8192
@@ -134,21 +135,32 @@ class Shuffle:
         return groups
 
 
+class Recent(Generic[T]):
+    """A function's results for the latest two epochs, since prefetch reaches into the next."""
+
+    def __init__(self) -> None:
+        self._results: dict[int, T] = {}
+
+    def get(self, epoch: int, make: Callable[[int], T]) -> T:
+        if epoch not in self._results:
+            if len(self._results) > 1:
+                del self._results[next(iter(self._results))]
+            self._results[epoch] = make(epoch)
+        return self._results[epoch]
+
+
 class PlainOrder:
     """A whole dataset's order in any epoch, shuffled or not. The server keeps one for a client."""
 
     def __init__(self, plan: Plan, seed: int, shuffle: bool, permute: Permute = permute) -> None:
         self._plan, self._seed, self._shuffle, self._permute = plan, seed, shuffle, permute
         self._sizes = plan.sizes()
-        self._recent: dict[int, Shuffle] = {}
+        self._recent = Recent[Shuffle]()
 
     def samples(self, epoch: int, positions: Indices) -> Indices:
         if not self._shuffle:
             return positions
-        if epoch not in self._recent:
-            if len(self._recent) == 2:  # Prefetch reaches from one epoch into the next.
-                del self._recent[next(iter(self._recent))]
-            self._recent[epoch] = Shuffle(
-                self._sizes, self._plan.window, self._seed, epoch, self._permute
-            )
-        return self._recent[epoch].take(positions)
+        return self._recent.get(epoch, self._shuffle_of).take(positions)
+
+    def _shuffle_of(self, epoch: int) -> Shuffle:
+        return Shuffle(self._sizes, self._plan.window, self._seed, epoch, self._permute)

@@ -46,7 +46,7 @@ class BatchSamplerStandIn:
         for step in loader._counting().steps(Cursor(epoch)):
             loader._go_to(step.at)
             yield []
-        loader._go_to(loader._next_epoch(Cursor(epoch)))
+        loader._go_to(loader._batching.following(Cursor(epoch)))
 
     def set_epoch(self, epoch: int) -> None:
         self._loader.set_epoch(epoch)

@@ -357,7 +357,7 @@ class Loader:
             samples = Numbers.all(selection.length) if selection.is_mix else own
             source = SampledSteps(self._sampler, samples, any(map(is_random, selection.datasets)))
         self._cut, self._began = self._present_cut(), self._began or time.perf_counter()
-        self._cursor, self._next_pass = cursor, self._next_epoch(cursor)
+        self._cursor, self._next_pass = cursor, self._batching.following(cursor)
         return cursor, source
 
     def _attendance(self, stepper: Stepper, epoch: int) -> Attendance | None:
@@ -377,10 +377,7 @@ class Loader:
         """The cursor, or the next epoch's if no step is left at this batch size and world size."""
         if self._sampler is not None or not cursor.position or self._counting().count(cursor):
             return cursor
-        return self._next_epoch(cursor)
-
-    def _next_epoch(self, cursor: Cursor) -> Cursor:
-        return Cursor(cursor.epoch + (self._fixed_epoch is None))
+        return self._batching.following(cursor)
 
 
 class _LoaderIterator(Iterator[Any]):

@@ -10,7 +10,8 @@ from h5feed._order.draws import Classes, Weights
 from h5feed._order.listed import Cycles, Listed, Partitions, ShuffledGroups, Storage, even_shares
 from h5feed._order.mixed import Mixed
 from h5feed._order.numbers import Numbers
-from h5feed._order.order import Order, Recent
+from h5feed._order.order import Order
+from h5feed_protocol.order import Recent
 from h5feed_protocol.permutation import Indices, Purpose, key_of
 
 

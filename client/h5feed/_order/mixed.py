@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from h5feed._order.numbers import Numbers
+from h5feed._order.numbers import Numbers, counted_up
 from h5feed._order.order import Order, Picks, Window, gather
 from h5feed_protocol.permutation import Indices, key_of, uniform
 
@@ -96,7 +96,7 @@ class Mixed:
         before = np.array(self._before(number))
         counts = self._before(number + 1) - before
         datasets = np.repeat(np.arange(len(counts)), counts)
-        within = np.arange(len(datasets)) - (np.cumsum(counts) - counts)[datasets]
+        within = counted_up(0, counts)
         if self._key:
             # With strict turns, a rank or a place in the batch could always get the same dataset.
             jitter = uniform(len(datasets), key_of(*self._key, number))

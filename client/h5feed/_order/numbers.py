@@ -67,9 +67,7 @@ class Numbers:
         """The result must not be written to."""
         if self._edges is None:
             return self._starts
-        numbers = np.repeat(self._starts - self._edges[:-1], np.diff(self._edges))
-        numbers += np.arange(len(self))
-        return numbers
+        return counted_up(self._starts, np.diff(self._edges))
 
     def pages(self, size: int = _PAGE) -> Iterator[Indices]:
         for start in range(0, len(self), size):
@@ -108,6 +106,13 @@ class Numbers:
         counts = np.empty_like(ordered)
         counts[order] = np.arange(len(order)) - ordered.searchsorted(ordered)
         return counts
+
+
+def counted_up(starts: Indices | int, counts: Indices) -> Indices:
+    """So many numbers from each start on: [7, 2] and [2, 3] give [7, 8, 2, 3, 4]."""
+    numbers: Indices = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+    numbers += np.arange(len(numbers))
+    return numbers
 
 
 def checked_numbers(given: Any, samples: int) -> Numbers:

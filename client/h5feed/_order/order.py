@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from h5feed_protocol.permutation import Indices
 
-T = TypeVar("T")
 Ranges = tuple[Indices, Indices]
 """The starts and the stops of ascending ranges."""
 
@@ -73,17 +72,3 @@ def merged(ranges: Sequence[Ranges], gap: int = 0) -> Ranges:
     starts, stops = (np.sort(np.concatenate(column)) for column in zip(*ranges, strict=True))
     apart = starts[1:] > stops[:-1] + gap
     return starts[np.append(True, apart)], stops[np.append(apart, True)]
-
-
-class Recent(Generic[T]):
-    """A function's results for the latest two epochs, since prefetch reaches into the next."""
-
-    def __init__(self) -> None:
-        self._results: dict[int, T] = {}
-
-    def get(self, epoch: int, make: Callable[[int], T]) -> T:
-        if epoch not in self._results:
-            if len(self._results) > 1:
-                del self._results[next(iter(self._results))]
-            self._results[epoch] = make(epoch)
-        return self._results[epoch]

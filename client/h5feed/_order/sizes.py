@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5feed._order.epochs import Epochs
-from h5feed._order.numbers import Numbers
-from h5feed._order.order import Order, Picks, Recent, Window
+from h5feed._order.numbers import Numbers, counted_up
+from h5feed._order.order import Order, Picks, Window
+from h5feed_protocol.order import Recent
 from h5feed_protocol.permutation import Indices, Purpose, hashed, key_of
 from h5feed_protocol.text import counted
 
@@ -175,9 +176,8 @@ def _sorted_in_pools(
     lengths = np.diff(np.unique([0, end, *(min(window.stop, end) for window in windows)]))
     counts = -(-lengths // (_STEPS_IN_POOL * step))
     window = np.repeat(np.arange(len(counts)), counts)
-    numbers = np.arange(len(window)) - (np.cumsum(counts) - counts)[window]
     least, longer = np.divmod(lengths[window], counts[window])
-    pools = np.repeat(np.arange(len(window)), least + (numbers < longer))
+    pools = np.repeat(np.arange(len(window)), least + (counted_up(0, counts) < longer))
     picks = order.take(np.arange(len(order)))
     sizes = sizes[picks.samples[:end]]
     # Pools ascend and descend in turn, so a step that lies across two also gets similar sizes.
@@ -190,9 +190,7 @@ def _shuffled_steps(pools: Indices, steps: Indices, key: int) -> Indices:
     firsts, lasts = pools[steps[:-1]], pools[steps[1:] - 1]
     order, within = np.arange(len(firsts)), np.flatnonzero(firsts == lasts)
     order[within] = within[np.lexsort((hashed(within, key), firsts[within]))]
-    counts = np.diff(steps)[order]
-    places: Indices = np.repeat(steps[order] - (np.cumsum(counts) - counts), counts)
-    return places + np.arange(steps[-1])
+    return counted_up(steps[order], np.diff(steps)[order])
 
 
 def _halved(batches: Indices, count: int) -> Indices:

@@ -15,9 +15,10 @@ import numpy as np
 
 from h5feed._order.epochs import Epochs
 from h5feed._order.leases import WindowLeases
-from h5feed._order.order import Order, Picks, Recent, gather
+from h5feed._order.order import Order, Picks, gather
 from h5feed._order.sizes import Limit, Packer, bucketed
 from h5feed._ranks import Ranks
+from h5feed_protocol.order import Recent
 from h5feed_protocol.permutation import Indices
 
 _REPEAT_DRAWS = 1 << 40
@@ -67,6 +68,10 @@ class Batching(NamedTuple):
     sizes: Indices | None = None
     """What `bucket_by` sorts by."""
     limits: list[Limit] | None = None
+
+    def following(self, cursor: Cursor) -> Cursor:
+        """The start of the next pass."""
+        return Cursor(cursor.epoch + (self.fixed_epoch is None))
 
 
 class Bundle(NamedTuple):
@@ -121,10 +126,6 @@ class Stepper:
         whole, rest = divmod(self.epochs.length - cursor.position, self._size)
         return whole + bool(rest and self.last is not LastStep.DROPPED)
 
-    def following(self, cursor: Cursor) -> Cursor:
-        """The start of the next pass."""
-        return Cursor(cursor.epoch + (self._batching.fixed_epoch is None))
-
     def steps(self, cursor: Cursor) -> Iterator[Step]:
         """The rest of an epoch, without its samples."""
         while self.count(cursor):
@@ -160,7 +161,7 @@ class Stepper:
                 at = bundle.steps[-1].after
             for dataset, leased in leases.items():
                 numbers[dataset] = leased.number + 2  # The one in between may have been announced.
-            cursor = self.following(cursor)
+            cursor = self._batching.following(cursor)
 
     def _bundle(self, cursor: Cursor, most: int, leases: dict[int, WindowLeases]) -> Bundle:
         cut = self._cut(cursor, most)

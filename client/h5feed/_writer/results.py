@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from h5feed._dataset.dataset import Dataset, as_dataset
-from h5feed._order.numbers import Numbers, checked_indices
+from h5feed._order.numbers import Numbers, checked_indices, counted_up
 from h5feed._ranks import Ranks, ranks_of
 from h5feed._values import optional_int
 from h5feed._writer.arrays import Rows
@@ -299,12 +299,9 @@ class _RowFinder:
                 f"the batch has a sample with _index {numbers[places][counts == 0][0]}, which the "
                 "dataset of these Results lacks; give the Loader and the Results the same dataset"
             )
-        rows = np.repeat(stops - counts.cumsum(), counts) + np.arange(counts.sum())
-        return (
-            len(numbers),
-            places.repeat(counts),
-            rows if self._order is None else self._order[rows],
-        )
+        rows = counted_up(firsts, counts)
+        rows = rows if self._order is None else self._order[rows]
+        return len(numbers), places.repeat(counts), rows
 
     def _check_meta(self, batch: Mapping[str, Any]) -> None:
         if "_index" not in batch:
