@@ -15,15 +15,13 @@ from typing import Any, Self
 import keras
 
 import h5feed
-from h5feed._dataset.fields import flattened
+from h5feed._dataset.fields import META_KEYS, flattened
 from h5feed._dataset.mix import Mix
 from h5feed._values import as_text
 
 __all__ = ["Loader"]
 
 _Names = str | bytes | Sequence[str | bytes] | Mapping[str, str | bytes]
-
-_META = ("_index", "_item", "_row", "_origin", "_valid", "_dataset")
 
 
 class Loader(keras.utils.PyDataset):  # type: ignore[misc]
@@ -53,7 +51,7 @@ class Loader(keras.utils.PyDataset):  # type: ignore[misc]
         parts = keras.tree.map_structure(as_text, parts)
         self._parts = keras.tree.lists_to_tuples(parts)  # TensorFlow takes no lists.
         self._names = list(dict.fromkeys(keras.tree.flatten(self._parts)))
-        fields = [name for name in self._names if name not in _META]
+        fields = [name for name in self._names if name not in (*META_KEYS, "_dataset")]
         self._loader = h5feed.Loader(
             dataset, batch_size, fields=fields, meta=fields != self._names, **options
         )

@@ -8,6 +8,7 @@ import contextlib
 import dis
 import hashlib
 import importlib.util
+import itertools
 import os
 import random
 import sys
@@ -76,10 +77,18 @@ class SourceFile(NamedTuple):
     text: bytes | None
 
 
+def codes_within(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of the functions and classes in it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_within(constant)
+
+
 def imports_of(code: CodeType, package: str) -> Iterator[str]:
     """The modules that some code's import statements may name, those within functions included."""
     constants: list[object] = [0, None]
-    for instruction in dis.get_instructions(code):
+    for instruction in itertools.chain(*map(dis.get_instructions, codes_within(code))):
         if instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
             constants = [constants[1], instruction.argval]
         elif instruction.opname == "IMPORT_NAME":
@@ -91,9 +100,6 @@ def imports_of(code: CodeType, package: str) -> Iterator[str]:
                 yield from (
                     f"{name}.{member}" for member in (members if isinstance(members, tuple) else ())
                 )
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from imports_of(constant, package)
 
 
 def find_source(name: str) -> SourceFile | None:

@@ -36,9 +36,8 @@ def aligned(datasets: Sequence[Dataset]) -> tuple[Dataset, ...]:
 
 def _agreeing(datasets: Sequence[Dataset], widen: bool) -> tuple[Dataset, ...]:
     wanted: dict[str, _Agreed] = {}
-    described = [{info.name: info for info in dataset._infos} for dataset in datasets]
-    for name in described[0]:
-        infos = {datasets[at]._named(at): own[name] for at, own in enumerate(described)}
+    for name in datasets[0]._infos:
+        infos = {dataset._named(at): dataset._infos[name] for at, dataset in enumerate(datasets)}
         _check_axes(name, infos)
         labels = [label for info in infos.values() for label in info.categories or ()]
         units = next(filter(None, (info.units for info in infos.values())), "")

@@ -51,12 +51,14 @@ class Dataset:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         """Only a zip has several. The first gives the order and the items."""
-        self._infos = list(merged_batch({i.name: i for i in part.infos} for part in parts).values())
+        self._infos: dict[str, messages.FieldInfo] = merged_batch(
+            {info.name: info for info in part.infos} for part in parts
+        )
         self._name = " + ".join(part.served.opened.name for part in parts)
-        self._paths = paths_of(self._infos)
+        self._paths = paths_of(self._infos.values())
         self._pages: dict[int, messages.Items] = {}
         """The pages of `items` that have been fetched."""
-        if any(info.categories for info in self._infos):
+        if any(info.categories for info in self._infos.values()):
             _with_categories.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,8 +69,7 @@ class Dataset:
         return self._subset(Numbers.all(len(self)))
 
     def __repr__(self) -> str:
-        fields = listing(info.name for info in self._infos)
-        return f"<h5feed.Dataset {self._name!r}: {len(self)} samples of {fields}>"
+        return f"<h5feed.Dataset {self._name!r}: {len(self)} samples of {listing(self._infos)}>"
 
     def _repr_html_(self) -> str:
         return display.fields_as_html(self._name, len(self), self.fields)
@@ -87,7 +88,7 @@ class Dataset:
     @property
     def fields(self) -> dict[str, Field]:
         """Name → the `shape` and `dtype` of one sample, and any `categories` or `columns`."""
-        return {info.name: field_of(info) for info in self._infos}
+        return {name: field_of(info) for name, info in self._infos.items()}
 
     @property
     def items(self) -> Sequence[columns.Item]:
@@ -251,7 +252,7 @@ class Dataset:
         chosen = checked_indices(indices, len(self))
         batch = self._read(chosen, read, True)
         samples: list[dict[str, Any]] = [{} for _ in chosen]
-        for names in matrices_of(self._infos):
+        for names in matrices_of(self._infos.values()):
             arrays = [batch.pop(name) for name in names]
             for at, sample in enumerate(samples):
                 sample.update(zip(names, csr_rows(arrays, at, at + 1, len(samples)), strict=True))

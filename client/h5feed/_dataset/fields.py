@@ -12,6 +12,9 @@ from h5feed_protocol.text import quoted, suggestion
 
 Paths = dict[str, tuple[str, ...]]
 
+META_KEYS = "_index", "_item", "_row", "_origin", "_valid"
+"""What the server adds to a batch under `meta=True`. A mix adds "_dataset" as well."""
+
 
 class _FieldPair(NamedTuple):
     """The two entries that a `Field` unpacks to."""

@@ -23,6 +23,7 @@ from h5feed_protocol.user_modules import (
     ModuleValue,
     Path,
     StatePickler,
+    codes_within,
     digest_of_value,
     find_source,
     imports_of,
@@ -160,7 +161,7 @@ class FunctionCapture:
             self._names.update(name.split(".") if (module,) in self._owners else ())
 
     def _scan(self, code: CodeType, package: str) -> None:
-        for inner in _codes_within(code):
+        for inner in codes_within(code):
             self._names.update(inner.co_names, (c for c in inner.co_consts if isinstance(c, str)))
         for module in imports_of(code, package):
             self._reach(module)
@@ -225,17 +226,10 @@ def _is_made_with_its_class(value: object) -> bool:
     return hasattr(type(value), "__get__")
 
 
-def _codes_within(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes_within(constant)
-
-
 def _codes_in_file(path: str) -> set[CodeType]:
     """The functions that importing a file would give now."""
     file = read_source(path) if path.endswith(tuple(importlib.machinery.SOURCE_SUFFIXES)) else None
     with contextlib.suppress(SyntaxError, ValueError):
         if file and file.text:
-            return set(_codes_within(compile(file.text, path, "exec", dont_inherit=True)))
+            return set(codes_within(compile(file.text, path, "exec", dont_inherit=True)))
     return set()

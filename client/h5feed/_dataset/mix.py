@@ -93,7 +93,7 @@ def _checked_shares(given: Any, count: int) -> tuple[float, ...]:
 
 
 def _check_names(datasets: Sequence[Dataset], at: int) -> None:
-    first, other = ({info.name: info for info in datasets[n]._infos} for n in (0, at))
+    first, other = datasets[0]._infos, datasets[at]._infos
     names = datasets[0]._named(0), datasets[at]._named(at)
     for fields, others, name in ((first, other, names[0]), (other, first, names[1])):
         if extra := [field for field in fields if field not in others]:
@@ -105,7 +105,7 @@ def _check_names(datasets: Sequence[Dataset], at: int) -> None:
 
 def _check_fields(datasets: Sequence[Dataset], at: int) -> None:
     """Holds one dataset's fields to those of the first."""
-    first, other = ({info.name: info for info in datasets[n]._infos} for n in (0, at))
+    first, other = datasets[0]._infos, datasets[at]._infos
     names = datasets[0]._named(0), datasets[at]._named(at)
     for field, info in first.items():
         for (what, remedy), (ours, theirs) in _traits(info, other[field]).items():

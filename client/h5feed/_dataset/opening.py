@@ -3,17 +3,16 @@
 import contextlib
 import gc
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from h5feed._dataset.dataset import Dataset
 from h5feed._dataset.keys import SentKeys
-from h5feed._dataset.parts import Part, Served
+from h5feed._dataset.parts import whole_part
 from h5feed._dataset.statistics import check_fit
 from h5feed._net.connector import Connector
 from h5feed._net.private import private_target
 from h5feed._net.target import target_of
-from h5feed._order.numbers import Numbers
 from h5feed._values import as_text, plain
 from h5feed_protocol import codec
 from h5feed_protocol.errors import ConfigError
@@ -46,14 +45,11 @@ def connect(
     name = as_text(name)
     if not isinstance(name, str) or len(name) > 1024:
         raise ValueError("name must be that of one of the daemon's datasets; for a file, use open")
-    dataset = _checked(Connector(target_of(address, token, encrypt, timeout, spread), Open(name)))
-    if (connector := dataset._parts[0].served.connector).target.spread:
-        try:  # A daemon with other data is refused now, and not when a loader is made.
+    target = target_of(address, token, encrypt, timeout, spread)
+    with _opening(connector := Connector(target, Open(name))) as dataset:
+        if target.spread:  # A daemon with other data is refused now, and not when a loader is made.
             with contextlib.closing(connector.new_queue(spread=True)) as queue:
                 queue.connect()
-        except BaseException:
-            dataset.close()
-            raise
     return dataset
 
 
@@ -124,10 +120,8 @@ def open(
     except (TypeError, OverflowError, RecursionError) as error:
         raise ConfigError(f"an argument of open is not valid: {error}") from None
     target = private_target(variables=sent.variables, **settings)
-    with contextlib.ExitStack() as stack:
-        result = stack.enter_context(_checked(Connector(target, Open(definition=definition))))
+    with _opening(Connector(target, Open(definition=definition))) as result:
         check_fit(keys.get("normalize"), result._parts[0].served.opened)
-        stack.pop_all()
     return result
 
 
@@ -157,13 +151,16 @@ def _time_of_change(path: str) -> int | None:
         return None
 
 
-def _checked(connector: Connector) -> Dataset:
-    """The dataset, unless its codes contradict those of another that this process has open."""
-    served = Served(connector)
-    dataset = Dataset([Part(served, Numbers.all(served.opened.plan.samples))])
-    if dataset._contradiction():
-        gc.collect()  # The other may be unreachable already.
-        if contradiction := dataset._contradiction():
-            dataset.close()
-            raise ConfigError(f"{contradiction}, or close it before you open the other")
-    return dataset
+@contextlib.contextmanager
+def _opening(connector: Connector) -> Iterator[Dataset]:
+    """The dataset, unless its codes contradict those of another that this process has open.
+
+    The block may check it further, and an error there closes it.
+    """
+    with whole_part(connector) as part:
+        dataset = Dataset([part])
+        if dataset._contradiction():
+            gc.collect()  # The other may be unreachable already.
+            if contradiction := dataset._contradiction():
+                raise ConfigError(f"{contradiction}, or close it before you open the other")
+        yield dataset

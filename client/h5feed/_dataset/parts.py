@@ -1,10 +1,11 @@
 """What a dataset consists of: samples of one served dataset, or in a zip those of several."""
 
+import contextlib
 import os
 import secrets
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -137,6 +138,17 @@ class Part(NamedTuple):
         prefix = self.prefix
         names = {info.name: prefix + info.name for info in self.served.opened.fields}
         return {names.get(name, name): value for name, value in batch.items()}
+
+
+@contextlib.contextmanager
+def whole_part(connector: Connector) -> Iterator[Part]:
+    """Connects, and gives all samples. An error in the block closes the connection."""
+    served = Served(connector)
+    try:
+        yield Part(served, Numbers.all(served.opened.plan.samples))
+    except BaseException:
+        served.close()
+        raise
 
 
 def merged_batch(batches: Iterable[dict[str, Any]]) -> dict[str, Any]:

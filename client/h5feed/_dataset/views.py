@@ -7,7 +7,7 @@ import numpy as np
 
 from h5feed._dataset.columns import facts_of
 from h5feed._dataset.keys import SentKeys
-from h5feed._dataset.parts import Part, Served
+from h5feed._dataset.parts import Part, whole_part
 from h5feed._dataset.splits import RunValues, apart
 from h5feed._dataset.statistics import check_fit
 from h5feed._net.connector import Connector
@@ -24,14 +24,9 @@ _KEYS_OF_CROPS = {"crop", "crops_per_sample", "crop_stride"}
 
 
 def view_of(part: Part, keys: Mapping[str, Any]) -> Part:
-    served = Served(_connector_to(part.served.connector, keys))
-    view = Part(served, Numbers.all(served.opened.plan.samples))
-    try:
-        check_fit(keys.get("normalize"), served.opened)
-        return view if part.samples.whole else Part(served, _carried_over(part, view, keys))
-    except BaseException:
-        served.close()
-        raise
+    with whole_part(_connector_to(part.served.connector, keys)) as view:
+        check_fit(keys.get("normalize"), view.served.opened)
+        return view if part.samples.whole else Part(view.served, _carried_over(part, view, keys))
 
 
 def _connector_to(connector: Connector, keys: Mapping[str, Any]) -> Connector:

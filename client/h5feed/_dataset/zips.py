@@ -57,7 +57,8 @@ def _check_names(members: list[Dataset], names: list[str], on: str | None) -> No
     owners: dict[str, str] = {}
     for member, name in zip(members, names, strict=True):
         # A name with a "/" in it is also that of a field within a dict.
-        taken = {key for info in member._infos for key in (info.name, *info.path[:1])} - {on}
+        infos = member._infos.values()
+        taken = {key for info in infos for key in (info.name, *info.path[:1])} - {on}
         if shared := sorted(taken & owners.keys()):
             raise ValueError(
                 f"{owners[shared[0]]} and {name} both have {listing(shared)}; give zip a dict, "

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from h5feed._dataset.dataset import Dataset
-from h5feed._dataset.fields import unknown_field
+from h5feed._dataset.fields import META_KEYS, unknown_field
 from h5feed._dataset.parts import Part, merged_batch, partner_draws, seed_at
 from h5feed._loader.joining import BatchPiece, Joiner
 from h5feed._loader.selection import Selection
@@ -30,7 +30,6 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
 
 Batch = dict[str, Any]
-_META_KEYS = "_index", "_item", "_row", "_origin", "_valid"
 
 
 class PartRoute(NamedTuple):
@@ -80,7 +79,7 @@ class Router:
                 _check_meta_keys(route)
         self.replaced: dict[int, str] = {}
         """By the loader's number, why each sample has been replaced."""
-        self._joiner = Joiner(datasets[0]._infos)
+        self._joiner = Joiner(list(datasets[0]._infos.values()))
         self._joint = self.joins_in_a_slot and len(datasets) > 1 and _can_share_a_slot(self._routes)
 
     def starts(self, common: Start, plans: Sequence[Plan]) -> list[Start]:
@@ -237,7 +236,7 @@ def _can_share_a_slot(routes: list[PartRoute]) -> bool:
 def _check_meta_keys(partner: PartRoute) -> None:
     """The server checks only the first part of a zip, which is the one that it gives meta for."""
     for name in partner.fields or [info.name for info in partner.part.infos]:
-        if name in _META_KEYS:
+        if name in META_KEYS:
             raise ConfigError(
                 f"the zip has a field {quoted(name)}, which meta=True would overwrite; give the "
                 "field another name, or give zip a dict"
