@@ -55,10 +55,8 @@ class DraftFile:
 
     def write_at(self, offset: int, data: Any, size: int) -> None:
         try:
-            done = 0 if self.failure else os.pwrite(self._descriptor, data, offset)
-            while done < size and not self.failure:
-                rest = np.frombuffer(data, np.uint8)[done:].data
-                done += os.pwrite(self._descriptor, rest, offset + done)
+            if self.failure is None:
+                write_whole(self._descriptor, offset, data, size)
         except BaseException as failure:  # This includes Ctrl-C, which most often arrives here.
             self.failure = failure.with_traceback(None)
 
@@ -90,6 +88,13 @@ class DraftFile:
         if remove:
             self._partial.unlink(missing_ok=True)
         os.close(self._descriptor)
+
+
+def write_whole(descriptor: int, offset: int, data: Any, size: int) -> None:
+    """`data` is any contiguous buffer of so many bytes. One system call may write only a part."""
+    done = os.pwrite(descriptor, data, offset)
+    while done < size:
+        done += os.pwrite(descriptor, np.frombuffer(data, np.uint8)[done:].data, offset + done)
 
 
 def allocate(descriptor: int, offset: int, size: int) -> int:

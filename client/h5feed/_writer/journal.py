@@ -18,14 +18,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import h5py
 import imagecodecs
 import msgspec
 import numpy as np
 
 from h5feed._writer.arrays import Rows
-from h5feed._writer.disk import allocate
-from h5feed._writer.values import BLOB, TEXT
+from h5feed._writer.disk import allocate, write_whole
+from h5feed._writer.values import BLOB, TEXT, describe
 from h5feed_protocol.errors import DataError
 from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import quoted
@@ -51,8 +50,8 @@ class ResultArray(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, name: str, rows: Rows) -> "ResultArray":
-        listed = "str" if h5py.check_string_dtype(rows.dtype) else "bytes"
-        return cls(name, listed if rows.dtype.hasobject else rows.dtype.str, rows.shape[1:])
+        dtype = rows.dtype
+        return cls(name, describe(dtype) if dtype.hasobject else dtype.str, rows.shape[1:])
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -198,10 +197,8 @@ class Journal:
             os.fsync(self._descriptor)
 
     def _write_at(self, offset: int, data: Any) -> int:
-        done = 0
-        while done < len(data):
-            done += os.pwrite(self._descriptor, memoryview(data)[done:], offset + done)
-        return offset + done
+        write_whole(self._descriptor, offset, data, len(data))
+        return offset + len(data)
 
 
 def _checksum(data: Any, start: int = 0) -> int:
@@ -281,12 +278,8 @@ class _SectionReader:
     """Reads one array of a run from its start to its end, a stretch at a time, and checks it."""
 
     def __init__(self, run: SavedRun, place: int, array: ResultArray) -> None:
-        self.journal, self._rows, self._array, self._dtype = (
-            run.journal,
-            run.rows,
-            array,
-            array.dtype,
-        )
+        self.journal, self._rows = run.journal, run.rows
+        self._array, self._dtype = array, array.dtype
         self._section, self._offset = run.arrays[place], run.offsets[place]
         self._taken = self._done = self._checksum = 0
 

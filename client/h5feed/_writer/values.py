@@ -94,7 +94,7 @@ def file_type(name: str, rows: Rows, given: h5py.Datatype | None = None) -> h5py
     if given is not None:
         if rows.dtype.hasobject or rows.itemsize != given.id.get_size():
             raise ValueError(
-                f"{quoted(name)} is {_describe(rows.dtype)}, but its datatype takes elements of "
+                f"{quoted(name)} is {describe(rows.dtype)}, but its datatype takes elements of "
                 f"{given.id.get_size()} bytes; view the batches as such"
             )
         return given.id.copy()
@@ -126,12 +126,13 @@ def conform(name: str, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any])
         if not rounded and np.array_equal(cast, rows, equal_nan=dtype.kind in "fc"):
             return cast
     raise ValueError(
-        f"{quoted(name)} is {_describe(given)} with values that do not fit {_describe(dtype)}, "
+        f"{quoted(name)} is {describe(given)} with values that do not fit {describe(dtype)}, "
         "the first sample's type; give all samples one type"
     )
 
 
-def _describe(dtype: np.dtype[Any]) -> str:
+def describe(dtype: np.dtype[Any]) -> str:
+    """For messages. Partial results store the names of text and blobs too."""
     if dtype.kind == "O":
         return "str" if h5py.check_string_dtype(dtype) else "bytes"
     return str(dtype)
