@@ -22,7 +22,7 @@ from h5feed_protocol.urls import CHOSEN_VERSION, shown
 from h5feed_server.names import natural
 from h5feed_server.store.buckets import PACKAGES, BucketService
 from h5feed_server.store.replies import SETTLED_AFTER, Reply, Service, library
-from h5feed_server.store.retries import REPLACED, LastingFault, PassingFault, retried
+from h5feed_server.store.retries import REPLACED, LastingFault, PassingFault, host_of, retried
 from h5feed_server.store.versions import FileVersion
 from h5feed_server.usage import meter
 
@@ -181,7 +181,7 @@ def _scheme(url: str) -> str:
 
 
 def _service(url: str) -> Service:
-    scheme, bucket = _scheme(url), "/".join(shown(url).split("/")[:3]) + "/"
+    scheme, bucket = _scheme(url), f"{host_of(url)}/"
     with _making_service:
         if scheme in PACKAGES:
             return _bucket(bucket, bool(CHOSEN_VERSION.search(url)))
