@@ -103,3 +103,16 @@ def test_a_later_view_does_not_make_parts_overlap(opened, files):
 def test_a_part_that_would_only_straddle_is_an_error(opened, files):
     with pytest.raises(ValueError, match='by="sample"'):
         opened(files.with_name("0.h5"), **SERIES, window=300).split([0.9, 0.1])
+
+
+def test_the_crops_of_a_single_volume_name_the_ways_to_split_them(opened, files):
+    path, keys = files.with_name("0.h5"), {"sample": "item", "crop": [3, 3], "crops_per_sample": 10}
+    crops = opened(path, **PICTURES, **keys)
+    with pytest.raises(ValueError, match=r'crops of one array may overlap.*select.*by="sample"'):
+        crops.split([0.9, 0.1])
+    assert list(map(len, crops.split([0.9, 0.1], by="sample"))) == [9, 1]
+    left, right = (
+        values_in(opened(path, fields={"x": {"path": "pictures", "select": half}}, **keys))
+        for half in ("..., :4", "..., 4:")
+    )
+    assert left and right and not left & right

@@ -107,13 +107,22 @@ def in_runs(spans: Indices, fractions: list[Fraction], seed: int) -> Indices:
     return np.searchsorted(edges, turned, "right")
 
 
-def check_filled(part_of: Indices, sizes: Indices, fractions: list[Fraction], by: str) -> None:
+def check_filled(
+    part_of: Indices, sizes: Indices, fractions: list[Fraction], by: str, overlapping: bool
+) -> None:
     if not (groups := np.bincount(part_of, minlength=len(fractions))).all():
+        rule, finer = f"by {quoted(by)}", ", or split by something finer" * (by != "sample")
+        if by == "sample" and overlapping:
+            rule = "since crops of one array may overlap"
+            finer = (
+                ", open a region for each part with the fields' select, or pass "
+                'by="sample" to let the parts overlap'
+            )
         raise ValueError(
-            f"the part of {float(fractions[groups.argmin()]):.4g} would be empty: by {quoted(by)}, "
+            f"the part of {float(fractions[groups.argmin()]):.4g} would be empty: {rule}, "
             f"the {counted(int(sizes.sum()), 'sample')} form {counted(len(sizes), 'group')}, and "
-            f"the smallest holds {sizes.min():,} of them; take fewer parts or larger fractions, or "
-            "split by something finer"
+            f"the smallest holds {sizes.min():,} of them; take fewer parts or larger "
+            f"fractions{finer}"
         )
 
 

@@ -151,7 +151,7 @@ class Splitter:
             parts = np.arange(len(sizes))  # Each group is held out once, whatever its size.
         else:
             parts = dealing.by_size(sizes, fractions, self._seed)
-        dealing.check_filled(parts, sizes, fractions, by)
+        dealing.check_filled(parts, sizes, fractions, by, bool(self._overlapping))
         return RunValues(parts[groups], labels.edges)
 
     def _names(self, by: str, labels: NDArray[Any], places: Indices) -> Hashes:
