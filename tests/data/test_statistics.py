@@ -286,6 +286,22 @@ def test_a_bad_entry_of_normalize_is_named(cubes, opened, normalize, message):
         opened(cubes[0], normalize=normalize)
 
 
+@pytest.mark.parametrize(
+    ("types", "message"),
+    [
+        (("float64", "uint16"), "as uint16, which normalize makes float32, .* sample float64"),
+        (("uint16", "float64"), "as float64, which normalize makes float64, .* sample float32"),
+    ],
+)
+def test_a_type_that_changes_is_named_as_the_transform_gave_it(cubes, opened, types, message):
+    def cast(sample, rng):
+        return {"x": np.ones(3, types[sample["_index"]])}
+
+    data = opened(cubes[0], transform=cast, normalize={"x": {"mean": 1}})
+    with pytest.raises(h5feed.DataError, match=message):
+        data[1]
+
+
 def test_what_has_no_statistics_is_named(tmp_path, opened):
     path = write(tmp_path / "x.h5", x=gzip(np.arange(999.0), 99), s=[b"a"] * 999)
     damage_chunk(path, "x", (198,))

@@ -113,8 +113,8 @@ class ResultWriter:
 
     def _checked(self, expected: _Expected, value: Any, copy: bool) -> Any:
         info, dtype, field, normalizer = expected
-        value = plain_value(info.name, value, field, copy and not normalizer)
-        value = normalizer.applied(value) if normalizer else value
+        returned = plain_value(info.name, value, field, copy and not normalizer)
+        value = normalizer.applied(returned) if normalizer else returned
         leaf, shape = _leaf(value)
         if isinstance(leaf, str) or dtype is None:
             if isinstance(leaf, str) and dtype is None:
@@ -137,6 +137,12 @@ class ResultWriter:
                 f"first sample; {self._remedy('one number of axes' if varies else None)}"
             )
         found = "text" if isinstance(leaf, str) else leaf.dtype
+        if normalizer:
+            # The first sample's own type is not kept, but only what normalize made of it.
+            raise Misfit(
+                f"returned {quoted(info.name)} as {_leaf(returned)[0].dtype}, which normalize "
+                f"makes {found}, but it made the first sample {dtype}; {self._remedy('one type')}"
+            )
         raise Misfit(
             f"returned {quoted(info.name)} as {found}, but as {dtype or 'text'} for the first "
             f"sample; {self._remedy('one type')}"
