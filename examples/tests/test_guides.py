@@ -54,6 +54,25 @@ def test_the_whole_project_works_as_written(names):
     assert len(names["scored"]) == 200 and names["right"] > 180 and len(names["wrong"]) < 20
 
 
+def test_a_daemons_augmented_copy_splits_as_the_plain_dataset_does(names):
+    blocks = blocks_of("getting-started.md")
+    exec(next(text for language, text in blocks if language == "python"), names)
+    config = next(text for language, text in blocks if language == "toml")
+    copy = config.replace("patterns", "augmented") + 'transform = "module:augment"\nexpose = ["y"]'
+    Path("feed.toml").write_text(config + copy)
+    Path("module.py").write_text('def augment(sample, rng):\n    return sample | {"x": 0}')
+    with subprocess.Popen([*H5FEED, "serve", "feed.toml"]) as daemon:
+        try:
+            with h5feed.connect("patterns") as plain, h5feed.connect("augmented") as augmented:
+                names["train"], names["unused"] = augmented.split([0.9, 0.1], stratify="y")
+                names["spare"], names["val"] = plain.split([0.9, 0.1], stratify="y")
+            [train], [val] = (h5feed.Loader(names[n], 2000, meta=True) for n in ("train", "val"))
+            assert sorted([*train["_index"], *val["_index"]]) == list(range(2000))
+            assert val["x"].any() and not train["x"].any()
+        finally:
+            daemon.terminate()
+
+
 def test_the_port_gives_what_the_hand_written_dataset_does(names):
     images = np.random.default_rng(0).integers(256, size=(40, 34, 33), dtype="uint8")
     with h5py.File("scans.h5", "w") as file:

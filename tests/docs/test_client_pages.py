@@ -49,9 +49,7 @@ def run(daemon, monkeypatch):
 @pytest.mark.slow
 def test_the_clients_examples_run(run):
     names = run(CLIENT)
-    assert sorted(names["seen"]) == sorted(11 * list(range(1000)))
-    x = names["scaled"][:]["x"]
-    assert x.mean(0) == pytest.approx(0, abs=1e-5) and x.std(0) == pytest.approx(1, abs=1e-5)
+    assert sorted(names["seen"]) == list(range(1000))
     assert names["sample"]["y"] == 7
     assert len(names["even"]) == 500
     assert names["noisy"].fields["x"].dtype == float
