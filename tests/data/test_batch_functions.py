@@ -22,7 +22,14 @@ def rows(tmp_path):
 
 def blend(batch, rng, scale=1):
     batch["x"] *= scale
-    return {"x": batch["x"], "noise": rng.random(2), "sum": {"y": batch["y"].sum()}, "_own": [1]}
+    made = {"noise": rng.random(2), "sum": {"y": batch["y"].sum()}, "_own": [1]}
+    return {"x": batch["x"], "_index": batch["_index"], **made}
+
+
+def sorted_and_cut(batch, rng):
+    order = np.argsort(-batch["y"])
+    order = order[batch["y"][order] % 10 != 1]
+    return {key: values[order] for key, values in batch.items() if key != "_epoch"}
 
 
 def jitter(sample, rng, scale=1):
@@ -47,6 +54,32 @@ def test_a_batch_transform_gives_any_shapes_and_resumes_exactly(rows, opened):
     assert data.statistics("y").max == 99 and data.column("y")[7] == 7
     with pytest.raises(ValueError, match="sees only its own dataset"):
         h5feed.mix([data, data])
+
+
+@pytest.mark.slow
+def test_the_meta_follows_a_batch_transform_that_sorts_and_drops(damaged, opened, tmp_path):
+    data, path = opened(damaged, batch_transform=sorted_and_cut), tmp_path / "out.h5"
+    with pytest.warns(UserWarning, match="a sample is replaced"):
+        batches = list(replacing(data, shuffle=True))
+    valid = np.concatenate([batch["y"][batch["_valid"]] for batch in batches])
+    wanted = [n for n in range(1000) if n % 10 != 1 and n not in (0, 17, 18, 600)]
+    assert sorted(valid) == wanted
+    with h5feed.Results(path, data) as results:
+        for batch in batches:
+            results.write(batch, y=batch["y"])
+        results.write(results.missing, y=np.full(len(results.missing), -1))
+    with h5py.File(path) as file:
+        assert file["y"][:].tolist() == [n if n in wanted else -1 for n in range(1000)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [(["y"], 'no "_index", which meta'), (["y", "_index"], "the same change")]
+)
+def test_a_batch_transform_must_say_which_samples_it_gives(rows, opened, keys, message):
+    data = opened(rows, batch_transform=lambda batch, rng: {key: batch[key][::-1] for key in keys})
+    assert next(iter(h5feed.Loader(data, 3)))["y"].tolist() == [2, 1, 0]
+    with pytest.raises(h5feed.DataError, match=message):
+        next(iter(h5feed.Loader(data, 3, meta=True)))
 
 
 def test_lists_strings_and_large_results_pass_through(tmp_path, opened):

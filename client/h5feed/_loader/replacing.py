@@ -101,8 +101,17 @@ class ReplacingRouter(Router):
 
     def batches(self, request: Request, answers: list[list[Batch]]) -> list[Batch]:
         batches = super().batches(request, answers)
-        for step, at in _places_of(request) if self._meta else ():
-            batches[step]["_valid"][at] = False  # A substitute has its own turn as well.
+        if not self._meta:
+            return batches
+        part = self._routes[0].part
+        for (step, at), sample in zip(
+            _places_of(request), request.substitutes.values(), strict=True
+        ):
+            batch, places = batches[step], np.array([at])
+            if part.served.opened.whole_batches:  # The function may have moved it, or dropped it.
+                alike = batch["_valid"] & (batch["_index"] == part.samples.at(np.array([sample])))
+                places = places if alike[at : at + 1].any() else np.flatnonzero(alike)[-1:]
+            batch["_valid"][places] = False  # A substitute has its own turn as well.
         return batches
 
     def _with_picks(self, bundle: Bundle) -> Bundle:

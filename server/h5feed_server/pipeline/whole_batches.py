@@ -75,7 +75,7 @@ class BatchTransformStage(WholeBatches):
         try:
             result = self._function(batch, seeds, 0)
             kept = self._chosen({key: result[key] for key in result if key not in added})
-            return _written(kept | meta, part)
+            return _written(kept | (meta and _meta_of(result, meta)), part)
         except (Exception, SystemExit) as error:
             catalog = self.spec.catalog
             raise DataError(
@@ -94,6 +94,21 @@ class BatchTransformStage(WholeBatches):
             advice = suggestion(name, map(str, result))
             raise Misfit(f"returned no {quoted(name)}; in the loader's fields, {advice}")
         return {name: result[name] for name in wanted or result}
+
+
+def _meta_of(result: Mapping[str, Any], given: dict[str, NDArray[Any]]) -> dict[str, Any]:
+    """A function may sort or drop samples, so only its own `_index` tells which rows it gives."""
+    if "_index" not in result:
+        raise Misfit(
+            'returned no "_index", which meta=True needs; return the batch\'s, and sort or cut it '
+            "as you do the samples"
+        )
+    if np.array_equal(result["_index"], given["_index"]):
+        return given
+    for name in given:
+        if name not in result or np.shape(result[name])[:1] != np.shape(result["_index"]):
+            raise Misfit(f'changed "_index"; return {quoted(name)} too, with the same change')
+    return {name: np.asarray(result[name], values.dtype) for name, values in given.items()}
 
 
 def leaves_of(value: Any) -> list[Any]:
