@@ -13,6 +13,9 @@ from tests.daemons import Daemon
 # For the hundreds of processes that tests start.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Idle threads spin, and count against memory caps.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each would compile the server again.
+# Importing netCDF4 would point this at plugins that are linked to its own copy of HDF5, with which
+# h5py cannot write. The value is HDF5's default.
+os.environ.setdefault("HDF5_PLUGIN_PATH", "/usr/local/hdf5/lib/plugin")
 
 # A shell starts a background job with SIGINT ignored, and child processes inherit that. A handler
 # is not inherited, so with one that does nothing, the commands under test still get Ctrl-C.
