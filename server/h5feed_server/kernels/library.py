@@ -290,11 +290,11 @@ def checksums(
     return result
 
 
-def scatter(rows: SparseRows, destination: Bytes) -> None:
+def scatter(rows: SparseRows, destination: Bytes, streamed: bool = False) -> None:
     """Writes dense rows, zeros included. Repeated indices add up."""
     defaults = rows.alignment if rows.alignment and rows.alignment.default else None
     filler, fault = _filler(defaults, rows.values.dtype), _Fault()
-    request = _sparse_arguments(rows, filler)
+    request = _sparse_arguments(rows, filler, streamed)
     status = _library.scatter_rows(request.packed, *_writable(destination), fault)
     if status == _Status.OUT_OF_RANGE:
         raise BadIndex(fault[0])
@@ -310,7 +310,9 @@ def aligned_csr(rows: SparseRows) -> list[NDArray[Any]]:
     return [values[: pointers[-1]], indices[: pointers[-1]], pointers.astype(indices.dtype)]
 
 
-def _sparse_arguments(rows: SparseRows, filler: Bytes | None) -> "_Arguments":
+def _sparse_arguments(
+    rows: SparseRows, filler: Bytes | None, streamed: bool = False
+) -> "_Arguments":
     values, indices, alignment = rows.values, rows.indices, rows.alignment
     assert values.dtype.isnative and len(values) == len(indices) and indices.flags.aligned
     assert indices.dtype in (np.int32, np.int64)
@@ -324,7 +326,7 @@ def _sparse_arguments(rows: SparseRows, filler: Bytes | None) -> "_Arguments":
     else:
         words += 0, 1, 0, 0, 0, 0, rows.width
     columns = [rows.lengths, rows.columns, rows.table, rows.target, rows.step, rows.origin]
-    return _Arguments(words, columns, len(rows.lengths))
+    return _Arguments([*words, streamed], columns, len(rows.lengths))
 
 
 def moment_tables(groups: int, lanes: int) -> NDArray[np.float64]:

@@ -1,7 +1,7 @@
 /* Turns the values and the indices of sparse rows into dense rows, or aligns their columns. */
 #include <stdlib.h>
 
-#include "kernels.h"
+#include "bytes.h"
 
 typedef struct {
     int64_t count;
@@ -18,6 +18,8 @@ typedef struct {
     int64_t placed;
     /* A dense row has `width` of those places, from its `origin` on and `step` bytes apart. */
     int64_t width;
+    /* Whether the destination is best written past the caches. */
+    int64_t streamed;
     Ints length, stored_width, table, target, step, origin;
 } SparseRows;
 
@@ -65,7 +67,7 @@ INLINE void add(Type type, uint8_t *to, const uint8_t *from) {
 }
 
 INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8_t *destination,
-                         int64_t destination_size, Fault *fault) {
+                         int64_t destination_size, uint8_t *staged, Fault *fault) {
     const SparseRows own = *rows; /* The compiler then knows that no write changes it. */
     int64_t width = width_of(type), size = parts * width, at = 0;
     for (int64_t row = 0; row < own.count; row++) {
@@ -78,14 +80,16 @@ INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8
         if (!within(at, length, own.value_count) || (own.width && !fits) || columns < 0 ||
             !within(table, 1, own.tables) || (own.filler && !within(origin, own.width, own.placed)))
             return OUT_OF_BOUNDS;
-        if (step == size && own.width)
-            memset(destination + target, 0, own.width * size);
+        bool dense = step == size && own.width;
+        uint8_t *to = dense && staged ? staged : destination + (own.width ? target : 0);
+        if (dense)
+            memset(to, 0, own.width * size);
         else
             for (int64_t column = 0; column < own.width; column++)
-                memset(destination + target + column * step, 0, size);
+                memset(to + column * step, 0, size);
         for (int64_t place = 0; own.filler && place < own.width; place++)
             if (own.columns[table * own.placed + origin + place] < 0)
-                memcpy(destination + target + place * step, own.filler, size);
+                memcpy(to + place * step, own.filler, size);
         for (int64_t end = at + length; at < end; at++) {
             int64_t column = index_at(&own, at);
             if ((uint64_t)column >= (uint64_t)columns)
@@ -94,21 +98,33 @@ INLINE Status scatter_as(const SparseRows *rows, Type type, int64_t parts, uint8
             uint64_t place = (uint64_t)column - origin;
             if (column >= 0 && place < (uint64_t)own.width)
                 for (int64_t part = 0; part < parts * width; part += width)
-                    add(type, destination + target + (int64_t)place * step + part,
-                        own.values + at * size + part);
+                    add(type, to + (int64_t)place * step + part, own.values + at * size + part);
         }
+        if (to == staged)
+            stream(destination + target, staged, own.width * size);
     }
     return DONE;
 }
 
-/* Each row is zeroed just before its values arrive, so they find it in the cache. */
+/* Each row is zeroed just before its values arrive, so they find it in the cache. A streamed row is
+ * made apart, which spares fetching the destination's lines.
+ */
 EXPORT Status scatter_rows(const SparseRows *rows, uint8_t *destination, int64_t size,
                            Fault *fault) {
-    if (rows->count && !within(0, rows->width, size))
+    enum { LEAST_STAGED = 16 * LINE, MOST_STAGED = 256 << 10 };
+    if (!rows->count)
+        return DONE;
+    if (!within(0, rows->width, size))
         return OUT_OF_BOUNDS;
-    if (rows->type == F4 && rows->parts == 1)
-        return scatter_as(rows, F4, 1, destination, size, fault);
-    return scatter_as(rows, rows->type, rows->parts, destination, size, fault);
+    int64_t bytes = rows->width * rows->parts * width_of(rows->type);
+    bool stages = rows->streamed && bytes >= LEAST_STAGED && bytes <= MOST_STAGED;
+    uint8_t *staged = stages ? malloc(bytes) : NULL;
+    Status status = rows->type == F4 && rows->parts == 1
+                        ? scatter_as(rows, F4, 1, destination, size, staged, fault)
+                        : scatter_as(rows, rows->type, rows->parts, destination, size, staged, fault);
+    end_streaming();
+    free(staged);
+    return status;
 }
 
 INLINE void put_entry(const SparseRows *rows, int64_t size, uint8_t *values, uint8_t *indices,

@@ -130,7 +130,7 @@ class DatasetReader:
         if portion.number and (field.sparse or field.alignment or field.gaps):
             return  # Such rows are not divided, so the first portion has all.
         if field.sparse:
-            read_sparse(self._catalog, field, samples, place, to.buffer, read)
+            read_sparse(self._catalog, field, samples, place, to, read)
             return
         boxes, number = boxes_of(self._catalog, field, samples, place), field.source
         if not (len(boxes) or field.gaps):

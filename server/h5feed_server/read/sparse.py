@@ -24,7 +24,7 @@ def read_sparse(
     field: ResolvedField,
     samples: Samples,
     place: Place,
-    buffer: Bytes,
+    to: Destination,
     read: SourcesReader,
 ) -> None:
     matrix = field.sparse
@@ -32,7 +32,7 @@ def read_sparse(
     runs = stored_runs(catalog, matrix.data, samples)
     first, count = np.cumsum(runs.length) - runs.length, int(runs.length.sum())
     if isinstance(place, CsrPlace):
-        data, indices = _in_batch(matrix, place, buffer, len(runs.length))
+        data, indices = _in_batch(matrix, place, to.buffer, len(runs.length))
     else:
         data, indices = np.empty(count, field.dtype), np.empty(count, matrix.indices.dtype)
     for part, values in ((matrix.data, data), (matrix.indices, indices)):
@@ -48,7 +48,7 @@ def read_sparse(
                 if beyond.any():
                     raise library.BadIndex(beyond.argmax())
         else:
-            library.scatter(_placed(rows, field, samples, runs, place), buffer)
+            library.scatter(_placed(rows, field, samples, runs, place), to.buffer, to.streamed)
     except library.BadIndex as error:
         run = int(first.searchsorted(at := error.args[0], "right")) - 1
         raise ValueError(
