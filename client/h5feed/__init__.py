@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from h5feed._dataset.dataset import Dataset
 from h5feed._dataset.mix import mix
 from h5feed._dataset.opening import connect, open
-from h5feed._dataset.zips import zipped as zip
+from h5feed._dataset.zips import zip
 from h5feed._loader.loader import Loader
 from h5feed_protocol.errors import (
     AuthError,

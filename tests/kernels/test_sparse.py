@@ -58,6 +58,22 @@ def test_rows_are_dense_and_repeated_indices_add_up(rng, dtype):
         assert np.array_equal(got, wanted)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f4", "c16"])
+@pytest.mark.parametrize("width", [0, 1031, 20_000])
+def test_streamed_rows_are_the_same_and_leave_their_neighbours(rng, dtype, width):
+    lengths, size = np.array([900, 0, 3, 900]), np.dtype(dtype).itemsize
+    indices = rng.integers(0, 21_000, lengths.sum())
+    values = rng.integers(1, 9, len(indices)).astype(dtype)
+    dense = np.zeros((4, 21_000), dtype)
+    np.add.at(dense, (np.repeat(np.arange(4), lengths), indices), values)
+    got = np.full((4, width + 3), 7, dtype)
+    wanted, target = got.copy(), (np.arange(4) * (width + 3) + 1) * size
+    wanted[:, 1 : 1 + width] = dense[:, 5 : 5 + width]
+    rows = library.SparseRows(values, indices, lengths, 21_000, None, 0, 5, width, target, size)
+    library.scatter(rows, got.reshape(-1).view(np.uint8), streamed=True)
+    assert np.array_equal(got, wanted)
+
+
 def test_aligned_csr_rows_have_their_indices_in_order(rng):
     for _ in range(60):
         count, columns = map(int, rng.integers([0, 1], [6, 30]))

@@ -1,5 +1,6 @@
 """Joins the samples of several datasets: by their position, or by equal values of a field."""
 
+import builtins
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ from h5feed_protocol.permutation import Indices
 from h5feed_protocol.text import counted, listing, quoted
 
 
-def zipped(
+def zip(
     datasets: Iterable[Dataset] | Mapping[str, Dataset],
     on: str | bytes | None = None,
     missing: Literal["error", "skip"] = "error",
@@ -55,7 +56,7 @@ def zipped(
 
 def _check_names(members: list[Dataset], names: list[str], on: str | None) -> None:
     owners: dict[str, str] = {}
-    for member, name in zip(members, names, strict=True):
+    for member, name in builtins.zip(members, names, strict=True):
         # A name with a "/" in it is also that of a field within a dict.
         infos = member._infos.values()
         taken = {key for info in infos for key in (info.name, *info.path[:1])} - {on}
@@ -84,7 +85,7 @@ def _by_position(members: list[Dataset], names: list[str], skip: bool) -> list[N
 def _by_key(members: list[Dataset], names: list[str], on: str, skip: bool) -> list[Numbers]:
     wanted = _keys_of(members[0], on)
     places, found = [np.arange(len(wanted))], np.ones(len(wanted), bool)
-    for member, name in zip(members[1:], names[1:], strict=True):
+    for member, name in builtins.zip(members[1:], names[1:], strict=True):
         offered = _keys_of(member, on)
         ours, theirs = (dataset._of_field(info_of, on).units for dataset in (members[0], member))
         if ours and theirs and ours != theirs:

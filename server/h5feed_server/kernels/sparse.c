@@ -119,9 +119,11 @@ EXPORT Status scatter_rows(const SparseRows *rows, uint8_t *destination, int64_t
     int64_t bytes = rows->width * rows->parts * width_of(rows->type);
     bool stages = rows->streamed && bytes >= LEAST_STAGED && bytes <= MOST_STAGED;
     uint8_t *staged = stages ? malloc(bytes) : NULL;
-    Status status = rows->type == F4 && rows->parts == 1
-                        ? scatter_as(rows, F4, 1, destination, size, staged, fault)
-                        : scatter_as(rows, rows->type, rows->parts, destination, size, staged, fault);
+    Status status;
+    if (rows->type == F4 && rows->parts == 1)
+        status = scatter_as(rows, F4, 1, destination, size, staged, fault);
+    else
+        status = scatter_as(rows, rows->type, rows->parts, destination, size, staged, fault);
     end_streaming();
     free(staged);
     return status;

@@ -24,9 +24,8 @@ class _RoundTrip(NamedTuple):
 
 
 _LOCAL = _RoundTrip(16 << 20, 64, 0, 64 << 20)
-_REMOTE = _RoundTrip(
-    64 << 20, 128, 32, 256 << 10
-)  # The batches of a bundle are copied out of a frame.
+# The batches of a remote bundle are copied out of a frame, so it is small.
+_REMOTE = _RoundTrip(64 << 20, 128, 32, 256 << 10)
 
 
 class Prefetch(NamedTuple):
