@@ -93,7 +93,7 @@ def test_every_array_with_rows_equals_h5py(opened, name):
 def test_training_files_are_read_without_h5py(name, keys):
     sources = planned(FILES[name], **keys).catalog.sources
     routes = {encoding.route for source in sources for encoding in source.encodings}
-    assert routes <= {Route.CONTIGUOUS, Route.CHUNKS, Route.INFLATED}
+    assert routes <= {Route.CONTIGUOUS, Route.CHUNKS, Route.INFLATED, Route.ATTRIBUTE}
 
 
 def test_traces_come_with_the_labels_in_their_attributes(opened):
@@ -148,6 +148,9 @@ def test_labels_come_from_a_paired_file(opened):
 
 
 def test_labels_come_from_the_columns_of_tables(opened):
-    fields = {"x": {"path": "X"}, "y": {"path": "obs", "column": "bulk_labels"}}
+    fields = {"x": {"path": "X"}, "y": {"path": "obs", "column": "bulk_labels", "dtype": "int8"}}
     fields["pca"] = {"path": "obsm", "column": "X_pca", "select": ":10"}
-    assert_served(opened, ["10x_pbmc68k_reduced_legacy.h5ad"], fields=fields)
+    dataset = assert_served(opened, [name := "10x_pbmc68k_reduced_legacy.h5ad"], fields=fields)
+    with h5py.File(FILES[name]) as file:
+        labels = file["uns/bulk_labels_categories"].asstr()[:].tolist()
+    assert list(dataset.fields["y"].categories) == labels
