@@ -56,9 +56,9 @@ static const volatile float opaque_one = 1;
         /* The fill value of an unsigned variable may be written with either sign. */              \
         for (; next < end; next++)                                                                 \
             if ((fill = *next) == *next)                                                           \
-                EACH results[at] *= (stored[at] == fill) | (WRAPPED == fill) ? nan : one;          \
+                EACH results[at] *= ((stored[at] == fill) | (WRAPPED == fill)) ? nan : one;        \
         if (low > -__builtin_inf() || high < __builtin_inf())                                      \
-            EACH results[at] *= (WRAPPED < low) | (WRAPPED > high) ? nan : one;                    \
+            EACH results[at] *= ((WRAPPED < low) | (WRAPPED > high)) ? nan : one;                  \
     }
 #define WRAPPED (stored[at] + (stored[at] < 0 ? wrap : -0.0f))
 UNPACK(unpack_floats, float)
