@@ -11,48 +11,37 @@ from benchmarks import results
 from benchmarks.harness import Figure
 
 Entry = Mapping[str, Any]
-FASTER, SLOWER = "#1f6fb2", "#9a9a9a"
+COLORS = {"first epoch": "#9a9a9a", "later epochs": "#1f6fb2"}
 
 
-class Bar(NamedTuple):
-    """One bar of the headline chart: the ratio of two figures of one case."""
+class Work(NamedTuple):
+    """One row of the headline chart: a case, and the names of two of its ratios."""
 
     label: str
     case: str
-    ours: str = "h5feed"
-    peer: str = "DataLoader"
+    first: str | None
+    later: str | None
 
 
-BARS = [
-    Bar("Images", "images"),
-    Bar("A table of small rows", "table"),
-    Bar("gzip rows, later epochs", "gzip-rows"),
-    Bar("gzip rows, first epoch", "gzip-rows", "h5feed, first epoch"),
-    Bar(
-        "Automatic gzip chunks",
-        "auto-chunks",
-        "h5feed, shuffled epoch",
-        "h5py, consecutive, 1 GiB cache a field",
+def _in_ram(label: str, row: str) -> Work:
+    return Work(label, "in-ram", f"{row}: first epoch over the best", f"{row}: later over the best")
+
+
+WORKS = [
+    _in_ram("Images", "images"),
+    _in_ram("A table of small rows", "table"),
+    _in_ram("gzip rows", "gzip-rows"),
+    _in_ram("JPEGs with augmentation", "jpeg"),
+    _in_ram("Sparse gzip rows", "csr"),
+    Work("gzip rows, beyond memory", "gzip-uncached", None, "h5feed over hidefix"),
+    Work(
+        "Sparse gzip rows, beyond memory",
+        "sparse-annbatch",
+        "that over annbatch's first epoch",
+        "the last over annbatch",
     ),
-    Bar(
-        "Images from a URL, first epoch",
-        "url-peers",
-        "images: h5feed",
-        "images: DataLoader, after a download",
-    ),
-    Bar(
-        "A table from a URL, first epoch",
-        "url-peers",
-        "table: h5feed",
-        "table: DataLoader, after a download",
-    ),
-    Bar("Images on a slow mount, first epoch", "mount", "images: h5feed", "images: DataLoader"),
-    Bar("JPEG, resized and kept", "jpeg-resized", "kept: later epochs"),
-    Bar("JPEG with augmentation, kept", "jpeg", "kept: later epochs"),
-    Bar("JPEG with augmentation, while being kept", "jpeg", "kept: first epoch"),
-    Bar("JPEG with augmentation, no room to keep", "jpeg", "no-room: later epochs"),
-    Bar("Sparse gzip rows, as dense batches", "sparse", "gzip: h5feed", "gzip: scDataset"),
-    Bar("Sparse gzip rows, as CSR", "sparse", "gzip: h5feed, sparse", "gzip: scDataset"),
+    Work("Automatic gzip chunks", "auto-chunks", "h5feed over h5py's large cache", None),
+    Work("Images from a URL", "url-peers", "images: h5feed over the best DataLoader", None),
 ]
 
 
@@ -86,23 +75,24 @@ def markdown(entries: Mapping[str, Entry]) -> Iterator[str]:
 
 
 def headline_chart(entries: Mapping[str, Entry]) -> Canvas:
-    multiples = []
-    for bar in BARS:
-        rates = {figure.name: figure.value for figure in _figures(entries[bar.case])}
-        multiples.append(rates[bar.ours] / rates[bar.peer])
     canvas = Canvas(figsize=(8, 4.6), layout="constrained")
-    canvas.suptitle("Shuffled samples a second, as a multiple of the peer's (logarithmic)")
+    canvas.suptitle("Samples a second, as a multiple of the strongest peer's (logarithmic)")
     axes = canvas.subplots()
-    # On a logarithmic axis a bar has no natural start, so each grows from 1, the peer's rate.
-    bars = axes.barh(
-        [bar.label for bar in BARS],
-        [multiple - 1 for multiple in multiples],
-        left=1,
-        color=[FASTER if multiple > 1 else SLOWER for multiple in multiples],
-    )
-    axes.bar_label(bars, [f"{multiple:.2g}x" for multiple in multiples], padding=3)
+    for side, (epochs, color) in enumerate(COLORS.items()):
+        multiples = {}
+        for row, work in enumerate(WORKS):
+            ratios = {figure.name: figure.value for figure in _figures(entries[work.case])}
+            if name := (work.first, work.later)[side]:
+                multiples[row + 0.4 * side - 0.2] = ratios[name]
+        # On a logarithmic axis a bar has no natural start, so each grows from 1, the peer's rate.
+        lengths = [multiple - 1 for multiple in multiples.values()]
+        bars = axes.barh(list(multiples), lengths, 0.4, left=1, color=color, label=epochs)
+        axes.bar_label(bars, [f"{multiple:.2g}x" for multiple in multiples.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(min(multiples) / 1.8, max(multiples) * 1.6))
+    axes.set_yticks(range(len(WORKS)), [work.label for work in WORKS])
+    axes.set_xscale("log")
+    axes.margins(x=0.15)
+    axes.legend(frameon=False, loc="lower right")
     axes.invert_yaxis()
     axes.xaxis.set_visible(False)
     axes.tick_params(length=0)
@@ -131,7 +121,7 @@ def main() -> None:
         parser.error(f"no results in {arguments.file}")
 
     charts = {}
-    if entries.keys() >= {bar.case for bar in BARS}:
+    if entries.keys() >= {work.case for work in WORKS}:
         charts["headline"] = headline_chart(entries)
     if "mixing" in entries:
         charts["mixing"] = mixing_plot(entries["mixing"])

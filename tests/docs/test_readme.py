@@ -4,29 +4,22 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-MULTIPLE = r"[\d.,]+\N{MULTIPLICATION SIGN}"
+MULTIPLE = r"[\d.,]+\N{MULTIPLICATION SIGN}(?!\d)"
 README = (ROOT / "README.md").read_text(encoding="utf-8")
-HEADLINES = re.findall(
-    rf"^\| \[(.+?)\]\(docs/performance.md#(.+?)\) \|.*\| ({MULTIPLE}) \|$", README, re.MULTILINE
-)
 
 
-def multiples_by_section():
-    """For each section's anchor, the multiple that ends each row, by the row's first cell."""
+def multiples_by_row(page):
+    """The multiples in each row of a table that has any, by the row's first cell."""
+    rows = re.findall(r"^\| (.+?) \|(.*)$", page, re.MULTILINE)
+    return {name: found for name, rest in rows if (found := re.findall(MULTIPLE, rest))}
+
+
+def test_the_readmes_table_is_the_first_of_the_performance_page():
     page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
-    sections = (part.split("\n", 1) for part in page.split("\n## ")[1:])
-    row = rf"^\| (.+?) \|.*\| ({MULTIPLE}) \|$"
-    return {
-        heading.lower().replace(" ", "-"): dict(re.findall(row, text, re.MULTILINE))
-        for heading, text in sections
-    }
-
-
-def test_each_headline_is_a_row_of_the_section_that_it_links_to():
-    measured = multiples_by_section()
-    assert HEADLINES
-    assert [(name, at, measured[at].get(name)) for name, at, _ in HEADLINES] == HEADLINES
+    section = page.split("\n## Beside the strongest peer\n")[1].split("\n## ")[0]
+    assert multiples_by_row(README) == multiples_by_row(section) != {}
 
 
 def test_the_readme_claims_no_multiple_outside_that_table():
-    assert re.findall(rf"{MULTIPLE}(?!\d)", README) == [multiple for *_, multiple in HEADLINES]
+    listed = [multiple for row in multiples_by_row(README).values() for multiple in row]
+    assert re.findall(MULTIPLE, README) == listed
