@@ -51,4 +51,6 @@ with torch.no_grad():
         right += accelerator.gather_for_metrics(guesses == batch["labels"]).tolist()
 accelerator.print(f"{sum(right)} of {len(right)} test images are right")
 
+# A rank that exits while gloo's threads still hold its tensors can abort.
+accelerator.wait_for_everyone()
 accelerator.end_training()

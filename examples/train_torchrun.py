@@ -48,4 +48,6 @@ dist.all_reduce(score)
 if dist.get_rank() == 0:
     print(f"{score[0]} of {score[1]} test images are right")
 
+# A rank that exits while gloo's threads still hold its tensors can abort.
+dist.barrier()
 dist.destroy_process_group()
