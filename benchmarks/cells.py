@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from benchmarks.harness import Bench
+from benchmarks.trainer import Batch
 
 GENES, PER_CELL, BATCH_SIZE = 20_000, 1500, 256
 CELL_BYTES = PER_CELL * 8
@@ -28,6 +29,11 @@ def h5ad(bench: Bench, cells: int, gzip: bool) -> Path:
 def first_values(data: np.ndarray, indptr: np.ndarray) -> dict[str, np.ndarray]:
     """Gives the trainer one value of each sparse row to look at."""
     return {"x": data[indptr[:-1]]}
+
+
+def looked_at(batch: Batch) -> Batch:
+    """The same for a batch of h5feed's, where `x` has come as CSR."""
+    return batch if "x" in batch else first_values(batch["x_data"], batch["x_indptr"])
 
 
 def _encoding(kind: str, version: str = "0.1.0") -> dict[str, str]:

@@ -18,7 +18,7 @@ from benchmarks import cells
 from benchmarks.daemon import environment, serve
 from benchmarks.data import values
 from benchmarks.harness import Bench, Figure, case, ratio, timed
-from benchmarks.trainer import Stream, rate, warmed_up
+from benchmarks.trainer import rate, warmed_up
 
 RUN = 1.0
 DENSE_GENES, MAP = 2000, (181, 360)
@@ -73,11 +73,6 @@ def _packed(bench: Bench, dtype: str) -> tuple[Configs, int]:
     return {name: {"files": path, "fields": fields[name]} for name in fields}, 32
 
 
-def _looked_at(batches: Stream) -> Stream:
-    for batch in batches:
-        yield batch if "x" in batch else cells.first_values(batch["x_data"], batch["x_indptr"])
-
-
 @case
 def formats(bench: Bench) -> Iterator[Figure]:
     """Aligning genes and unpacking `int16` maps, beside the same files without that work"""
@@ -97,7 +92,7 @@ def formats(bench: Bench) -> Iterator[Figure]:
                 sample = running.enter_context(daemon.connect())[-1]
                 last[name] = b"".join(array.tobytes() for array in sample.values())
                 loader = running.enter_context(daemon.shuffled(batch_size))
-                stream = _looked_at(warmed_up(loader, bench.seconds(RUN)))
+                stream = map(cells.looked_at, warmed_up(loader, bench.seconds(RUN)))
                 contenders[name] = functools.partial(rate, stream, bench.seconds(RUN))
             if last[PLAIN] == last[APPLIED]:
                 raise AssertionError(f"{row}: nothing was applied")

@@ -19,7 +19,7 @@ from benchmarks.harness import Bench, Figure, Unavailable, case, ratio
 from benchmarks.peers import dataloader, hidefix, loaded, scdataset
 from benchmarks.peers.readers import Rows
 from benchmarks.photos import photos
-from benchmarks.trainer import WARM_UP, Batch, SetUp, best, epoch_rate, rate, warmed_up
+from benchmarks.trainer import WARM_UP, SetUp, best, epoch_rate, rate, warmed_up
 
 TRIAL, RUN = 0.4, 1.0
 
@@ -33,7 +33,6 @@ class _Work(NamedTuple):
     streaming: Mapping[str, SetUp]
     load: Callable[[], Mapping[str, SetUp]]  # Reads all of the data, and gives ways to index it.
     code: Path | None = None
-    looked_at: Callable[[Batch], Batch] = dict
 
 
 def _named(peer: str, set_ups: Mapping[str, SetUp]) -> dict[str, SetUp]:
@@ -76,7 +75,6 @@ def _csr(bench: Bench) -> _Work:
         {"files": path, "fields": {"x": {"path": "X", "sparse": True}}},
         _named("scDataset", scdataset.set_ups(path)) if scdataset.installed() else {},
         functools.partial(loaded.csr, path, size),
-        looked_at=lambda batch: cells.first_values(batch["x_data"], batch["x_indptr"]),
     )
 
 
@@ -102,9 +100,9 @@ def _round(bench: Bench, work: _Work, notes: dict[str, str]) -> dict[str, float]
         serve(work.config, code=work.code, memory="4GiB") as daemon,
         daemon.shuffled(work.batch_size) as loader,
     ):
-        seen["h5feed, first epoch"] = epoch_rate(map(work.looked_at, loader))
+        seen["h5feed, first epoch"] = epoch_rate(map(cells.looked_at, loader))
         stream = warmed_up(loader, bench.seconds(WARM_UP))
-        seen["h5feed, later"] = rate(map(work.looked_at, stream), bench.seconds(RUN))
+        seen["h5feed, later"] = rate(map(cells.looked_at, stream), bench.seconds(RUN))
         usage.await_idle(daemon.pid)
         seen["kept"] = daemon.status()["memory"]["blocks"]
     if work.streaming:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,10 @@ from benchmarks.budget import MIB, Budget
 from benchmarks.daemon import serve
 from benchmarks.harness import Bench, Figure, Unavailable, case, ratio, timed
 from benchmarks.peers import annbatch, scdataset
-from benchmarks.trainer import WARM_UP, Batch, Stream, best, epoch_rate, rate, warmed_up
+from benchmarks.trainer import WARM_UP, best, epoch_rate, rate, warmed_up
 
 TRIAL, RUN, PEER_RUN = 1.2, 1.0, 2.0
 LARGE = 150_000
-
-
-def _first_values(batches: Iterable[Batch]) -> Stream:
-    return (cells.first_values(batch["x_data"], batch["x_indptr"]) for batch in batches)
 
 
 def _race(
@@ -61,8 +57,7 @@ def sparse(bench: Bench) -> Iterator[Figure]:
                 config = {"files": path, "fields": {"x": {"path": "X", "sparse": as_csr}}}
                 daemon = running.enter_context(serve(config, memory="2GiB"))
                 loader = running.enter_context(daemon.shuffled(cells.BATCH_SIZE))
-                stream = warmed_up(loader, bench.seconds(WARM_UP))
-                stream = _first_values(stream) if as_csr else stream
+                stream = map(cells.looked_at, warmed_up(loader, bench.seconds(WARM_UP)))
                 ours[name] = functools.partial(rate, stream, bench.seconds(RUN)), target
             yield from _race(bench, row, path, ours)
 
@@ -106,7 +101,7 @@ def sparse_annbatch(bench: Bench) -> Iterator[Figure]:
         def epochs(keys: dict[str, Any], **server: Any) -> Callable[[], float]:
             daemon = running.enter_context(budget.serve(keys | fields, **server))
             loader = running.enter_context(daemon.shuffled(cells.BATCH_SIZE))
-            return lambda: epoch_rate(_first_values(loader))
+            return lambda: epoch_rate(map(cells.looked_at, loader))
 
         contenders = {
             "annbatch": functools.partial(rate, stream, bench.seconds(PEER_RUN)),

@@ -34,7 +34,7 @@ _DISK_OVERHEAD = 1.4
 
 def shuffle_plan_of(catalog: Catalog) -> str:
     """The dataset's `shuffle_plan`, which for URLs is "blocks" unless it says otherwise."""
-    remote = any(file.url for file in catalog.items.versions)
+    remote = catalog.items.is_remote
     chosen = catalog.config.shuffle_plan or "auto"
     return "blocks" if remote and chosen == "auto" else chosen
 

@@ -58,7 +58,7 @@ class DatasetReader:
         self.plan, self._catalog = plan, plan.catalog
         self.guard = FileGuard(plan.catalog, handles)
         items = self._catalog.items
-        self.remote = any(file.url for file in items.versions)
+        self.remote = items.is_remote
         fits = sum(file.size for file in items.versions) <= host.usable_memory() // 2
         keep_mappings = len(items.versions) <= handles.files.allowance
         on_disk = all(os.major(file.device) for file in items.versions)
